@@ -1,0 +1,104 @@
+"""The command line. It imports nothing heavy, so that --help answers at once."""
+
+import argparse
+import importlib
+import io
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+
+from tune_sr import signals
+from tune_sr.errors import InputError, SearchError, printable
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tune-sr", description="Tune and prune neural networks for particle physics."
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name, help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False
+        )
+
+    init = command("init", "write space.yaml here, for data files or for the bundled sample")
+    init.add_argument("files", nargs="*", metavar="FILE")
+    check = command("check", "validate a space and its data, and try a training step")
+    search = command("search", "run, resume or extend a search")
+    for one in (check, search):
+        one.add_argument("space", metavar="SPACE.yaml")
+        one.add_argument(
+            "--set", action="append", default=[], metavar="KEY=VALUE", help="replace a value of the space"
+        )
+    search.add_argument(
+        "--out", metavar="RUN", help="a folder or an s3:// URI (default: runs/<the space's name>)"
+    )
+    search.add_argument(
+        "--address", help="a Ray cluster's HOST:PORT, or auto (default: RAY_ADDRESS, or a Ray of its own)"
+    )
+    compare = command("compare", "print the table of rounds, also of a running search")
+    forms = compare.add_mutually_exclusive_group()
+    for form, summary in (
+        ("csv", "every column, as CSV"),
+        ("markdown", "as Markdown"),
+        ("latex", "as a LaTeX tabular"),
+    ):
+        forms.add_argument(f"--{form}", dest="format", action="store_const", const=form, help=summary)
+    report = command("report", "write the report as one HTML file")
+    report.add_argument(
+        "--output", metavar="FILE", help="default: RUN/report.html, or ./report.html for several runs"
+    )
+    report.add_argument("--figures", metavar="FOLDER", help="also save each figure there as a PDF")
+    for one in (compare, report):
+        one.add_argument("runs", nargs="+", metavar="RUN")
+    predict = command("predict", "write a round's predictions for new events")
+    predict.add_argument("--input", nargs="+", action="extend", required=True, metavar="FILE")
+    export = command("export", "write a round's network for use without this package")
+    for one, kinds in (
+        (predict, "a .root file"),
+        (export, "a .onnx, .pt2 (torch.export) or .pt (state dict) file"),
+    ):
+        one.add_argument("run", metavar="RUN")
+        one.add_argument("--output", required=True, metavar="FILE", help=kinds)
+        one.add_argument("--round", type=int, metavar="K", help="default: the recommended round")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
+    signals.install()
+    try:
+        importlib.import_module(f"tune_sr.commands.{arguments.command}").main(arguments)
+        sys.stdout.flush()
+    except BaseException as error:
+        return _explain(error, arguments.command)
+    return 0
+
+
+def _explain(error: BaseException, command: str) -> int:
+    # While Ray starts, its own handler turns SIGTERM into SystemExit(15).
+    status = signals.exit_status() or (143 if isinstance(error, SystemExit) and error.code == 15 else None)
+    if status or isinstance(error, KeyboardInterrupt):
+        print(
+            "\nInterrupted." + (" Run the same command again to go on." if command == "search" else ""),
+            file=sys.stderr,
+        )
+        return status or 130
+    if isinstance(error, BrokenPipeError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    elif isinstance(error, InputError | SearchError) or (
+        isinstance(error, OSError) and error.errno and not _in_user_code(error)
+    ):
+        print(printable(f"error: {error}"), file=sys.stderr)
+    else:
+        traceback.print_exception(error)
+    return 2 if isinstance(error, InputError) else 1
+
+
+def _in_user_code(error: BaseException) -> bool:
+    ours = (os.path.dirname(__file__), sys.prefix, sys.base_prefix, "<")
+    return any(not frame.filename.startswith(ours) for frame in traceback.extract_tb(error.__traceback__))

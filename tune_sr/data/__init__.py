@@ -1,0 +1,1 @@
+"""From files to events: readers, the decoded cache, checks and splits."""

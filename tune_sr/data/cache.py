@@ -1,0 +1,211 @@
+"""The decoded events: memory-mapped, sparse where that is smaller, and shared by all trials on a node.
+
+An entry is built under a lock in a folder of its own, and gets its name only once it is whole.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from filelock import FileLock
+
+from tune_sr.data.decode import CHUNK_CELLS, Chunk, decode
+from tune_sr.data.layout import Layout, coarsened, parents
+from tune_sr.data.select import Request, Selection
+
+_FORMAT = 1
+META = "meta.json"
+
+
+class Hits(NamedTuple):
+    """The nonzero cells of some events, in order. `event` counts within those events."""
+
+    event: np.ndarray
+    cell: np.ndarray
+    value: np.ndarray
+
+    @classmethod
+    def of(cls, dense: np.ndarray) -> "Hits":
+        flat = np.flatnonzero(dense != 0)
+        return cls(*np.divmod(flat, dense.shape[1]), dense.reshape(-1)[flat])
+
+
+def runs(offsets: np.ndarray, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The positions offsets[i] … offsets[i + 1] − 1 of each index in turn, and how many each index has."""
+    starts = offsets[indices]
+    counts = offsets[indices + 1] - starts
+    shifts = np.repeat(starts - np.cumsum(counts) + counts, counts)
+    return shifts + np.arange(len(shifts)), counts
+
+
+def cache_root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tune_sr"
+    return Path(os.environ.get("TUNE_SR_CACHE") or default).absolute()
+
+
+class Cached:
+    """One side of a set of events."""
+
+    def __init__(self, key: str, root: Path | None = None) -> None:
+        self.key, self.folder = key, (root or cache_root()) / key
+        meta = json.loads((self.folder / META).read_text())
+        self.layout = Layout.from_json(meta["layout"])
+        self.tree: str = meta["tree"]
+        self.digest: str = meta["digest"]
+        self.files: list[tuple[str, int]] = [(path, events) for path, events in meta["files"]]
+        self.event_branch: str | None = meta["event_branch"]
+        self._arrays = {
+            name: np.asarray(np.memmap(self.folder / name, kind, "r")) if size else np.zeros(0, kind)
+            for name, (kind, size) in meta["arrays"].items()
+        }
+        self.totals = self._arrays["totals"]
+        self.numbers = self._arrays["numbers"] if self.event_branch else None
+
+    def __len__(self) -> int:
+        return len(self.totals)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cached, (self.key, self.folder.parent)  # a DataLoader's workers map the files themselves
+
+    def dense(self, indices: np.ndarray) -> np.ndarray:
+        """A new array of (events, cells)."""
+        if "dense" in self._arrays:
+            return self._arrays["dense"].reshape(len(self), -1)[indices]
+        hits, size = self.hits(indices), self.layout.size
+        images = np.zeros(len(indices) * size, np.float32)
+        images[hits.event * size + hits.cell] = hits.value
+        return images.reshape(len(indices), size)
+
+    def hits(self, indices: np.ndarray) -> Hits:
+        if "dense" in self._arrays:
+            return Hits.of(self.dense(indices))
+        at, counts = runs(self._arrays["offsets"], indices)
+        events = np.repeat(np.arange(len(indices)), counts)
+        return Hits(events, self._arrays["cells"][at].astype(np.int64), self._arrays["values"][at])
+
+    def locate(self, index: int) -> str:
+        """The file and the entry of an event, for messages."""
+        for path, events in self.files:
+            if index < events:
+                return f"{path}, entry {index}"
+            index -= events
+        raise IndexError(index)
+
+
+def cached(request: Request) -> Cached:
+    """The source's events, decoded now unless the same files have been decoded in the same way."""
+    identities = [os.stat(path) for path in request.source.files or []]
+    stamps = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for stat in identities]
+    key = _key(_FORMAT, request.source.model_dump(mode="json"), request.role, stamps)
+    return ensure(key, lambda folder: _write(folder, decode(request)))
+
+
+def cached_coarse(fine: Cached, block: list[Any]) -> Cached:
+    """The sums of blocks of the fine events."""
+    layout = coarsened(fine.layout, block)
+
+    def chunks() -> Iterator[Chunk]:
+        parent, step, done = parents(layout, fine.layout)[0], max(1, CHUNK_CELLS // fine.layout.size), 0
+        for path, events in fine.files:
+            for start in range(done, done + events, step):
+                indices = np.arange(start, min(start + step, done + events))
+                sums = block_sums(fine.hits(indices), parent, len(indices), layout.size)
+                yield Chunk(path, Selection(fine.tree, layout, None), sums.astype(np.float32), None)
+            done += events
+
+    return ensure(_key(fine.key, block), lambda folder: _write(folder, chunks()))
+
+
+def block_sums(fine: Hits, parent: np.ndarray, events: int, cells: int) -> np.ndarray:
+    return np.bincount(fine.event * cells + parent[fine.cell], fine.value, events * cells).reshape(
+        events, cells
+    )
+
+
+def ensure(key: str, fill: Callable[[Path], None]) -> Cached:
+    """The entry of this key. If it is not there whole, one process makes it with `fill` and the others wait."""
+    root = cache_root()
+    if not is_whole(key):
+        root.mkdir(parents=True, exist_ok=True)
+        with FileLock(root / f"{key}.lock"):
+            if not is_whole(key):
+                partial = root / f"{key}.partial"
+                for leftover in (partial, root / key):
+                    shutil.rmtree(leftover, ignore_errors=True)
+                partial.mkdir()
+                try:
+                    fill(partial)
+                    for path in partial.iterdir():
+                        with path.open("rb") as file:
+                            os.fsync(file.fileno())
+                    partial.rename(root / key)
+                finally:
+                    shutil.rmtree(partial, ignore_errors=True)
+    return Cached(key)
+
+
+def is_whole(key: str) -> bool:
+    folder = cache_root() / key
+    try:
+        arrays = json.loads((folder / META).read_text())["arrays"]
+        return all((folder / name).stat().st_size == size for name, (_, size) in arrays.items())
+    except (OSError, ValueError):
+        return False
+
+
+def _key(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def _write(folder: Path, chunks: Iterable[Chunk]) -> None:
+    """The digest covers the events alone, so it is the same for any format, chunking or location of them."""
+    hashes = [hashlib.sha256() for _ in range(3)]
+    files: dict[str, int] = {}
+    kinds: dict[str, str] = {}
+    streams: dict[str, Any] = {}
+    stored, numbered, sparse = 0, True, None
+    with ExitStack() as stack:
+
+        def append(name: str, array: np.ndarray) -> None:
+            if name not in streams:
+                streams[name], kinds[name] = stack.enter_context((folder / name).open("wb")), array.dtype.str
+            streams[name].write(array.tobytes())
+
+        for chunk in chunks:
+            values, hits = chunk.values, Hits.of(chunk.values)
+            counts = np.bincount(hits.event, minlength=len(values))
+            cells = hits.cell.astype(np.uint16 if values.shape[1] <= 2**16 else np.uint32)
+            for digest, part in zip(hashes, (counts, cells, hits.value), strict=True):
+                digest.update(part.tobytes())
+            if sparse is None:
+                # Dense rows are quicker to read, so the sparse form must at least halve the size.
+                sparse = values.dtype == np.float32 and 2 * (cells.nbytes + hits.value.nbytes) < values.nbytes
+                append("offsets", np.zeros(1, np.int64))
+            if sparse:
+                append("offsets", stored + np.cumsum(counts))
+                append("cells", cells)
+                append("values", hits.value)
+                stored += len(cells)
+            else:
+                append("dense", values)
+            append("totals", np.bincount(hits.event, hits.value, len(values)).astype(np.float64))
+            numbered &= chunk.numbers is not None
+            if chunk.numbers is not None:
+                append("numbers", chunk.numbers)
+            files[chunk.path] = files.get(chunk.path, 0) + len(values)
+    selection = chunk.selection
+    meta = {
+        "layout": selection.layout.to_json(),
+        "tree": selection.tree,
+        "event_branch": selection.event_branch if numbered else None,
+        "files": list(files.items()),
+        "digest": _key(selection.layout.shapes, [digest.hexdigest() for digest in hashes]),
+        "arrays": {name: (kind, (folder / name).stat().st_size) for name, kind in kinds.items()},
+    }
+    (folder / META).write_text(json.dumps(meta))

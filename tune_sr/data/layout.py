@@ -1,0 +1,127 @@
+"""How one event's flat vector of cells divides into branches and layers, and how coarse maps onto fine."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tune_sr.errors import InputError
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    names: tuple[str, ...]
+    shapes: tuple[Shape, ...]
+
+    @property
+    def sizes(self) -> list[int]:
+        return [math.prod(shape) for shape in self.shapes]
+
+    @property
+    def size(self) -> int:
+        return sum(self.sizes)
+
+    @property
+    def layers(self) -> list[tuple[int, int]]:
+        """Rows and columns of each layer. A branch's last two axes are a layer; any before them count layers."""
+        padded = [(1, 1, *shape) for shape in self.shapes]
+        return [(shape[-2], shape[-1]) for shape in padded for _ in range(math.prod(shape[:-2]))]
+
+    @property
+    def layer_starts(self) -> list[int]:
+        """Where each layer starts in the flat vector, and where the last one ends."""
+        return [0, *np.cumsum([rows * columns for rows, columns in self.layers]).tolist()]
+
+    def shaped(self, flat: Any) -> Any:
+        """What models see of (events, cells): one array or tensor, or a list if the branches differ in shape."""
+        if len(set(self.shapes)) > 1:
+            return self.branches(flat)
+        stack = (len(self.shapes),) if len(self.shapes) > 1 else ()
+        return flat.reshape(flat.shape[0], *stack, *self.shapes[0])
+
+    def branches(self, flat: Any) -> list[Any]:
+        starts = np.cumsum([0, *self.sizes]).tolist()
+        return [
+            flat[:, start:stop].reshape(flat.shape[0], *shape)
+            for start, stop, shape in zip(starts, starts[1:], self.shapes, strict=False)
+        ]
+
+    def images(self, flat: Any) -> list[Any]:
+        """(events, rows, columns) for each layer."""
+        return Layout((), tuple(self.layers)).branches(flat)
+
+    def flipped(self, rows: bool, columns: bool) -> np.ndarray:
+        """The order of cells that mirrors every layer."""
+        images = self.images(np.arange(self.size)[None])
+        return np.concatenate([im[0, :: -1 if rows else 1, :: -1 if columns else 1].ravel() for im in images])
+
+    def __str__(self) -> str:
+        shapes = ["×".join(map(str, shape)) or "one number" for shape in self.shapes]
+        names = self.names[0] if len(self.names) == 1 else f"{self.names[0]} … {self.names[-1]}"
+        return f"{names} ({', '.join(shapes)})"
+
+    def to_json(self) -> dict[str, list[Any]]:
+        return {"names": list(self.names), "shapes": [list(shape) for shape in self.shapes]}
+
+    @classmethod
+    def from_json(cls, values: dict[str, list[Any]]) -> "Layout":
+        return cls(tuple(values["names"]), tuple(tuple(shape) for shape in values["shapes"]))
+
+
+def blocks(coarse: Layout, fine: Layout) -> list[tuple[int, int, int]] | None:
+    """The fine layers, rows and columns that one cell of each coarse layer covers; None unless all are whole."""
+    fine_layers = fine.layers
+    depth, rest = divmod(len(fine_layers), len(coarse.layers))
+    if rest or not depth:
+        return None
+    found = []
+    for n, (rows, columns) in enumerate(coarse.layers):
+        covered = set(fine_layers[n * depth : (n + 1) * depth])
+        fine_rows, fine_columns = covered.pop()
+        if covered or fine_rows % rows or fine_columns % columns:
+            return None
+        found.append((depth, fine_rows // rows, fine_columns // columns))
+    return found
+
+
+def parents(coarse: Layout, fine: Layout) -> tuple[np.ndarray, np.ndarray]:
+    """For each fine cell: its coarse cell, and its place within that cell's block."""
+    cells, places = [], []
+    sizes = blocks(coarse, fine)
+    assert sizes is not None
+    for start, (rows, columns), (depth, down, across) in zip(
+        coarse.layer_starts, coarse.layers, sizes, strict=False
+    ):
+        layer, row, column = np.indices((depth, rows * down, columns * across)).reshape(3, -1)
+        cells.append(start + row // down * columns + column // across)
+        places.append((layer * down + row % down) * across + column % across)
+    return np.concatenate(cells), np.concatenate(places)
+
+
+def coarsened(fine: Layout, block: list[Any]) -> Layout:
+    """The layout that summing these blocks leaves: one block for all, or one for each layer."""
+    name, layers = fine.names[0], fine.layers
+    per_layer = isinstance(block[0], list)
+    if per_layer and len(block) != len(layers):
+        raise InputError(f"data.inputs.coarsen has {len(block)} blocks, but {fine} has {len(layers)} layers.")
+    if any(len(one) > (2 if per_layer else 3) for one in (block if per_layer else [block])):
+        raise InputError(
+            "data.inputs.coarsen: write [layers, rows, columns], or [rows, columns] for each layer."
+        )
+    sizes = [[1, 1, *one][-3:] for one in (block if per_layer else [block] * len(layers))]
+    depth = sizes[0][0]
+    shapes = [(r // down, c // across) for (r, c), (_, down, across) in zip(layers, sizes, strict=True)][
+        ::depth
+    ]
+    if len(set(shapes)) > 1:
+        coarse = Layout(tuple(f"{name}_L{n + 1}" for n in range(len(shapes))), tuple(shapes))
+    else:
+        flat = len(fine.shapes) == 1 and len(fine.shapes[0]) < 3
+        shape = shapes[0][-len(fine.shapes[0]) :] if flat else (len(shapes), *shapes[0])
+        coarse = Layout((f"{name}_coarse",), (shape,))
+    if not min(map(min, shapes)) or blocks(coarse, fine) != [tuple(size) for size in sizes[::depth]]:
+        raise InputError(f"data.inputs.coarsen: blocks of {block} do not divide {fine}. Use whole divisors.")
+    return coarse

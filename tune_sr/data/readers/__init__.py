@@ -1,0 +1,50 @@
+"""One reader for each file format. The format is told by a file's first bytes, not by its name."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from tune_sr.data.readers import arrays, hdf5
+from tune_sr.data.readers.base import Tree
+from tune_sr.errors import InputError
+
+
+@contextmanager
+def reading(where: str) -> Iterator[None]:
+    """Name the place at which a file turns out to be damaged. The libraries raise errors of every type."""
+    try:
+        yield
+    except (InputError, MemoryError, ImportError):
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())[:200] or type(error).__name__
+        raise InputError(
+            f"{where}: cannot be read ({cause}). If it is damaged or cut off, copy it again."
+        ) from None
+
+
+@contextmanager
+def open_file(path: str) -> Iterator[dict[str, Tree]]:
+    """The file's trees, by name. A format without trees has one, named ''."""
+    with ExitStack() as stack:
+        with reading(path):
+            file = stack.enter_context(open(path, "rb"))
+            magic = file.read(8)
+            file.seek(0)
+            if magic.startswith(b"root"):
+                from tune_sr.data.readers import root  # uproot is slow to import
+
+                trees = root.open_trees(file, stack)
+            elif magic.startswith(b"\x89HDF") or path.endswith((".h5", ".hdf5")):
+                trees = hdf5.open_trees(file, stack)
+            elif magic.startswith(b"\x93NUMPY"):
+                trees = arrays.open_npy(file, stack)
+            elif magic.startswith(b"PK"):
+                trees = arrays.open_npz(file, stack)
+            elif magic.startswith(b"\x1f\x8b"):
+                trees = arrays.open_gzipped_idx(file, stack)
+            elif len(magic) == 8 and magic.startswith(b"\0\0") and magic[2] in arrays.IDX_TYPES:
+                trees = arrays.open_idx(file, stack)
+            else:
+                state = "is not a ROOT, HDF5, NumPy or IDX file" if magic else "is empty (0 bytes)"
+                raise InputError(f"{path} {state}. Check the path, or copy the file again.")
+        yield trees

@@ -1,0 +1,90 @@
+"""Plain arrays whose first axis is the event: .npy, .npz and IDX. They are streamed, not loaded whole."""
+
+import gzip
+import math
+import struct
+import zipfile
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import IO, Any, BinaryIO
+
+import numpy as np
+
+from tune_sr.data.readers.base import Column, Tree
+
+IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
+_ONLY = "values"  # the branch name of a file that holds one unnamed array
+
+
+@dataclass
+class _Array:
+    stream: IO[bytes]
+    offset: int
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    fortran: bool = False
+    _whole: np.ndarray | None = None
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        if not self.fortran:
+            return self._entries(start, stop).reshape(stop - start, *self.shape[1:])
+        if self._whole is None:  # in Fortran order an event's values are spread over the whole file
+            self._whole = self._entries(0, self.shape[0]).reshape(self.shape, order="F")
+        return self._whole[start:stop]
+
+    def _entries(self, start: int, stop: int) -> np.ndarray:
+        width = math.prod(self.shape[1:]) * self.dtype.itemsize
+        self.stream.seek(self.offset + start * width)
+        raw = self.stream.read((stop - start) * width)
+        if len(raw) < (stop - start) * width:
+            raise EOFError(f"the file ends in entry {start + len(raw) // width} of {self.shape[0]}")
+        if stop == self.shape[0]:
+            self.stream.read(1)  # reaching the end makes gzip verify its checksum
+        return np.frombuffer(raw, self.dtype)
+
+
+class _Arrays(Tree):
+    def __init__(self, arrays: dict[str, _Array]) -> None:
+        self._arrays = arrays
+        self.columns = {
+            name: Column(array.shape[1:], array.dtype.kind != "f")
+            for name, array in arrays.items()
+            if array.shape and array.dtype.kind in "biuf"
+        }
+
+    def entries(self, column: str) -> int:
+        return self._arrays[column].shape[0]
+
+    def read(self, column: str, start: int, stop: int) -> np.ndarray:
+        return self._arrays[column].read(start, stop)
+
+
+def _npy(stream: IO[bytes]) -> _Array:
+    formats = np.lib.format
+    first = formats.read_magic(stream) == (1, 0)
+    shape, fortran, dtype = (formats.read_array_header_1_0 if first else formats.read_array_header_2_0)(
+        stream
+    )
+    return _Array(stream, stream.tell(), dtype, shape, fortran)
+
+
+def open_npy(file: BinaryIO, stack: ExitStack) -> dict[str, Tree]:
+    return {"": _Arrays({_ONLY: _npy(file)})}
+
+
+def open_npz(file: BinaryIO, stack: ExitStack) -> dict[str, Tree]:
+    archive = stack.enter_context(zipfile.ZipFile(file))
+    members = [name for name in archive.namelist() if name.endswith(".npy")]
+    return {"": _Arrays({name[:-4]: _npy(stack.enter_context(archive.open(name))) for name in members})}
+
+
+def open_idx(file: Any, stack: ExitStack) -> dict[str, Tree]:
+    zeros, code, axes = struct.unpack(">HBB", file.read(4))
+    if zeros or code not in IDX_TYPES:
+        raise ValueError("it holds no IDX data; any other format must be unpacked first")
+    shape = struct.unpack(f">{axes}I", file.read(4 * axes))
+    return {"": _Arrays({_ONLY: _Array(file, file.tell(), np.dtype(IDX_TYPES[code]), shape)})}
+
+
+def open_gzipped_idx(file: BinaryIO, stack: ExitStack) -> dict[str, Tree]:
+    return open_idx(stack.enter_context(gzip.open(file)), stack)

@@ -1,0 +1,1 @@
+"""What leaves a run: predictions and exported networks, and what those cost."""

@@ -1,0 +1,68 @@
+"""Pieces that the built-in networks share."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from tune_sr.data.facts import Facts
+from tune_sr.data.layout import Layout, blocks
+
+
+def activation(name: str) -> nn.Module:
+    return nn.ReLU(inplace=True) if name == "relu" else nn.SiLU()
+
+
+def perceptron(widths: Sequence[int], kind: str, dropout: float = 0.0) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for fan_in, fan_out in pairwise(widths[:-1]):
+        layers += [nn.Linear(fan_in, fan_out), activation(kind), nn.Dropout(dropout)]
+    return nn.Sequential(*layers, nn.Linear(widths[-2], widths[-1]))
+
+
+class Standardise(nn.Module):
+    """Compresses the cells' range, then gives them the mean 0 and the spread 1 on the training events."""
+
+    def __init__(self, transform: str, facts: Facts) -> None:
+        super().__init__()
+        self.transform, self.signed, self.scale = transform, facts.signed, math.exp(facts.log_mean)
+        self.mean, self.spread = facts.moments[transform]
+
+    def forward(self, cells: Tensor) -> Tensor:
+        cells = cells.float()
+        if self.transform == "linear":
+            return (cells - self.mean) * (1 / self.spread)
+        size = cells.abs()
+        size = size.sqrt() if self.transform == "sqrt" else torch.log1p(size * (1 / self.scale))
+        return ((size * cells.sign() if self.signed else size) - self.mean) * (1 / self.spread)
+
+
+class Pad(nn.Module):
+    """One cell on each side: from the far side on a periodic axis, zeros otherwise."""
+
+    def __init__(self, periodic: Sequence[str]) -> None:
+        super().__init__()
+        self.rows, self.columns = "rows" in periodic, "columns" in periodic
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self.rows:
+            images = torch.cat([images[:, :, -1:], images, images[:, :, :1]], dim=2)
+        if self.columns:
+            images = torch.cat([images[..., -1:], images, images[..., :1]], dim=3)
+        return images
+
+    @property
+    def zeros(self) -> tuple[int, int]:
+        """The padding that is left to the convolution."""
+        return int(not self.rows), int(not self.columns)
+
+
+def even_split(cells: Tensor, coarse: Layout, fine: Layout) -> Tensor:
+    """(events, fine cells): each coarse cell's energy in equal parts."""
+    parts = []
+    for image, (depth, down, across) in zip(coarse.images(cells), blocks(coarse, fine) or [], strict=True):
+        share = image[:, None, :, None, :, None] / (depth * down * across)
+        parts.append(share.expand(-1, depth, -1, down, -1, across).flatten(1))
+    return torch.cat(parts, dim=1)

@@ -1,0 +1,1 @@
+"""Which weights go, and what a round carries over from the last."""

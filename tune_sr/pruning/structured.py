@@ -1,0 +1,127 @@
+"""Remove whole neurons and channels, with everything that depends on them, through Torch-Pruning."""
+
+import bisect
+import copy
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tune_sr.data.events import Images, flatten
+from tune_sr.errors import InputError, require
+from tune_sr.models.shares import Shares
+from tune_sr.pruning.masks import scores
+from tune_sr.pruning.weights import LAYERS, prunable, size
+
+Cut = dict[str, list[int]]  # layer name -> the output units that one round removed
+
+
+class _Heads(nn.Module):
+    """The perceptrons of `shares` alone: finding and filling cells is nothing that the graph could follow."""
+
+    def __init__(self, model: Shares) -> None:
+        super().__init__()
+        self.heads = model.heads
+        self._nets = [head.net for head in model.all_heads()]
+
+    def forward(self, _: Images) -> list[Tensor]:
+        return [net(torch.ones(1, net.get_parameter("0.weight").shape[1])) for net in self._nets]
+
+
+def _graph(model: nn.Module, example: Images) -> Any:
+    library = require("torch_pruning", "structured", "Structured pruning")
+    for parameter in model.parameters():  # the graph is traced through autograd
+        parameter.requires_grad_(parameter.is_floating_point())
+    traced = _Heads(model) if isinstance(model, Shares) else model
+    with torch.enable_grad(), warnings.catch_warnings(action="ignore"):
+        return library.DependencyGraph().build_dependency(
+            traced, example_inputs=example, forward_fn=lambda module, inputs: module(inputs), verbose=False
+        )
+
+
+def _group(graph: Any, layer: nn.Module, units: list[int]) -> Any:
+    return graph.get_pruning_group(layer, graph.get_pruner_of_module(layer).prune_out_channels, units)
+
+
+def apply_cut(model: nn.Module, example: Images, cut: Cut) -> nn.Module:
+    """A smaller copy of the model."""
+    smaller = copy.deepcopy(model).eval()
+    graph = _graph(smaller, example)
+    for name, units in cut.items():
+        if units:
+            _group(graph, smaller.get_submodule(name), units).prune()
+    frozen = {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
+    for name, parameter in smaller.named_parameters():
+        parameter.requires_grad_(name not in frozen)
+    return smaller
+
+
+def width(layer: Any) -> int:
+    return layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
+
+
+def _is_sound(model: nn.Module, example: Images, cut: Cut, exclude: Sequence[str] | None) -> bool:
+    """Whether the cut model still runs, with the same outputs, ties and excluded layers.
+
+    That rules out the output layers, and any width that the model's own code relies on.
+    """
+
+    def signature(net: nn.Module) -> tuple[Any, ...]:
+        whole = prunable(net).keys() - prunable(net, exclude).keys()
+        with torch.no_grad():
+            output = flatten(net.eval()(example)).shape
+        return output, len(list(net.parameters())), {name: net.get_parameter(name).shape for name in whole}
+
+    expected = signature(model)
+    try:
+        return signature(apply_cut(model, example, cut)) == expected
+    except Exception:  # whatever the model's code raises about shapes
+        return False
+
+
+def _unit_scores(
+    model: nn.Module, example: Images, method: str, exclude: Sequence[str] | None
+) -> dict[str, Tensor]:
+    library = require("torch_pruning", "structured", "Structured pruning")
+    model = copy.deepcopy(model).eval()
+    graph = _graph(model, example)
+    names = {module: name for name, module in model.named_modules()}
+    magnitude = library.importance.GroupMagnitudeImportance(p=2, normalizer="mean", target_types=list(LAYERS))
+    found = {}
+    for group in graph.get_all_groups(root_module_types=LAYERS):
+        layer = group[0].dep.target.module
+        if width(layer) > 1 and _is_sound(model, example, {names[layer]: [0]}, exclude):
+            found[names[layer]] = scores(magnitude(group).sqrt().nan_to_num(), method)
+    return found
+
+
+def choose_cut(
+    model: nn.Module, example: Images, keep: int, method: str, exclude: Sequence[str] | None
+) -> Cut:
+    """The fewest of the weakest units whose removal leaves at most `keep` prunable weights."""
+    ranked = _unit_scores(model, example, method, exclude)
+    units = [
+        (score, name, unit) for name, values in ranked.items() for unit, score in enumerate(values.tolist())
+    ]
+    units = sorted(entry for entry in units if entry[0] < torch.inf)
+
+    def cut_of(count: int) -> Cut:
+        return {layer: sorted(unit for _, name, unit in units[:count] if name == layer) for layer in ranked}
+
+    def left(count: int) -> int:
+        return size(prunable(apply_cut(model, example, cut_of(count)), exclude).values())
+
+    count = bisect.bisect_left(range(len(units) + 1), True, key=lambda count: left(count) <= keep)
+    if count > len(units):
+        raise InputError(
+            f"pruning.sparsity: removing units can leave no fewer than {left(len(units)):,} weights of this model, "
+            f"and {keep:,} are asked for. Lower the sparsity, exclude less, or remove pruning.structured."
+        )
+    if not _is_sound(model, example, cut_of(count), exclude):
+        raise InputError(
+            f"pruning.structured: the model no longer runs without units of {', '.join(ranked)}. "
+            "Name the layers whose widths it relies on in pruning.exclude."
+        )
+    return cut_of(count)

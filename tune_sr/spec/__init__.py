@@ -1,0 +1,1 @@
+"""The search space: YAML in, validated settings and distributions out."""

@@ -1,0 +1,158 @@
+"""Settings of the `data` section."""
+
+from itertools import pairwise
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from tune_sr.spec.base import Count, Fraction, Number, Positive, Proper, Section, as_list, fault, is_code
+
+Names = Annotated[
+    list[str], Field(min_length=1), BeforeValidator(as_list, json_schema_input_type=str | list[str])
+]
+Shape = Annotated[list[Count], Field(min_length=1)]
+
+
+class Bins(Section):
+    """Equal bins."""
+
+    low: Number
+    high: Number
+    bins: Annotated[Count, Field(le=1_000_000)]
+
+
+class Hits(Section):
+    """An image stored as a list of hits in each event."""
+
+    value: str
+    """The branch with each hit's energy."""
+    indices: Names | None = None
+    """One branch of cell indices for each axis of `shape`, or one branch of flat indices."""
+    coordinates: Names | None = None
+    """One branch of positions for each axis of `edges`."""
+    edges: list[list[Number] | Bins] | None = None
+    outside: Literal["refuse", "drop"] = "refuse"
+    """What to do about a hit outside the image."""
+
+    @model_validator(mode="after")
+    def _one_way(self) -> Self:
+        if (self.indices is None) == (self.coordinates is None):
+            raise ValueError("give either 'indices', or 'coordinates' with 'edges'")
+        if len(self.coordinates or []) != len(self.edges or []):
+            raise fault("edges", "give one set of edges for each of the 'coordinates'")
+        for axis in self.edges or []:
+            edges = [axis.low, axis.high] if isinstance(axis, Bins) else axis
+            if len(edges) < 2 or any(a >= b for a, b in pairwise(edges)):
+                raise fault("edges", "each axis needs two or more edges, rising")
+        return self
+
+
+class Source(Section):
+    """Where one side of the data, the inputs or the targets, comes from."""
+
+    files: Names | None = None
+    """A path, a glob or a list of them, relative to the space file."""
+    tree: str | None = None
+    branch: Names | None = None
+    """A branch, a list of layers, or NAME for the layers NAME_L1, NAME_L2 and so on."""
+    shape: Shape | list[Shape] | None = None
+    """The shape of one event; with several branches, one shape for all or one for each."""
+    hits: Hits | None = None
+    coarsen: Shape | list[Shape] | None = None
+    """Make the inputs by summing blocks of the targets: one block, or [rows, columns] for each layer."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.coarsen is None and self.files is None:
+            raise fault("files", "this key is required. Name the data files")
+        if self.coarsen is not None and (self.files or self.tree or self.branch or self.shape or self.hits):
+            raise fault(
+                "coarsen", "stands alone: the inputs are made from the targets. Remove the other keys"
+            )
+        if self.hits and self.branch:
+            raise fault("branch", "'hits' names the branches. Remove 'branch'")
+        if self.hits and self.hits.indices and not self.shape:
+            raise fault("shape", "hit indices need the image's shape, such as shape: [6, 64, 64]")
+        return self
+
+
+class UserDataset(Section):
+    """A callable that returns a torch Dataset. The other keys are its keyword arguments."""
+
+    model_config = ConfigDict(extra="allow")
+    name: str
+
+    @field_validator("name")
+    @classmethod
+    def _code(cls, name: str) -> str:
+        if not is_code(name):
+            raise ValueError(f"write file.py:callable or package.module:callable, not {name!r}")
+        return name
+
+
+def _files_shorthand(value: Any) -> Any:
+    return {"files": value} if isinstance(value, str | list) else value
+
+
+def name_shorthand(value: Any) -> Any:
+    return {"name": value} if isinstance(value, str) else value
+
+
+_Source = Annotated[
+    Source, BeforeValidator(_files_shorthand, json_schema_input_type=Source | str | list[str])
+]
+_Dataset = Annotated[UserDataset, BeforeValidator(name_shorthand, json_schema_input_type=UserDataset | str)]
+
+
+class Sample(Section):
+    """A set of events: files of inputs and targets, or a user's Dataset."""
+
+    inputs: _Source | None = None
+    targets: _Source | None = None
+    dataset: _Dataset | None = None
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.dataset and (self.inputs or self.targets):
+            raise fault("dataset", "give either 'dataset' or 'inputs' and 'targets', not both")
+        for side in ("inputs", "targets"):
+            if not self.dataset and getattr(self, side) is None:
+                raise fault(side, f"this key is required. Add {side}: {{files: FILE}}")
+        if self.targets and self.targets.coarsen:
+            raise fault("targets", "'coarsen' belongs under 'inputs'")
+        return self
+
+
+class Split(Section):
+    """The fractions of the events that are held out, unless separate files are named."""
+
+    validation: Proper = 0.15
+    test: Fraction = 0.15
+
+
+class Data(Sample):
+    split: Split = Split()
+    validation: Sample | None = None
+    test: Sample | None = None
+    input_key: str = "img"
+    """The key of the inputs, where a Dataset's items are dicts."""
+    target_key: str = "target"
+    periodic: list[Literal["rows", "columns"]] = Field(default_factory=list)
+    """The axes of a layer that wrap around, such as an angle."""
+    check_alignment: bool = True
+    """Refuse files whose inputs and targets have uncorrelated totals."""
+    unit: str = "MeV"
+    """The unit of the cells' values, for labels."""
+    threshold: Positive | None = None
+    """A cell counts as occupied from this energy on. Default: the smallest in the training targets."""
+
+    @model_validator(mode="after")
+    def _leaves_training_events(self) -> Self:
+        held_out = (0 if self.validation else self.split.validation) + (0 if self.test else self.split.test)
+        if held_out >= 1:
+            raise fault("split", "validation and test leave nothing to train on. Lower them")
+        return self
+
+    def samples(self) -> dict[str, Sample]:
+        named = {"main": self, "validation": self.validation, "test": self.test}
+        return {name: sample for name, sample in named.items() if sample is not None}

@@ -1,0 +1,203 @@
+"""Read YAML into plain values, remembering where each one was written."""
+
+import codecs
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+
+from tune_sr.errors import InputError
+
+MAX_BYTES = 1_000_000
+MAX_VALUES = 20_000
+MAX_DEPTH = 30
+
+Key = tuple[str | int, ...]
+
+_TAG = "tag:yaml.org,2002:"
+_TYPED_SCALARS = {_TAG + name for name in ("int", "float", "bool", "null")}
+_PLAIN = {_TAG + name for name in ("str", "timestamp", "value", "merge", "map", "seq")}
+
+
+def dotted(key: Key) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key).lstrip(".")
+
+
+class Mistake(Exception):
+    """A fault at a key, raised by code that does not know the file. `Document.error` adds the place."""
+
+    def __init__(self, key: Key, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+@dataclass(frozen=True)
+class _Place:
+    label: str
+    folder: Path  # what a relative path written here is relative to
+
+
+@dataclass
+class Document:
+    values: dict[str, Any]
+    places: dict[Key, _Place] = field(repr=False)
+
+    def _place(self, key: Key) -> _Place:
+        return next(self.places[key[:n]] for n in range(len(key), -1, -1) if key[:n] in self.places)
+
+    def folder(self, key: Key) -> Path:
+        return self._place(key).folder
+
+    def error(self, key: Key, message: str) -> InputError:
+        return InputError(": ".join(filter(None, (self._place(key).label, dotted(key), message))))
+
+    def set(self, assignment: str) -> None:
+        """Apply one KEY=VALUE of the command line."""
+        name, equals, text = assignment.partition("=")
+        key = tuple(name.strip().split("."))
+        if not equals or not all(key):
+            raise InputError(f"--set {assignment}: write KEY=VALUE, such as --set training.epochs=5.")
+        label = f"--set {assignment}"
+        is_path = key[-1] == "files" and (os.path.exists(text) or not text.startswith(("[", '"', "'")))
+        value = text if is_path else _Parser(label, Path.cwd()).parse(text)
+        parent = self.values
+        for part in key[:-1]:
+            child = parent.get(part)
+            if child is None:
+                parent[part] = {}
+            elif key[0] == "data" and part in ("inputs", "targets") and not isinstance(child, dict):
+                parent[part] = {"files": child}
+            elif isinstance(child, str):
+                parent[part] = {"name": child}
+            elif not isinstance(child, dict):
+                raise InputError(f"{label}: '{part}' holds no keys. Set it as a whole.")
+            parent = parent[part]
+        parent[key[-1]] = value
+        self.places = {known: place for known, place in self.places.items() if known[: len(key)] != key}
+        for n in range(1, len(key) + 1):
+            self.places.setdefault(key[:n], _Place(label, Path.cwd()))
+
+
+def read_document(source: str | os.PathLike[str] | Mapping[str, Any]) -> Document:
+    if isinstance(source, Mapping):
+        return Document(_plain(source), {(): _Place("the space", Path.cwd())})
+    path = Path(source)
+    parser = _Parser(str(path), path.absolute().parent)
+    values = parser.parse(_read_text(path))
+    if not isinstance(values, dict):
+        raise InputError(f"{path}: a space needs the keys 'task' and 'data'. `tune-sr init` writes one.")
+    return Document(values, parser.places | {(): _Place(str(path), parser.folder)})
+
+
+def _plain(value: Any) -> Any:
+    """A copy of a Python caller's space that holds only what YAML could hold."""
+    if isinstance(value, Mapping):
+        return {str(name): _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_plain(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if value is None or isinstance(value, str | int | float):
+        return value
+    raise InputError(f"the space holds {value!r}. Give plain values, and name code as 'file.py:callable'.")
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Name a space file; `tune-sr init` writes one.") from None
+    if len(raw) > MAX_BYTES:
+        raise InputError(f"{path}: over the limit of 1 MB for a space. Name the YAML file, not the data.")
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return raw.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
+
+
+class _Parser:
+    """Walks the parser's nodes itself: that gives lines, bounds aliases, and constructs no objects."""
+
+    def __init__(self, label: str, folder: Path) -> None:
+        self.label, self.folder = label, folder
+        self.places: dict[Key, _Place] = {}
+        self._yaml = YAML(typ="safe", pure=True)
+        self._count = 0
+
+    def parse(self, text: str) -> Any:
+        try:
+            node = self._yaml.compose(text)
+        except MarkedYAMLError as error:
+            mark = error.problem_mark or error.context_mark
+            tab = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+            context = f"{error.context}: " if error.context else ""
+            raise InputError(
+                f"{self.label}, line {mark.line + 1}: not valid YAML ({context}{error.problem}).{tab}"
+            ) from None
+        except (YAMLError, AssertionError) as error:  # ruamel asserts on an unknown %YAML version
+            raise InputError(f"{self.label}: not valid YAML ({str(error).splitlines()[0]}).") from None
+        except RecursionError:
+            raise InputError(f"{self.label}: nested more than {MAX_DEPTH} levels deep.") from None
+        return None if node is None else self._value(node, (), 0)
+
+    def _at(self, node: Node) -> str:
+        return f"{self.label}, line {node.start_mark.line + 1}"
+
+    def _value(self, node: Node, key: Key, depth: int) -> Any:
+        self._count += 1
+        if self._count > MAX_VALUES:
+            raise InputError(
+                f"{self.label}: over the limit of {MAX_VALUES:,} values once its aliases are expanded. "
+                "Use fewer aliases, or a glob in place of a long list of files."
+            )
+        if depth > MAX_DEPTH:
+            raise InputError(f"{self._at(node)}: nested more than {MAX_DEPTH} levels deep, or an alias loop.")
+        self.places.setdefault(key, _Place(self._at(node), self.folder))
+        if node.tag in _TYPED_SCALARS and isinstance(node, ScalarNode):
+            try:
+                return self._yaml.constructor.construct_object(node)
+            except (ValueError, KeyError, IndexError):
+                raise InputError(f"{self._at(node)}: cannot read '{node.value[:40]}'.") from None
+        if node.tag not in _PLAIN:
+            raise InputError(f"{self._at(node)}: the tag {node.tag} is not allowed. Write a plain value.")
+        if isinstance(node, SequenceNode):
+            return [self._value(item, (*key, n), depth + 1) for n, item in enumerate(node.value)]
+        if isinstance(node, MappingNode):
+            return self._mapping(node, key, depth)
+        return node.value
+
+    def _mapping(self, node: MappingNode, key: Key, depth: int) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        seen: dict[str, Node] = {}
+        merged: list[Node] = []
+        for name_node, item in node.value:
+            if not isinstance(name_node, ScalarNode):
+                raise InputError(f"{self._at(name_node)}: a key must be a plain name.")
+            name = name_node.value
+            if name in seen:
+                raise InputError(
+                    f"{self._at(name_node)}: {dotted((*key, name))}: this key is repeated "
+                    f"(first on line {seen[name].start_mark.line + 1}). Keep one."
+                )
+            seen[name] = name_node
+            if name_node.tag == _TAG + "merge":
+                merged = item.value if isinstance(item, SequenceNode) else [item]
+                continue
+            self.places.setdefault((*key, name), _Place(self._at(name_node), self.folder))
+            values[name] = self._value(item, (*key, name), depth + 1)
+        for item in merged:
+            inherited = self._value(item, key, depth + 1)
+            if not isinstance(inherited, dict):
+                raise InputError(f"{self._at(item)}: '<<' merges mappings only.")
+            values = inherited | values
+        return values

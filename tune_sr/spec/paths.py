@@ -1,0 +1,40 @@
+"""Turn the paths and globs of a space into lists of files."""
+
+import glob
+import os
+import re
+from pathlib import Path
+
+from tune_sr.errors import InputError
+
+
+def natural(text: str) -> list[str | int]:
+    """A sort key that puts hr_10 after hr_9."""
+    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"(\d+)", text))]
+
+
+def expand(patterns: list[str], folder: Path) -> list[str]:
+    """Absolute paths, in the order of the list and in natural order within a glob."""
+    files: list[str] = []
+    for pattern in patterns:
+        path = folder / pattern
+        if not os.path.exists(path):
+            path = folder / os.path.expanduser(pattern)
+        if os.path.isdir(path):
+            raise InputError(f"{path} is a folder. Name its files with a glob, such as {pattern}/*.root.")
+        if os.path.exists(path):
+            found = [str(path)]
+        else:
+            matches = glob.glob(os.path.expanduser(pattern), root_dir=folder, recursive=True)
+            found = sorted((str(folder / name) for name in matches if (folder / name).is_file()), key=natural)
+        if not found:
+            raise InputError(f"no file matches '{pattern}' (looked in {folder}). Correct the path.")
+        files += [
+            os.path.join(os.path.realpath(os.path.dirname(name)), os.path.basename(name)) for name in found
+        ]
+    seen: set[str] = set()
+    for name in files:
+        if name in seen:
+            raise InputError(f"{name} is named twice, so its events could be on both sides of the split.")
+        seen.add(name)
+    return files

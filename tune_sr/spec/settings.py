@@ -1,0 +1,231 @@
+"""Settings of a whole search."""
+
+from itertools import pairwise
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from tune_sr.spec.base import (
+    Count,
+    Fraction,
+    NonNegative,
+    Number,
+    Positive,
+    Proper,
+    Section,
+    Whole,
+    as_list,
+    fault,
+    is_code,
+    known_name,
+)
+from tune_sr.spec.data import Data, Names, name_shorthand
+
+HISTOGRAMS = (
+    "energy",
+    "centroid_row",
+    "centroid_column",
+    "width_row",
+    "width_column",
+    "occupancy",
+    "spectrum",
+)
+PHYSICS_METRICS = (
+    "response_error",
+    "energy_resolution",
+    "layer_energy_error",
+    "centroid_error",
+    "width_error",
+    "occupancy_error",
+    *(f"{name}_separation" for name in HISTOGRAMS),
+)
+# The built-in metrics and their directions. The first of each task is its default.
+METRICS = {
+    "super_resolution": dict.fromkeys(("misplaced_energy", "loss", *PHYSICS_METRICS), "min"),
+    "classification": {"accuracy": "max", "roc_auc": "max", "loss": "min"},
+}
+Control = Literal["dense_longer", "one_shot", "random_mask", "reinit", "narrow"]
+
+
+class Asha(Section):
+    name: Literal["asha", "none"] = "asha"
+    grace: Count | None = None
+    """Epochs that every trial gets. Default: a quarter of its epochs, and at least 2."""
+    factor: Annotated[Count, Field(ge=2)] = 2
+    """At each rung, one trial in this many goes on."""
+
+
+def _stopping_shorthand(value: Any) -> Any:
+    return {"name": "none"} if value is False else name_shorthand(value)
+
+
+class Search(Section):
+    trials: Count | None = None
+    """Trials in round 0. Default: the size of the grid, 8 without a grid, 1 with nothing to search."""
+    concurrency: Count | None = None
+    """Trials at a time. Default: as many as the resources allow."""
+    sampler: Literal["tpe", "random", "grid"] = "tpe"
+    early_stopping: Annotated[
+        Asha, BeforeValidator(_stopping_shorthand, json_schema_input_type=Asha | Literal["asha", "none"])
+    ] = Asha()
+    metric: str | None = None
+    mode: Literal["min", "max"] | None = None
+    time_budget: Positive | None = None
+    """Seconds for each round. Once they are spent no trial starts, and running ones stop."""
+    initial_weights: str | None = None
+    """A state dict from which round 0 starts."""
+
+
+class Pruning(Section):
+    sparsity: (
+        Annotated[list[Proper], BeforeValidator(as_list, json_schema_input_type=Proper | list[Proper])] | None
+    ) = None
+    """The cumulative sparsity of each round."""
+    rounds: Annotated[Whole, Field(le=200)] | None = None
+    amount: Proper = 0.5
+    """With `rounds`: the fraction of the remaining weights that each round removes."""
+    method: Literal["global", "layer", "lamp"] = "lamp"
+    structured: bool = False
+    """Remove whole neurons and channels."""
+    exclude: Names | None = None
+    """Layers to leave whole, by name or by pattern."""
+    carryover: Literal["lr_rewind", "weight_rewind", "fine_tune"] = "lr_rewind"
+    rewind_epoch: Whole = 1
+    """For weight_rewind: the dense winner's epoch to go back to. 0 is its initialisation."""
+    fine_tune_factor: Positive = 0.1
+    """For fine_tune: the constant learning rate, as a multiple of training.lr."""
+    gradual: Fraction = 0.0
+    """The fraction of a round's training over which its weights are removed. 0 removes them at once."""
+    trials: Count | list[Count] | None = None
+    """Trials in each round. Default: the size of the grid, 4 without a grid, 1 with nothing to search."""
+    training: dict[str, Any] = Field(default_factory=dict)
+    """Replaces these keys of `training` from round 1 on."""
+    tolerance: NonNegative = 0.02
+    """The relative loss of validation quality, against the dense winner, that a recommended round may have."""
+    stop_outside_tolerance: bool = False
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if (self.sparsity is None) == (self.rounds is None):
+            raise ValueError("give either 'sparsity' (a list), or 'rounds' with 'amount'")
+        if any(a >= b for a, b in pairwise(self.sparsity or [])):
+            raise fault("sparsity", "the values are cumulative, so each must be above the last")
+        if isinstance(self.trials, list) and len(self.trials) != len(self.levels()):
+            raise fault("trials", f"give one number, or one for each of the {len(self.levels())} rounds")
+        if self.gradual and self.structured:
+            raise fault("gradual", "applies to unstructured pruning only. Remove it, or 'structured'")
+        return self
+
+    def levels(self) -> list[float]:
+        return self.sparsity or [1 - (1 - self.amount) ** n for n in range(1, (self.rounds or 0) + 1)]
+
+
+class Controls(Section):
+    kinds: list[Control] = Field(default_factory=list)
+    rounds: list[Count] | None = None
+    """The rounds that get controls. Default: all."""
+
+
+class Resources(Section):
+    """What each worker of a trial gets."""
+
+    cpus: Positive = 1
+    gpus: NonNegative = 0
+    workers: Count = 1
+    autoscaling: bool = False
+    """Wait for nodes to come, where no node has these resources yet."""
+
+    @model_validator(mode="after")
+    def _whole_above_one(self) -> Self:
+        for name in ("cpus", "gpus"):
+            if getattr(self, name) > 1 and getattr(self, name) % 1:
+                raise fault(name, "must be a whole number, or a fraction below 1")
+        return self
+
+
+class Checkpoints(Section):
+    keep: Literal["winners", "all"] = "winners"
+    """Whose checkpoints stay once a round is complete."""
+    every_epoch: bool = False
+    """Keep every epoch's checkpoint, of every trial."""
+    every_samples: Count | None = None
+    """Also report and take a snapshot inside an epoch, after this many samples."""
+
+
+class Plots(Section):
+    colormap: str = "viridis"
+    scale: Literal["log", "linear"] = "log"
+    vmin: Number | None = None
+    vmax: Number | None = None
+    events: Annotated[Whole, Field(le=50)] = 2
+    """Validation events to draw for each round."""
+    histograms: bool = False
+    """Log histograms of the weights and the gradients to TensorBoard."""
+
+    @model_validator(mode="after")
+    def _ordered(self) -> Self:
+        if self.vmax is not None and self.vmax <= (self.vmin or 0):
+            raise fault("vmax", "must be above vmin, which is 0 unless set")
+        return self
+
+
+def _kinds_shorthand(value: Any) -> Any:
+    return {"kinds": as_list(value)} if isinstance(value, list | str) else value
+
+
+class Settings(Section):
+    """A search space of tune_sr."""
+
+    task: Literal["super_resolution", "classification"]
+    seed: Whole = 0
+    data: Data
+    model: Annotated[dict[str, Any], BeforeValidator(name_shorthand)] = Field(default_factory=dict)
+    training: dict[str, Any] = Field(default_factory=dict)
+    search: Search = Search()
+    pruning: Pruning = Pruning(rounds=0)
+    controls: Annotated[
+        Controls, BeforeValidator(_kinds_shorthand, json_schema_input_type=Controls | list[Control])
+    ] = Controls()
+    replicates: Count = 1
+    """Run the chain of rounds this many times, with other seeds on the same split."""
+    resources: Resources = Resources()
+    checkpoints: Checkpoints = Checkpoints()
+    plots: Plots = Plots()
+
+    @property
+    def metric(self) -> str:
+        """The search metric's name in tables: for a user's own, the callable's, unless that is taken."""
+        built_in = METRICS[self.task]
+        name = self.search.metric or next(iter(built_in))
+        if not is_code(name):
+            return name
+        own = name.rpartition(":")[2]
+        return f"own_{own}" if own in built_in else own
+
+    @property
+    def mode(self) -> str:
+        return self.search.mode or METRICS[self.task][self.metric]
+
+    @property
+    def sign(self) -> int:
+        """The factor that makes lower values of the metric better."""
+        return 1 if self.mode == "min" else -1
+
+    def within_tolerance(self, value: float, dense: float) -> bool:
+        return self.sign * (value - dense) <= self.pruning.tolerance * abs(dense)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        built_in = METRICS[self.task]
+        try:
+            known_name(self.search.metric or self.metric, tuple(built_in))
+        except ValueError as error:
+            raise fault("search.metric", str(error)) from None
+        if is_code(self.search.metric) and self.search.mode is None:
+            raise fault("search.mode", "your own metric needs a direction. Add mode: min or mode: max")
+        if self.mode != built_in.get(self.metric, self.mode):
+            raise fault("search.mode", f"{self.metric} is best at its {built_in[self.metric]}. Remove 'mode'")
+        rounds = len(self.pruning.levels())
+        if self.controls.kinds and max(self.controls.rounds or [1]) > rounds:
+            raise fault("controls", f"controls answer pruning rounds, and this space has {rounds}")
+        return self

@@ -1,0 +1,1 @@
+"""The epoch loop. Nothing here knows about Ray."""

@@ -1,0 +1,80 @@
+"""Where a worker computes, and with whom."""
+
+import ctypes
+import platform
+import resource
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import distributed, nn
+
+from tune_sr.errors import InputError
+from tune_sr.spec.settings import Resources
+
+CPU = torch.device("cpu")
+
+
+def claim(resources: Resources) -> torch.device:
+    """Set this process up as a worker. CUDA is not touched unless a GPU was granted."""
+    torch.set_num_threads(max(1, int(resources.cpus)))  # an inherited OMP_NUM_THREADS must not decide
+    torch.set_flush_denormal(True)  # the moments of pruned weights decay into denormals, which are slow
+    _keep_freed_memory()
+    if not resources.gpus:
+        return CPU
+    if not torch.cuda.is_available():
+        raise InputError(
+            "resources.gpus is set, but this node's torch finds no GPU. Install a CUDA build, or use 0."
+        )
+    torch.cuda.set_device(0)  # Ray shows each worker its own GPUs alone
+    torch.cuda.reset_peak_memory_stats()
+    return torch.device("cuda", 0)
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns each step's activations to the kernel, and faulting them in again costs more than the step."""
+    if platform.libc_ver()[0] == "glibc":
+        libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
+        libc.mallopt(mmap_threshold, 32 * 2**20)
+        libc.mallopt(trim_threshold, 128 * 2**20)
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        name, peak = torch.cuda.get_device_name(device), torch.cuda.max_memory_allocated(device)
+    else:
+        name = f"cpu ({torch.get_num_threads()} threads)"
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return f"device {name}, peak memory {peak / 2**20:,.0f} MB"
+
+
+@dataclass(frozen=True)
+class Team:
+    """The workers of one trial. With more than one, torch.distributed must be initialised."""
+
+    rank: int = 0
+    size: int = 1
+
+    def gather(self, value: Any) -> list[Any]:
+        if self.size == 1:
+            return [value]
+        values = [None] * self.size
+        distributed.all_gather_object(values, value)
+        return values
+
+    def parallel(self, module: nn.Module) -> nn.Module:
+        if self.size == 1:
+            return module
+        # Buffers are sent before each validation instead: DDP would send the constant tables at every step.
+        return nn.parallel.DistributedDataParallel(
+            module, find_unused_parameters=True, forward_sync_buffers=False
+        )
+
+    def agree_on_buffers(self, model: nn.Module) -> None:
+        """Give every worker the first one's running statistics, which are those that the checkpoint holds."""
+        if self.size > 1:
+            saved = model.state_dict().keys()
+            for name, buffer in model.named_buffers():
+                if name in saved:
+                    distributed.broadcast(buffer, 0)

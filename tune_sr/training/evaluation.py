@@ -1,0 +1,20 @@
+"""One pass over a part of the data, in eval mode and without gradients."""
+
+import torch
+
+from tune_sr.data.events import Part
+from tune_sr.tasks.base import Objective, Rows, join
+from tune_sr.training.devices import Team
+
+ALONE = Team()
+
+
+@torch.no_grad()
+def evaluate(objective: Objective, part: Part, batch_size: int, team: Team = ALONE) -> Rows:
+    """The rows of all events in order. Workers take whole batches, so none is padded or counted twice."""
+    objective.eval()
+    chunks = list(
+        part.chunks(most=4 * batch_size)
+    )  # without gradients, four times the events take no more room
+    mine = chunks[len(chunks) * team.rank // team.size : len(chunks) * (team.rank + 1) // team.size]
+    return join(team.gather(join(objective.rows(objective.batch(part, positions)) for positions in mine)))

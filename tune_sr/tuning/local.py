@@ -1,0 +1,91 @@
+"""A Ray of our own: on loopback only, contacting nothing, and leaving nothing behind."""
+
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+from unittest import mock
+
+import psutil
+import ray
+from ray._private import ray_constants, services
+
+from tune_sr.tuning.environment import environment
+
+_OBJECT_STORE_BYTES = 512 * 2**20  # it holds one starting network; the data is memory-mapped
+_MAX_SOCKET_FOLDER = 24  # Ray adds some 80 characters, and a socket's path may have 107
+
+
+def private_variables() -> dict[str, str]:
+    return {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps the node's address at 127.0.0.1
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),  # given one, Ray writes none to ~/.ray
+    }
+
+
+@contextmanager
+def without_dashboard() -> Iterator[None]:
+    """Ray's dashboard process asks cloud metadata addresses even when it is switched off, so never start it.
+
+    There is no public switch for that. This is why Ray's version is bounded. The constant is patched for
+    programs that imported Ray before the variable was set.
+    """
+    with (
+        mock.patch.object(services, "start_api_server", return_value=(None, None)),
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+    ):
+        yield
+
+
+def forget_token() -> None:
+    """Ray reads its token once in a process, and the next search may need another."""
+    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextmanager
+def local_ray(gpus: bool, options: dict[str, Any]) -> Iterator[None]:
+    short = len(tempfile.gettempdir()) + len("/ray-12345678") <= _MAX_SOCKET_FOLDER
+    folder = tempfile.mkdtemp(prefix="ray-", dir=None if short else "/tmp")
+    owned = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
+    me = psutil.Process()
+    others = set(me.children(recursive=True))
+    ours: set[psutil.Process] = set()
+    with environment(private_variables()):
+        try:
+            forget_token()
+            with without_dashboard():
+                ray.init(
+                    address="local",
+                    num_cpus=owned if owned != os.cpu_count() else None,  # a batch job owns only some
+                    num_gpus=None if gpus else 0,
+                    include_dashboard=False,
+                    object_store_memory=min(_OBJECT_STORE_BYTES, psutil.virtual_memory().available // 4),
+                    _temp_dir=folder,
+                    **options,
+                )
+            ours = set(me.children()) - others
+            yield
+        finally:
+            ours = ours or set(me.children()) - others
+            _shut_down(ours)
+            forget_token()
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _shut_down(started: set[psutil.Process]) -> None:
+    """Ray's workers and agents would outlive its own shutdown by seconds."""
+    processes = set(started)
+    for process in started:
+        with suppress(psutil.NoSuchProcess):
+            processes.update(process.children(recursive=True))
+    try:
+        ray.shutdown()
+    finally:
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
