@@ -41,8 +41,7 @@ def winner(
     row = record.best(settings.metric, settings.sign)
     checkpoint = record.checkpoint(row["epoch"]) if row else None
     assert row is not None and checkpoint is not None
-    rewinds = settings.pruning.carryover == "weight_rewind" and dense is None
-    rewind = record.checkpoint(settings.pruning.rewind_epoch) if rewinds else None
+    rewind = None if dense else record.checkpoint(settings.pruning.kept_epoch)
     model = problem.load(record.config["model"], checkpoint).model
     weights, validation = prunable(model, settings.pruning.exclude).values(), problem.parts["validation"]
     total = dense["prunable_weights"] if dense else size(weights)

@@ -55,11 +55,10 @@ def refuse_changes(
     ]
     changes += [f"{key} (its files hold other data)" for key in differing([header["digests"], digests])]
     changes += _shrinks(old, new, started=max((one.round for one in experiments), default=0))
-    if not old.pruning.levels() and new.pruning.carryover == "weight_rewind" and new.pruning.rewind_epoch:
-        if (old.pruning.carryover, old.pruning.rewind_epoch) != ("weight_rewind", new.pruning.rewind_epoch):
-            changes.append(
-                "pruning.carryover (round 0 kept no checkpoint to rewind to; rewind_epoch: 0 needs none)"
-            )
+    if not old.pruning.levels() and new.pruning.kept_epoch not in (0, old.pruning.kept_epoch):
+        changes.append(
+            "pruning.carryover (round 0 kept no checkpoint to rewind to; rewind_epoch: 0 needs none)"
+        )
     edited = [
         name
         for name in code.keys() & header["code"].keys()

@@ -113,7 +113,8 @@ def _space_for(files: list[str]) -> str:
         inputs, targets = (side.source for side in sides)
         if blocks(sides[0].layout, sides[1].layout) is None:
             raise InputError(
-                f"{sides[0].layout} and {sides[1].layout} do not nest. Write the space by hand, with your own model."
+                f"{sides[0].layout} and {sides[1].layout} do not nest. Write the space by hand: "
+                "a flat list needs its `shape`, and grids without a whole ratio need your own model."
             )
     elif len(sides) > 2:
         raise InputError(

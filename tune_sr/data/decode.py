@@ -24,12 +24,18 @@ class Chunk:
     numbers: np.ndarray | None
 
 
+def is_empty(trees: dict[str, Tree]) -> bool:
+    """Whether a file has branches, but no events."""
+    entries = [tree.entries(name) for tree in trees.values() for name in tree.columns]
+    return bool(entries) and not any(entries)
+
+
 def decode(request: Request) -> Iterator[Chunk]:
     """All the events in file order. A file without events is passed over."""
     first: tuple[str, Layout] | None = None
     for path in request.source.files or []:
         with open_file(path) as trees:
-            if trees and not any(t.entries(name) for t in trees.values() for name in t.columns):
+            if is_empty(trees):
                 continue
             selection = select(trees, request, path)
             layout, tree = selection.layout, trees[selection.tree]

@@ -90,8 +90,8 @@ def select(trees: dict[str, Tree], request: Request, path: str) -> Selection:
 
 def _choose_tree(trees: dict[str, Tree], request: Request, path: str) -> str:
     wanted = request.source.tree
-    if not trees:
-        raise InputError(f"{path}: holds no tree of numbers. Check {request.key}.files.")
+    if not any(tree.columns for tree in trees.values()):
+        raise InputError(f"{path}: holds no numbers that can be read as events. Check {request.key}.files.")
     if wanted is not None:
         name = wanted.strip("/")
         if name not in trees:

@@ -33,7 +33,7 @@ def survey(parts: dict[str, Part], task: str) -> Facts:
             )
         found.append(coarse.value)
         events += len(positions)
-        faintest = min(faintest, float(fine.value.min(where=fine.value > 0, initial=np.inf)))
+        faintest = min(faintest, float(fine.value[fine.value > 0].astype(float).min(initial=np.inf)))
         brightest = max(brightest, float(fine.value.max(initial=0)))
         if sum(map(len, found)) > _SURVEYED_HITS:
             break

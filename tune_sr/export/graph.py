@@ -117,7 +117,7 @@ class _ByKeyword(nn.Module):
 
 def to_program(graph: Graph, example: Sequence[np.ndarray]) -> bytes:
     keywords, buffer = _keywords(graph, example), io.BytesIO()
-    shapes = {name: {0: torch.export.Dim.DYNAMIC} for name in keywords}
+    shapes = {"branches": {name: {0: torch.export.Dim.DYNAMIC} for name in keywords}}
     with _quietly():
         torch.export.save(torch.export.export(_ByKeyword(graph), (), keywords, dynamic_shapes=shapes), buffer)
     return buffer.getvalue()

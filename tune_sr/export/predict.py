@@ -8,7 +8,7 @@ import uproot
 from torch import nn
 
 from tune_sr.data.cache import Hits, block_sums
-from tune_sr.data.decode import CHUNK_CELLS, Chunk, decode
+from tune_sr.data.decode import CHUNK_CELLS, Chunk, decode, is_empty
 from tune_sr.data.layout import parents
 from tune_sr.data.readers import open_file
 from tune_sr.data.select import Request, Role
@@ -65,7 +65,7 @@ def _inputs(problem: Problem, files: list[str], trees: dict[str, str]) -> Iterat
     for path in files:
         with open_file(path) as present:
             branches = {name for tree in present.values() for name in tree.columns if tree.entries(name)}
-            if present and not branches:
+            if is_empty(present):
                 continue
         summed = bool(data.inputs and data.inputs.coarsen and not branches.issuperset(facts.inputs.names))
         side, layout = ("targets", facts.targets) if summed else ("inputs", facts.inputs)

@@ -116,6 +116,11 @@ class Pruning(Section):
             raise fault("gradual", "applies to unstructured pruning only. Remove it, or 'structured'")
         return self
 
+    @property
+    def kept_epoch(self) -> int:
+        """The epoch of round 0 whose checkpoints must be kept to rewind to; 0 for none."""
+        return self.rewind_epoch if self.carryover == "weight_rewind" else 0
+
     def levels(self) -> list[float]:
         return self.sparsity or [1 - (1 - self.amount) ** n for n in range(1, (self.rounds or 0) + 1)]
 

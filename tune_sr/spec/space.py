@@ -156,7 +156,7 @@ def _check_training(settings: Settings, values: Any, *, dense: bool) -> None:
     if training.distill and settings.task != "classification":
         raise Mistake(("distill",), "applies to classification only. Remove it.")
     pruning = settings.pruning
-    if dense and pruning.carryover == "weight_rewind" and training.epochs < pruning.rewind_epoch:
+    if dense and training.epochs < pruning.kept_epoch:
         raise Mistake(("epochs",), f"ends before pruning.rewind_epoch ({pruning.rewind_epoch}). Lower that.")
 
 

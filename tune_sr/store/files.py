@@ -202,9 +202,12 @@ class S3Files(Files):
                 self._s3.delete_dir(self._path(name))
 
     def upload(self, source: Path, name: str) -> None:
-        with self._doing("write", name), source.open("rb") as file:
-            with self._s3.open_output_stream(self._path(name), compression=None) as remote:
-                shutil.copyfileobj(file, remote, 2**23)
+        with (
+            self._doing("write", name),
+            source.open("rb") as file,
+            self._s3.open_output_stream(self._path(name), compression=None) as remote,
+        ):
+            shutil.copyfileobj(file, remote, 2**23)
 
     def download(self, name: str, target: Path) -> None:
         with (

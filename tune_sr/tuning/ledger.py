@@ -24,8 +24,7 @@ class Ledger:
         self._scores: dict[int, float | None] = {}
         self._spent = max((record.clock for record in self.records.values()), default=0.0)
         self._started: float | None = None
-        rewinds = settings.pruning.carryover == "weight_rewind" and self._experiment.round == 0
-        self._rewind_epoch = settings.pruning.rewind_epoch if rewinds else 0
+        self._rewind_epoch = 0 if self._experiment.round else settings.pruning.kept_epoch
         hopeless = not any(record.status == "running" or record.succeeded for record in self.records.values())
         # If every trial failed, the cause may lie outside the space, and may have been mended since.
         self._waiting: list[int] = []

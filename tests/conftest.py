@@ -1,0 +1,67 @@
+import os
+import signal
+
+import pytest
+import torch
+from helpers import blobs, search_serially, showers
+from hypothesis import settings
+
+from tune_sr import cli
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_environment(tmp_path_factory):
+    os.environ["TUNE_SR_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ.pop("RAY_ADDRESS", None)
+
+
+@pytest.fixture(autouse=True)
+def _exact_floats():
+    torch.set_flush_denormal(False)  # an earlier test may have set this process up as a worker
+
+
+@pytest.fixture
+def run_cli(capsys):
+    """Run a command in this process, and return what it printed."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        found = cli.main([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        assert found == status, printed.out + printed.err
+        assert status != 2 or "Traceback" not in printed.err
+        return printed.out if status == 0 else printed.err
+
+    yield run
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
+@pytest.fixture(scope="session")
+def shower_run(tmp_path_factory):
+    """A finished super-resolution run. Tests must leave it as it is."""
+    space = showers(
+        pruning={"sparsity": [0.5, 0.97], "trials": 2, "tolerance": 10}, plots={"histograms": True}
+    )
+    out = tmp_path_factory.mktemp("showers") / "run"
+    return space, out, search_serially(space, out)
+
+
+@pytest.fixture(scope="session")
+def blob_run(tmp_path_factory):
+    """A finished classification with all controls and two replicates. Tests must leave it as it is."""
+    folder = tmp_path_factory.mktemp("blobs")
+    space = blobs(
+        folder,
+        model={"name": "mlp", "widths": [16, 8], "dropout": {"uniform": [0, 0.2]}},
+        training={"lr": {"loguniform": [0.003, 0.03]}},
+        search={"trials": 6},
+        pruning={"sparsity": [0.5, 0.9], "trials": 2},
+        controls={"kinds": ["dense_longer", "one_shot", "random_mask", "reinit", "narrow"], "rounds": [2]},
+        replicates=2,
+    )
+    return space, folder / "run", search_serially(space, folder / "run")

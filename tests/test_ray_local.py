@@ -1,0 +1,219 @@
+"""Whole searches through a real local Ray."""
+
+import ipaddress
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+import torch
+from helpers import (
+    ROOT,
+    assert_same_run,
+    blobs,
+    command,
+    misplaced_energy,
+    problem_of,
+    search_serially,
+    showers,
+    write_space,
+)
+from processes import launched, offspring, wait_until
+
+import tune_sr
+from tune_sr.pruning.weights import matrices
+
+pytestmark = pytest.mark.ray
+
+AUDIT = """
+import ipaddress, os, sys
+
+def local(host):
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host in ("localhost", None, "")
+
+def hook(event, arguments):
+    if event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
+    elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
+        host = arguments[0]
+    else:
+        return
+    if not local(host):
+        with open(os.environ["AUDIT_LOG"], "a") as log:
+            print(event, host, sys.argv[:1], file=log)
+        raise PermissionError("blocked")
+
+sys.addaudithook(hook)
+with open(os.environ["AUDIT_LOG"] + ".armed", "a") as log:
+    print(os.getpid(), file=log)
+"""
+ISOLATED = ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+
+
+@pytest.fixture(scope="module")
+def watched(tmp_path_factory):
+    """A search with none of Ray's settings given, under an audit hook, in a namespace with loopback alone."""
+    folder = tmp_path_factory.mktemp("watched")
+    for name in ("home", "hook", "x" * 120):
+        (folder / name).mkdir()
+    (folder / "hook/sitecustomize.py").write_text(AUDIT)
+    env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+    env |= {
+        "HOME": f"{folder}/home",
+        "PYTHONPATH": f"{folder}/hook",
+        "AUDIT_LOG": f"{folder}/audit",
+        "TMPDIR": f"{folder}/{'x' * 120}",
+    }
+    isolated = (
+        shutil.which("unshare") and not subprocess.run([*ISOLATED, "true"], capture_output=True).returncode
+    )
+    space = showers(
+        search={"trials": 4, "concurrency": 2},
+        training={"epochs": 3},
+        pruning={"sparsity": [0.5, 0.9], "trials": 2},
+    )
+    listening, workers = set(), set()
+    with launched(
+        "search",
+        write_space(folder / "s.yaml", space),
+        prefix=ISOLATED if isolated else (),
+        env=env,
+        cwd=folder,
+    ) as process:
+        while process.poll() is None:
+            for one in offspring(process.mark):
+                with suppress(psutil.Error):
+                    inodes = {
+                        os.readlink(f"/proc/{one.pid}/fd/{fd}") for fd in os.listdir(f"/proc/{one.pid}/fd")
+                    }
+                    listening |= _listening(one.pid, inodes)
+                    workers |= {one.pid} if "Trainable" in " ".join(one.cmdline()) else set()
+            time.sleep(0.5)
+        printed, left = process.stdout.read(), offspring(process.mark)
+    assert process.returncode == 0, printed
+    return {
+        "folder": folder,
+        "space": space,
+        "printed": printed,
+        "left": left,
+        "listening": listening,
+        "workers": workers,
+    }
+
+
+def _listening(pid, inodes):
+    """From the process's own table of sockets, which is that of its network namespace."""
+    found = set()
+    for table in ("tcp", "tcp6"):
+        with open(f"/proc/{pid}/net/{table}") as file:
+            for fields in map(str.split, list(file)[1:]):
+                if fields[3] == "0A" and f"socket:[{fields[9]}]" in inodes:
+                    raw = bytes.fromhex(fields[1].partition(":")[0])
+                    address = ipaddress.ip_address(
+                        b"".join(raw[n : n + 4][::-1] for n in range(0, len(raw), 4))
+                    )
+                    found.add(str(getattr(address, "ipv4_mapped", None) or address))
+    return found
+
+
+def test_local_ray_stays_on_loopback_and_leaves_nothing(watched):
+    folder = watched["folder"]
+    assert len((folder / "audit.armed").read_text().split()) > 4
+    assert not (folder / "audit").exists(), (folder / "audit").read_text()
+    assert watched["listening"] == {"127.0.0.1"}
+    assert not list((folder / "home").glob("*ray*"))
+    assert watched["left"] == []
+
+
+def test_each_saved_model_has_its_reported_metric_and_zeros(watched):
+    results, parts = tune_sr.load(watched["folder"] / "runs/s"), problem_of(watched["space"]).parts
+    total = results.rounds["nonzero_weights"][0]
+    for row, sparsity in zip(results.rounds.itertuples(), (0, 0.5, 0.9), strict=True):
+        model = results.model(row.round)
+        zeros = sum(int((weight == 0).sum()) for weight in matrices(model).values())
+        assert zeros == round(sparsity * total) == total - row.nonzero_weights
+        assert misplaced_energy(model, parts["validation"]) == pytest.approx(
+            row.val_misplaced_energy, rel=1e-5
+        )
+        assert misplaced_energy(model, parts["test"]) == pytest.approx(row.test_misplaced_energy, rel=1e-5)
+    for path in (watched["folder"] / "runs/s").rglob("*.pt"):
+        assert "model" in torch.load(path, weights_only=True)
+
+
+def test_the_output_is_plain_and_short_and_actors_are_reused(watched):
+    lines = watched["printed"].splitlines()
+    assert len(lines) < 45 and sum(line.startswith("  trial") for line in lines) == 8
+    assert "\x1b" not in watched["printed"] and "WARNING" not in watched["printed"]
+    assert 0 < len(watched["workers"]) <= 6
+
+
+def test_killed_at_several_points_it_ends_like_an_unbroken_search(tmp_path):
+    space = showers(
+        training={"epochs": 6, "batch_size": 1},
+        search={"trials": 4},
+        pruning={"sparsity": [0.5], "trials": 2},
+        checkpoints={"every_samples": 15},
+    )
+    path, out = write_space(tmp_path / "s.yaml", space), tmp_path / "run"
+
+    def epochs(name, number):
+        record = out / f"experiments/{name}/trials/{number:04}.json"
+        return len(json.loads(record.read_text())["epochs"]) if record.exists() else 0
+
+    moments = [
+        (signal.SIGTERM, lambda process: len(offspring(process.mark)) > 2),  # while Ray starts
+        (signal.SIGKILL, lambda _: epochs("round_0", 0) >= 2),
+        (signal.SIGINT, lambda _: epochs("round_0", 2) >= 1),
+        (signal.SIGKILL, lambda _: (out / "experiments/round_0/result.json").exists()),
+        (signal.SIGTERM, lambda _: epochs("round_1", 0) >= 3),
+    ]
+    for number, reached in moments:
+        with launched("search", path, "--out", out) as process:
+            wait_until(lambda: reached(process), process)  # noqa: B023
+            (os.kill if number == signal.SIGKILL else os.killpg)(process.pid, number)
+            assert process.wait(60) == (-9 if number == signal.SIGKILL else 128 + number)
+            if number != signal.SIGKILL:
+                assert "Traceback" not in process.stdout.read()
+                wait_until(lambda: not offspring(process.mark), seconds=3)
+    command("search", path, "--out", out)
+    command("search", path, "--out", tmp_path / "unbroken")
+    assert_same_run(tune_sr.load(out), tune_sr.load(tmp_path / "unbroken"))
+
+
+def test_if_every_trial_fails_the_command_exits_1_with_the_users_traceback(tmp_path):
+    space = blobs(
+        tmp_path, model={"name": f"{ROOT}/tests/data/own/mine.py:Net", "broken": True}, search={"trials": 2}
+    )
+    printed = command("search", write_space(tmp_path / "s.yaml", space), cwd=tmp_path, status=1).stderr
+    assert (
+        "The first cause, in trial 0 (failed): ZeroDivisionError" in printed and 'mine.py", line' in printed
+    )
+
+
+def test_two_searches_from_one_program_and_a_users_batch_norm_network_on_dict_batches(tmp_path):
+    own = ROOT / "tests/data/own/mine.py"
+    space = {
+        "task": "classification",
+        "data": {"dataset": f"{own}:Stripes"},
+        "model": {"name": f"{own}:Net", "broken": {"grid": [True, False]}},
+        "training": {"epochs": 3, "batch_size": 8, "lr": 0.01},
+        "search": {"concurrency": 1},
+    }
+    program = f"import os, ray, tune_sr\nbefore = dict(os.environ)\nfor more in ({{}}, {{'pruning': {{'sparsity': [0.5]}}}}):\n"
+    program += f"    tune_sr.search({space!r} | more)\nassert not ray.is_initialized() and 'RAY_AUTH_TOKEN' not in os.environ"
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True, timeout=300)
+    results = tune_sr.load(tmp_path / "runs/space")
+    assert results.trials["status"].tolist() == ["failed", "complete", "complete"]
+    assert results.rounds["sparsity"][1] == pytest.approx(0.5, abs=1e-3)
+    assert results.rounds["test_accuracy"][1] > 0.8
+    reference = search_serially(space | {"pruning": {"sparsity": [0.5]}}, tmp_path / "serial")
+    torch.testing.assert_close(results.model(1).state_dict(), reference.model(1).state_dict())
