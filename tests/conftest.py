@@ -1,5 +1,4 @@
 import os
-import signal
 
 import pytest
 import torch
@@ -26,7 +25,6 @@ def _exact_floats():
 @pytest.fixture
 def run_cli(capsys):
     """Run a command in this process, and return what it printed."""
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
 
     def run(*arguments, status=0):
         capsys.readouterr()
@@ -36,9 +34,7 @@ def run_cli(capsys):
         assert status != 2 or "Traceback" not in printed.err
         return printed.out if status == 0 else printed.err
 
-    yield run
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
+    return run
 
 
 @pytest.fixture(scope="session")

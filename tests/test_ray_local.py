@@ -91,7 +91,7 @@ def watched(tmp_path_factory):
     ) as process:
         while process.poll() is None:
             for one in offspring(process.mark):
-                with suppress(psutil.Error):
+                with suppress(psutil.Error, OSError):
                     inodes = {
                         os.readlink(f"/proc/{one.pid}/fd/{fd}") for fd in os.listdir(f"/proc/{one.pid}/fd")
                     }
@@ -208,7 +208,7 @@ def test_two_searches_from_one_program_and_a_users_batch_norm_network_on_dict_ba
         "training": {"epochs": 3, "batch_size": 8, "lr": 0.01},
         "search": {"concurrency": 1},
     }
-    program = f"import os, ray, tune_sr\nbefore = dict(os.environ)\nfor more in ({{}}, {{'pruning': {{'sparsity': [0.5]}}}}):\n"
+    program = "import os, ray, tune_sr\nbefore = dict(os.environ)\nfor more in ({}, {'pruning': {'sparsity': [0.5]}}):\n"
     program += f"    tune_sr.search({space!r} | more)\nassert not ray.is_initialized() and 'RAY_AUTH_TOKEN' not in os.environ"
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True, timeout=300)
     results = tune_sr.load(tmp_path / "runs/space")

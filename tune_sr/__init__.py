@@ -5,7 +5,6 @@ The names in `__all__` are the public interface. Every module below this one is 
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tune_sr.errors import InputError, SearchError
@@ -26,10 +25,9 @@ def search(
     """Run, resume or extend a search. `out` defaults to runs/<the space file's stem>."""
     from tune_sr.launch import launch
     from tune_sr.spec.space import load_space
-    from tune_sr.store.run import Run
+    from tune_sr.store.run import Run, default_location
 
-    loaded = load_space(space)
-    return launch(loaded, Run(out or Path("runs", loaded.name)), address)
+    return launch(load_space(space), Run(out or default_location(space)), address)
 
 
 def load(run: _Path) -> "Results":

@@ -1,5 +1,5 @@
 import sys
 
-from tune_sr.cli import main
+from tune_sr.cli import entry
 
-sys.exit(main())
+sys.exit(entry())

@@ -1,14 +1,15 @@
 """The command line. It imports nothing heavy, so that --help answers at once."""
 
 import argparse
+import contextlib
 import importlib
 import io
 import os
+import signal
 import sys
 import traceback
 from collections.abc import Sequence
 
-from tune_sr import signals
 from tune_sr.errors import InputError, SearchError, printable
 
 
@@ -66,28 +67,45 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    arguments = _parser().parse_args(argv)
+def entry() -> int:
+    """The command as a process of its own."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinding removes partial files
+    arguments = _parser().parse_args()
+    if arguments.command != "search":
+        return _run(arguments)
+    from tune_sr.supervisor import supervised
+
+    return supervised(lambda: _run(arguments), lambda process: _unlock(arguments, process))
+
+
+def main(argv: Sequence[str]) -> int:
+    return _run(_parser().parse_args(argv))
+
+
+def _unlock(arguments: argparse.Namespace, process: int) -> None:
+    """Spare a launch on another host the wait for the killed search's lease."""
+    from tune_sr.store.lock import release_dead
+    from tune_sr.store.run import Run, default_location
+
+    with contextlib.suppress(InputError, SearchError):
+        release_dead(Run(arguments.out or default_location(arguments.space)), process)
+
+
+def _run(arguments: argparse.Namespace) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")
-    signals.install()
+        sys.stdout.reconfigure(errors="replace", line_buffering=True)
     try:
         importlib.import_module(f"tune_sr.commands.{arguments.command}").main(arguments)
         sys.stdout.flush()
-    except BaseException as error:
-        return _explain(error, arguments.command)
+    except KeyboardInterrupt:
+        print("\nInterrupted.", file=sys.stderr)
+        return 130
+    except Exception as error:
+        return _explain(error)
     return 0
 
 
-def _explain(error: BaseException, command: str) -> int:
-    # While Ray starts, its own handler turns SIGTERM into SystemExit(15).
-    status = signals.exit_status() or (143 if isinstance(error, SystemExit) and error.code == 15 else None)
-    if status or isinstance(error, KeyboardInterrupt):
-        print(
-            "\nInterrupted." + (" Run the same command again to go on." if command == "search" else ""),
-            file=sys.stderr,
-        )
-        return status or 130
+def _explain(error: Exception) -> int:
     if isinstance(error, BrokenPipeError):
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     elif isinstance(error, InputError | SearchError) or (

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ruamel.yaml import YAML
 
-from tune_sr import resume, signals
+from tune_sr import resume
 from tune_sr.data.facts import Facts
 from tune_sr.data.pairs import Pair, open_pairs
 from tune_sr.errors import InputError, listing
@@ -86,13 +86,11 @@ def _run_rounds(
     from tune_sr.rounds import Rounds
     from tune_sr.tuning.session import Session
 
-    def keep_going() -> None:
-        signals.check()
-        lease.check()
-
-    with runner(problem) if runner else Session(problem, run, address, lease.token, keep_going) as run_trials:
+    with (
+        runner(problem) if runner else Session(problem, run, address, lease.token, lease.check) as run_trials
+    ):
         Rounds(problem, run, monitor, run_trials).complete()
-    keep_going()
+    lease.check()
     monitor.say("Measuring the rounds' size and latency, and writing the report.")
     run.save_note("costs", measure_costs(problem, run, monitor.warn))
     results = Results(run)

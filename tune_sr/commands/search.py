@@ -3,17 +3,16 @@
 import os
 import shlex
 from argparse import Namespace
-from pathlib import Path
 
 from tune_sr.commands.compare import show
 from tune_sr.launch import launch
 from tune_sr.spec.space import load_space
-from tune_sr.store.run import Run
+from tune_sr.store.run import Run, default_location
 
 
 def main(arguments: Namespace) -> None:
     space = load_space(arguments.space, arguments.set)
-    out = arguments.out or str(Path("runs", space.name))
+    out = arguments.out or default_location(arguments.space)
     results = launch(space, Run(out), arguments.address)
     print()
     show(results)

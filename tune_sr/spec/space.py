@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from tune_sr.errors import InputError, suggest
@@ -24,7 +23,6 @@ SpaceSource = str | os.PathLike[str] | Mapping[str, Any]
 class Space:
     settings: Settings
     document: Document
-    name: str
 
     def with_defaults(self, default_model: str) -> Settings:
         """The settings with every default written out. Which model is the default depends on the data."""
@@ -57,7 +55,7 @@ def load_space(source: SpaceSource, assignments: Iterable[str] = ()) -> Space:
         _check_draws(settings)
         _check_colormap(settings)
         settings = _with_absolute_paths(settings, document)
-    return Space(settings, document, "space" if isinstance(source, Mapping) else Path(source).stem)
+    return Space(settings, document)
 
 
 def search_tree(settings: Settings, *, later_round: bool) -> dict[str, Any]:

@@ -35,10 +35,21 @@ def holder(run: Run) -> dict[str, Any] | None:
     return None
 
 
+def _is_here(other: dict[str, Any]) -> bool:
+    return (other["host"], other["process_table"]) == (socket.gethostname(), _process_table())
+
+
+def release_dead(run: Run, process: int) -> None:
+    """Remove the lock, if this process, which has been killed, holds it."""
+    if (other := holder(run)) and _is_here(other) and other["pid"] == process:
+        run.log("Interrupted.")
+        run.files.remove(LOCK)
+
+
 def _refuse_if_live(run: Run) -> None:
     if not (other := holder(run)):
         return
-    if (other["host"], other["process_table"]) == (socket.gethostname(), _process_table()):
+    if _is_here(other):
         with suppress(psutil.NoSuchProcess):
             process = psutil.Process(other["pid"])
             same = (

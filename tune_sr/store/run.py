@@ -24,6 +24,10 @@ _TOP_LEVEL = re.compile(
 _EXPERIMENT = re.compile(r"round_(\d+)(?:\.replicate_(\d+))?(?:\.([a-z_]+)\.after_(\d+))?")
 
 
+def default_location(space: object) -> str:
+    return str(Path("runs", Path(space).stem if isinstance(space, str | os.PathLike) else "space"))
+
+
 class Run:
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.files: Files = open_files(location)

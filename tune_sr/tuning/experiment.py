@@ -6,7 +6,6 @@ a new Tuner in a scratch folder.
 
 import os
 import pickle
-import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +14,7 @@ from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 from ray.tune.search import Searcher
 
 from tune_sr.problem import Problem
+from tune_sr.supervisor import scratch_folder
 from tune_sr.tuning.cluster import Capacity, credentials
 from tune_sr.tuning.environment import environment
 from tune_sr.tuning.ledger import Ledger
@@ -129,7 +129,7 @@ def run_trials(problem: Problem, ledger: Ledger, keep_going: Callable[[], None])
         "TUNE_MAX_PENDING_TRIALS_PG": str(ledger.plan.trials)
     }  # the searcher sets the limit
     with (
-        tempfile.TemporaryDirectory(prefix="tune_sr-", ignore_cleanup_errors=True) as scratch,
+        scratch_folder() as scratch,
         environment(variables),
     ):
         tuner = tune.Tuner(

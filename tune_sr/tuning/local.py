@@ -2,8 +2,6 @@
 
 import os
 import secrets
-import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -13,10 +11,10 @@ import psutil
 import ray
 from ray._private import ray_constants, services
 
+from tune_sr.supervisor import scratch_folder
 from tune_sr.tuning.environment import environment
 
 _OBJECT_STORE_BYTES = 512 * 2**20  # it holds one starting network; the data is memory-mapped
-_MAX_SOCKET_FOLDER = 24  # Ray adds some 80 characters, and a socket's path may have 107
 
 
 def private_variables() -> dict[str, str]:
@@ -49,13 +47,11 @@ def forget_token() -> None:
 
 @contextmanager
 def local_ray(gpus: bool, options: dict[str, Any]) -> Iterator[None]:
-    short = len(tempfile.gettempdir()) + len("/ray-12345678") <= _MAX_SOCKET_FOLDER
-    folder = tempfile.mkdtemp(prefix="ray-", dir=None if short else "/tmp")
     owned = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
     me = psutil.Process()
     others = set(me.children(recursive=True))
     ours: set[psutil.Process] = set()
-    with environment(private_variables()):
+    with scratch_folder() as folder, environment(private_variables()):
         try:
             forget_token()
             with without_dashboard():
@@ -74,7 +70,6 @@ def local_ray(gpus: bool, options: dict[str, Any]) -> Iterator[None]:
             ours = ours or set(me.children()) - others
             _shut_down(ours)
             forget_token()
-            shutil.rmtree(folder, ignore_errors=True)
 
 
 def _shut_down(started: set[psutil.Process]) -> None:
