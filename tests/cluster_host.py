@@ -10,13 +10,12 @@ from tune_sr.tuning.local import without_dashboard
 
 def add_node(cluster, number, cpus):
     os.environ["TUNE_SR_CACHE"] = f"{sys.argv[1]}/cache_{number}"
-    return cluster.add_node(
-        num_cpus=cpus, object_store_memory=100 * 2**20, include_dashboard=False, temp_dir=sys.argv[1]
-    )
+    return cluster.add_node(num_cpus=cpus, object_store_memory=100 * 2**20, include_dashboard=False)
 
 
 def main():
-    cluster = Cluster()
+    os.environ["RAY_TMPDIR"] = sys.argv[1]
+    cluster = Cluster(enable_token_auth=True)
     try:
         with without_dashboard():
             nodes = [add_node(cluster, number, cpus) for number, cpus in enumerate((0, 1, 1))]

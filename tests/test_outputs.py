@@ -31,8 +31,10 @@ LAYERS = [f"cell_Energy_L{n}" for n in range(1, 7)]
 def test_tables_and_files_of_a_run(shower_run, run_cli):
     space, out, results = shower_run
     wanted = {
-        "rounds": "round sparsity nonzero_weights trial epoch val_misplaced_energy test_misplaced_energy recommended training.lr",
-        "trials": "round trial status epochs best_epoch val_misplaced_energy node seconds model.width training.optimizer",
+        "rounds": "round sparsity nonzero_weights trial epoch val_misplaced_energy test_misplaced_energy "
+        "recommended training.lr",
+        "trials": "round trial status epochs best_epoch val_misplaced_energy node seconds model.width "
+        "training.optimizer",
         "epochs": "round trial epoch train_loss val_loss val_misplaced_energy train_seconds",
     }
     for name, columns in wanted.items():
@@ -156,8 +158,10 @@ def test_a_classifier_gives_back_its_label_codes(blob_run, run_cli, tmp_path):
 
 
 RUNNERS = {
-    ".onnx": "import onnxruntime; run = lambda x: onnxruntime.InferenceSession('m.onnx').run(['cell_Energy'], x)[0]",
-    ".pt2": "import torch; m = torch.export.load('m.pt2').module(); run = lambda x: m(**{k: torch.tensor(v) for k, v in x.items()}).detach()",
+    ".onnx": "import onnxruntime; run = lambda x: "
+    "onnxruntime.InferenceSession('m.onnx').run(['cell_Energy'], x)[0]",
+    ".pt2": "import torch; m = torch.export.load('m.pt2').module(); run = lambda x: m(**{k: "
+    "torch.tensor(v) for k, v in x.items()}).detach()",
 }
 
 
@@ -167,7 +171,10 @@ def test_an_export_runs_without_this_package(shower_run, run_cli, tmp_path, suff
     run_cli("export", out, "--output", tmp_path / f"m{suffix}")
     inputs = [torch.cat([layer[:11], 0 * layer[:1]]) for layer in tune_sr.dataset(space)[:][0]]
     np.savez(tmp_path / "in.npz", **dict(zip(LAYERS, inputs, strict=True)))
-    program = f"import sys; sys.modules['tune_sr'] = None; import numpy as np; {RUNNERS[suffix]}; x = dict(np.load('in.npz'))\n"
+    program = (
+        f"import sys; sys.modules['tune_sr'] = None; import numpy as np; {RUNNERS[suffix]}; "
+        "x = dict(np.load('in.npz'))\n"
+    )
     program += (
         "np.savez('out.npz', *(np.asarray(run({k: v[s] for k, v in x.items()})) for s in np.s_[:, :1, -1:]))"
     )

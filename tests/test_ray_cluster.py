@@ -38,6 +38,7 @@ class Nodes:
             text=True,
         )
         self.address = self.host.stdout.readline().strip()
+        assert self.address.startswith("127.0.0.1:")
 
     def tell(self, line):
         print(line, file=self.host.stdin, flush=True)

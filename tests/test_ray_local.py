@@ -208,8 +208,14 @@ def test_two_searches_from_one_program_and_a_users_batch_norm_network_on_dict_ba
         "training": {"epochs": 3, "batch_size": 8, "lr": 0.01},
         "search": {"concurrency": 1},
     }
-    program = "import os, ray, tune_sr\nbefore = dict(os.environ)\nfor more in ({}, {'pruning': {'sparsity': [0.5]}}):\n"
-    program += f"    tune_sr.search({space!r} | more)\nassert not ray.is_initialized() and 'RAY_AUTH_TOKEN' not in os.environ"
+    program = (
+        "import os, ray, tune_sr\nbefore = dict(os.environ)\nfor more in ({}, {'pruning': "
+        "{'sparsity': [0.5]}}):\n"
+    )
+    program += (
+        f"    tune_sr.search({space!r} | more)\nassert not ray.is_initialized() and 'RAY_AUTH_TOKEN' not "
+        "in os.environ"
+    )
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True, timeout=300)
     results = tune_sr.load(tmp_path / "runs/space")
     assert results.trials["status"].tolist() == ["failed", "complete", "complete"]

@@ -28,7 +28,10 @@ def test_the_report_leads_with_the_verdict_and_needs_no_other_file(shower_run):
     _, out, results = shower_run
     page = Page((out / "report.html").read_text())
     best = results.rounds.iloc[2]
-    verdict = f"round 2, with {best['nonzero_weights']} nonzero weights (97.0% sparse) and test misplaced energy {best['test_misplaced_energy']:.4f}"
+    verdict = (
+        f"round 2, with {best['nonzero_weights']} nonzero weights (97.0% sparse) and test misplaced "
+        f"energy {best['test_misplaced_energy']:.4f}"
+    )
     parts = [
         verdict,
         "Quality against cost",
@@ -96,7 +99,8 @@ def test_text_stays_text_in_tables():
 
 PROBE = """<!DOCTYPE html><iframe src="run/report.html" width={width} style="border:0" onload="
 const page = this.contentDocument, images = [...page.images];
-document.body.textContent = ['scripts', page.scripts.length, 'title', page.title.slice(0, 7), 'images', images.length > 5,
+document.body.textContent = ['scripts', page.scripts.length, 'title', page.title.slice(0, 7),
+  'images', images.length > 5,
   'drawn', images.every(i => i.naturalWidth > 0), 'fits', page.documentElement.scrollWidth <= {width},
   'text', page.body.textContent.includes('<script>')].join(' ')"></iframe>"""
 
@@ -107,7 +111,10 @@ def test_in_a_browser_it_fits_a_phone_and_error_texts_stay_text(tmp_path):
     search_serially(
         blobs(tmp_path, model=model, data={"unit": "$x^$<b>"}, pruning={"rounds": 1}), tmp_path / "run"
     )
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync"
+    flags = (
+        "headless disable-gpu disable-quic no-first-run disable-background-networking "
+        "disable-component-update disable-sync"
+    )
     flags += " allow-file-access-from-files dump-dom" + " no-sandbox" * (os.geteuid() == 0)
     for width in (360, 1280):
         (tmp_path / "probe.html").write_text(PROBE.format(width=width))

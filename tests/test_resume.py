@@ -110,7 +110,10 @@ def test_a_moved_run_resumes_on_moved_data_and_keeps_only_the_winners(tmp_path, 
 def test_a_finished_run_returns_without_ray_or_torch(shower_run):
     space, out, _ = shower_run
     before = snapshot(out)
-    program = f"import sys; sys.modules.update(ray=None, torch=None); import tune_sr; print(len(tune_sr.search({space!r}, {str(out)!r}).rounds))"
+    program = (
+        "import sys; sys.modules.update(ray=None, torch=None); import tune_sr; "
+        f"print(len(tune_sr.search({space!r}, {str(out)!r}).rounds))"
+    )
     assert subprocess.run(
         [sys.executable, "-c", program], capture_output=True, text=True, check=True
     ).stdout.endswith("3\n")

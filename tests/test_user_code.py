@@ -155,7 +155,8 @@ def test_a_package_with_relative_imports(own, tmp_path):
     (own / "nets/__init__.py").touch()
     (own / "nets/sizes.py").write_text("CLASSES = 3\n")
     (own / "nets/flat.py").write_text(
-        "from torch import nn\nfrom .sizes import CLASSES\nmake = lambda: nn.Sequential(nn.Flatten(), nn.Linear(36, CLASSES))\n"
+        "from torch import nn\nfrom .sizes import CLASSES\nmake = lambda: "
+        "nn.Sequential(nn.Flatten(), nn.Linear(36, CLASSES))\n"
     )
     for name in ("nets/flat.py:make", "nets.flat:make"):
         problem = problem_of(write_space(own / "s.yaml", blobs(tmp_path, model={"name": name})))

@@ -85,7 +85,7 @@ def baseline(problem: Problem, record: TrialRecord) -> dict[str, Any]:
 
 
 def _held_out(problem: Problem, model: nn.Module, training: Training) -> dict[str, Any]:
-    """The test metrics and the report's details. Without test events, the details are the validation events'."""
+    """The test metrics and the report's details. With no test events, those are from validation."""
     task, test = task_of(problem), problem.parts["test"]
     objective = task.objective(model, training, CPU, thorough=True)
     rows = evaluate(

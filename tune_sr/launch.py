@@ -37,7 +37,8 @@ def launch(
     header = run.header()
     if header is None and (names := run.in_the_way()):
         raise InputError(
-            f"{run.location} is not a run, and a search would overwrite its {listing(names)}. Choose another --out."
+            f"{run.location} is not a run, and a search would overwrite its {listing(names)}. "
+            "Choose another --out."
         )
     bundles, pairs = find_code(space), open_pairs(space.settings)
     digests, facts = (

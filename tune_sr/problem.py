@@ -53,7 +53,7 @@ def seeded(seed: int) -> Iterator[None]:
 
 @dataclass
 class Code:
-    """The user's code by name. It runs from where it was written if it is there unchanged, else from a copy."""
+    """The user's code by name. It runs from where it was written if unchanged, else from a copy."""
 
     bundles: dict[str, usercode.Bundle]
     run: Run | None = None

@@ -80,7 +80,8 @@ def _shrinks(old: Settings, new: Settings, started: int) -> list[str]:
     if len(now) < len(was) or not all(map(math.isclose, was, now)):
         return [f"pruning.sparsity (was {was}, is {now}; rounds can only be added)"]
     return [
-        f"{'pruning' if number else 'search'}.trials (round {number} had {before}, and has {after}; trials can only "
+        f"{'pruning' if number else 'search'}.trials (round {number} had {before}, and has {after}; "
+        "trials can only "
         "be added, from the last started round on: pruning.trials takes a list)"
         for number, (before, after) in enumerate(zip(extent(old), extent(new), strict=False))
         if after < before or (after > before and number < started)

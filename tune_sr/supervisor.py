@@ -1,7 +1,7 @@
 """Run the command's search in a child process, so that stopping it does not depend on Ray.
 
-A batch system signals Ray's processes along with ours, and a driver that has lost them hangs, crashes or exits
-with a status of its own. The store is safe against a kill at any moment, so the parent does not ask: it kills
+A batch system signals Ray's processes along with ours, and a driver that has lost them hangs, crashes or
+exits with a status of its own. The store is safe against a kill at any moment, so the parent simply kills
 everything that the search started, tidies up, and exits with the right status.
 """
 

@@ -48,7 +48,8 @@ def main(arguments: Namespace) -> None:
     weights = size(prunable(model, settings.pruning.exclude).values())
     print(
         printable(
-            f"Model:   {config['model']['name']}, {size(model.parameters()):,} parameters, {weights:,} prunable weights"
+            f"Model:   {config['model']['name']}, {size(model.parameters()):,} parameters, {weights:,} "
+            "prunable weights"
         )
     )
     print(
@@ -104,6 +105,7 @@ def _estimate(problem: Problem, config: dict[str, Any], epoch: float) -> None:
         else f"{seconds / 3600:.1f} h"
     )
     print(
-        f"Search:  {sum(trials for trials, _ in experiments)} trials in {len(counts)} round{'s' * (len(counts) > 1)}"
+        f"Search:  {sum(trials for trials, _ in experiments)} trials in {len(counts)} "
+        f"round{'s' * (len(counts) > 1)}"
     )
     print(f"Time:    an estimated {duration} on this machine, {at_once} at a time, before early stopping")

@@ -26,6 +26,7 @@ def main(arguments: Namespace) -> None:
             f"It holds {size(made.graph.parameters()):,} of the model's {result['parameters']:,} parameters.",
         ]
     lines.append(
-        f"Checked on real events, a batch of one and an empty event: outputs differ by {made.deviation:.1g} of their size."
+        "Checked on real events, a batch of one and an empty event: "
+        f"outputs differ by {made.deviation:.1g} of their size."
     )
     print(printable("\n".join(lines)))

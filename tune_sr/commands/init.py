@@ -94,7 +94,8 @@ def _space_for(files: list[str]) -> str:
                     labels.setdefault((name, branch), []).append(path)
     if not images:
         raise InputError(
-            "found no images in these files. Write the space by hand; docs/data.md has the forms, hit lists too."
+            "found no images in these files. Write the space by hand; "
+            "docs/data.md has the forms, hit lists too."
         )
     sides = [
         side
@@ -118,7 +119,8 @@ def _space_for(files: list[str]) -> str:
             )
     elif len(sides) > 2:
         raise InputError(
-            f"found {len(sides)} kinds of images: {listing(side.layout for side in sides)}. Name just the files of one task."
+            f"found {len(sides)} kinds of images: {listing(side.layout for side in sides)}. "
+            "Name just the files of one task."
         )
     elif label := _label(labels):
         task, inputs, targets = "classification", sides[0].source, label
@@ -129,7 +131,8 @@ def _space_for(files: list[str]) -> str:
             halves, extra = known[1], "  periodic: [rows]                    # the angle\n"
         inputs, targets = {"coarsen": halves}, sides[0].source
         _say(
-            f"There is one kind of image and no label, so the inputs will be sums of {'×'.join(map(str, halves))} cells."
+            "There is one kind of image and no label, so the inputs will be sums of "
+            f"{'×'.join(map(str, halves))} cells."
         )
     pair = open_pairs(load_space({"task": task, "data": {"inputs": inputs, "targets": targets}}).settings)[
         "main"

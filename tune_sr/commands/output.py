@@ -30,7 +30,8 @@ def checked_output(
         ]
     if path.exists() and any(Path(file).exists() and path.samefile(file) for file in precious):
         raise InputError(
-            f"--output {name}: that would overwrite data which the run or this command reads. Choose another name."
+            f"--output {name}: that would overwrite data which the run or this command reads. "
+            "Choose another name."
         )
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

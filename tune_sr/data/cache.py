@@ -129,7 +129,7 @@ def block_sums(fine: Hits, parent: np.ndarray, events: int, cells: int) -> np.nd
 
 
 def ensure(key: str, fill: Callable[[Path], None]) -> Cached:
-    """The entry of this key. If it is not there whole, one process makes it with `fill` and the others wait."""
+    """The entry of this key. If it is not whole, one process makes it with `fill` while others wait."""
     root = cache_root()
     if not is_whole(key):
         root.mkdir(parents=True, exist_ok=True)

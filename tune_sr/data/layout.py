@@ -26,7 +26,7 @@ class Layout:
 
     @property
     def layers(self) -> list[tuple[int, int]]:
-        """Rows and columns of each layer. A branch's last two axes are a layer; any before them count layers."""
+        """Rows and columns of each layer. A branch's last two axes are a layer; others count layers."""
         padded = [(1, 1, *shape) for shape in self.shapes]
         return [(shape[-2], shape[-1]) for shape in padded for _ in range(math.prod(shape[:-2]))]
 
@@ -36,7 +36,7 @@ class Layout:
         return [0, *np.cumsum([rows * columns for rows, columns in self.layers]).tolist()]
 
     def shaped(self, flat: Any) -> Any:
-        """What models see of (events, cells): one array or tensor, or a list if the branches differ in shape."""
+        """What models see of (events, cells): one array, or a list if the branches differ in shape."""
         if len(set(self.shapes)) > 1:
             return self.branches(flat)
         stack = (len(self.shapes),) if len(self.shapes) > 1 else ()
@@ -72,7 +72,7 @@ class Layout:
 
 
 def blocks(coarse: Layout, fine: Layout) -> list[tuple[int, int, int]] | None:
-    """The fine layers, rows and columns that one cell of each coarse layer covers; None unless all are whole."""
+    """The fine layers, rows and columns that one cell of each coarse layer covers; None unless whole."""
     fine_layers = fine.layers
     depth, rest = divmod(len(fine_layers), len(coarse.layers))
     if rest or not depth:

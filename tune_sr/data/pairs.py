@@ -28,7 +28,8 @@ def open_pairs(settings: Settings) -> dict[str, Pair]:
     for name, pair in pairs.items():
         if (other := seen.setdefault(pair.inputs.digest, name)) != name:
             raise InputError(
-                f"{sample_key(name)} and {sample_key(other)} hold the same events ({_files(pair.inputs)}), so "
+                f"{sample_key(name)} and {sample_key(other)} hold the same events "
+                f"({_files(pair.inputs)}), so "
                 f"nothing is held out. Name other files, or remove {sample_key(name)} to use data.split."
             )
     return pairs
@@ -47,7 +48,10 @@ def _open(sample: Sample, name: str, settings: Settings) -> Pair:
     if sample.inputs.coarsen:
         return Pair(cached_coarse(targets, sample.inputs.coarsen), targets)
     inputs = cached(Request(sample.inputs, "coarse" if images else "features", f"{key}.inputs"))
-    both = f"{_files(inputs)} (branch {inputs.layout.names[0]}) and {_files(targets)} (branch {targets.layout.names[0]})"
+    both = (
+        f"{_files(inputs)} (branch {inputs.layout.names[0]}) and {_files(targets)} (branch "
+        f"{targets.layout.names[0]})"
+    )
     if len(inputs) != len(targets):
         raise InputError(
             f"{both} differ in their numbers of events: {len(inputs)} inputs, {len(targets)} targets. "
@@ -92,7 +96,8 @@ def _check_totals(inputs: Cached, targets: Cached, both: str) -> None:
             continue
         if (correlation := np.corrcoef(x, y)[0, 1]) < MIN_CORRELATION:
             raise InputError(
-                f"{both}: the events' totals are uncorrelated (r = {correlation:.2f} over {stop - start} events "
+                f"{both}: "
+                f"the events' totals are uncorrelated (r = {correlation:.2f} over {stop - start} events "
                 f"from {inputs.locate(start)}), so the two sides seem to be in different orders. "
                 "Put them in the same order, or set data.check_alignment: false if they are."
             )

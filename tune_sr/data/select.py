@@ -210,7 +210,8 @@ def _shape(tree: Tree, branch: str, declared: Shape | None, request: Request, pa
         stored = tuple(int(lengths[0]) if len(lengths) else 0 for lengths in first.lengths)
     if not math.prod(stored) or (len(stored) < 2 and request.role != "features"):
         raise InputError(
-            f"{where} is a flat list of {math.prod(stored)} values, and the file does not say what image they "
+            f"{where} is a flat list of {math.prod(stored)} values, and the file does not say "
+            "what image they "
             f"make. Set {request.key}.shape to [layers, rows, columns]."
         )
     return stored or (1,)

@@ -26,7 +26,7 @@ _FEWEST_REPEATS, _MOST_REPEATS, _SECONDS = 7, 101, 0.6
 def interleaved(
     runtimes: Sequence[Runtime], branches: Sequence[np.ndarray], seconds: float = _SECONDS
 ) -> np.ndarray:
-    """Microseconds per event, as (repeats, runtimes). They take turns, so that a busy moment hits all alike."""
+    """Microseconds per event, as (repeats, runtimes). They take turns, so that noise hits all alike."""
     passes: list[list[float]] = []
     while len(passes) <= _FEWEST_REPEATS or (len(passes) <= _MOST_REPEATS and np.sum(passes[1:]) < seconds):
         passes.append([])

@@ -116,7 +116,8 @@ def choose_cut(
     count = bisect.bisect_left(range(len(units) + 1), True, key=lambda count: left(count) <= keep)
     if count > len(units):
         raise InputError(
-            f"pruning.sparsity: removing units can leave no fewer than {left(len(units)):,} weights of this model, "
+            "pruning.sparsity: "
+            f"removing units can leave no fewer than {left(len(units)):,} weights of this model, "
             f"and {keep:,} are asked for. Lower the sparsity, exclude less, or remove pruning.structured."
         )
     if not _is_sound(model, example, cut_of(count), exclude):

@@ -73,7 +73,7 @@ class Results:
         return tables.epochs([pair for pair in self._records if _is_main(pair[0])], self._settings)
 
     def model(self, round: int | None = None) -> "nn.Module":
-        """A round's winner, by default the recommended one: a plain module in eval mode, its zeros in place."""
+        """A round's winner, by default the recommended one: a plain module in eval mode, zeros in place."""
         _, result = self._winner(round)
         return self._problem.load(result["config"]["model"], Checkpoint(**result["checkpoint"])).model
 

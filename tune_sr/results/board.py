@@ -1,4 +1,4 @@
-"""TensorBoard logs. The driver writes them from the records, so that a resume neither drops nor repeats a point."""
+"""TensorBoard logs. They are written from the records, so a resume neither drops nor repeats an epoch."""
 
 import io
 import time
@@ -118,7 +118,10 @@ def _images(experiment: Experiment, settings: Settings, facts: Facts) -> list[Su
 
     values, colours = [], colormaps[settings.plots.colormap].with_extremes(bad="white")
     for number, display in enumerate(displays(experiment.pictures(), facts, settings.plots)):
-        scale = f"Layers {display.layers}; {settings.plots.scale} scale from {display.norm.vmin:g} to {display.norm.vmax:g}."
+        scale = (
+            f"Layers {display.layers}; "
+            f"{settings.plots.scale} scale from {display.norm.vmin:g} to {display.norm.vmax:g}."
+        )
         for side, image in display.images.items():
             pixels = (
                 colours(display.norm(np.ma.masked_invalid(image)), bytes=True)[..., :3]

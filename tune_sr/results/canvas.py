@@ -1,4 +1,4 @@
-"""The look that all figures share. Each figure is one small panel, so that a page can flow them at any width."""
+"""The look that all figures share. Each is one small panel, so that a page can flow them at any width."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

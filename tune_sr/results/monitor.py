@@ -104,7 +104,8 @@ class Monitor:
         self._progress.update(self._bars[record.number], completed=done, note=f"epochs  {quality}")
         if report.progress:
             self._run.log(
-                f"{experiment.title}, trial {record.number}: {report.progress['samples']:,} samples, loss {report.progress['loss']:.5g}"
+                f"{experiment.title}, trial {record.number}: "
+                f"{report.progress['samples']:,} samples, loss {report.progress['loss']:.5g}"
             )
         if record.status == "running":
             return
@@ -114,7 +115,8 @@ class Monitor:
         drawn = [f"{key.partition('.')[2]}={_short(values[key])}" for key in self._searched if key in values]
         outcome = quality if record.succeeded else " ".join(str(record.reason).split())[:200]
         self.say(
-            f"  trial {record.number:<3} {record.status:<8} {len(record.epochs):>3}/{epochs} epochs {record.seconds:>4.0f} s  {outcome}  {' '.join(drawn)}".rstrip()
+            f"  trial {record.number:<3} {record.status:<8} {len(record.epochs):>3}/{epochs} epochs "
+            f"{record.seconds:>4.0f} s  {outcome}  {' '.join(drawn)}".rstrip()
         )
 
     def experiment_ended(self, experiment: Experiment, result: dict[str, Any]) -> None:
@@ -124,7 +126,8 @@ class Monitor:
             self._progress.remove_task(self._bars.popitem()[1])
         metric = self._settings.metric
         self.say(
-            f"  best: trial {result['trial']}, epoch {result['epoch']}, val_{metric} {metric_value(result['val'][metric])}, "
+            f"  best: trial {result['trial']}, epoch {result['epoch']}, val_{metric} "
+            f"{metric_value(result['val'][metric])}, "
             f"{result['nonzero_weights']:,} nonzero weights"
         )
 

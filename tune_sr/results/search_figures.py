@@ -173,7 +173,10 @@ def curves(results: Results) -> Iterator[Panel]:
         (f"val_{metric}", metric_label(results, "validation")),
         ("train_loss", "training loss [units of the loss]"),
     ):
-        caption = f"{label.partition(' [')[0].capitalize()}, round after round. Winners are bold; the axis leaves out the worst tenth."
+        caption = (
+            f"{label.partition(' [')[0].capitalize()}, round after round. Winners are bold; "
+            "the axis leaves out the worst tenth."
+        )
         made, axes = panel(
             f"curves_{'train' if column == 'train_loss' else 'val'}",
             caption,

@@ -97,7 +97,10 @@ def verdict(results: Results) -> str:
     best, dense = table[table["recommended"]].iloc[0], table.iloc[0]
     split = "test" if pd.notna(best[f"test_{settings.metric}"]) else "val"
     column = f"{split}_{settings.metric}"
-    quality = f"{'test' if split == 'test' else 'validation'} {settings.metric.replace('_', ' ')} {metric_value(best[column])}"
+    quality = (
+        f"{'test' if split == 'test' else 'validation'} {settings.metric.replace('_', ' ')} "
+        f"{metric_value(best[column])}"
+    )
     if split == "test":
         quality += (
             f" (95% interval {metric_value(best[f'{column}_low'])} to {metric_value(best[f'{column}_high'])})"
@@ -108,7 +111,10 @@ def verdict(results: Results) -> str:
     size = f"{best['sparsity']:.1%} sparse" if best["round"] else "dense"
     against = f", against {' and '.join(others)}" if others else ""
     lead = "Recommended" if results._finished else "Recommended so far"
-    return f"{lead}: round {best['round']}, with {best['nonzero_weights']:,} nonzero weights ({size}) and {quality}{against}."
+    return (
+        f"{lead}: round {best['round']}, with {best['nonzero_weights']:,} nonzero weights ({size}) and "
+        f"{quality}{against}."
+    )
 
 
 def cautions(results: Results) -> list[str]:

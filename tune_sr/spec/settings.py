@@ -101,7 +101,7 @@ class Pruning(Section):
     training: dict[str, Any] = Field(default_factory=dict)
     """Replaces these keys of `training` from round 1 on."""
     tolerance: NonNegative = 0.02
-    """The relative loss of validation quality, against the dense winner, that a recommended round may have."""
+    """How far a recommended round's validation metric may fall behind the dense winner's, relatively."""
     stop_outside_tolerance: bool = False
 
     @model_validator(mode="after")

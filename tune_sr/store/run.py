@@ -121,7 +121,7 @@ class Run:
         return sorted(parsed, key=lambda one: (one.replicate, one.round, one.control or ""))
 
     def winners(self) -> list[tuple["Experiment", dict[str, Any]]]:
-        """The complete experiments and their results, less any control of a winner that has since been beaten."""
+        """The complete experiments and their results, less the controls of winners since beaten."""
         found = [(one, result) for one in self.experiments() if (result := one.result())]
         current = {(one.replicate, one.round, result["trial"]) for one, result in found if not one.control}
         return [

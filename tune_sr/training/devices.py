@@ -33,7 +33,7 @@ def claim(resources: Resources) -> torch.device:
 
 
 def _keep_freed_memory() -> None:
-    """glibc returns each step's activations to the kernel, and faulting them in again costs more than the step."""
+    """glibc would hand each step's activations back to the kernel, and fault them in again."""
     if platform.libc_ver()[0] == "glibc":
         libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
         libc.mallopt(mmap_threshold, 32 * 2**20)

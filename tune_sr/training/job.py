@@ -1,4 +1,4 @@
-"""What a trial is told, and what it answers. Light to import: drivers and coordinators need no torch for it."""
+"""What a trial is told, and what it answers. A team's coordinator imports this, but not torch."""
 
 from dataclasses import dataclass, field
 from typing import Any

@@ -123,7 +123,8 @@ def check_resources(resources: Resources) -> None:
             f"{n['Resources'].get('CPU', 0):g} CPUs and {n['Resources'].get('GPU', 0):g} GPUs" for n in nodes
         }
         raise InputError(
-            f"resources: a trial needs {resources.workers} × (cpus: {resources.cpus:g}, gpus: {resources.gpus:g}), "
+            f"resources: a trial needs {resources.workers} × (cpus: {resources.cpus:g}, gpus: "
+            f"{resources.gpus:g}), "
             f"but the {len(nodes)} node(s) have {'; '.join(sorted(offers))}. "
             "Ask for less (fractions are allowed), or set resources.autoscaling: true to wait for nodes."
         )
@@ -155,7 +156,8 @@ def check_storage(run: Run, token: str, resources: Resources) -> None:
             seen = ray.get(answer)
         except ray.exceptions.RayTaskError as error:
             raise InputError(
-                f"node {asked[answer]['NodeManagerAddress']} cannot run tune_sr: {error.cause!r}. Install its dependencies there."
+                f"node {asked[answer]['NodeManagerAddress']} cannot run tune_sr: {error.cause!r}. "
+                "Install its dependencies there."
             ) from None
         except RayError:
             continue  # the node has just died, and will get no trial

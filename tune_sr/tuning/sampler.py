@@ -36,7 +36,7 @@ def _frozen(record: TrialRecord, score: float | None, known: dict[str, BaseDistr
 
 
 def fixed_part(tree: Any, number: int, first: dict[str, Any] | None, sampler: str) -> dist.Point:
-    """What is settled about a trial before the sampler is asked: its grid point, and all of the first trial."""
+    """What is settled before the sampler is asked: its grid point, and all of the first trial."""
     everything = sampler == "grid"
     size = dist.grid_size(tree, everything)
     opening = dist.point_near(tree, first) if first else {}
@@ -58,7 +58,7 @@ def _agrees(point: dist.Point, other: dist.Point) -> bool:
 def suggest(
     tree: Any, fixed: dist.Point, history: Sequence[tuple[TrialRecord, float | None]], sampler: str, seed: int
 ) -> dist.Point:
-    """A point with just the active distributions. `history` has the ended trials and their scores, lower better."""
+    """A point with just the active distributions. `history` has ended trials and scores to minimise."""
     known = {found.name: _optuna(found) for found in dist.walk(tree)}
     with quiet_optuna():
         if sampler == "tpe":
