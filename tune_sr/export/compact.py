@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from tune_sr.models.classifiers import ConvClassifier, Perceptron
 from tune_sr.models.residual import Residual
-from tune_sr.models.shares import Shares
+from tune_sr.models.shares import Head, Shares
 from tune_sr.pruning.weights import size
 
 
@@ -34,10 +34,7 @@ def compacted(model: nn.Module) -> nn.Module:
             model.used = used.nonzero()[:, 0]
             _keep_inputs(first, used)
     for head in model.all_heads() if isinstance(model, Shares) else []:
-        first = head.net.get_submodule("0")
-        seen = _at_least_one(_read(first)[:-1])
-        head.seen_by_row, head.seen_by_column = head.seen_by_row[:, seen], head.seen_by_column[:, seen]
-        _keep_inputs(first, torch.cat([seen, torch.tensor([True])]))
+        _head(head)
     return model
 
 
@@ -97,3 +94,14 @@ def _residual(model: Residual) -> None:
         [model.stem, *(block.second for block in blocks)],
         readers,
     )
+
+
+def _head(head: Head) -> None:
+    first: Any = head.net[0]
+    first.weight[:, :-1] *= head.gain
+    seen, head.gain = _at_least_one(_read(first)[:-1]), 1.0
+    _keep_inputs(first, torch.cat([seen, torch.tensor([True])]))
+    # As persistent buffers, the tables stay in two small parts. A tracer would sum constants out.
+    for name in ("seen_by_row", "seen_by_column", "filled_by_row", "filled_by_column"):
+        table = head.get_buffer(name)
+        head.register_buffer(name, table[:, seen] if name.startswith("seen") else table)

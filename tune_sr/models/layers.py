@@ -22,6 +22,11 @@ def perceptron(widths: Sequence[int], kind: str, dropout: float = 0.0) -> nn.Seq
     return nn.Sequential(*layers, nn.Linear(widths[-2], widths[-1]))
 
 
+def root(values: Tensor) -> Tensor:
+    """The square root. At an exact zero torch's is several times slower, and its gradient is infinite."""
+    return (values if torch.jit.is_tracing() else values + 1e-24).sqrt()
+
+
 class Standardise(nn.Module):
     """Compresses the cells' range, then gives them the mean 0 and the spread 1 on the training events."""
 
@@ -33,10 +38,10 @@ class Standardise(nn.Module):
     def forward(self, cells: Tensor) -> Tensor:
         cells = cells.float()
         if self.transform == "linear":
-            return (cells - self.mean) * (1 / self.spread)
+            return (cells - self.mean).mul_(1 / self.spread)
         size = cells.abs()
-        size = size.sqrt() if self.transform == "sqrt" else torch.log1p(size * (1 / self.scale))
-        return ((size * cells.sign() if self.signed else size) - self.mean) * (1 / self.spread)
+        size = root(size) if self.transform == "sqrt" else torch.log1p(size * (1 / self.scale))
+        return ((size * cells.sign() if self.signed else size) - self.mean).mul_(1 / self.spread)
 
 
 class Pad(nn.Module):

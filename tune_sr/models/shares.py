@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from tune_sr.data.events import Images, flatten
 from tune_sr.data.facts import Facts
 from tune_sr.data.layout import Layout, blocks
-from tune_sr.models.layers import perceptron
+from tune_sr.models.layers import perceptron, root
 from tune_sr.spec.trial import SharesSettings
 
 FLIPS = ((1, 1), (-1, 1), (1, -1), (-1, -1))
@@ -29,6 +30,13 @@ def _window(own: int, other: int, radius: int, periodic: bool) -> np.ndarray:
     else:
         seen = (2 * here + 1) * other // (2 * own) + np.arange(-radius, radius + 1)
     return seen % other if periodic else np.where(seen < other, np.maximum(seen, -1), -1)
+
+
+def _pick(flat: Tensor, index: Tensor) -> Tensor:
+    """flat[index], in the way that is several times quicker in each runtime."""
+    if torch.jit.is_tracing():
+        return flat.gather(0, index.flatten()).view_as(index)
+    return flat.index_select(0, index.flatten()).view_as(index)
 
 
 class Head(nn.Module):
@@ -55,6 +63,8 @@ class Head(nn.Module):
             kind = torch.int32 if name.startswith("seen") else torch.int64
             self.register_buffer(name, torch.tensor(np.array(table), dtype=kind), persistent=False)
         widths = [self.feature_flips.shape[1], *[settings.width] * settings.depth, self.share_flips.shape[1]]
+        self.fine_cells = (self.stop - self.start) * widths[-1]
+        self.gain = 2.0  # of the neighbours' features; an export folds it into the weights
         self.net = perceptron(widths, settings.activation)
 
     def _seen(
@@ -86,11 +96,10 @@ class Head(nn.Module):
     def _filled(self, layer: int, coarse: Layout, fine: Layout) -> dict[str, np.ndarray]:
         (rows, columns), block = coarse.layers[layer], (blocks(coarse, fine) or [])[layer]
         depth, down, across = block
-        start = fine.layer_starts[layer * depth]
         cells = np.arange(rows * columns * math.prod(block)).reshape(depth, rows, down, columns, across)
         places = np.arange(math.prod(block)).reshape(block)
         return {
-            "filled_by_row": start + cells[:, :, :, 0].transpose(1, 0, 2, 3).reshape(rows, -1),
+            "filled_by_row": cells[:, :, :, 0].transpose(1, 0, 2, 3).reshape(rows, -1),
             "filled_by_column": np.arange(columns)[:, None] * across,
             "share_flips": np.array([places[:, ::a, ::b].ravel() for a, b in FLIPS]),
         }
@@ -101,26 +110,33 @@ class Head(nn.Module):
         A neighbour counts by its size relative to the cell's own, so that one pattern serves all energies.
         """
         seen = (self.seen_by_row[:, None] + self.seen_by_column).flatten(0, 1).clamp(max=self.cells)
-        base = event * (self.cells + 1)
-        flat = sizes.flatten()
-        own = flat.index_select(0, base + cell + self.start)[:, None].clamp(min=1e-30)
-        where = seen.index_select(0, cell) + base.int()[:, None]
-        near = flat.index_select(0, where.flatten()).view_as(where)
-        # The offset keeps the root's gradient finite at empty cells.
-        relative = 2 * torch.sqrt(near / (near + own) + 1e-12)
-        return torch.cat([relative, (own.log() - self.log_mean) / self.log_std - 1], dim=1)
+        base, flat = event * (self.cells + 1), sizes.flatten()
+        own = _pick(flat, base + cell + self.start).clamp(min=1e-30)
+        near = _pick(flat, seen.index_select(0, cell) + base.int()[:, None])
+        relative = root(near / (near + own[:, None]))
+        relative = relative if self.gain == 1 else self.gain * relative
+        return torch.cat([relative, ((own.log() - self.log_mean) / self.log_std - 1)[:, None]], dim=1)
 
-    def filled(self, cell: Tensor) -> Tensor:
-        """The fine cells of each given cell, in the order of the shares."""
-        return (self.filled_by_row[:, None] + self.filled_by_column).flatten(0, 1).index_select(0, cell)
+    def forward(self, cells: Tensor, sizes: Tensor) -> Tensor:
+        """The fine cells of this layer, as (events, cells)."""
+        count, energies = self.stop - self.start, cells[:, self.start : self.stop].flatten()
+        lit = energies.nonzero().flatten()
+        event = torch.div(lit, count, rounding_mode="trunc")
+        cell = lit - event * count
+        shares = self.net(self.features(sizes, event, cell)).float().softmax(1)
+        filled = (self.filled_by_row[:, None] + self.filled_by_column).flatten(0, 1)
+        places = filled.index_select(0, cell) + (event * self.fine_cells)[:, None]
+        values = shares * _pick(energies, lit)[:, None]
+        fine = cells.new_zeros(cells.shape[0] * self.fine_cells).scatter(0, places.flatten(), values.flatten())
+        return fine.view(cells.shape[0], self.fine_cells)
 
     def shares(self, features: Tensor, flip: int = 0) -> Tensor:
-        """(fine cells, rows): softmax(net(features)) transposed, which is the quicker way round to train.
+        """(fine cells, rows): softmax(net(features)) transposed, as a short last axis is slow.
 
         A flip reorders the first and last weights, which equals mirroring the image and mirroring it back.
         """
         layers = [layer for layer in self.net if isinstance(layer, nn.Linear)]
-        values = features.t()
+        values = features
         for layer in layers:
             weight: Tensor = layer.weight
             bias: Tensor = layer.bias
@@ -128,10 +144,9 @@ class Head(nn.Module):
                 weight = weight.index_select(1, self.feature_flips[flip])
             if flip and layer is layers[-1]:
                 weight, bias = (part.index_select(0, self.share_flips[flip]) for part in (weight, bias))
-            values = torch.addmm(bias[:, None], weight, values)
             if layer is not layers[-1]:
-                values = self.net[1](values)
-        return values.float().softmax(0)
+                values = self.net[1](nn.functional.linear(values, weight, bias))
+        return torch.addmm(bias[:, None], weight, values.t()).float().softmax(0)
 
 
 def padded_sizes(cells: Tensor) -> Tensor:
@@ -146,11 +161,11 @@ class Shares(nn.Module):
         super().__init__()
         self.coarse, self.fine = facts.inputs, facts.targets
         self.geometry = (settings.radius, settings.reach)
-        self.ratios = [math.prod(block) for block in blocks(self.coarse, self.fine) or []]
+        ratios = [math.prod(block) for block in blocks(self.coarse, self.fine) or []]
         self.heads = nn.ModuleDict(
             {
                 f"L{n + 1}": Head(n, settings, facts, periodic)
-                for n, ratio in enumerate(self.ratios)
+                for n, ratio in enumerate(ratios)
                 if ratio > 1
             }
         )
@@ -160,19 +175,11 @@ class Shares(nn.Module):
 
     def forward(self, images: Images) -> Images:
         cells = flatten(images).float()
-        sizes, places, energies = padded_sizes(cells), [], []
-        for head in self.all_heads():
-            layer = cells[:, head.start : head.stop].flatten()
-            lit = layer.nonzero().flatten()
-            event = torch.div(lit, head.stop - head.start, rounding_mode="trunc")
-            cell = lit - event * (head.stop - head.start)
-            shares = head.net(head.features(sizes, event, cell)).float().softmax(1)
-            energies.append((shares * layer.index_select(0, lit)[:, None]).flatten())
-            places.append((head.filled(cell) + (event * self.fine.size)[:, None]).flatten())
-        starts = self.coarse.layer_starts
-        copied = [
-            cells[:, start:stop] if ratio == 1 else cells.new_zeros(cells.shape[0], (stop - start) * ratio)
-            for start, stop, ratio in zip(starts, starts[1:], self.ratios, strict=False)
-        ]
-        fine = torch.cat(copied, dim=1).flatten().scatter(0, torch.cat(places), torch.cat(energies))
-        return self.fine.shaped(fine.view(cells.shape[0], self.fine.size))
+        sizes, starts, fine = padded_sizes(cells), self.coarse.layer_starts, []
+        for n, (start, stop) in enumerate(pairwise(starts)):
+            name = f"L{n + 1}"
+            fine.append(self.heads[name](cells, sizes) if name in self.heads else cells[:, start:stop])
+        if len(self.fine.shapes) == 1 and len(self.fine.shapes[0]) == 3:  # spares a runtime one large copy
+            depth, rows, columns = len(self.fine.layers) // len(fine), *self.fine.layers[0]
+            return torch.cat([part.reshape(-1, depth, rows, columns) for part in fine], dim=1)
+        return self.fine.shaped(torch.cat(fine, dim=1))

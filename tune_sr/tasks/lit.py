@@ -61,14 +61,25 @@ class LitObjective(Objective):
 
     def _whole(self, part: Part) -> LitCells | None:
         """Features do not depend on the weights, so they are worked out once where they fit."""
-        chunks = list(part.chunks(most=32))
-        first = self._prepare(part, chunks[0])
-        if not self.fits(part, sum(table.nbytes for table in first.tables) / len(chunks[0])):
-            return None
-        pieces = [first, *(self._prepare(part, positions) for positions in chunks[1:])]
-        tables = [torch.cat([piece.tables.pop(0) for piece in pieces]) for _ in first.counts]
-        counts = [np.concatenate(column) for column in zip(*(piece.counts for piece in pieces), strict=True)]
-        return LitCells(tables, counts, np.concatenate([piece.totals for piece in pieces]))
+        heads, chunks = self.model.all_heads(), list(part.chunks(most=32))
+        widths = [head.feature_flips.shape[1] + 1 + head.share_flips.shape[1] for head in heads]
+        lit = np.zeros(self.model.coarse.size, np.int64)
+        for positions in chunks:
+            lit += np.bincount(part.hits(positions)[0].cell, minlength=len(lit))
+            rows = [int(lit[head.start : head.stop].sum()) for head in heads]
+            if not self.fits(part, 4 * np.dot(rows, widths) / len(part)):
+                return None
+        # NumPy asks the kernel for huge pages, which makes filling these tables twice as quick.
+        tables = [torch.from_numpy(np.empty(shape, np.float32)).to(self.device) for shape in zip(rows, widths, strict=True)]
+        filled, rest = [0] * len(heads), []
+        for positions in chunks:
+            piece = self._prepare(part, positions)
+            for n, table in enumerate(tables):
+                table[filled[n] : filled[n] + len(piece.tables[n])] = piece.tables[n]
+                filled[n] += len(piece.tables[n])
+            rest.append((piece.tables[-1], piece.totals, *piece.counts))
+        fixed, totals, *counts = zip(*rest, strict=True)
+        return LitCells([*tables, torch.cat(fixed)], list(map(np.concatenate, counts)), np.concatenate(totals))
 
     def _prepare(self, part: Part, positions: np.ndarray, flip: int = 0) -> LitCells:
         coarse, fine = part.hits(positions)
