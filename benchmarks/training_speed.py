@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.utils import prune
 from torch.utils.data import DataLoader, TensorDataset
 
-from tune_sr.pruning.masks import Enforcer, magnitude_masks
+from tune_sr.pruning.masks import magnitude_masks
 from tune_sr.pruning.weights import prunable
 
 REPEATS, BATCH = 3, 32
@@ -90,18 +90,24 @@ def shares(out: Path) -> None:
     )
 
 
-def lenet(out: Path, batch: int) -> None:
+def lenet(out: Path, sparsity: float, batch: int = 256) -> None:
+    """The masks are those of global pruning after two dense epochs."""
     problem = problem_of(SPACES / "fashion_mnist.yaml")
     problem.settings.model.update(dropout=0.0, transform="linear")
-    trial, train = trial_of(problem, out, epochs=100, batch_size=batch), problem.parts["train"]
-    trial.network.masks = magnitude_masks(prunable(trial.network.model), {}, 26620, "global")
-    trial.enforcer = Enforcer(trial.network.model, trial.network.masks)
+    trial, train = trial_of(problem, out, epochs=20, batch_size=batch), problem.parts["train"]
+    for _ in range(2):
+        trial.advance()
+    trial.use_masks(
+        magnitude_masks(prunable(trial.network.model), {}, round(266_200 * (1 - sparsity)), "global")
+    )
     images, labels = train.take(np.arange(len(train)))
     loader = DataLoader(
         TensorDataset((images.flatten(1) - images.mean()) / images.std(), labels), batch, shuffle=True
     )
     net = nn.Sequential(nn.Linear(784, 300), nn.ReLU(), nn.Linear(300, 100), nn.ReLU(), nn.Linear(100, 10))
-    prune.global_unstructured([(layer, "weight") for layer in net[::2]], prune.L1Unstructured, amount=0.9)
+    prune.global_unstructured(
+        [(layer, "weight") for layer in net[::2]], prune.L1Unstructured, amount=sparsity
+    )
     optimizers = {
         "peer": torch.optim.AdamW(net.parameters()),
         "peer, fused AdamW": torch.optim.AdamW(net.parameters(), fused=True),
@@ -118,7 +124,7 @@ def lenet(out: Path, batch: int) -> None:
     )
     show(
         [
-            {f"LeNet, batch {batch}": name, "s/epoch": value, "tune_sr is": value / found["tune_sr"]}
+            {f"LeNet, {sparsity:.0%} sparse": name, "s/epoch": value, "tune_sr is": value / found["tune_sr"]}
             for name, value in found.items()
         ]
     )
@@ -127,4 +133,5 @@ def lenet(out: Path, batch: int) -> None:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         shares(Path(folder))
-        lenet(Path(folder), 256)
+        for level in (0.9, 0.98):
+            lenet(Path(folder), level)

@@ -1,9 +1,12 @@
 import numpy as np
 import pytest
 import torch
-from helpers import FORMS, problem_of, showers
+from helpers import FORMS, blobs, problem_of, showers
 
 from tune_sr.data.events import flatten
+from tune_sr.pruning.carryover import pruned
+from tune_sr.pruning.state import Network
+from tune_sr.spec.settings import Pruning
 from tune_sr.spec.trial import Training
 from tune_sr.tasks import base
 from tune_sr.tasks.base import mirrored
@@ -97,12 +100,12 @@ def test_lit_cells_equal_every_cell_with_gradients(tmp_path, block, periodic):
 
 @pytest.mark.parametrize("loss", ["l1", "mse", "huber"])
 @pytest.mark.parametrize("flip", range(4))
-@pytest.mark.parametrize("resident", [True, False])
-def test_the_fast_path_equals_whole_images(tmp_path, monkeypatch, loss, flip, resident):
+@pytest.mark.parametrize(("resident", "activation"), [(True, "relu"), (False, "silu")])
+def test_the_fast_path_equals_whole_images(tmp_path, monkeypatch, loss, flip, resident, activation):
     monkeypatch.setattr(base, "RESIDENT_BYTES", 2**30 * resident)
     for problem in (nested(tmp_path, (2, 3, 2)), problem_of(showers())):
         model, part, positions = (
-            problem.build({"name": "shares", "width": 8}),
+            problem.build({"name": "shares", "width": 8, "activation": activation}),
             problem.parts["train"],
             np.array([7, 0, 2, 3]),
         )
@@ -147,6 +150,20 @@ def test_a_periodic_axis_has_no_edge(tmp_path, name):
     problem = nested(tmp_path, (2, 2, 3), periodic=["rows"])
     model, (inputs, _) = problem.build({"name": name}), problem.parts["train"].take(np.arange(4))
     torch.testing.assert_close(model(inputs.roll(1, 2)), model(inputs).roll(2, 2))
+
+
+def test_skipping_unread_units_changes_no_output_or_gradient(tmp_path):
+    problem = problem_of(blobs(tmp_path))
+    network = pruned(Network(problem.build({"name": "mlp"})), 40, Pruning(rounds=1), problem.example())
+    model, (inputs, _) = network.model.train(), problem.parts["train"].take(np.arange(9))
+    whole = model(inputs).square().sum()
+    model.skip_unread(network.masks)
+    assert all(read is not None for read in model._read[:-1])
+    skipped = model(inputs).square().sum()
+    torch.testing.assert_close(skipped, whole)
+    gradients = [torch.autograd.grad(loss, list(model.parameters())) for loss in (whole, skipped)]
+    for (name, _), *pair in zip(model.named_parameters(), *gradients, strict=True):
+        torch.testing.assert_close(*(gradient * network.masks.get(name, 1) for gradient in pair))
 
 
 def test_flips_mirror_the_last_two_axes():

@@ -93,7 +93,7 @@ def _held_out(problem: Problem, model: nn.Module, training: Training) -> dict[st
         test if len(test) else problem.parts["validation"],
         training.global_batch(problem.settings.resources.workers),
     )
-    found = {"details": task.details(rows), "test": {}, "resampled": []}
+    found: dict[str, Any] = {"details": task.details(rows), "test": {}, "resampled": []}
     if len(test):
         # Every model meets the same resamples, so that differences between them are paired.
         generator, metric = np.random.RandomState(0), problem.settings.metric

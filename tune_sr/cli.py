@@ -10,6 +10,7 @@ import sys
 import traceback
 from collections.abc import Sequence
 
+from tune_sr.collector import collect_rarely
 from tune_sr.errors import InputError, SearchError, printable
 
 
@@ -71,6 +72,7 @@ def entry() -> int:
     """The command as a process of its own."""
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinding removes partial files
     arguments = _parser().parse_args()
+    collect_rarely()
     if arguments.command != "search":
         return _run(arguments)
     from tune_sr.supervisor import supervised

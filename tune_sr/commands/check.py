@@ -62,7 +62,8 @@ def main(arguments: Namespace) -> None:
 def _time_an_epoch(problem: Problem, trial: Trial) -> tuple[float, float]:
     train, validation, batch = problem.parts["train"], problem.parts["validation"], trial.batch_size
     trial.train_part = Part(train.events, train.indices[:batch])
-    positions, times = np.arange(len(trial.train_part)), []
+    positions = np.arange(len(trial.train_part))
+    times: list[float] = []
     trial.objective.train()
     while len(times) < _STEPS and sum(times) < 5:
         started = time.perf_counter()

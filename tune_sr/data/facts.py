@@ -44,4 +44,5 @@ class Facts:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Facts":
-        return cls(**values | {side: Layout.from_json(values[side]) for side in ("inputs", "targets")})
+        layouts: dict[str, Any] = {side: Layout.from_json(values[side]) for side in ("inputs", "targets")}
+        return cls(**values | layouts)

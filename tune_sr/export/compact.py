@@ -71,7 +71,7 @@ def _between(writer: Any, activation: nn.Module, reader: Any) -> None:
     constant, value = writer.weight.flatten(1).eq(0).all(1), activation(writer.bias.clone())
     if isinstance(reader, nn.Linear):  # a unit without inputs only adds to the next bias
         weight = _by_input(reader, units)
-        reader.bias += weight[:, constant].sum(2) @ value[constant]
+        reader.bias.add_(weight[:, constant].sum(2) @ value[constant])
         weight[:, constant] = 0
     else:  # with zero padding, a constant channel is not constant to a convolution, unless it is zero
         constant &= value == 0

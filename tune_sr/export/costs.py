@@ -20,7 +20,7 @@ from tune_sr.store.run import Run
 
 BATCH = 256
 _MOST_CELLS = 2**24
-_FEWEST_REPEATS, _MOST_REPEATS, _SECONDS = 7, 101, 0.6
+_FEWEST_REPEATS, _MOST_REPEATS, _SECONDS = 5, 101, 0.4
 
 
 def interleaved(

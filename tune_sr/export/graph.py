@@ -6,6 +6,7 @@ import logging
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -62,13 +63,14 @@ def _quietly() -> Iterator[None]:
 def to_onnx(graph: Graph, example: Sequence[np.ndarray], *, traced: bool = True) -> bytes:
     """Tracing takes a fraction of a second. torch's newer exporter takes many, and knows more operators."""
     require("onnx", "onnx", "ONNX export")
-    inputs, buffer = tuple(map(torch.tensor, example)), io.BytesIO()
-    names: dict[str, list[str]] = {"input_names": graph.input_names, "output_names": graph.output_names}
+    inputs = tuple(map(torch.tensor, example))
+    buffer: Any = io.BytesIO()
+    names: dict[str, Any] = {"input_names": graph.input_names, "output_names": graph.output_names}
     with _quietly():
         if not traced:
             require("onnxscript", "onnx", "ONNX export")
             shapes = (tuple({0: torch.export.Dim.DYNAMIC} for _ in inputs),)
-            program = torch.onnx.export(graph, inputs, dynamic_shapes=shapes, verbose=False, **names)  # type: ignore[arg-type]
+            program = torch.onnx.export(graph, inputs, dynamic_shapes=shapes, verbose=False, **names)
             assert program is not None
             return program.model_proto.SerializeToString()
         axes = {name: {0: "events"} for name in (*graph.input_names, *graph.output_names)}
@@ -82,7 +84,7 @@ def to_onnx(graph: Graph, example: Sequence[np.ndarray], *, traced: bool = True)
             do_constant_folding=False,
             opset_version=18,
             **names,
-        )  # type: ignore[arg-type]
+        )
     return buffer.getvalue()
 
 

@@ -1,6 +1,7 @@
 """Classifiers. They return one logit for each label code, in the codes' sorted order."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,12 @@ from tune_sr.data.events import Images, flatten
 from tune_sr.data.facts import Facts
 from tune_sr.models.layers import Pad, Standardise, activation, perceptron
 from tune_sr.spec.trial import ConvClassifierSettings, PerceptronSettings
+
+_WORTH_GATHERING = 0.75
+
+
+def _select(tensor: Tensor, axis: int, index: Tensor | None) -> Tensor:
+    return tensor if index is None else tensor.index_select(axis, index)
 
 
 class Perceptron(nn.Module):
@@ -20,10 +27,29 @@ class Perceptron(nn.Module):
         self.standardise = Standardise(settings.transform, facts)
         widths = [facts.inputs.size, *settings.widths, len(facts.classes)]
         self.net = perceptron(widths, settings.activation, settings.dropout)
+        self._read: list[Tensor | None] = []
+
+    def skip_unread(self, masks: Mapping[str, Tensor]) -> None:
+        """In training, leave out the units and inputs that no weight reads. No output or gradient changes."""
+        self._read = [None]  # for each layer's inputs, and last for the outputs; None is all of them
+        for name, weight in reversed([pair for pair in self.named_parameters() if pair[1].ndim == 2]):
+            mask = masks.get(name, torch.ones(weight.shape, dtype=torch.bool)).to(weight.device)
+            read = (mask if self._read[0] is None else mask[self._read[0]]).any(0)
+            self._read.insert(0, read.nonzero()[:, 0] if read.float().mean() < _WORTH_GATHERING else None)
 
     def forward(self, images: Images) -> Tensor:
         cells = flatten(images)
-        return self.net(self.standardise(cells if self.used is None else cells.index_select(1, self.used)))
+        if not (self.training and self._read):
+            return self.net(self.standardise(_select(cells, 1, self.used)))
+        values, sides = self.standardise(_select(cells, 1, self._read[0])), pairwise(self._read)
+        for layer in self.net:
+            if isinstance(layer, nn.Linear):
+                inputs, outputs = next(sides)
+                weight = _select(_select(layer.weight, 0, outputs), 1, inputs)
+                values = nn.functional.linear(values, weight, _select(layer.bias, 0, outputs))
+            else:
+                values = layer(values)
+        return values
 
 
 class ConvClassifier(nn.Module):

@@ -127,26 +127,27 @@ class Head(nn.Module):
         filled = (self.filled_by_row[:, None] + self.filled_by_column).flatten(0, 1)
         places = filled.index_select(0, cell) + (event * self.fine_cells)[:, None]
         values = shares * _pick(energies, lit)[:, None]
-        fine = cells.new_zeros(cells.shape[0] * self.fine_cells).scatter(0, places.flatten(), values.flatten())
+        fine = cells.new_zeros(cells.shape[0] * self.fine_cells).scatter(
+            0, places.flatten(), values.flatten()
+        )
         return fine.view(cells.shape[0], self.fine_cells)
 
-    def shares(self, features: Tensor, flip: int = 0) -> Tensor:
-        """(fine cells, rows): softmax(net(features)) transposed, as a short last axis is slow.
+    def flipped(self, flip: int) -> list[Tensor]:
+        """Each layer's weight and bias, reordered as if the image were mirrored there and back."""
+        found = [
+            part for layer in self.net if isinstance(layer, nn.Linear) for part in (layer.weight, layer.bias)
+        ]
+        if flip:
+            found[0] = found[0].index_select(1, self.feature_flips[flip])
+            found[-2:] = [part.index_select(0, self.share_flips[flip]) for part in found[-2:]]
+        return found
 
-        A flip reorders the first and last weights, which equals mirroring the image and mirroring it back.
-        """
-        layers = [layer for layer in self.net if isinstance(layer, nn.Linear)]
-        values = features
-        for layer in layers:
-            weight: Tensor = layer.weight
-            bias: Tensor = layer.bias
-            if flip and layer is layers[0]:
-                weight = weight.index_select(1, self.feature_flips[flip])
-            if flip and layer is layers[-1]:
-                weight, bias = (part.index_select(0, self.share_flips[flip]) for part in (weight, bias))
-            if layer is not layers[-1]:
-                values = self.net[1](nn.functional.linear(values, weight, bias))
-        return torch.addmm(bias[:, None], weight, values.t()).float().softmax(0)
+    def shares(self, features: Tensor, flip: int = 0) -> Tensor:
+        """(fine cells, rows): softmax(net(features)) transposed, as a short last axis is slow."""
+        *hidden, weight, bias = self.flipped(flip)
+        for pair in zip(hidden[::2], hidden[1::2], strict=True):
+            features = self.net[1](nn.functional.linear(features, *pair))
+        return torch.addmm(bias[:, None], weight, features.t()).float().softmax(0)
 
 
 def padded_sizes(cells: Tensor) -> Tensor:
@@ -163,11 +164,7 @@ class Shares(nn.Module):
         self.geometry = (settings.radius, settings.reach)
         ratios = [math.prod(block) for block in blocks(self.coarse, self.fine) or []]
         self.heads = nn.ModuleDict(
-            {
-                f"L{n + 1}": Head(n, settings, facts, periodic)
-                for n, ratio in enumerate(ratios)
-                if ratio > 1
-            }
+            {f"L{n + 1}": Head(n, settings, facts, periodic) for n, ratio in enumerate(ratios) if ratio > 1}
         )
 
     def all_heads(self) -> list[Head]:

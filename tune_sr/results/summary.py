@@ -156,7 +156,7 @@ def incomparable(runs: Sequence[Results]) -> list[str]:
             key: digest for key, digest in results._header["digests"].items() if key.startswith("data")
         }
 
-    checks = {
+    checks: dict[str, list[Any]] = {
         "the data": [data(results) for results in runs],
         "the splits into training, validation and test events": [
             results._facts.split_digest for results in runs

@@ -94,7 +94,7 @@ def _residuals(series: list[tuple[dict[str, Any], dict[str, Any]]], *, conserved
             q = np.array([details["residuals"][key] for details, _ in series], float)
             x = np.arange(len(series)) + 0.2 * k - 0.1 * (len(keys) - 1)
             axes.vlines(x, q[:, 0], q[:, 4], color=f"C{k}", linewidth=0.8)
-            axes.vlines(x, q[:, 1], q[:, 3], color=f"C{k}", linewidth=3, label=key.partition("_")[2] or None)
+            axes.vlines(x, q[:, 1], q[:, 3], color=f"C{k}", linewidth=3, label=key.partition("_")[2])
             axes.plot(x, q[:, 2], "_", color="black")
         axes.axhline(name == "response", color=GREY, linewidth=0.5)
         axes.set_xticks(range(len(series)), [style["label"].removeprefix("round ") for _, style in series])

@@ -43,4 +43,6 @@ class TrialRecord:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "TrialRecord":
-        return cls(**values | {"checkpoints": [Checkpoint(**one) for one in values["checkpoints"]]})
+        record = cls(**values)
+        record.checkpoints = [Checkpoint(**one) for one in values["checkpoints"]]
+        return record

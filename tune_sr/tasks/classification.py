@@ -84,7 +84,7 @@ class LabelObjective(Objective):
 def roc_auc(scores: np.ndarray, positive: np.ndarray) -> float:
     """The chance that a positive outscores a negative. A tie counts half."""
     negatives, positives = np.sort(scores[~positive]), scores[positive]
-    below = sum(np.searchsorted(negatives, positives, side).sum() for side in ("left", "right"))  # type: ignore[call-overload]
+    below = sum(np.searchsorted(negatives, positives, side).sum() for side in ("left", "right"))
     return float(below / (2 * len(negatives) * len(positives)))
 
 

@@ -17,6 +17,7 @@ from tune_sr.data.events import Part
 from tune_sr.data.layout import parents
 from tune_sr.models.shares import Head, Shares, padded_sizes
 from tune_sr.tasks.base import Objective, Rows
+from tune_sr.tasks.fused import SummedLoss
 from tune_sr.tasks.losses import cell_loss
 
 
@@ -70,7 +71,10 @@ class LitObjective(Objective):
             if not self.fits(part, 4 * np.dot(rows, widths) / len(part)):
                 return None
         # NumPy asks the kernel for huge pages, which makes filling these tables twice as quick.
-        tables = [torch.from_numpy(np.empty(shape, np.float32)).to(self.device) for shape in zip(rows, widths, strict=True)]
+        tables = [
+            torch.from_numpy(np.empty(shape, np.float32)).to(self.device)
+            for shape in zip(rows, widths, strict=True)
+        ]
         filled, rest = [0] * len(heads), []
         for positions in chunks:
             piece = self._prepare(part, positions)
@@ -79,7 +83,9 @@ class LitObjective(Objective):
                 filled[n] += len(piece.tables[n])
             rest.append((piece.tables[-1], piece.totals, *piece.counts))
         fixed, totals, *counts = zip(*rest, strict=True)
-        return LitCells([*tables, torch.cat(fixed)], list(map(np.concatenate, counts)), np.concatenate(totals))
+        return LitCells(
+            [*tables, torch.cat(fixed)], list(map(np.concatenate, counts)), np.concatenate(totals)
+        )
 
     def _prepare(self, part: Part, positions: np.ndarray, flip: int = 0) -> LitCells:
         coarse, fine = part.hits(positions)
@@ -132,8 +138,14 @@ class LitObjective(Objective):
         return [*map(of_head, heads, batch.tables), batch.tables[-1].t()]
 
     def forward(self, batch: LitCells) -> tuple[Tensor, None]:
-        residuals = torch.cat([residual.flatten() for residual in self._residuals(batch)])
-        return cell_loss(residuals, self.settings).sum() / (len(batch.totals) * self.model.fine.size), None
+        heads, training = self.model.all_heads(), self.settings
+        if isinstance(heads[0].net[1], torch.nn.ReLU) and training.precision == "float32":
+            parameters = [part for head in heads for part in head.flipped(batch.flip)]
+            total = SummedLoss.apply(batch.tables[:-1], training, *parameters)
+            total = total + cell_loss(batch.tables[-1], training).sum()
+        else:
+            total = cell_loss(torch.cat([part.flatten() for part in self._residuals(batch)]), training).sum()
+        return total / (len(batch.totals) * self.model.fine.size), None
 
     def rows(self, batch: LitCells) -> Rows:
         events = len(batch.totals)

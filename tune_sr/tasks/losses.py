@@ -11,3 +11,10 @@ def cell_loss(residual: Tensor, training: Training) -> Tensor:
         zeros = torch.zeros_like(residual)
         return torch.nn.functional.huber_loss(residual, zeros, reduction="none", delta=training.huber_delta)
     return residual.abs() if training.loss == "l1" else residual.square()
+
+
+def cell_slope(residual: Tensor, training: Training) -> Tensor:
+    """The derivative of `cell_loss`."""
+    if training.loss == "huber":
+        return residual.clamp(-training.huber_delta, training.huber_delta)
+    return residual.sign() if training.loss == "l1" else 2 * residual

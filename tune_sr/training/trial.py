@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tune_sr.models.classifiers import Perceptron
 from tune_sr.problem import Problem, from_bytes, seed_everything, to_bytes
-from tune_sr.pruning.masks import Enforcer, gradual_keep, magnitude_masks
+from tune_sr.pruning.masks import Enforcer, Masks, gradual_keep, magnitude_masks
 from tune_sr.pruning.state import Network
 from tune_sr.pruning.weights import matrices, nonzero, prunable
 from tune_sr.seeds import derive
@@ -57,13 +58,20 @@ class Trial:
         self.parallel = team.parallel(self.objective)
         self.optimizer = FusedOptimizer(model.parameters(), training)
         self.scaler = torch.amp.GradScaler(device.type, enabled=training.precision == "float16")
-        self.enforcer = Enforcer(model, self.network.masks)
+        self.use_masks(self.network.masks)
         self.manager = RunManager(f"val_{settings.metric}", settings.mode)
         self.epoch, self.samples, self.train_seconds = 0, 0, 0.0
         self.ramp_from = self._alive()
         self._lines: list[str] = []
         if job.resume and state:
             self._restore(state)
+
+    def use_masks(self, masks: Masks) -> None:
+        model, self.network.masks = self.network.model, masks
+        self.enforcer = Enforcer(model, masks)
+        self.enforcer.weights()
+        if masks and isinstance(model, Perceptron):
+            model.skip_unread(masks)
 
     def advance(self) -> Report:
         """Train to the end of the epoch or to the next snapshot, and save a checkpoint."""
@@ -182,9 +190,7 @@ class Trial:
         if after > before:
             weights = prunable(self.network.model, pruning.exclude)
             left = gradual_keep(self.ramp_from, keep, after / _PRUNINGS_PER_RAMP)
-            self.network.masks = magnitude_masks(weights, self.network.masks, left, pruning.method)
-            self.enforcer = Enforcer(self.network.model, self.network.masks)
-            self.enforcer.weights()
+            self.use_masks(magnitude_masks(weights, self.network.masks, left, pruning.method))
 
     def _end_epoch(self) -> dict[str, Any]:
         started, model = time.perf_counter(), self.network.model

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import gc
 import io
 import time
 import traceback
@@ -45,6 +46,7 @@ class Worker:
                 "fatal" if fatal else "failed", reason, None if worded else traceback.format_exc()
             )
         if self._trial is None and torch.cuda.is_initialized():
+            gc.collect()  # a traceback's cycles hold the failed trial's tensors
             torch.cuda.empty_cache()
         report.log = printed.getvalue()[:_MAX_PRINTED] + report.log + (report.traceback or "")
         report.seconds = time.perf_counter() - started

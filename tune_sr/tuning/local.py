@@ -42,7 +42,7 @@ def without_dashboard() -> Iterator[None]:
 
 def forget_token() -> None:
     """Ray reads its token once in a process, and the next search may need another."""
-    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()  # type: ignore[attr-defined]
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from typing import Any
 import ray
 from ray import tune
 
+from tune_sr.collector import collect_rarely
 from tune_sr.spec.settings import Resources
 from tune_sr.training.job import Job, Report
 from tune_sr.tuning.team import RemoteTeam
@@ -46,6 +47,7 @@ class EpochTrainable(tune.Trainable):
 
     def setup(self, config: dict[str, Any], context: Context | None = None) -> None:
         assert context is not None
+        collect_rarely()
         self._context = context
         if context.resources.workers > 1:
             self._worker: Any = RemoteTeam(context)
