@@ -41,6 +41,7 @@ DENSE = {
 }
 ONCE = {
     "sparsity": LEVELS,
+    "method": "global",
     "trials": 1,
     "training": {"epochs": BUDGET},
 }  # one trial takes the last winner's values
@@ -53,7 +54,7 @@ RECIPES = {
 IDEAS = {
     "tune once, rewind the rate": ONCE,
     "gradual": ONCE | {"gradual": 0.6},
-    "global magnitudes": ONCE | {"method": "global"},
+    "LAMP": ONCE | {"method": "lamp"},
     "per layer": ONCE | {"method": "layer"},
     "no flips in the rounds": ONCE | {"training": {"epochs": BUDGET, "flips": False}},
 }

@@ -14,6 +14,7 @@ search:
   trials: 4
 pruning:
   sparsity: [0.86, 0.93, 0.965]
+  method: lamp
   gradual: 0.6
   trials: 2
   training: {epochs: 8}

@@ -33,7 +33,9 @@ def test_every_key_of_the_space_is_documented():
 
 
 def test_the_run_manager_example_runs():
-    (program,) = re.findall(r"## RunManager.*?```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
+    (program,) = re.findall(
+        r"## RunManager.*?```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL
+    )
     names = {}
     exec(program, names)
     assert names["manager"].best["epoch"] == 3

@@ -113,7 +113,8 @@ def layers(results: Results) -> Iterator[Panel]:
     axes.set_yticks(range(len(shown)), [name.removesuffix(".weight")[-24:] for name in shown], fontsize=7)
     axes.invert_yaxis()
     axes.grid(axis="y", alpha=0.3)
-    legend(axes)
+    axes.set_position((0.34, 0.15, 0.62, 0.7))
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=4, columnspacing=0.5, handletextpad=0)
     yield made
 
 

@@ -123,9 +123,7 @@ def events(results: Results) -> Iterator[Panel]:
                 interpolation="none",
             )
             if row >= 2:
-                bar = figure.add_axes(
-                    (0.865, 0.076, 0.018, 0.218) if signed else (0.865, 0.304, 0.018, 0.674)
-                )
+                bar = figure.add_axes((0.865, 0.076, 0.018, 0.19) if signed else (0.865, 0.32, 0.018, 0.658))
                 label = f"{'predicted − true' if signed else 'cell energy'} [{settings.data.unit}]"
                 ticks = [-reach, 0, reach] if signed else None
                 figure.colorbar(drawn, cax=bar, label=label, ticks=ticks, format=FuncFormatter(plain_number))
