@@ -47,9 +47,8 @@ def main(folder: Path, stack: ExitStack) -> None:
             ip("-n", name, "link", "set", device, "up")
     private = folder / "private"
     private.mkdir()
-    (folder / "ray_bootstrap_config.yaml").write_text(
-        "provider: {type: local}\n"
-    )  # Ray then asks no metadata address
+    # Ray then asks no metadata address.
+    (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     (private / "own.py").write_text(
         "def loss(predicted, truth):\n    return (predicted - truth).abs().mean()\n"
     )

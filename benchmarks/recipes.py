@@ -39,12 +39,13 @@ DENSE = {
     "checkpoints": {"keep": "all"},
     "plots": {"events": 0},
 }
+# One trial takes the last winner's values.
 ONCE = {
     "sparsity": LEVELS,
     "method": "global",
     "trials": 1,
     "training": {"epochs": BUDGET},
-}  # one trial takes the last winner's values
+}
 RECIPES = {
     "search in every round": ONCE | {"trials": 3, "training": {"epochs": BUDGET // 3}},
     "tune once, rewind the rate": ONCE,
@@ -126,9 +127,8 @@ def main(names: list[str], spread: Callable[..., Any], folder: Path) -> None:
     found += spread(follow, [(folder, seed, name) for name in names for seed in range(3)], 1)
     table = pd.DataFrame([row for rows in found for row in rows])
     reference = table[table["recipe"] == "tune once, rewind the rate"].set_index("seed")["test"]
-    table["minus"] = table["test"] - table["seed"].map(
-        reference
-    )  # paired: a seed fixes the split and the dense winner
+    # Paired: a seed fixes the split and the dense winner.
+    table["minus"] = table["test"] - table["seed"].map(reference)
     groups = table.groupby("recipe", sort=False)
     show(
         groups.agg(

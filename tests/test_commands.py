@@ -56,6 +56,7 @@ def test_init_finds_labels(run_cli, tmp_path):
 def test_init_never_overwrites_and_writes_nothing_for_bad_files(run_cli, tmp_path):
     assert "39" in run_cli("init", FORMS / "bad_short_lr.root", FORMS / "clean_hr.root", status=2)
     assert "shape" in run_cli("init", FORMS / "clean_lr.root", FORMS / "flat_vector_hr.root", status=2)
+    assert "hit lists" in run_cli("init", FORMS / "clean_lr.root", FORMS / "hit_list_hr.root", status=2)
     assert not list(tmp_path.iterdir())
     (tmp_path / "space.yaml").write_text("mine")
     assert "exists already" in run_cli("init", status=2)

@@ -102,6 +102,8 @@ def test_a_run_on_s3_is_searched_read_and_locked(nodes, s3, tmp_path, run_cli):
     assert not [
         s for s in secrets if s.encode() in b"".join(stored.values()) or s in printed.stdout + printed.stderr
     ]
+    logs = [path for path in nodes.folder.rglob("logs/*") if path.is_file()]
+    assert logs and not [path for path in logs if SECRET.encode() in path.read_bytes()]
     with locked(Run(out)), pytest.raises(tune_sr.InputError, match="in use"), locked(Run(out)):
         pass
 

@@ -97,6 +97,15 @@ def test_every_form_gives_the_same_events(data):
         ({"inputs": source("clean_hr.root")}, ["the same images"]),
         ({"inputs": source("clean_hr.root"), "targets": source("clean_lr.root")}, ["swapped"]),
         ({"inputs": {"coarsen": [5, 5]}}, ["do not divide"]),
+        ({"inputs": {"coarsen": [1, 1]}}, ["equal to the targets"]),
+        (
+            {
+                "inputs": {"coarsen": [2, 2]},
+                "targets": source("parts/*.root"),
+                "test": {"inputs": {"coarsen": [2, 2]}, "targets": source("parts/hr_3.root")},
+            },
+            ["hr_3.root is in both"],
+        ),
         (
             {"test": {"inputs": source("one_file.root"), "targets": source("one_file.root")}},
             ["nothing is held out"],
@@ -241,6 +250,16 @@ def test_plain_arrays_read_back_and_a_cut_file_is_refused(tmp_path, name):
     (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-500])
     with pytest.raises(InputError, match=f"{name}.*cut off"):
         tune_sr.dataset(space)
+
+
+def test_a_label_branch_is_never_guessed_from_its_type(tmp_path):
+    def labels(**scalars):
+        path = write_tree(tmp_path / "x.root", E=COARSE[5], nHits=np.arange(40) % 5, **scalars)
+        return tune_sr.dataset(blobs(tmp_path, data={"inputs": path, "targets": path}))[:3][1].tolist()
+
+    assert labels(label=np.arange(40.0) % 2) == [0, 1, 0]
+    with pytest.raises(InputError, match=r"data\.targets\.branch"):
+        labels(kind=np.arange(40.0) % 2)
 
 
 def test_pickled_arrays_are_never_loaded(tmp_path):

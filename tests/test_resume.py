@@ -133,6 +133,17 @@ def test_rounds_and_trials_extend_a_run(tmp_path):
     assert results.controls["round"].tolist() == [1, 2]
 
 
+def test_an_unreachable_sparsity_can_be_lowered_and_a_plain_search_can_gain_exclusions(tmp_path):
+    space = blobs(tmp_path, training={"epochs": 2.0}, model={"widths": [10]})
+    search_serially(space, tmp_path / "run")
+    pruning = {"sparsity": [0.5, 0.999], "exclude": "net.0", "training": {"epochs": 1.0, "lr": None}}
+    with pytest.raises(InputError, match="each needs one"):
+        search_serially(space | {"pruning": pruning}, tmp_path / "run")
+    rounds = search_serially(space | {"pruning": pruning | {"sparsity": [0.5, 0.9]}}, tmp_path / "run").rounds
+    assert rounds["nonzero_weights"].tolist() == [390, 375, 363]
+    assert rounds["sparsity"].tolist() == pytest.approx([0, 0.5, 0.9])
+
+
 @pytest.mark.parametrize(
     ("changes", "words"),
     [

@@ -165,6 +165,14 @@ def test_structured_rounds_train_smaller_networks_with_controls(tmp_path, name):
     )
 
 
+def test_a_search_without_test_events(tmp_path, run_cli):
+    rounds = search_serially(
+        showers(data={"split": {"test": 0}}, pruning={"rounds": 1, "trials": 1}), tmp_path
+    ).rounds
+    assert rounds.filter(like="test_").isna().all(axis=None)
+    assert "validation misplaced energy" in " ".join(run_cli("compare", tmp_path).split())
+
+
 def test_a_physics_error_can_be_the_metric(tmp_path):
     results = search_serially(showers(search={"metric": "width_error"}), tmp_path)
     assert results.rounds["val_width_error"][0] == results.epochs["val_width_error"].min()

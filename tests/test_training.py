@@ -1,4 +1,5 @@
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -149,3 +150,18 @@ def test_running_out_of_memory_fails_that_trial_alone(tmp_path):
     assert report.status == "failed"
     assert "memory" in report.reason
     assert worker.advance(Job(1, job.config | {"model": {"name": "mlp"}}, 0)).row["epoch"] == 1
+
+
+def test_a_node_without_the_data_ends_the_launch_rather_than_the_trials(tmp_path, monkeypatch):
+    worker, job = start(tmp_path, kind=Worker)
+    monkeypatch.setenv("TUNE_SR_CACHE", str(tmp_path / "elsewhere"))
+    assert worker.advance(job).status == "fatal"
+
+
+def test_a_worker_that_is_told_to_exit_does_not_fail_its_trial(tmp_path):
+    worker, job = start(tmp_path, kind=Worker)
+    with (
+        torch.nn.modules.module.register_module_forward_hook(lambda *_: sys.exit(1)),
+        pytest.raises(SystemExit),
+    ):
+        worker.advance(job)

@@ -162,3 +162,29 @@ def test_a_package_with_relative_imports(own, tmp_path):
         problem = problem_of(write_space(own / "s.yaml", blobs(tmp_path, model={"name": name})))
         assert set(problem.code.bundles[name].files) == {"nets/__init__.py", "nets/sizes.py", "nets/flat.py"}
         assert problem.build({"name": name})[1].out_features == 3
+
+
+ODD = """
+import torch
+from torch import nn
+
+def twins():
+    return [((torch.rand(3) + n % 2, torch.rand(3)), n % 2) for n in range(20)]
+
+def words():
+    return [(torch.rand(3), "pion")] * 20
+
+def net():
+    return nn.Sequential(nn.Flatten(), nn.utils.weight_norm(nn.Linear(6, 5)), nn.Linear(5, 2))
+"""
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_equal_layers_are_stacked_weight_norm_is_carried_and_texts_are_refused(own, tmp_path):
+    (own / "odd.py").write_text(ODD)
+    space = stripes(data={"dataset": "odd.py:twins"}, pruning={"rounds": 1}) | {"model": "odd.py:net"}
+    assert search_serially(write_space(own / "s.yaml", space), tmp_path / "run").rounds[
+        "nonzero_weights"
+    ].tolist() == [45, 40]
+    with pytest.raises(InputError, match="do not make a batch"):
+        problem_of(write_space(own / "s.yaml", space | {"data": {"dataset": "odd.py:words"}}))

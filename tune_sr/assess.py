@@ -44,7 +44,7 @@ def winner(
     rewind = None if dense else record.checkpoint(settings.pruning.kept_epoch)
     model = problem.load(record.config["model"], checkpoint).model
     weights, validation = prunable(model, settings.pruning.exclude).values(), problem.parts["validation"]
-    total = dense["prunable_weights"] if dense else size(weights)
+    total = problem.dense_weights(dense["config"]["model"]) if dense else size(weights)
     with seeded(settings.seed):
         experiment.save_pictures(_pictures(problem, model))
         sample = validation.take(next(validation.chunks(most=256)))[0]
@@ -64,7 +64,6 @@ def winner(
                 if name.startswith("val_") and name != "val_seconds"
             },
             "sparsity": 1 - nonzero(weights) / total if total else 0.0,
-            "prunable_weights": total,
             "nonzero_weights": nonzero(matrices(model).values()),
             "parameters": size(model.parameters()),
             "layers": {name: [nonzero([weight]), weight.numel()] for name, weight in matrices(model).items()},

@@ -105,7 +105,7 @@ def plan_control(problem: Problem, experiment: Experiment, chain: list[Winner]) 
 
 
 def _keep(problem: Problem, round_: int, dense: Winner) -> int:
-    total = dense.result["prunable_weights"]
+    total = problem.dense_weights(dense.config["model"])
     return total - round(problem.settings.pruning.levels()[round_ - 1] * total)
 
 

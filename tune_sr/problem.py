@@ -23,6 +23,7 @@ from tune_sr.data.survey import split_digest
 from tune_sr.errors import InputError, SearchError
 from tune_sr.models import built_in
 from tune_sr.pruning.state import Network
+from tune_sr.pruning.weights import prunable, size
 from tune_sr.spec.settings import Settings
 from tune_sr.spec.space import model_settings
 from tune_sr.spec.trial import UserModelSettings
@@ -139,9 +140,18 @@ class Problem:
                     model.eval()(self.example())
         return model
 
+    def dense_weights(self, values: dict[str, Any]) -> int:
+        """The prunable weights of the unpruned model: what a sparsity is a fraction of."""
+        return size(prunable(self.build(values), self.settings.pruning.exclude).values())
+
     def restore(self, values: dict[str, Any], state: dict[str, Any]) -> Network:
         network = Network.restore(self.build(values), state)
-        network.model.eval()
+        for module in network.model.eval().modules():
+            # The older weight_norm keeps a computed weight, with its graph, which could not be copied.
+            computed = {
+                name: value for name, value in vars(module).items() if isinstance(value, torch.Tensor)
+            }
+            vars(module).update({name: value.detach() for name, value in computed.items()})
         return network
 
     def load(self, values: dict[str, Any], checkpoint: Checkpoint) -> Network:

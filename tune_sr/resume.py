@@ -75,14 +75,14 @@ def refuse_changes(
 
 
 def _shrinks(old: Settings, new: Settings, started: int) -> list[str]:
-    """Rounds may be added, and so may trials from the last round that has started."""
-    was, now = old.pruning.levels(), new.pruning.levels()
+    """Rounds that have not started are free. The last one that has may get more trials."""
+    was, now = old.pruning.levels()[:started], new.pruning.levels()
     if len(now) < len(was) or not all(map(math.isclose, was, now)):
-        return [f"pruning.sparsity (was {was}, is {now}; rounds can only be added)"]
+        return [f"pruning.sparsity (was {was}, is {now}; a round that has started must stay)"]
     return [
         f"{'pruning' if number else 'search'}.trials (round {number} had {before}, and has {after}; "
         "trials can only "
         "be added, from the last started round on: pruning.trials takes a list)"
         for number, (before, after) in enumerate(zip(extent(old), extent(new), strict=False))
-        if after < before or (after > before and number < started)
+        if (after < before and number <= started) or (after > before and number < started)
     ]

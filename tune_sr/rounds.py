@@ -7,6 +7,7 @@ from tune_sr import assess
 from tune_sr.errors import SearchError
 from tune_sr.plans import Winner, plan_control, plan_round
 from tune_sr.problem import Problem
+from tune_sr.results import board
 from tune_sr.results.monitor import Monitor
 from tune_sr.spec.space import trial_count
 from tune_sr.store.run import Experiment, Run
@@ -18,9 +19,8 @@ class Rounds:
     problem: Problem
     run: Run
     monitor: Monitor
-    run_trials: Callable[
-        [Ledger], None
-    ]  # runs some or all of a ledger's trials, and is called until none is left
+    # Runs some or all of a ledger's trials, and is called until none is left.
+    run_trials: Callable[[Ledger], None]
 
     def complete(self) -> None:
         settings = self.problem.settings
@@ -70,6 +70,8 @@ class Rounds:
         }
         if self.run.note("baseline") is None:
             self.run.save_note("baseline", assess.baseline(self.problem, record))
+        # First: a complete round is not visited again.
+        board.add_round(experiment, result, settings, self.problem.facts)
         experiment.save_result(result)
         self.monitor.experiment_ended(experiment, result)
         self._tidy(experiment, record.number)

@@ -37,9 +37,8 @@ def scratch_folder() -> Iterator[str]:
 def supervised(work: Callable[[], int], tidy: Callable[[int], None]) -> int:
     """The status of `work`. If it was killed, `tidy` is called with its process id."""
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(
-            36, 1, 0, 0, 0
-        )  # PR_SET_CHILD_SUBREAPER: orphans become ours, and can be found
+        # PR_SET_CHILD_SUBREAPER: orphans become ours, and can be found.
+        ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)
     received: list[int] = []
     with scratch_folder() as folder:
         watched, held = os.pipe()

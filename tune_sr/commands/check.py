@@ -20,6 +20,7 @@ from tune_sr.resume import extent
 from tune_sr.spec import distributions as dist
 from tune_sr.spec.code import find_code
 from tune_sr.spec.space import load_space, search_tree
+from tune_sr.spec.trial import with_numbers
 from tune_sr.store.run import Experiment, Run
 from tune_sr.training.devices import claim
 from tune_sr.training.evaluation import evaluate
@@ -37,7 +38,7 @@ def main(arguments: Namespace) -> None:
     print(printable("\n".join(describe_data(problem.facts))), flush=True)
     settings = problem.settings
     plan = plan_round(problem, Experiment(Run("."), 0), [])  # nothing is written to it
-    config = dist.values_at(plan.tree, {})
+    config = with_numbers(dist.values_at(plan.tree, {}))
     gpus = settings.resources.gpus if torch.backends.cuda.is_built() else 0
     local = settings.resources.model_copy(update={"gpus": gpus and gpus * torch.cuda.is_available()})
     batch = config["training"]["batch_size"]
@@ -78,7 +79,7 @@ def _time_an_epoch(problem: Problem, trial: Trial) -> tuple[float, float]:
 
 def _estimate(problem: Problem, config: dict[str, Any], epoch: float) -> None:
     settings, counts = problem.settings, extent(problem.settings)
-    later = dist.values_at(search_tree(settings, later_round=True), {})["training"]["epochs"]
+    later = with_numbers(dist.values_at(search_tree(settings, later_round=True), {}))["training"]["epochs"]
     lengths = [config["training"]["epochs"], *[later] * (len(counts) - 1)]
     experiments = list(zip(counts, lengths, strict=True))
     for number in settings.controls.rounds or range(1, len(counts)):

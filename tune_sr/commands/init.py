@@ -1,6 +1,7 @@
 """`init`: look at data files, and write a space for them."""
 
 import json
+import math
 import os
 import re
 from argparse import Namespace
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tune_sr.data.cache import cached
-from tune_sr.data.decode import decode
+from tune_sr.data.decode import decode, is_empty
 from tune_sr.data.layout import Layout, blocks
 from tune_sr.data.pairs import open_pairs
 from tune_sr.data.readers import open_file
@@ -81,9 +82,11 @@ def _say(text: str) -> None:
 def _space_for(files: list[str]) -> str:
     images: dict[Any, list[str]] = {}
     labels: dict[Any, list[str]] = {}
+    unused = []
     for path in files:
         with open_file(path) as trees:
             _say(_relative(path))
+            unused += [] if is_empty(trees) else [path]
             for name, tree in trees.items():
                 _describe(name, tree)
                 for branches in _image_candidates(tree):
@@ -126,13 +129,19 @@ def _space_for(files: list[str]) -> str:
         task, inputs, targets = "classification", sides[0].source, label
     else:
         layers, known = sides[0].layout.layers, _CALO_CHALLENGE.get(sides[0].layout.size)
-        halves = [2 if all(layer[axis] % 2 == 0 for layer in layers) else 1 for axis in (0, 1)]
+        common = (math.gcd(*axis) for axis in zip(*layers, strict=True))
+        block = [next((n for n in range(2, cells + 1) if cells % n == 0), 1) for cells in common]
         if known and "shape" in sides[0].source:
-            halves, extra = known[1], "  periodic: [rows]                    # the angle\n"
-        inputs, targets = {"coarsen": halves}, sides[0].source
+            block, extra = known[1], "  periodic: [rows]                    # the angle\n"
+        inputs, targets = {"coarsen": block}, sides[0].source
         _say(
             "There is one kind of image and no label, so the inputs will be sums of "
-            f"{'×'.join(map(str, halves))} cells."
+            f"{'×'.join(map(str, block))} cells."
+        )
+    if unused := [path for path in unused if path not in (*inputs.get("files", []), *targets["files"])]:
+        raise InputError(
+            f"cannot tell what {listing(unused, 3)} is for. Leave it out, or write the space by hand; "
+            "docs/data.md has the forms, hit lists too."
         )
     pair = open_pairs(load_space({"task": task, "data": {"inputs": inputs, "targets": targets}}).settings)[
         "main"

@@ -15,7 +15,7 @@ from tune_sr.data.cache import Hits
 from tune_sr.data.decode import CHUNK_CELLS
 from tune_sr.data.layout import Layout
 from tune_sr.data.pairs import Pair
-from tune_sr.errors import InputError, suggest
+from tune_sr.errors import InputError, listing, suggest
 from tune_sr.spec.data import Data
 
 Images = Tensor | list[Tensor]
@@ -99,12 +99,15 @@ class DatasetEvents(Events):
 
     def _take(self, indices: np.ndarray) -> tuple[Images, Images]:
         items = [self._sides(self._dataset[index]) for index in indices.tolist() or [0]]
-        inputs, targets = default_collate(items)
-
-        def convert(batch: Tensor) -> Tensor:
-            return (batch.float() if batch.is_floating_point() else batch)[: len(indices)]
-
-        return each(inputs, convert), each(targets, convert)
+        try:
+            inputs, targets = (_as_images(side, len(indices)) for side in default_collate(items))
+        except (TypeError, RuntimeError, ValueError) as error:
+            raise InputError(
+                f"{self._name}: the items {listing(indices, 5)} do not make a batch ({str(error)[:200]}). "
+                "Inputs and targets must be numbers, arrays, tensors or lists of them, of the same "
+                "shapes in all items."
+            ) from None
+        return inputs, targets
 
     def _sides(self, item: Any) -> tuple[Any, ...]:
         if isinstance(item, Mapping):
@@ -117,6 +120,16 @@ class DatasetEvents(Events):
         if not isinstance(item, tuple | list) or len(item) < 2:
             raise InputError(f"{self._name}: each item must be a tuple (inputs, target) or a dict.")
         return tuple(item[:2])
+
+
+def _as_images(batch: Any, events: int) -> Images:
+    """As from files: float32, and one tensor unless the layers differ in shape."""
+    if isinstance(batch, Tensor):
+        return (batch.float() if batch.is_floating_point() else batch)[:events]
+    if not isinstance(batch, list | tuple) or not all(isinstance(part, Tensor) for part in batch):
+        raise TypeError("they hold texts or nested containers")
+    parts = each(batch, lambda part: _as_images(part, events))
+    return torch.stack(parts, dim=1) if len({part.shape for part in parts}) == 1 else parts
 
 
 def _layout(batch: Images, name: str) -> Layout:

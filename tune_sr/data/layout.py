@@ -112,6 +112,10 @@ def coarsened(fine: Layout, block: list[Any]) -> Layout:
             "data.inputs.coarsen: write [layers, rows, columns], or [rows, columns] for each layer."
         )
     sizes = [[1, 1, *one][-3:] for one in (block if per_layer else [block] * len(layers))]
+    if all(size == [1, 1, 1] for size in sizes):
+        raise InputError(
+            "data.inputs.coarsen: blocks of one cell leave the inputs equal to the targets. Use larger ones."
+        )
     depth = sizes[0][0]
     shapes = [(r // down, c // across) for (r, c), (_, down, across) in zip(layers, sizes, strict=True)][
         ::depth

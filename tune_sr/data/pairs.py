@@ -32,6 +32,14 @@ def open_pairs(settings: Settings) -> dict[str, Pair]:
                 f"({_files(pair.inputs)}), so "
                 f"nothing is held out. Name other files, or remove {sample_key(name)} to use data.split."
             )
+    owners: dict[tuple[str, str, tuple[str, ...]], str] = {}
+    for name, pair in pairs.items():
+        for path, _ in pair.inputs.files:
+            if (other := owners.setdefault((path, pair.inputs.tree, pair.inputs.layout.names), name)) != name:
+                raise InputError(
+                    f"{path} is in both {sample_key(other)} and {sample_key(name)}, so its events are not "
+                    "held out. Take it out of one."
+                )
     return pairs
 
 

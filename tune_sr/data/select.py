@@ -20,6 +20,7 @@ Role = Literal["coarse", "fine", "features", "labels"]
 
 _LAYER = re.compile(r"(.+)_L(\d+)")
 _EVENT_NUMBER = re.compile(r"(event|evt)_?(number|num|no|id)?", re.IGNORECASE)
+_LABEL = re.compile(r"labels?|class(es)?|targets?|y|pdg_?(id)?|pid", re.IGNORECASE)
 _USUAL = {
     "coarse": ("cell_Energy", "inputs", "coarse"),
     "fine": ("cell_Energy", "showers", "targets", "fine"),
@@ -57,7 +58,7 @@ def image_groups(tree: Tree) -> dict[str, list[list[str]]]:
 def label_branches(tree: Tree) -> list[str]:
     scalars = [name for name, column in tree.columns.items() if column.shape in ((), (1,))]
     scalars = [name for name in scalars if not _EVENT_NUMBER.fullmatch(name)]
-    return [name for name in scalars if tree.columns[name].integer] or scalars
+    return [name for name in scalars if _LABEL.fullmatch(name)] or scalars
 
 
 def select(trees: dict[str, Tree], request: Request, path: str) -> Selection:

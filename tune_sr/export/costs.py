@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from tune_sr.data.events import flatten
-from tune_sr.errors import SearchError
+from tune_sr.errors import InputError, SearchError
 from tune_sr.export.compact import compacted
 from tune_sr.export.formats import export
 from tune_sr.export.graph import Graph, Runtime, branches_of
@@ -46,7 +46,7 @@ def measure_costs(problem: Problem, run: Run, warn: Callable[[str], None]) -> di
                 (one.content, one.runtime)
                 for one in (export(problem, *winner, ".onnx") for winner in winners)
             ]
-        except SearchError as error:
+        except (SearchError, InputError) as error:
             warn(f"sizes and latencies are measured in torch, since {error}")
     runtime = "onnxruntime" if exports else "torch"
     for _, result in winners[len(exports) :]:

@@ -47,9 +47,8 @@ def styled() -> Iterator[None]:
 
 def panel(name: str, caption: str, x: str, y: str, *, left: float = 0.17) -> tuple[Panel, Axes]:
     figure = Figure(figsize=(4.6, 3.3))
-    axes = figure.add_axes(
-        (left, 0.15, 0.96 - left, 0.81), xlabel=x, ylabel=y
-    )  # a layout engine is slower than the drawing
+    # A layout engine is slower than the drawing.
+    axes = figure.add_axes((left, 0.15, 0.96 - left, 0.81), xlabel=x, ylabel=y)
     return Panel(name, caption, figure), axes
 
 

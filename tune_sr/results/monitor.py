@@ -120,7 +120,6 @@ class Monitor:
         )
 
     def experiment_ended(self, experiment: Experiment, result: dict[str, Any]) -> None:
-        board.add_round(experiment, result, self._settings, self._facts)
         Results(self._run)._save_tables()
         while self._bars:
             self._progress.remove_task(self._bars.popitem()[1])

@@ -146,9 +146,8 @@ def classes(results: Results) -> Iterator[Panel]:
     confusions = np.array([details["confusion"] for details, _ in series], float)
     with np.errstate(invalid="ignore"):
         accuracy = confusions.diagonal(axis1=1, axis2=2) / confusions.sum(2)
-    shown = sorted(
-        np.argsort(np.nan_to_num(accuracy[-1] - accuracy[0]))[:_MOST_CLASSES]
-    )  # those that lose most
+    # Those that lose most.
+    shown = sorted(np.argsort(np.nan_to_num(accuracy[-1] - accuracy[0]))[:_MOST_CLASSES])
     made, axes = panel(
         "class_accuracy",
         "Accuracy of each class. Pruning often costs one class first.",

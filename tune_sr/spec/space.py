@@ -62,7 +62,9 @@ def search_tree(settings: Settings, *, later_round: bool) -> dict[str, Any]:
     """What a round searches: everything in round 0, the training values after it."""
     if not later_round:
         return {name: dist.parse(getattr(settings, name), (name,)) for name in ("model", "training")}
-    replaced = dist.map_options(settings.training, (), lambda own, _: own | settings.pruning.training)
+    replaced = dist.map_options(
+        settings.training, (), lambda own, _: own | _without_nulls(settings.pruning.training)
+    )
     return {"training": dist.parse(replaced, ("training",))}
 
 

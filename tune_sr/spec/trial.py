@@ -121,3 +121,13 @@ def training_defaults(task: str, model_name: str) -> dict[str, Any]:
     rates = [3e-3, 3e-2] if model_name == "shares" else [3e-4, 1e-2]
     fixed = Training().model_dump(mode="json")
     return fixed | {"optimizer": "adamw", "loss": LOSSES[task][0], "lr": {"loguniform": rates}}
+
+
+def with_numbers(config: dict[str, Any]) -> dict[str, Any]:
+    """Drawn values, with the training's numbers in their own types however they were written: 1e2 epochs."""
+    typed = {
+        key: value
+        for key, value in Training.model_validate(config["training"])
+        if isinstance(value, int | float)
+    }
+    return config | {"training": config["training"] | typed}

@@ -14,6 +14,12 @@ from urllib.parse import parse_qsl, urlsplit
 
 from tune_sr.errors import InputError, SearchError
 
+S3_SECRETS = {
+    "access_key": "AWS_ACCESS_KEY_ID",
+    "secret_key": "AWS_SECRET_ACCESS_KEY",
+    "session_token": "AWS_SESSION_TOKEN",
+}
+
 
 class StorageError(SearchError):
     """The storage failed. That is never a trial's fault."""
@@ -162,6 +168,9 @@ class S3Files(Files):
             region = environment.get("AWS_REGION") or environment.get("AWS_DEFAULT_REGION") or "us-east-1"
             endpoint = environment.get("AWS_ENDPOINT_URL_S3") or environment.get("AWS_ENDPOINT_URL")
             options = {"region": region, "endpoint_override": endpoint} | self._options
+            if environment.get("AWS_ACCESS_KEY_ID") and environment.get("AWS_SECRET_ACCESS_KEY"):
+                # Given outright, they keep working while they are hidden from Tune.
+                options |= {key: environment.get(name) for key, name in S3_SECRETS.items()}
             self._connection = fs.S3FileSystem(connect_timeout=5, request_timeout=30, **options)
         return self._connection
 

@@ -42,7 +42,8 @@ def _is_here(other: dict[str, Any]) -> bool:
 def release_dead(run: Run, process: int) -> None:
     """Remove the lock, if this process, which has been killed, holds it."""
     if (other := holder(run)) and _is_here(other) and other["pid"] == process:
-        run.log("Interrupted.")
+        if run.header():
+            run.log("Interrupted.")
         run.files.remove(LOCK)
 
 

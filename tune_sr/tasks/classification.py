@@ -1,5 +1,6 @@
 """Classification. Models, losses and metrics see class indices; users' codes come back in predictions."""
 
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -112,13 +113,17 @@ class Classification(Task):
     ) -> Objective:
         return LabelObjective(self.problem, model, training, device)
 
+    @cached_property
+    def _own_metric(self) -> Any:
+        name = self.problem.settings.search.metric
+        return self.problem.code[name] if name and is_code(name) else None
+
     def metric_names(self) -> list[str]:
         return ["accuracy", "correct", "roc_auc"]
 
     def metric(self, name: str, rows: Rows) -> float:
-        own = self.problem.settings.search.metric
-        if own and is_code(own) and name == self.problem.settings.metric:
-            value = self.problem.code[own](torch.from_numpy(rows["logits"]), torch.from_numpy(rows["label"]))
+        if self._own_metric and name == self.problem.settings.metric:
+            value = self._own_metric(torch.from_numpy(rows["logits"]), torch.from_numpy(rows["label"]))
             return float(torch.as_tensor(value).double().mean())
         if name == "roc_auc":
             areas = [roc_auc(*pair) for pair in _against_the_rest(rows).values()]

@@ -13,8 +13,7 @@ ALONE = Team()
 def evaluate(objective: Objective, part: Part, batch_size: int, team: Team = ALONE) -> Rows:
     """The rows of all events in order. Workers take whole batches, so none is padded or counted twice."""
     objective.eval()
-    chunks = list(
-        part.chunks(most=4 * batch_size)
-    )  # without gradients, four times the events take no more room
+    # Without gradients, four times the events take no more room.
+    chunks = list(part.chunks(most=4 * batch_size))
     mine = chunks[len(chunks) * team.rank // team.size : len(chunks) * (team.rank + 1) // team.size]
     return join(team.gather(join(objective.rows(objective.batch(part, positions)) for positions in mine)))

@@ -227,9 +227,8 @@ class Trial:
     def _state(self) -> dict[str, Any]:
         with torch.no_grad():
             for name in self.network.masks:
-                self.network.model.get_parameter(name).add_(
-                    0.0
-                )  # masking leaves −0.0, which compresses badly
+                # Masking leaves −0.0, which compresses badly.
+                self.network.model.get_parameter(name).add_(0.0)
         position = {name: getattr(self, name) for name in ("epoch", "samples", "train_seconds", "ramp_from")}
         tools = {"optimizer": self.optimizer.state_dict(), "scaler": self.scaler.state_dict()}
         return self.network.state() | tools | {"position": position, "manager": self.manager._state()}

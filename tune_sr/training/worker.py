@@ -26,20 +26,18 @@ class Worker:
 
     def advance(self, job: Job) -> Report:
         """The next stretch of this job. A fault of the storage or the node gives the status "fatal"."""
-        started, printed = time.perf_counter(), io.StringIO()
+        started, printed, node_is_ready = time.perf_counter(), io.StringIO(), self._trial is not None
         try:
             with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
                 if self._trial is None or self._trial.job != job:
                     self._trial = None  # free the last trial's memory first
-                    device = claim(self._problem.settings.resources)
+                    device, node_is_ready = self._set_up(), True
                     self._trial = Trial(self._problem, self._plan, job, device, self._team)
                 report = self._trial.advance()
-        except (Exception, SystemExit) as error:
+        except Exception as error:  # not SystemExit: that is how Ray ends a worker, whose trial must go on
             self._trial = None
-            fatal = isinstance(error, SearchError) or getattr(error, "errno", None) in (
-                errno.ENOSPC,
-                errno.EDQUOT,
-            )
+            full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+            fatal = full or isinstance(error, SearchError) or not node_is_ready
             worded = isinstance(error, InputError | SearchError)
             reason = str(error) if worded else f"{type(error).__name__}: {error}"
             report = Report(
@@ -51,3 +49,11 @@ class Worker:
         report.log = printed.getvalue()[:_MAX_PRINTED] + report.log + (report.traceback or "")
         report.seconds = time.perf_counter() - started
         return report
+
+    def _set_up(self) -> torch.device:
+        """What no hyperparameter affects. A node that fails here would fail every trial that it was given."""
+        device = claim(self._problem.settings.resources)
+        for name in self._problem.code.bundles:
+            self._problem.code[name]
+        _ = self._problem.parts
+        return device

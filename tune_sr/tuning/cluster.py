@@ -17,28 +17,14 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 import tune_sr
 from tune_sr.errors import InputError
 from tune_sr.spec.settings import Resources, Settings
-from tune_sr.store.files import S3Files, StorageError
+from tune_sr.store.files import StorageError
 from tune_sr.store.lock import holder
 from tune_sr.store.run import Run
+from tune_sr.tuning.credentials import adopt, credentials
 from tune_sr.tuning.environment import environment
 from tune_sr.tuning.local import forget_token
 
 _PROBE_SECONDS = 40
-_AWS = (
-    "ACCESS_KEY_ID",
-    "SECRET_ACCESS_KEY",
-    "SESSION_TOKEN",
-    "REGION",
-    "DEFAULT_REGION",
-    "ENDPOINT_URL",
-    "ENDPOINT_URL_S3",
-)
-
-
-def credentials(run: Run) -> dict[str, str]:
-    """The driver's S3 settings, for nodes that have none of their own."""
-    names = [f"AWS_{name}" for name in _AWS if isinstance(run.files, S3Files)]
-    return {name: os.environ[name] for name in names if name in os.environ}
 
 
 @contextmanager
@@ -135,8 +121,7 @@ def check_storage(run: Run, token: str, resources: Resources) -> None:
     variables = credentials(run)
 
     def token_seen() -> str:
-        if "AWS_ACCESS_KEY_ID" not in os.environ:
-            os.environ.update(variables)
+        adopt(variables)
         try:
             return (holder(run) or {}).get("token", "it finds no run there")
         except StorageError as error:

@@ -14,8 +14,10 @@ from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 from ray.tune.search import Searcher
 
 from tune_sr.problem import Problem
+from tune_sr.store.files import S3_SECRETS
 from tune_sr.supervisor import scratch_folder
-from tune_sr.tuning.cluster import Capacity, credentials
+from tune_sr.tuning.cluster import Capacity
+from tune_sr.tuning.credentials import credentials
 from tune_sr.tuning.environment import environment
 from tune_sr.tuning.ledger import Ledger
 from tune_sr.tuning.trainable import Context, EpochTrainable
@@ -116,22 +118,18 @@ def run_trials(problem: Problem, ledger: Ledger, keep_going: Callable[[], None])
     """One Tuner's worth of the ledger's work. `keep_going` is called often, and may raise to end it."""
     settings = problem.settings
     resources, capacity = settings.resources, Capacity(settings)
+    run = ledger.plan.experiment.run
     bundle = {"CPU": resources.cpus, "GPU": resources.gpus}
     bundles = [bundle] if resources.workers == 1 else [{}, *[bundle] * resources.workers]
-    context = Context(
-        pickle.dumps((problem, ledger.plan)), resources, os.getcwd(), credentials(ledger.plan.experiment.run)
-    )
+    context = Context(pickle.dumps((problem, ledger.plan)), resources, os.getcwd(), run, credentials(run))
     trainable = tune.with_resources(
         tune.with_parameters(EpochTrainable, context=context), tune.PlacementGroupFactory(bundles)
     )
     bridge = _Bridge(ledger, capacity, keep_going)
-    variables = _QUIET | {
-        "TUNE_MAX_PENDING_TRIALS_PG": str(ledger.plan.trials)
-    }  # the searcher sets the limit
-    with (
-        scratch_folder() as scratch,
-        environment(variables),
-    ):
+    pending = {"TUNE_MAX_PENDING_TRIALS_PG": str(ledger.plan.trials)}  # the searcher sets the limit
+    # Tune would copy these into each actor's runtime environment, which Ray writes to its logs.
+    hidden = dict.fromkeys([*S3_SECRETS.values(), "AWS_SECURITY_TOKEN"])
+    with scratch_folder() as scratch, environment(_QUIET | pending), environment(hidden):
         tuner = tune.Tuner(
             trainable,
             tune_config=tune.TuneConfig(

@@ -8,6 +8,7 @@ from tune_sr.results.monitor import Monitor
 from tune_sr.seeds import derive
 from tune_sr.spec.distributions import values_at
 from tune_sr.spec.settings import Settings
+from tune_sr.spec.trial import with_numbers
 from tune_sr.store.files import finite
 from tune_sr.store.records import Checkpoint, TrialRecord
 from tune_sr.training.job import Job, Plan, Report
@@ -21,6 +22,7 @@ class Ledger:
         self.settings, self.plan, self._monitor, self._experiment = settings, plan, monitor, plan.experiment
         self.records = {record.number: record for record in self._experiment.trials()}
         self._losses: Counter[int] = Counter()
+        self._retrained: set[int] = set()
         self._scores: dict[int, float | None] = {}
         self._spent = max((record.clock for record in self.records.values()), default=0.0)
         self._started: float | None = None
@@ -54,13 +56,20 @@ class Ledger:
             and not self._waiting
             and not self._is_intact(self._kept(winner, len(winner.epochs)), winner)
         ):
+            if winner.number in self._retrained:
+                raise SearchError(
+                    f"the checkpoints of {self._experiment.title} do not read back from "
+                    f"{self._experiment.run.location}. Check that storage."
+                )
+            self._retrained.add(winner.number)
             self._reopen(winner)
         return bool(self._waiting) or self._wants_more()
 
     def record(self, number: int, report: Report) -> bool:
         """Record a report, and say whether the trial goes on."""
         if report.status == "fatal":
-            raise SearchError(report.reason)
+            where = f" (on node {report.node})" if report.node else ""
+            raise SearchError(f"{report.reason}{where}\n{report.traceback or ''}".rstrip())
         record, now = self.records[number], time.monotonic()
         self._started = self._started or now - report.seconds
         self._losses.pop(number, None)
@@ -130,7 +139,7 @@ class Ledger:
         point = sampler.suggest(
             tree, sampler.fixed_part(tree, number, self.plan.first, kind), history, kind, seed
         )
-        record = self.records[number] = TrialRecord(number, point, values_at(tree, point))
+        record = self.records[number] = TrialRecord(number, point, with_numbers(values_at(tree, point)))
         self._experiment.save_trial(record)
         return record
 

@@ -11,7 +11,10 @@ from ray import tune
 
 from tune_sr.collector import collect_rarely
 from tune_sr.spec.settings import Resources
+from tune_sr.store.lock import holder
+from tune_sr.store.run import Run
 from tune_sr.training.job import Job, Report
+from tune_sr.tuning.credentials import adopt
 from tune_sr.tuning.team import RemoteTeam
 
 
@@ -22,6 +25,7 @@ class Context:
     problem_and_plan: bytes  # still pickled, so that a team's coordinator does not import torch
     resources: Resources
     folder: str
+    run: Run
     credentials: dict[str, str] = field(repr=False)
 
     def unpack(self) -> tuple[Any, Any]:
@@ -29,11 +33,7 @@ class Context:
         return pickle.loads(self.problem_and_plan)
 
     def enter(self) -> None:
-        if "AWS_ACCESS_KEY_ID" not in os.environ:  # a node's own credentials stay whole
-            os.environ.update(self.credentials)
-        for name, value in self.credentials.items():
-            if "ENDPOINT" in name or "REGION" in name:
-                os.environ.setdefault(name, value)
+        adopt(self.credentials)
         if os.path.isdir(self.folder):
             os.chdir(self.folder)  # relative paths in users' code mean what they meant in the driver
 
@@ -48,7 +48,9 @@ class EpochTrainable(tune.Trainable):
     def setup(self, config: dict[str, Any], context: Context | None = None) -> None:
         assert context is not None
         collect_rarely()
-        self._context = context
+        context.enter()
+        # A node that joined after the launch's own check would save checkpoints where no other finds them.
+        self._unshared = None if holder(context.run) else context.run.location
         if context.resources.workers > 1:
             self._worker: Any = RemoteTeam(context)
         else:
@@ -62,6 +64,13 @@ class EpochTrainable(tune.Trainable):
         return True
 
     def step(self) -> dict[str, Any]:
-        report: Report = self._worker.advance(self._job)
+        if self._unshared:
+            report = Report(
+                "fatal",
+                f"node {node_name()} does not share {self._unshared}. "
+                "Mount it there, then run the same command again.",
+            )
+        else:
+            report = self._worker.advance(self._job)
         report.node = report.node or node_name()
         return {"report": pickle.dumps(report)}

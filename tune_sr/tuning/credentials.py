@@ -1,0 +1,20 @@
+"""The driver's S3 settings, for nodes that have none of their own."""
+
+import os
+
+from tune_sr.store.files import S3_SECRETS, S3Files
+from tune_sr.store.run import Run
+
+_PLACE = ("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3")
+
+
+def credentials(run: Run) -> dict[str, str]:
+    names = [*S3_SECRETS.values(), *_PLACE] if isinstance(run.files, S3Files) else []
+    return {name: os.environ[name] for name in names if name in os.environ}
+
+
+def adopt(variables: dict[str, str]) -> None:
+    own_keys = S3_SECRETS["access_key"] in os.environ  # they are never mixed with the driver's
+    for name, value in variables.items():
+        if name in _PLACE or not own_keys:
+            os.environ.setdefault(name, value)
