@@ -12,7 +12,7 @@ from tune_sr.spec import distributions as dist
 from tune_sr.store.records import TrialRecord
 
 # TPE sees the best trials and the latest ones. That keeps a suggestion's cost flat in a long search.
-_BEST, _LATEST = 25, 100
+_BEST, _LATEST = 15, 60
 
 
 def _optuna(found: dist.Distribution) -> BaseDistribution:
