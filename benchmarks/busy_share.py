@@ -10,7 +10,7 @@ from pathlib import Path
 
 from common import PAIRS, SEARCH, problem_of, show, timed, trial_of, write_space
 
-EPOCHS, DENSE, LATER, ROUNDS = 11, 8, 4, 3
+EPOCHS, DENSE, LATER, ROUNDS = 6, 8, 4, 3
 SPACE = {
     "data": PAIRS,
     "training": {"epochs": EPOCHS},

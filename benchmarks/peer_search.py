@@ -21,18 +21,18 @@ from torch.nn.utils import prune
 from tune_sr.tuning.local import local_ray
 
 
-def linears(model: torch.nn.Module) -> list[tuple[torch.nn.Module, str]]:
-    return [(module, "weight") for module in model.modules() if isinstance(module, torch.nn.Linear)]
+def layers(model: torch.nn.Module) -> list[tuple[torch.nn.Module, str]]:
+    return [(module, "weight") for module in model.modules() if isinstance(module, torch.nn.Conv2d)]
 
 
 def train(config: dict[str, Any], data: Any, split: Any, start: Any, sparsity: float, epochs: int) -> None:
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
     coarse, fine = [torch.from_numpy(layer) for layer in data[0]], torch.from_numpy(data[1])
-    model = EveryCell(64)
+    model = EveryCell(64, convolve=True)  # the quicker of its two forms
     if start:
         model.load_state_dict(start)
-        prune.global_unstructured(linears(model), prune.L1Unstructured, amount=sparsity)
+        prune.global_unstructured(layers(model), prune.L1Unstructured, amount=sparsity)
     optimizer = torch.optim.AdamW(model.parameters(), config["lr"], weight_decay=0, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, epochs * -(-len(split["train"]) // 32))
     for _ in range(epochs):
@@ -45,7 +45,7 @@ def train(config: dict[str, Any], data: Any, split: Any, start: Any, sparsity: f
             weights = {
                 f"{name}.{key}": getattr(module, key).detach()
                 for name, module in model.named_modules()
-                if isinstance(module, torch.nn.Linear)
+                if isinstance(module, torch.nn.Conv2d)
                 for key in ("weight", "bias")
             }
             torch.save(weights, f"{folder}/model.pt")

@@ -68,7 +68,7 @@ def shares(out: Path) -> None:
             "tune_sr": lambda: len(train) / trial.advance().row["train_seconds"],
             "every cell, Linear": peer(twin, in_memory),
             "every cell, 1×1 convolutions": peer(EveryCell(64, convolve=True), in_memory),
-            "every cell, ROOT event by event": peer(twin, lambda: loader),
+            "every cell, ROOT event by event": peer(EveryCell(64, convolve=True), lambda: loader),
             "flops": matrix_rate,
         }
     )
