@@ -145,6 +145,7 @@ def test_a_classifier_gives_back_its_label_codes(blob_run, run_cli, tmp_path):
     space, out, _ = blob_run
     run_cli("predict", out, "--input", space["data"]["inputs"], "--output", tmp_path / "p.root", "--round", 0)
     run_cli("export", out, "--output", tmp_path / "m.onnx", "--round", 0)
+    run_cli("export", out, "--output", tmp_path / "m.pt2")
     found, stored = (
         uproot.open(tmp_path / "p.root")["EventTree"].arrays(library="np"),
         np.load(space["data"]["inputs"]),

@@ -1,6 +1,7 @@
 """A model as a graph of named branches in physical units, in ONNX or torch.export."""
 
 import contextlib
+import inspect
 import io
 import logging
 import re
@@ -107,21 +108,31 @@ def _keywords(graph: Graph, branches: Sequence[np.ndarray]) -> dict[str, Tensor]
     }
 
 
-class _ByKeyword(nn.Module):
-    def __init__(self, graph: Graph) -> None:
-        super().__init__()
-        self.graph = graph
+def _by_keyword(graph: Graph, names: Sequence[str]) -> nn.Module:
+    """The graph as a module whose arguments are its branches. torch.export reads them off the signature."""
 
-    def forward(self, **branches: Tensor) -> Tensor | tuple[Tensor, ...]:
-        outputs = self.graph(*branches.values())
-        return outputs[0] if len(outputs) == 1 else outputs
+    class ByKeyword(nn.Module):
+        def forward(self, **branches: Tensor) -> Tensor | tuple[Tensor, ...]:
+            outputs = self.get_submodule("network")(*(branches[name] for name in names))
+            return outputs[0] if len(outputs) == 1 else outputs
+
+    arguments = [
+        inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in ("self", *names)
+    ]
+    vars(ByKeyword.forward)["__signature__"] = inspect.Signature(arguments)
+    module = ByKeyword()
+    module.add_module("network", graph)
+    return module
 
 
 def to_program(graph: Graph, example: Sequence[np.ndarray]) -> bytes:
     keywords, buffer = _keywords(graph, example), io.BytesIO()
-    shapes = {"branches": {name: {0: torch.export.Dim.DYNAMIC} for name in keywords}}
+    shapes = {name: {0: torch.export.Dim.DYNAMIC} for name in keywords}
     with _quietly():
-        torch.export.save(torch.export.export(_ByKeyword(graph), (), keywords, dynamic_shapes=shapes), buffer)
+        torch.export.save(
+            torch.export.export(_by_keyword(graph, list(keywords)), (), keywords, dynamic_shapes=shapes),
+            buffer,
+        )
     return buffer.getvalue()
 
 
