@@ -68,6 +68,7 @@ def main(folder: Path, stack: ExitStack) -> None:
         RAY_USAGE_STATS_ENABLED="0",
     )
     os.environ.update(RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/", AWS_EC2_METADATA_DISABLED="true")
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"  # Linux's default: 0 allows one node only
     keys = [
         "AWS_ACCESS_KEY_ID=testing",
         "AWS_SECRET_ACCESS_KEY=testing",
