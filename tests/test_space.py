@@ -58,6 +58,7 @@ def load(folder, text, *assignments):
         ("plots:\n  colormap: virids", 6, "Did you mean 'viridis'"),
         ("seed: !!python/object/apply:os.getpid []", 5, "not allowed"),
         ("training:\n\tepochs: 1", 6, "not tabs"),
+        ("training:\xa0\n  epochs: 1", 6, "Line 5 has a no-break space"),
         ("seed: &a [*a]", 5, "alias loop"),
     ],
 )

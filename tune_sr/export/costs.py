@@ -37,8 +37,16 @@ def interleaved(
     return np.array(passes[1:]) * 1e6 / len(branches[0])  # the first pass warms up
 
 
+def _batch(problem: Problem) -> np.ndarray:
+    facts, validation = problem.facts, problem.parts["validation"]
+    events = max(1, min(BATCH, _MOST_CELLS // (facts.inputs.size + facts.targets.size)))
+    del problem.parts  # this is the last use of the data, and the runtimes need the room
+    with seeded(problem.settings.seed):
+        return flatten(validation.take(np.arange(events) % len(validation))[0]).numpy()
+
+
 def measure_costs(problem: Problem, run: Run, warn: Callable[[str], None]) -> dict[str, Any]:
-    winners, facts = run.winners(), problem.facts
+    winners, facts, cells = run.winners(), problem.facts, _batch(problem)
     exports: list[tuple[bytes, Runtime]] = []
     if importlib.util.find_spec("onnx") and importlib.util.find_spec("onnxruntime"):
         try:
@@ -52,12 +60,6 @@ def measure_costs(problem: Problem, run: Run, warn: Callable[[str], None]) -> di
     for _, result in winners[len(exports) :]:
         model = compacted(problem.load(result["config"]["model"], Checkpoint(**result["checkpoint"])).model)
         exports.append((to_bytes(dict(model.state_dict())), Graph(model, facts).run))
-    events, validation = (
-        max(1, min(BATCH, _MOST_CELLS // (facts.inputs.size + facts.targets.size))),
-        problem.parts["validation"],
-    )
-    with seeded(problem.settings.seed):
-        cells = flatten(validation.take(np.arange(events) % len(validation))[0]).numpy()
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -75,4 +77,4 @@ def measure_costs(problem: Problem, run: Run, warn: Callable[[str], None]) -> di
             "latency_us_low": low,
             "latency_us_high": high,
         }
-    return {"runtime": runtime, "batch": events, "repeats": len(times), "experiments": measured}
+    return {"runtime": runtime, "batch": len(cells), "repeats": len(times), "experiments": measured}

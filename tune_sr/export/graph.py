@@ -1,6 +1,7 @@
 """A model as a graph of named branches in physical units, in ONNX or torch.export."""
 
 import contextlib
+import functools
 import inspect
 import io
 import logging
@@ -89,11 +90,24 @@ def to_onnx(graph: Graph, example: Sequence[np.ndarray], *, traced: bool = True)
     return buffer.getvalue()
 
 
+@functools.cache
+def _onnxruntime() -> Any:
+    """With one memory arena for all sessions: each of its own would hold hundreds of megabytes."""
+    library = require("onnxruntime", "onnx", "ONNX export")
+    memory = library.OrtMemoryInfo(
+        "Cpu", library.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, library.OrtMemType.DEFAULT
+    )
+    with contextlib.suppress(RuntimeError):  # the calling program has registered one already
+        library.create_and_register_allocator(memory, library.OrtArenaCfg(0, -1, -1, -1))
+    return library
+
+
 def onnx_runtime(content: bytes, graph: Graph) -> Runtime:
     """On one thread."""
-    library = require("onnxruntime", "onnx", "ONNX export")
+    library = _onnxruntime()
     options = library.SessionOptions()
     options.intra_op_num_threads, options.inter_op_num_threads, options.log_severity_level = 1, 1, 4
+    options.add_session_config_entry("session.use_env_allocators", "1")
     session = library.InferenceSession(content, options, providers=["CPUExecutionProvider"])
     read = {entry.name for entry in session.get_inputs()}
     return lambda branches: session.run(

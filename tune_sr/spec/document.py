@@ -139,10 +139,13 @@ class _Parser:
             node = self._yaml.compose(text)
         except MarkedYAMLError as error:
             mark = error.problem_mark or error.context_mark
-            tab = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+            hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+            if "\xa0" in text:
+                line = text.count("\n", 0, text.index("\xa0")) + 1
+                hint += f" Line {line} has a no-break space: type a plain one."
             context = f"{error.context}: " if error.context else ""
             raise InputError(
-                f"{self.label}, line {mark.line + 1}: not valid YAML ({context}{error.problem}).{tab}"
+                f"{self.label}, line {mark.line + 1}: not valid YAML ({context}{error.problem}).{hint}"
             ) from None
         except (YAMLError, AssertionError) as error:  # ruamel asserts on an unknown %YAML version
             raise InputError(f"{self.label}: not valid YAML ({str(error).splitlines()[0]}).") from None
