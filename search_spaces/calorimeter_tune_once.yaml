@@ -1,5 +1,5 @@
 # The recipe that did best at equal cost (docs/benchmarks.md): tune once, then give each round one long trial
-# that rewinds the learning rate and prunes gradually.
+# that rewinds the learning rate.
 task: super_resolution
 data:
   inputs: {files: ../tune_sr/sample/sample_lr.root}
@@ -13,5 +13,5 @@ search:
   early_stopping: none
 pruning:
   sparsity: [0.8, 0.93, 0.965]
-  gradual: 0.6
+  method: lamp
   trials: 1                           # the one trial takes the last winner's values
