@@ -53,11 +53,6 @@ class Layout:
         """(events, rows, columns) for each layer."""
         return Layout((), tuple(self.layers)).branches(flat)
 
-    def flipped(self, rows: bool, columns: bool) -> np.ndarray:
-        """The order of cells that mirrors every layer."""
-        images = self.images(np.arange(self.size)[None])
-        return np.concatenate([im[0, :: -1 if rows else 1, :: -1 if columns else 1].ravel() for im in images])
-
     def __str__(self) -> str:
         shapes = ["×".join(map(str, shape)) or "one number" for shape in self.shapes]
         names = self.names[0] if len(self.names) == 1 else f"{self.names[0]} … {self.names[-1]}"
