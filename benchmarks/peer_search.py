@@ -92,6 +92,6 @@ if __name__ == "__main__":
     here = {"env_vars": {"PYTHONPATH": str(Path(__file__).resolve().parent)}}
     with (
         tempfile.TemporaryDirectory() as scratch,
-        local_ray(False, {"log_to_driver": False, "runtime_env": here}),
+        local_ray(False, {"log_to_driver": False, "runtime_env": here}, {}),
     ):
         main(YAML(typ="safe").load(Path(sys.argv[1])), scratch)

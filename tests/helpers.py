@@ -1,6 +1,5 @@
 """What the tests share: small spaces, and ways to run them with and without Ray."""
 
-import contextlib
 import copy
 import json
 import subprocess
@@ -19,6 +18,7 @@ from tune_sr.spec.code import find_code
 from tune_sr.spec.space import load_space
 from tune_sr.store.run import Run
 from tune_sr.training.worker import Worker
+from tune_sr.tuning.session import Runner
 
 ROOT = Path(__file__).parent.parent
 FORMS = ROOT / "tests" / "data" / "forms"
@@ -82,8 +82,8 @@ def search_serially(space, out, *, stop_after=None, reports=None):
     """A whole launch, with its trials run in this process. It is cut off after `stop_after` reports."""
     reports = [] if reports is None else reports
 
-    def runner(problem):
-        def run_trials(ledger):
+    class Serial(Runner):
+        def run_trials(self, problem, lease, ledger):
             worker = Worker(problem, ledger.plan)
             while job := ledger.next_job():
                 going = True
@@ -94,9 +94,7 @@ def search_serially(space, out, *, stop_after=None, reports=None):
                     reports.append(report)
                     going = ledger.record(job.number, report)
 
-        return contextlib.nullcontext(run_trials)
-
-    return launch(load_space(space), Run(out), runner=runner)
+    return launch(load_space(space), Run(out), runner=Serial())
 
 
 def command(*arguments, status=0, timeout=300, **options):

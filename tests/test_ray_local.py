@@ -3,6 +3,7 @@
 import ipaddress
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -81,7 +82,7 @@ def watched(tmp_path_factory):
         training={"epochs": 3},
         pruning={"sparsity": [0.5, 0.9], "trials": 2},
     )
-    listening, workers = set(), set()
+    listening = set()
     with launched(
         "search",
         write_space(folder / "s.yaml", space),
@@ -96,7 +97,6 @@ def watched(tmp_path_factory):
                         os.readlink(f"/proc/{one.pid}/fd/{fd}") for fd in os.listdir(f"/proc/{one.pid}/fd")
                     }
                     listening |= _listening(one.pid, inodes)
-                    workers |= {one.pid} if "Trainable" in " ".join(one.cmdline()) else set()
             time.sleep(0.5)
         printed, left = process.stdout.read(), offspring(process.mark)
     assert process.returncode == 0, printed
@@ -106,7 +106,6 @@ def watched(tmp_path_factory):
         "printed": printed,
         "left": left,
         "listening": listening,
-        "workers": workers,
     }
 
 
@@ -149,21 +148,34 @@ def test_each_saved_model_has_its_reported_metric_and_zeros(watched):
         assert "model" in torch.load(path, weights_only=True)
 
 
-def test_the_output_is_plain_and_short_and_actors_are_reused(watched):
+def test_the_output_is_plain_and_short(watched):
     lines = watched["printed"].splitlines()
     assert len(lines) < 45 and sum(line.startswith("  trial") for line in lines) == 8
     assert "\x1b" not in watched["printed"] and "WARNING" not in watched["printed"]
-    assert 0 < len(watched["workers"]) <= 6
 
 
-def test_killed_at_several_points_it_ends_like_an_unbroken_search(tmp_path):
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    """A folder with s.yaml, and its finished run of one trial at a time."""
+    folder = tmp_path_factory.mktemp("unbroken")
     space = showers(
         training={"epochs": 6, "batch_size": 1},
         search={"trials": 4},
         pruning={"sparsity": [0.5], "trials": 2},
         checkpoints={"every_samples": 15},
     )
-    path, out = write_space(tmp_path / "s.yaml", space), tmp_path / "run"
+    command("search", write_space(folder / "s.yaml", space), "--out", folder / "run")
+    return folder
+
+
+def test_one_actor_serves_all_trials_of_a_round(unbroken):
+    """With several at a time the count varies: Tune drops a starting actor if another comes free."""
+    logs = [path.read_text() for path in (unbroken / "run/experiments/round_0/logs").iterdir()]
+    assert len(logs) == 4 and len(set(re.findall(r"process (\d+)", "".join(logs)))) == 1
+
+
+def test_killed_at_several_points_it_ends_like_an_unbroken_search(tmp_path, unbroken):
+    path, out = unbroken / "s.yaml", tmp_path / "run"
 
     def epochs(name, number):
         record = out / f"experiments/{name}/trials/{number:04}.json"
@@ -185,8 +197,7 @@ def test_killed_at_several_points_it_ends_like_an_unbroken_search(tmp_path):
                 assert "Traceback" not in process.stdout.read()
                 wait_until(lambda: not offspring(process.mark), seconds=3)
     command("search", path, "--out", out)
-    command("search", path, "--out", tmp_path / "unbroken")
-    assert_same_run(tune_sr.load(out), tune_sr.load(tmp_path / "unbroken"))
+    assert_same_run(tune_sr.load(out), tune_sr.load(unbroken / "run"))
 
 
 def test_if_every_trial_fails_the_command_exits_1_with_the_users_traceback(tmp_path):

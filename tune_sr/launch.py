@@ -2,8 +2,8 @@
 
 import io
 import platform
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,18 +21,15 @@ from tune_sr.spec.space import Space
 from tune_sr.store.files import StorageError
 from tune_sr.store.lock import Lease, locked
 from tune_sr.store.run import Run
+from tune_sr.tuning.session import Runner, Session
 
 if TYPE_CHECKING:
     from tune_sr.problem import Problem
-    from tune_sr.tuning.ledger import Ledger
 
-Runner = AbstractContextManager[Callable[["Ledger"], None]]
 _PACKAGES = ("tune-sr", "torch", "ray", "optuna", "numpy", "pandas", "uproot", "torch-pruning", "onnxruntime")
 
 
-def launch(
-    space: Space, run: Run, address: str | None = None, runner: Callable[["Problem"], Runner] | None = None
-) -> Results:
+def launch(space: Space, run: Run, address: str | None = None, runner: Runner | None = None) -> Results:
     """`runner` runs the trials in place of Ray Tune."""
     header = run.header()
     if header is None and (names := run.in_the_way()):
@@ -53,44 +50,35 @@ def launch(
             print("This search is finished already.")
             return Results(run)
 
-    from tune_sr.prepare import prepare  # from here on torch is needed
-    from tune_sr.problem import Code
+    with runner or Session(space.settings.resources, run, address) as session:
+        from tune_sr.prepare import prepare  # from here on torch is needed
+        from tune_sr.problem import Code
 
-    problem = prepare(space, pairs, Code(bundles, run), facts)
-    problem.parts  # noqa: B018 (refuses a changed split before anything is written)
-    with locked(run) as lease, Monitor(run, problem.settings, problem.facts) as monitor:
-        if run.header() != header:
-            raise InputError(f"another launch has just changed {run.location}. Run the command again.")
-        _record_start(run, header, problem, pairs, digests)
-        monitor.launched(resumed=header is not None)
-        try:
-            _run_rounds(problem, run, monitor, lease, address, runner)
-        except BaseException as error:
-            with suppress(StorageError):
-                lease.check()
-                run.log(f"Ended early: {str(error) or type(error).__name__}")
-                Results(run)._save_tables()
-            raise
+        problem = prepare(space, pairs, Code(bundles, run), facts)
+        problem.parts  # noqa: B018 (refuses a changed split before anything is written)
+        with locked(run) as lease, Monitor(run, problem.settings, problem.facts) as monitor:
+            if run.header() != header:
+                raise InputError(f"another launch has just changed {run.location}. Run the command again.")
+            _record_start(run, header, problem, pairs, digests)
+            monitor.launched(resumed=header is not None)
+            try:
+                _run_rounds(problem, run, monitor, lease, session)
+            except BaseException as error:
+                with suppress(StorageError):
+                    lease.check()
+                    run.log(f"Ended early: {str(error) or type(error).__name__}")
+                    Results(run)._save_tables()
+                raise
     return Results(run)
 
 
-def _run_rounds(
-    problem: "Problem",
-    run: Run,
-    monitor: Monitor,
-    lease: Lease,
-    address: str | None,
-    runner: Callable[["Problem"], Runner] | None,
-) -> None:
+def _run_rounds(problem: "Problem", run: Run, monitor: Monitor, lease: Lease, session: Runner) -> None:
     from tune_sr.export.costs import measure_costs
     from tune_sr.results.report import render
     from tune_sr.rounds import Rounds
-    from tune_sr.tuning.session import Session
 
-    with (
-        runner(problem) if runner else Session(problem, run, address, lease.token, lease.check) as run_trials
-    ):
-        Rounds(problem, run, monitor, run_trials).complete()
+    with session:  # ends Ray before the lock is given up, and before latencies are measured
+        Rounds(problem, run, monitor, partial(session.run_trials, problem, lease)).complete()
     lease.check()
     monitor.say("Measuring the rounds' size and latency, and writing the report.")
     run.save_note("costs", measure_costs(problem, run, monitor.warn))

@@ -51,12 +51,12 @@ def supervised(work: Callable[[], int], tidy: Callable[[int], None]) -> int:
 
         def stop(number: int, _: object) -> None:
             received.append(number)
-            _kill_descendants()
+            kill_descendants()
 
         _handle_stops(stop)
         while (ended := os.wait())[0] != child:
             pass
-        _kill_descendants()
+        kill_descendants()
     status = os.waitstatus_to_exitcode(ended[1])
     if received or status < 0:
         if sys.stdout.isatty():
@@ -90,11 +90,11 @@ def _work_as_child(work: Callable[[], int], watched: int) -> None:
         os._exit(status)  # also spares the seconds that unloading torch and Ray would take
 
 
-def _kill_descendants() -> None:
+def kill_descendants(of: int | None = None) -> None:
     """Until none is left: one may start another just before it dies."""
     for _ in range(100):
         alive = []
-        for process in psutil.Process().children(recursive=True):
+        for process in psutil.Process(of).children(recursive=True):
             with suppress(psutil.NoSuchProcess):
                 if process.status() != psutil.STATUS_ZOMBIE:
                     process.kill()

@@ -11,10 +11,10 @@ import numpy as np
 
 from tune_sr.data.layout import Layout
 from tune_sr.spec.settings import HISTOGRAMS, PHYSICS_METRICS
+from tune_sr.tasks.base import Rows
 
 BINS = 30
 _AXES = {"row": 0, "column": 1}
-Rows = dict[str, np.ndarray]
 
 
 def separation_power(first: np.ndarray, second: np.ndarray) -> float:

@@ -1,6 +1,7 @@
 """Where a worker computes, and with whom."""
 
 import ctypes
+import os
 import platform
 import resource
 import sys
@@ -28,7 +29,6 @@ def claim(resources: Resources) -> torch.device:
             "resources.gpus is set, but this node's torch finds no GPU. Install a CUDA build, or use 0."
         )
     torch.cuda.set_device(0)  # Ray shows each worker its own GPUs alone
-    torch.cuda.reset_peak_memory_stats()
     return torch.device("cuda", 0)
 
 
@@ -46,7 +46,7 @@ def describe(device: torch.device) -> str:
     else:
         name = f"cpu ({torch.get_num_threads()} threads)"
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return f"device {name}, peak memory {peak / 2**20:,.0f} MB"
+    return f"device {name}, peak memory {peak / 2**20:,.0f} MB, process {os.getpid()}"
 
 
 @dataclass(frozen=True)

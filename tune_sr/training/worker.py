@@ -23,21 +23,24 @@ class Worker:
     def __init__(self, problem: Problem, plan: Plan, team: Team = ALONE) -> None:
         self._problem, self._plan, self._team = problem, plan, team
         self._trial: Trial | None = None
+        self._device: torch.device | None = None  # once the node is set up
 
     def advance(self, job: Job) -> Report:
         """The next stretch of this job. A fault of the storage or the node gives the status "fatal"."""
-        started, printed, node_is_ready = time.perf_counter(), io.StringIO(), self._trial is not None
+        started, printed = time.perf_counter(), io.StringIO()
         try:
             with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
                 if self._trial is None or self._trial.job != job:
                     self._trial = None  # free the last trial's memory first
-                    device, node_is_ready = self._set_up(), True
-                    self._trial = Trial(self._problem, self._plan, job, device, self._team)
+                    self._device = self._device or self._set_up()
+                    if self._device.type == "cuda":
+                        torch.cuda.reset_peak_memory_stats()
+                    self._trial = Trial(self._problem, self._plan, job, self._device, self._team)
                 report = self._trial.advance()
         except Exception as error:  # not SystemExit: that is how Ray ends a worker, whose trial must go on
             self._trial = None
             full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
-            fatal = full or isinstance(error, SearchError) or not node_is_ready
+            fatal = full or isinstance(error, SearchError) or self._device is None
             worded = isinstance(error, InputError | SearchError)
             reason = str(error) if worded else f"{type(error).__name__}: {error}"
             report = Report(

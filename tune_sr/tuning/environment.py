@@ -4,6 +4,12 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
+PRIVATE_RAY = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps the node's address at 127.0.0.1
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_MODE": "token",
+}
+
 
 @contextmanager
 def environment(variables: Mapping[str, str | None]) -> Iterator[None]:

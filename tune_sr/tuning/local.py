@@ -3,27 +3,25 @@
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import psutil
 import ray
-from ray._private import ray_constants, services
+from ray._private import node, ray_constants, services
 
 from tune_sr.supervisor import scratch_folder
-from tune_sr.tuning.environment import environment
+from tune_sr.tuning.environment import PRIVATE_RAY, environment
+from tune_sr.tuning.forks import REQUEST
+from tune_sr.tuning.forks.request import RAYS_SCRIPT
 
 _OBJECT_STORE_BYTES = 512 * 2**20  # it holds one starting network; the data is memory-mapped
 
 
 def private_variables() -> dict[str, str]:
-    return {
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps the node's address at 127.0.0.1
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": secrets.token_hex(32),  # given one, Ray writes none to ~/.ray
-    }
+    return PRIVATE_RAY | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}  # given one, Ray writes none to ~/.ray
 
 
 @contextmanager
@@ -40,13 +38,27 @@ def without_dashboard() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _lean(forks: dict[str, str]) -> Iterator[None]:
+    """No autoscaler and no relay of logs, which each import Ray for nothing; and workers by fork."""
+    with ExitStack() as stack:
+        for name in ("start_monitor", "start_log_monitor"):
+            stack.enter_context(mock.patch.object(node.Node, name))
+        if forks:
+            script = Path(node.__file__).with_name("workers") / ray_constants.SETUP_WORKER_FILENAME
+            stack.enter_context(environment(forks | {RAYS_SCRIPT: str(script)}))
+            stack.enter_context(mock.patch.object(ray_constants, "SETUP_WORKER_FILENAME", str(REQUEST)))
+        yield
+
+
 def forget_token() -> None:
     """Ray reads its token once in a process, and the next search may need another."""
     ray._raylet.AuthenticationTokenLoader.instance().reset_cache()  # type: ignore[attr-defined]
 
 
 @contextmanager
-def local_ray(gpus: bool, options: dict[str, Any]) -> Iterator[None]:
+def local_ray(gpus: bool, options: dict[str, Any], forks: dict[str, str]) -> Iterator[None]:
+    """`forks` comes from `fork_server`."""
     owned = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
     me = psutil.Process()
     others = set(me.children(recursive=True))
@@ -54,7 +66,7 @@ def local_ray(gpus: bool, options: dict[str, Any]) -> Iterator[None]:
     with scratch_folder() as folder, environment(private_variables()):
         try:
             forget_token()
-            with without_dashboard():
+            with without_dashboard(), _lean(forks):
                 ray.init(
                     address="local",
                     num_cpus=owned if owned != os.cpu_count() else None,  # a batch job owns only some

@@ -3,58 +3,70 @@
 import logging
 import os
 import signal
+import sys
 import threading
 import warnings
-from collections.abc import Callable
+from abc import ABC, abstractmethod
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tune_sr.data.cache import Cached
 from tune_sr.errors import require
-from tune_sr.problem import Problem
+from tune_sr.spec.settings import Resources
+from tune_sr.store.lock import Lease
 from tune_sr.store.run import Run
-from tune_sr.tuning.ledger import Ledger
+from tune_sr.tuning.forks import fork_server
+
+if TYPE_CHECKING:
+    from tune_sr.problem import Problem
+    from tune_sr.tuning.ledger import Ledger
 
 
-class Session(ExitStack):
-    """Call it with a ledger to run that ledger's trials."""
+class Runner(ExitStack, ABC):
+    @abstractmethod
+    def run_trials(self, problem: "Problem", lease: Lease, ledger: "Ledger") -> None:
+        """Run some or all of the ledger's trials."""
 
-    def __init__(
-        self, problem: Problem, run: Run, address: str | None, token: str, keep_going: Callable[[], None]
-    ) -> None:
+
+class Session(Runner):
+    """Make it before importing torch, so that the fork server's imports run beside the driver's."""
+
+    def __init__(self, resources: Resources, run: Run, address: str | None) -> None:
         super().__init__()
-        self._problem, self._run, self._token, self._keep_going = problem, run, token, keep_going
+        self._resources, self._run = resources, run
         self._address = address or os.environ.get("RAY_ADDRESS") or "local"
-        self._started = False
+        ray = sys.modules.get("ray")  # the calling program may have chosen a cluster, and then keeps it
+        self._joined = bool(ray and ray.is_initialized())
+        self._own, self._started = self._address == "local" and not self._joined, False
+        self._forks = self.enter_context(fork_server(resources)) if self._own else {}
 
-    def __call__(self, ledger: Ledger) -> None:
+    def run_trials(self, problem: "Problem", lease: Lease, ledger: "Ledger") -> None:
         if not self._started:
-            self._start()
+            self._start(problem, lease.token)
         from tune_sr.tuning.experiment import run_trials
 
-        run_trials(self._problem, ledger, self._keep_going)
+        run_trials(problem, ledger, lease.check)
 
-    def _start(self) -> None:
-        ray = require("ray", "all", "A search")
+    def _start(self, problem: "Problem", token: str) -> None:
+        require("ray", "all", "A search")
         from tune_sr.tuning import cluster, local
 
-        self._started, resources = True, self._problem.settings.resources
+        self._started, resources = True, self._resources
         self.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", module=r"ray\b")
-        own = self._address == "local" and not ray.is_initialized()
-        if not ray.is_initialized():  # otherwise the calling program has chosen a cluster, and keeps it
+        if not self._joined:
             options: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
             handler = signal.getsignal(signal.SIGTERM)
             self.enter_context(
-                local.local_ray(resources.gpus > 0, options)
-                if own
+                local.local_ray(resources.gpus > 0, options, self._forks)
+                if self._own
                 else cluster.joined(self._address, options)
             )
             if threading.current_thread() is threading.main_thread():
                 signal.signal(signal.SIGTERM, handler)  # Ray has put in its own, which exits with 15
         cluster.check_resources(resources)
-        if not own:
-            cluster.check_storage(self._run, self._token, resources)
+        if not self._own:
+            cluster.check_storage(self._run, token, resources)
             self.callback(self._run.unstage)
-            for key in {key for keys in self._problem.caches.values() for key in keys}:
+            for key in {key for keys in problem.caches.values() for key in keys}:
                 self._run.stage(key, Cached(key).folder)
