@@ -152,18 +152,29 @@ def test_a_periodic_axis_has_no_edge(tmp_path, name):
     torch.testing.assert_close(model(inputs.roll(1, 2)), model(inputs).roll(2, 2))
 
 
-def test_skipping_unread_units_changes_no_output_or_gradient(tmp_path):
+@pytest.mark.parametrize(("keep", "sparse_layers"), [(40, 3), (1500, 2), (12000, 0)])
+@pytest.mark.parametrize("events", [1, 9])
+def test_sparse_products_change_no_output_or_gradient(tmp_path, keep, sparse_layers, events):
     problem = problem_of(blobs(tmp_path))
-    network = pruned(Network(problem.build({"name": "mlp"})), 40, Pruning(rounds=1), problem.example())
-    model, (inputs, _) = network.model.train(), problem.parts["train"].take(np.arange(9))
+    settings = Pruning(rounds=1, method="lamp")
+    network = pruned(Network(problem.build({"name": "mlp"})), keep, settings, problem.example())
+    model, (inputs, _) = network.model.train(), problem.parts["train"].take(np.arange(events))
     whole = model(inputs).square().sum()
-    model.skip_unread(network.masks)
-    assert all(read is not None for read in model._read[:-1])
+    model.train_under(network.masks, sparse=True)
+    assert len(model._patterns) == sparse_layers
     skipped = model(inputs).square().sum()
     torch.testing.assert_close(skipped, whole)
     gradients = [torch.autograd.grad(loss, list(model.parameters())) for loss in (whole, skipped)]
     for (name, _), *pair in zip(model.named_parameters(), *gradients, strict=True):
         torch.testing.assert_close(*(gradient * network.masks.get(name, 1) for gradient in pair))
+
+
+def test_dropout_falls_with_the_root_of_the_weights_kept(tmp_path):
+    model = problem_of(blobs(tmp_path)).build({"name": "mlp", "widths": [4], "dropout": 0.4})
+    masks = {"net.0.weight": (torch.arange(144) < 36).view(4, 36)}
+    for _ in range(2):  # gradual pruning calls it again and again
+        model.train_under(masks, sparse=False)
+    assert model.net[2].p == pytest.approx(0.2)
 
 
 def test_flips_mirror_the_last_two_axes():

@@ -1,7 +1,7 @@
 """Classifiers. They return one logit for each label code, in the codes' sorted order."""
 
+import math
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -9,13 +9,8 @@ from torch import Tensor, nn
 from tune_sr.data.events import Images, flatten
 from tune_sr.data.facts import Facts
 from tune_sr.models.layers import Pad, Standardise, activation, perceptron
+from tune_sr.models.sparse import WORTH_IT, Pattern, SparseProduct
 from tune_sr.spec.trial import ConvClassifierSettings, PerceptronSettings
-
-_WORTH_GATHERING = 0.75
-
-
-def _select(tensor: Tensor, axis: int, index: Tensor | None) -> Tensor:
-    return tensor if index is None else tensor.index_select(axis, index)
 
 
 class Perceptron(nn.Module):
@@ -27,29 +22,37 @@ class Perceptron(nn.Module):
         self.standardise = Standardise(settings.transform, facts)
         widths = [facts.inputs.size, *settings.widths, len(facts.classes)]
         self.net = perceptron(widths, settings.activation, settings.dropout)
-        self._read: list[Tensor | None] = []
+        self._dropout = settings.dropout
+        self._patterns: dict[str, Pattern] = {}
 
-    def skip_unread(self, masks: Mapping[str, Tensor]) -> None:
-        """In training, leave out the units and inputs that no weight reads. No output or gradient changes."""
-        self._read = [None]  # for each layer's inputs, and last for the outputs; None is all of them
-        for name, weight in reversed([pair for pair in self.named_parameters() if pair[1].ndim == 2]):
-            mask = masks.get(name, torch.ones(weight.shape, dtype=torch.bool)).to(weight.device)
-            read = (mask if self._read[0] is None else mask[self._read[0]]).any(0)
-            self._read.insert(0, read.nonzero()[:, 0] if read.float().mean() < _WORTH_GATHERING else None)
+    def train_under(self, masks: Mapping[str, Tensor], sparse: bool) -> None:
+        """Dropout falls with the root of the weights kept (Han et al., 2015): pruning regularises too.
+
+        With `sparse`, a training pass skips the masked weights of thin layers. That needs float32 on a CPU.
+        """
+        kept = {name.split(".")[1]: (mask, float(mask.float().mean())) for name, mask in masks.items()}
+        self._patterns = {
+            n: Pattern(mask) for n, (mask, share) in kept.items() if sparse and share <= WORTH_IT
+        }
+        share = sum(int(mask.sum()) for mask in masks.values()) / sum(mask.numel() for mask in masks.values())
+        for layer in self.net:
+            if isinstance(layer, nn.Dropout):
+                layer.p = self._dropout * math.sqrt(share)
 
     def forward(self, images: Images) -> Tensor:
         cells = flatten(images)
-        if not (self.training and self._read):
-            return self.net(self.standardise(_select(cells, 1, self.used)))
-        values, sides = self.standardise(_select(cells, 1, self._read[0])), pairwise(self._read)
-        for layer in self.net:
-            if isinstance(layer, nn.Linear):
-                inputs, outputs = next(sides)
-                weight = _select(_select(layer.weight, 0, outputs), 1, inputs)
-                values = nn.functional.linear(values, weight, _select(layer.bias, 0, outputs))
-            else:
+        values = self.standardise(cells if self.used is None else cells.index_select(1, self.used))
+        if not (self.training and self._patterns):
+            return self.net(values)
+        values = values.t()[None].contiguous()[0]  # torch's own routine for two axes is slower
+        for name, layer in self.net.named_children():
+            if not isinstance(layer, nn.Linear):
                 values = layer(values)
-        return values
+            elif name in self._patterns:
+                values = SparseProduct.apply(layer.weight, values, self._patterns[name]) + layer.bias[:, None]
+            else:
+                values = torch.addmm(layer.bias[:, None], layer.weight, values)
+        return values.t()
 
 
 class ConvClassifier(nn.Module):

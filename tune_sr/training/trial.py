@@ -71,7 +71,7 @@ class Trial:
         self.enforcer = Enforcer(model, masks)
         self.enforcer.weights()
         if masks and isinstance(model, Perceptron):
-            model.skip_unread(masks)
+            model.train_under(masks, self.device == CPU and self.training.precision == "float32")
 
     def advance(self) -> Report:
         """Train to the end of the epoch or to the next snapshot, and save a checkpoint."""
