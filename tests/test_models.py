@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from helpers import FORMS, blobs, problem_of, showers
+from helpers import FORMS, blobs, problem_of, search_serially, showers
 
 from tune_sr.data.events import flatten
 from tune_sr.pruning.carryover import pruned
@@ -167,6 +167,19 @@ def test_sparse_products_change_no_output_or_gradient(tmp_path, keep, sparse_lay
     gradients = [torch.autograd.grad(loss, list(model.parameters())) for loss in (whole, skipped)]
     for (name, _), *pair in zip(model.named_parameters(), *gradients, strict=True):
         torch.testing.assert_close(*(gradient * network.masks.get(name, 1) for gradient in pair))
+
+
+def test_a_trained_perceptron_centres_each_cell_on_the_training_events(tmp_path):
+    space = blobs(tmp_path, pruning={"sparsity": [0.5], "trials": 1})
+    results, parts = search_serially(space, tmp_path / "run"), problem_of(space).parts
+    inputs, _ = parts["train"].take(np.arange(len(parts["train"])))
+    for number in (0, 1):
+        model = results.model(number)
+        torch.testing.assert_close(model.centre, model.standardise(flatten(inputs)).mean(0))
+    assert model.centre.abs().max() > 0.3
+    fitted = model.centre.clone()
+    model.fit_centre(parts["test"])
+    assert torch.equal(model.centre, fitted)
 
 
 def test_dropout_falls_with_the_root_of_the_weights_kept(tmp_path):

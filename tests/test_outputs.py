@@ -222,6 +222,8 @@ def test_compaction_removes_dead_units_and_keeps_the_outputs(tmp_path, images, n
             {"name": name, "activation": activation} | ({} if name == "mlp" else {"width": 40})
         ).eval()
     )
+    if name == "mlp":
+        dense.model.fit_centre(problem.parts["train"])
     model = carryover.pruned(dense, keep, Pruning(rounds=1), problem.example()).model
     small, (inputs, _) = compacted(model), problem.parts["train"].take(np.arange(4))
     assert size(matrices(small).values()) < 0.7 * size(matrices(model).values())

@@ -164,6 +164,10 @@ class Part:
     def labels(self, positions: np.ndarray) -> np.ndarray:
         return self.events._labels(self.indices[positions])
 
+    def sample(self, events: int) -> "Part":
+        """At most this many of its events, the same ones each time."""
+        return Part(self.events, np.random.default_rng(0).permutation(self.indices)[:events])
+
     def chunks(self, most: int = 1024) -> Iterator[np.ndarray]:
         """All positions, in pieces whose dense images take little memory."""
         step = min(most, max(1, CHUNK_CELLS // sum(layout.size for layout in self.events.layouts)))

@@ -18,7 +18,7 @@ MAX_CLASSES = 10_000
 def survey(parts: dict[str, Part], task: str) -> Facts:
     train = parts["train"]
     inputs, targets = train.events.layouts
-    sample = Part(train.events, np.random.default_rng(0).permutation(train.indices)[:_SURVEYED_EVENTS])
+    sample = train.sample(_SURVEYED_EVENTS)
     found, events, faintest, brightest = [], 0, np.inf, 0.0
     for positions in sample.chunks():
         coarse, fine = sample.hits(positions)

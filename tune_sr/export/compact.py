@@ -20,6 +20,10 @@ def compacted(model: nn.Module) -> nn.Module:
     if not isinstance(model, Shares | Residual | Perceptron | ConvClassifier):
         return model
     model, before = copy.deepcopy(model), -1
+    if isinstance(model, Perceptron) and model.centre is not None:
+        first: Any = model.net[0]
+        first.bias -= first.weight @ model.centre
+        model.centre = None
     while before != (before := size(model.parameters())):  # a dropped unit can leave others unread
         if isinstance(model, Residual):
             _residual(model)
@@ -27,12 +31,10 @@ def compacted(model: nn.Module) -> nn.Module:
             for net in [head.net for head in model.all_heads()] if isinstance(model, Shares) else [model.net]:
                 _chain(net)
     if isinstance(model, Perceptron):
-        first = model.net.get_submodule("0")
-        if (
-            used := _at_least_one(_read(first))
-        ).float().mean() < 0.5:  # above that, gathering costs more than it saves
+        used = _at_least_one(_read(model.net[0]))
+        if used.float().mean() < 0.5:  # above that, gathering costs more than it saves
             model.used = used.nonzero()[:, 0]
-            _keep_inputs(first, used)
+            _keep_inputs(model.net[0], used)
     for head in model.all_heads() if isinstance(model, Shares) else []:
         _head(head)
     return model

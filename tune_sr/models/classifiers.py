@@ -6,24 +6,38 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from tune_sr.data.events import Images, flatten
+from tune_sr.data.events import Images, Part, flatten
 from tune_sr.data.facts import Facts
 from tune_sr.models.layers import Pad, Standardise, activation, perceptron
 from tune_sr.models.sparse import WORTH_IT, Pattern, SparseProduct
 from tune_sr.spec.trial import ConvClassifierSettings, PerceptronSettings
 
+_CENTRED_ON = 2000  # training events
+
 
 class Perceptron(nn.Module):
     used: Tensor | None  # the input cells that an exported network still reads
+    centre: Tensor | None  # each standardised cell's mean; an export folds it into the first bias
 
     def __init__(self, settings: PerceptronSettings, facts: Facts, periodic: Sequence[str]) -> None:
         super().__init__()
         self.register_buffer("used", None, persistent=False)
+        self.register_buffer("centre", torch.zeros(facts.inputs.size))
         self.standardise = Standardise(settings.transform, facts)
         widths = [facts.inputs.size, *settings.widths, len(facts.classes)]
         self.net = perceptron(widths, settings.activation, settings.dropout)
         self._dropout = settings.dropout
         self._patterns: dict[str, Pattern] = {}
+
+    def fit_centre(self, train: Part) -> None:
+        """A unit that has lost most of its inputs trains better if each of the rest has the mean zero.
+
+        Trained weights keep the centre that came with them.
+        """
+        if self.centre is not None and not self.centre.any():
+            sample = train.sample(_CENTRED_ON)
+            sums = [self.standardise(flatten(sample.take(at)[0])).sum(0) for at in sample.chunks()]
+            self.centre.copy_(torch.stack(sums).sum(0) / len(sample))
 
     def train_under(self, masks: Mapping[str, Tensor], sparse: bool) -> None:
         """Dropout falls with the root of the weights kept (Han et al., 2015): pruning regularises too.
@@ -42,6 +56,8 @@ class Perceptron(nn.Module):
     def forward(self, images: Images) -> Tensor:
         cells = flatten(images)
         values = self.standardise(cells if self.used is None else cells.index_select(1, self.used))
+        if self.centre is not None:
+            values = values.sub_(self.centre)
         if not (self.training and self._patterns):
             return self.net(values)
         values = values.t()[None].contiguous()[0]  # torch's own routine for two axes is slower

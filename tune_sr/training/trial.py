@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from tune_sr.models.classifiers import Perceptron
-from tune_sr.problem import Problem, from_bytes, seed_everything, to_bytes
+from tune_sr.problem import Problem, from_bytes, seed_everything, seeded, to_bytes
 from tune_sr.pruning.masks import Enforcer, Masks, gradual_keep, magnitude_masks
 from tune_sr.pruning.state import Network
 from tune_sr.pruning.weights import matrices, nonzero, prunable
@@ -49,6 +49,9 @@ class Trial:
         state = problem.state(job.resume) if job.resume else from_bytes(plan.start) if plan.start else None
         fresh = problem.build(job.config["model"], job.seed)
         self.network = Network.restore(fresh, state) if state else Network(fresh)
+        if isinstance(self.network.model, Perceptron):
+            with seeded(settings.seed):  # a Dataset may draw its events
+                self.network.model.fit_centre(self.train_part)
         model = self.network.model.to(device)
         self.task = task_of(problem)
         self.objective = self.task.training_objective(model, training, device).to(device)
