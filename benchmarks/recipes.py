@@ -10,8 +10,10 @@ import multiprocessing
 import shutil
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import pandas as pd
 import torch
@@ -19,16 +21,19 @@ from common import SAMPLE, show
 
 import tune_sr
 from tune_sr import launch
+from tune_sr.plans import Winner, plan_round
 from tune_sr.problem import Problem
 from tune_sr.results.monitor import Monitor
 from tune_sr.rounds import Rounds
 from tune_sr.spec.space import load_space
-from tune_sr.store.run import Run
+from tune_sr.store.run import Experiment, Run
 from tune_sr.tasks import task_of
 from tune_sr.training.devices import CPU
 from tune_sr.training.evaluation import evaluate
 from tune_sr.training.worker import Worker
+from tune_sr.tuning import sampler
 from tune_sr.tuning.ledger import Ledger
+from tune_sr.tuning.session import Runner
 
 LEVELS, BUDGET = [0.8, 0.93, 0.965], 12  # epochs for each round, over all its trials
 DENSE = {
@@ -40,20 +45,20 @@ DENSE = {
     "plots": {"events": 0},
 }
 # One trial takes the last winner's values.
-ONCE = {
-    "sparsity": LEVELS,
-    "method": "global",
-    "trials": 1,
-    "training": {"epochs": BUDGET},
-}
+ONCE = {"sparsity": LEVELS, "method": "global", "trials": 1, "training": {"epochs": BUDGET}}
+EVERY_ROUND = ONCE | {"trials": 3, "training": {"epochs": BUDGET // 3}}
+ONE_SHOT = ONCE | {"sparsity": LEVELS[-1:], "training": {"epochs": BUDGET * len(LEVELS)}}
 RECIPES = {
-    "search in every round": ONCE | {"trials": 3, "training": {"epochs": BUDGET // 3}},
+    "search in every round": EVERY_ROUND,
     "tune once, rewind the rate": ONCE,
     "tune once, fine-tune": ONCE | {"carryover": "fine_tune"},
-    "one shot": ONCE | {"sparsity": LEVELS[-1:], "training": {"epochs": BUDGET * len(LEVELS)}},
+    "one shot": ONE_SHOT,
 }
 IDEAS = {
-    "tune once, rewind the rate": ONCE,
+    "search the criterion too": EVERY_ROUND,
+    "search with earlier rounds' trials": EVERY_ROUND,
+    "search in every round, LAMP": EVERY_ROUND | {"method": "lamp"},
+    "one shot, LAMP": ONE_SHOT | {"method": "lamp"},
     "gradual": ONCE | {"gradual": 0.6},
     "LAMP": ONCE | {"method": "lamp"},
     "per layer": ONCE | {"method": "layer"},
@@ -61,19 +66,58 @@ IDEAS = {
 }
 
 
-def search(space: dict[str, Any], out: Path) -> Any:
-    def rounds_alone(problem: Problem, run: Run, monitor: Monitor, *_: object) -> None:
-        def run_trials(ledger: Ledger) -> None:
-            worker = Worker(problem, ledger.plan)
-            while job := ledger.next_job():
-                while ledger.record(job.number, worker.advance(job)):
-                    pass
+class Serial(Runner):
+    def run_trials(self, problem: Problem, lease: Any, ledger: Ledger) -> None:
+        while job := ledger.next_job():
+            worker = self.worker(problem, ledger.plan, job.number)
+            while ledger.record(job.number, worker.advance(job)):
+                pass
 
-        Rounds(problem, run, monitor, run_trials).complete()
+    def worker(self, problem: Problem, plan: Any, number: int) -> Worker:
+        return Worker(problem, plan)
+
+
+def earlier(experiment: Experiment) -> list[Experiment]:
+    return [Experiment(experiment.run, number) for number in range(experiment.round)]
+
+
+class Criteria(Serial):
+    """Each of a round's three trials starts from the mask of another method."""
+
+    def worker(self, problem: Problem, plan: Any, number: int) -> Worker:
+        pruning = problem.settings.pruning.model_copy(update={"method": ("global", "lamp", "layer")[number]})
+        varied = replace(problem, settings=problem.settings.model_copy(update={"pruning": pruning}))
+        chain = [Winner(one, one.result()) for one in earlier(plan.experiment)]
+        return Worker(problem, plan_round(varied, plan.experiment, chain))
+
+
+class Remembering(Serial):
+    """TPE also sees the earlier rounds' trials. Each counts by how far it is behind its round's best."""
+
+    def run_trials(self, problem: Problem, lease: Any, ledger: Ledger) -> None:
+        def behind(records: list[Any]) -> list[tuple[Any, float]]:
+            scores = [record.best("misplaced_energy", 1)["val_misplaced_energy"] for record in records]
+            return [(record, score - min(scores)) for record, score in zip(records, scores, strict=True)]
+
+        def remembering(tree: Any, fixed: Any, history: Any, *rest: Any) -> Any:
+            return suggest(tree, fixed, past + behind([record for record, _ in history]), *rest)
+
+        past = [entry for one in earlier(ledger.plan.experiment) for entry in behind(one.trials())]
+        suggest = sampler.suggest
+        with mock.patch.object(sampler, "suggest", remembering):
+            super().run_trials(problem, lease, ledger)
+
+
+RUNNERS = {"search the criterion too": Criteria, "search with earlier rounds' trials": Remembering}
+
+
+def search(space: dict[str, Any], out: Path, runner: type[Serial] = Serial) -> Any:
+    def rounds_alone(problem: Problem, run: Run, monitor: Monitor, lease: Any, own: Runner) -> None:
+        Rounds(problem, run, monitor, lambda ledger: own.run_trials(problem, lease, ledger)).complete()
 
     launch._run_rounds = rounds_alone  # no latencies and no report
     with contextlib.redirect_stdout(io.StringIO()):
-        return launch.launch(load_space(space), Run(out))
+        return launch.launch(load_space(space), Run(out), runner=runner())
 
 
 def ratios(results: Any) -> dict[str, float]:
@@ -114,10 +158,11 @@ def dense_search(folder: Path, seed: int) -> list[dict[str, Any]]:
 def follow(folder: Path, seed: int, name: str) -> list[dict[str, Any]]:
     pruning = (RECIPES | IDEAS)[name]
     space = DENSE | {"seed": seed, "pruning": pruning}
-    results = search(space, shutil.copytree(folder / str(seed), folder / f"{seed} {name}"))
+    out = shutil.copytree(folder / str(seed), folder / f"{seed} {name}")
+    results = search(space, out, RUNNERS.get(name, Serial))
     assert results.epochs.query("round > 0").shape[0] == BUDGET * len(LEVELS)
     rows = [{"recipe": name, "seed": seed} | ratios(results)]
-    if pruning["trials"] > 1:
+    if name == "search in every round":
         rows.append({"recipe": f"{name}, two best averaged", "seed": seed} | averaged(space, results))
     return rows
 
