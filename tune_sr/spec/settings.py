@@ -84,7 +84,7 @@ class Pruning(Section):
     rounds: Annotated[Whole, Field(le=200)] | None = None
     amount: Proper = 0.5
     """With `rounds`: the fraction of the remaining weights that each round removes."""
-    method: Literal["global", "layer", "lamp"] = "global"
+    method: Literal["global", "layer", "lamp"] = "lamp"
     structured: bool = False
     """Remove whole neurons and channels."""
     exclude: Names | None = None
