@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from tune_sr.pruning.masks import magnitude_masks
 from tune_sr.pruning.weights import prunable
 
-REPEATS, BATCH = 3, 32
+REPEATS, BATCH = 9, 32
 
 
 def seconds(work: Callable[[], object]) -> float:
