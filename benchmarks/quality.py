@@ -27,7 +27,6 @@ JOBS = {
     "calorimeter_structured": [SPACES / "calorimeter.yaml", *ON_PAIRS, *STRUCTURED],
     "singles": [SPACES / "singles.yaml"],
     "fashion_mnist": FASHION,
-    "fashion_mnist_undistilled": [*FASHION, "--set=pruning.training.distill=0"],
     "fashion_mnist_abrupt": [*FASHION, "--set=pruning.gradual=0"],
     "tune_once": [SPACES / "calorimeter_tune_once.yaml", *ON_PAIRS, "--set=replicates=3"],
     "fashion_mnist_structured": [SPACES / "fashion_mnist_structured.yaml"],

@@ -20,4 +20,4 @@ pruning:
   method: global
   gradual: 0.6
   trials: 2
-  training: {epochs: 30, lr: {loguniform: [0.012, 0.03]}, distill: 0.9}
+  training: {epochs: 30, lr: {loguniform: [0.012, 0.03]}}

@@ -21,4 +21,4 @@ pruning:
   sparsity: [0.6, 0.8, 0.86]
   tolerance: 0.01
   trials: 2
-  training: {epochs: 20, lr: {loguniform: [3e-3, 1e-2]}, distill: 0.5}
+  training: {epochs: 20, lr: {loguniform: [3e-3, 1e-2]}}

@@ -35,7 +35,7 @@ def unbroken(tmp_path_factory):
     space = blobs(
         folder,
         model={"widths": [8], "dropout": 0.2},
-        training={"epochs": 4, "lr": {"loguniform": [1e-4, 1e-1]}, "flips": True, "distill": 0.5},
+        training={"epochs": 4, "lr": {"loguniform": [1e-4, 1e-1]}, "flips": True},
         search={"trials": 5, "metric": "loss"},
         pruning={"sparsity": [0.5], "trials": 2, "gradual": 0.6, "carryover": "weight_rewind"},
         checkpoints={"every_samples": 50},

@@ -40,7 +40,7 @@ def test_later_rounds_keep_the_model_and_try_the_last_winner_first(blob_run):
 @pytest.mark.parametrize("gradual", [0, 0.7])
 def test_zeros_stay_zero_and_excluded_layers_stay_whole(tmp_path, optimizer, gradual):
     pruning = {"sparsity": [0.5, 0.9], "exclude": "net.6", "gradual": gradual}
-    training = {"optimizer": optimizer, "weight_decay": 0.01, "epochs": 3, "distill": 0.5}
+    training = {"optimizer": optimizer, "weight_decay": 0.01, "epochs": 3}
     results = search_serially(blobs(tmp_path, training=training, pruning=pruning), tmp_path / "run")
     first, second = (prunable(results.model(number)) for number in (1, 2))
     assert second["net.6.weight"].all()

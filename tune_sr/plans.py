@@ -128,7 +128,6 @@ def _later(
         first=previous.config,
         start=to_bytes(start.state()) if start else None,
         keep=keep,
-        teacher=(dense.config["model"], dense.checkpoint),
         fine_tune=trained and settings.pruning.carryover == "fine_tune",
     )
 

@@ -153,8 +153,6 @@ def _check_training(settings: Settings, values: Any, *, dense: bool) -> None:
         raise Mistake(("loss",), f"not a loss for {settings.task}. Choose from: {', '.join(losses)}.")
     if isinstance(training.batch_size, dict) and str(workers) not in training.batch_size:
         raise Mistake(("batch_size",), f"has no size for resources.workers = {workers}. Add one.")
-    if training.distill and settings.task != "classification":
-        raise Mistake(("distill",), "applies to classification only. Remove it.")
     pruning = settings.pruning
     if dense and training.epochs < pruning.kept_epoch:
         raise Mistake(("epochs",), f"ends before pruning.rewind_epoch ({pruning.rewind_epoch}). Lower that.")

@@ -107,8 +107,6 @@ class Training(Section):
     huber_delta: Positive = 1.0
     flips: bool = False
     """Mirror the training images at random. Right only for a detector with that symmetry."""
-    distill: Annotated[NonNegative, Field(le=1)] = 0.0
-    """After round 0, the weight of a classifier's loss against the dense winner's outputs."""
     precision: Literal["float32", "bfloat16", "float16"] = "float32"
     """Mixed precision, on a GPU."""
 

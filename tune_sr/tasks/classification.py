@@ -15,13 +15,10 @@ from tune_sr.spec.base import is_code
 from tune_sr.spec.trial import Training
 from tune_sr.tasks.base import Objective, Rows, Task, mirrored
 
-TEMPERATURE = 2.0
-
 
 class _Batch(NamedTuple):
     inputs: Images
     labels: Tensor
-    soft: Tensor | None  # the teacher's probabilities
 
 
 class LabelObjective(Objective):
@@ -29,34 +26,10 @@ class LabelObjective(Objective):
         super().__init__(problem, model, training, device)
         self.codes = torch.tensor(problem.facts.classes, device=device)
         self.loss = self.own_loss() if is_code(training.loss) else cross_entropy
-        self._teacher: list[nn.Module] = []  # in a list, which keeps it out of this module's parameters
-        self._taught: dict[int, Tensor] = {}
-
-    def learn_from(self, teacher: nn.Module) -> None:
-        self._teacher = [teacher.to(self.device).eval()]
 
     def batch(self, part: Part, positions: np.ndarray, flip: int = 0) -> _Batch:
         inputs, codes = self.dense_batch(part, positions)
-        inputs = mirrored(inputs, flip)
-        labels = torch.searchsorted(self.codes, flatten(codes)[:, 0].long())
-        return _Batch(
-            inputs,
-            labels,
-            self._soft(part, positions, flip, inputs) if self._teacher and self.training else None,
-        )
-
-    @torch.no_grad()
-    def _soft(self, part: Part, positions: np.ndarray, flip: int, inputs: Images) -> Tensor:
-        def teach(images: Images) -> Tensor:
-            return (self._teacher[0](images) / TEMPERATURE).softmax(1)
-
-        if not part.repeatable:
-            return teach(inputs)
-        if flip not in self._taught:
-            self._taught[flip] = torch.cat(
-                [teach(mirrored(self.dense_batch(part, at)[0], flip)) for at in part.chunks()]
-            )
-        return self._taught[flip][torch.from_numpy(positions)]
+        return _Batch(mirrored(inputs, flip), torch.searchsorted(self.codes, flatten(codes)[:, 0].long()))
 
     def _logits(self, batch: _Batch) -> Tensor:
         logits = self.model(batch.inputs)
@@ -70,11 +43,7 @@ class LabelObjective(Objective):
 
     def forward(self, batch: _Batch) -> tuple[Tensor, Tensor]:
         logits = self._logits(batch)
-        loss = self.loss(logits, batch.labels).mean()
-        if batch.soft is not None:
-            taught = TEMPERATURE**2 * cross_entropy(logits / TEMPERATURE, batch.soft)
-            loss = torch.lerp(loss, taught, self.settings.distill)
-        return loss, (logits.argmax(1) == batch.labels).sum()
+        return self.loss(logits, batch.labels).mean(), (logits.argmax(1) == batch.labels).sum()
 
     def rows(self, batch: _Batch) -> Rows:
         logits = self._logits(batch)

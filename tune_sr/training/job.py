@@ -17,7 +17,6 @@ class Plan:
     first: dict[str, Any] | None = None  # the values to try first
     start: bytes | None = None  # the network to start from; None for fresh weights
     keep: int | None = None  # for gradual pruning: the weights that are left at its end
-    teacher: tuple[dict[str, Any], Checkpoint] | None = None  # the dense winner's model values and weights
     fine_tune: bool = False
 
 

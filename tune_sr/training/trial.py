@@ -20,7 +20,6 @@ from tune_sr.pruning.weights import matrices, nonzero, prunable
 from tune_sr.seeds import derive
 from tune_sr.spec.trial import Training
 from tune_sr.tasks import task_of
-from tune_sr.tasks.classification import LabelObjective
 from tune_sr.training.devices import CPU, Team, describe
 from tune_sr.training.evaluation import ALONE, evaluate
 from tune_sr.training.job import Job, Plan, Report
@@ -56,8 +55,6 @@ class Trial:
         self.task = task_of(problem)
         self.objective = self.task.training_objective(model, training, device).to(device)
         self.judge = self.task.objective(model, training, device).to(device)
-        if plan.teacher and training.distill and isinstance(self.objective, LabelObjective):
-            self.objective.learn_from(problem.load(*plan.teacher).model)
         self.parallel = team.parallel(self.objective)
         self.optimizer = FusedOptimizer(model.parameters(), training)
         self.scaler = torch.amp.GradScaler(device.type, enabled=training.precision == "float16")
