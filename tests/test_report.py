@@ -77,6 +77,11 @@ def test_an_unfinished_run_has_a_table_and_a_report(tmp_path, run_cli, steps, wo
     assert words in " ".join(run_cli("compare", tmp_path).split())
 
 
+def test_the_report_that_a_search_leaves_says_it_is_finished(shower_run):
+    words = Page((shower_run[1] / "report.html").read_text()).words
+    assert "Recommended: round" in words and "running or was interrupted" not in words
+
+
 def test_several_runs_show_their_differences(shower_run, blob_run, run_cli, tmp_path):
     space, out, _ = shower_run
     search_serially(merged(space, {"seed": 5, "pruning": {"sparsity": [0.5]}}), tmp_path / "other")

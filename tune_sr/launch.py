@@ -83,6 +83,7 @@ def _run_rounds(problem: "Problem", run: Run, monitor: Monitor, lease: Lease, se
     monitor.say("Measuring the rounds' size and latency, and writing the report.")
     run.save_note("costs", measure_costs(problem, run, monitor.warn))
     results = Results(run)
+    results._finished = True  # the note comes last, so that a launch killed in between still gets its report
     results._save_tables()
     run.save_report(render([results]))
     run.save_note("finished", resume.extent(problem.settings))

@@ -101,7 +101,7 @@ class Results:
     def _baseline(self) -> dict[str, Any]:
         return self._run.note("baseline") or {}
 
-    @property
+    @cached_property
     def _finished(self) -> bool:
         return self._run.note("finished") is not None
 
