@@ -19,15 +19,14 @@ STRUCTURED = [
     "--set=pruning.sparsity=[0.6, 0.86, 0.93]",
 ]
 STRUCTURED += ["--set=search.trials=2", "--set=training.epochs=8", "--set=pruning.training.epochs=5"]
-FASHION = [SPACES / "fashion_mnist.yaml", "--set=replicates=3"]
 JOBS = {
     "quickstart": [SPACES / "quickstart.yaml"],
     "example": [ROOT / "runs/example.yaml"],
     "calorimeter": [SPACES / "calorimeter.yaml", *ON_PAIRS, "--set=replicates=3"],
     "calorimeter_structured": [SPACES / "calorimeter.yaml", *ON_PAIRS, *STRUCTURED],
     "singles": [SPACES / "singles.yaml"],
-    "fashion_mnist": FASHION,
-    "fashion_mnist_abrupt": [*FASHION, "--set=pruning.gradual=0"],
+    "fashion_mnist": [SPACES / "fashion_mnist.yaml", "--set=replicates=3"],
+    "fashion_mnist_abrupt": [SPACES / "fashion_mnist.yaml", "--set=pruning.gradual=0"],
     "tune_once": [SPACES / "calorimeter_tune_once.yaml", *ON_PAIRS, "--set=replicates=3"],
     "fashion_mnist_structured": [SPACES / "fashion_mnist_structured.yaml"],
 }
