@@ -7,7 +7,7 @@ import uuid
 from contextlib import contextmanager, suppress
 
 import psutil
-from helpers import COMMAND
+from helpers import COMMAND, ROOT
 
 
 def wait_until(condition, process=None, seconds=180):
@@ -26,6 +26,18 @@ def offspring(mark):
             if process.environ().get("LAUNCH_MARK") == mark and process.status() != psutil.STATUS_ZOMBIE:
                 found.append(process)
     return found
+
+
+def noting_variables(folder):
+    """Variables for a search whose changes to its environment `assert_no_variable_added` will read."""
+    return {"PYTHONPATH": str(ROOT / "tests/data/hook"), "VARIABLES_LOG": str(folder / "variables.log")}
+
+
+def assert_no_variable_added(folder):
+    """One added beside gRPC's threads can crash the driver."""
+    lines = (folder / "variables.log").read_text().splitlines()
+    assert [line for line in lines if line.startswith("added")] == []
+    assert "changed PYTHONBREAKPOINT" in lines  # by Ray: the hook does see the threads
 
 
 @contextmanager

@@ -16,7 +16,7 @@ import pytest
 import torch
 from helpers import ROOT, blobs, command, merged, search_serially, showers, write_space
 from moto.server import ThreadedMotoServer
-from processes import launched, offspring, wait_until
+from processes import assert_no_variable_added, launched, noting_variables, offspring, wait_until
 
 import tune_sr
 from tune_sr.store.lock import locked
@@ -90,7 +90,8 @@ def test_a_run_on_s3_is_searched_read_and_locked(nodes, s3, tmp_path, run_cli):
     bucket, variables = s3
     own = shutil.copytree(ROOT / "tests/data/own", tmp_path / "own")
     space, out = blobs(tmp_path, model={"name": f"{own}/mine.py:Net"}, pruning={"rounds": 1}), "s3://runs/a b"
-    printed = nodes.search(tmp_path, space, "--out", out, env=variables)
+    printed = nodes.search(tmp_path, space, "--out", out, env=variables | noting_variables(tmp_path))
+    assert_no_variable_added(tmp_path)
     shutil.rmtree(own)
     assert tune_sr.load(out).rounds["sparsity"].round(2).tolist() == [0, 0.5]
     assert "50.0%" in run_cli("compare", out)

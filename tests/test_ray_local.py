@@ -25,7 +25,7 @@ from helpers import (
     showers,
     write_space,
 )
-from processes import launched, offspring, wait_until
+from processes import assert_no_variable_added, launched, noting_variables, offspring, wait_until
 
 import tune_sr
 from tune_sr.pruning.weights import matrices
@@ -164,8 +164,13 @@ def unbroken(tmp_path_factory):
         pruning={"sparsity": [0.5], "trials": 2},
         checkpoints={"every_samples": 15},
     )
-    command("search", write_space(folder / "s.yaml", space), "--out", folder / "run")
+    path = write_space(folder / "s.yaml", space)
+    command("search", path, "--out", folder / "run", env=os.environ | noting_variables(folder))
     return folder
+
+
+def test_the_driver_adds_no_variable_while_ray_runs(unbroken):
+    assert_no_variable_added(unbroken)
 
 
 def test_one_actor_serves_all_trials_of_a_round(unbroken):

@@ -18,7 +18,7 @@ from tune_sr.store.files import S3_SECRETS
 from tune_sr.supervisor import scratch_folder
 from tune_sr.tuning.cluster import Capacity
 from tune_sr.tuning.credentials import credentials
-from tune_sr.tuning.environment import environment
+from tune_sr.tuning.environment import python_environment
 from tune_sr.tuning.ledger import Ledger
 from tune_sr.tuning.trainable import Context, EpochTrainable
 
@@ -129,7 +129,7 @@ def run_trials(problem: Problem, ledger: Ledger, keep_going: Callable[[], None])
     pending = {"TUNE_MAX_PENDING_TRIALS_PG": str(ledger.plan.trials)}  # the searcher sets the limit
     # Tune would copy these into each actor's runtime environment, which Ray writes to its logs.
     hidden = dict.fromkeys([*S3_SECRETS.values(), "AWS_SECURITY_TOKEN"])
-    with scratch_folder() as scratch, environment(_QUIET | pending), environment(hidden):
+    with scratch_folder() as scratch, python_environment(_QUIET | pending | hidden):
         tuner = tune.Tuner(
             trainable,
             tune_config=tune.TuneConfig(

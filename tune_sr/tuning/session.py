@@ -15,6 +15,7 @@ from tune_sr.errors import require
 from tune_sr.spec.settings import Resources
 from tune_sr.store.lock import Lease
 from tune_sr.store.run import Run
+from tune_sr.tuning.environment import room_for_ray
 from tune_sr.tuning.forks import fork_server
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ class Session(Runner):
         if not self._joined:
             options: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.CRITICAL}
             handler = signal.getsignal(signal.SIGTERM)
+            self.enter_context(room_for_ray())
             self.enter_context(
                 local.local_ray(resources.gpus > 0, options, self._forks)
                 if self._own
