@@ -213,7 +213,7 @@ def test_a_newer_format_is_refused(tmp_path):
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_a_run_of_each_format_version_opens_and_extends(tmp_path, run_cli, version):
-    with tarfile.open(Path(__file__).parent / f"data/run_format_{version}.tar.gz") as archive:
+    with tarfile.open(Path(__file__).parent / f"data/stored_runs/format_{version}/showers.tar.gz") as archive:
         archive.extractall(tmp_path, filter="data")
     space = json.loads((tmp_path / "space.json").read_text())
     space["data"] = showers()["data"]
