@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from common import PAIRS, SEARCH, problem_of, show, timed, trial_of, write_space
+from common import PAIRS, SEARCH, job_of, problem_of, show, timed, write_space
 
 EPOCHS, DENSE, LATER, ROUNDS = 6, 8, 4, 3
 SPACE = {
@@ -24,20 +24,23 @@ def peer_process(folder: str) -> float:
     import optuna
     from optuna.storages.journal import JournalFileBackend, JournalStorage
 
+    from tune_sr.store.run import Experiment, Run
+    from tune_sr.training.job import Start
+    from tune_sr.training.worker import Worker
+
     problem, rows = problem_of(f"{folder}/space.yaml"), []
+    worker = Worker(problem, Start(Experiment(Run(Path(folder, "peer")), 0)))
 
     def objective(asked: optuna.Trial) -> float:
-        trial = trial_of(
-            problem, Path(folder, "peer"), asked.number, lr=asked.suggest_float("lr", 3e-3, 3e-2, log=True)
-        )
-        rows.extend(trial.advance().row for _ in range(EPOCHS))
-        return rows[-1]["val_misplaced_energy"]
+        job = job_of(problem, asked.number, lr=asked.suggest_float("lr", 3e-3, 3e-2, log=True))
+        rows.extend(worker.advance(job).row for _ in range(EPOCHS))
+        return rows[-1].val["misplaced_energy"]
 
     storage = JournalStorage(JournalFileBackend(f"{folder}/journal"))
     optuna.create_study(study_name="peer", storage=storage, load_if_exists=True).optimize(
         objective, TRIALS // 2
     )
-    return sum(row["train_seconds"] + row["val_seconds"] for row in rows)
+    return sum(row.train_seconds + row.val_seconds for row in rows)
 
 
 def main(folder: str) -> None:
@@ -51,7 +54,7 @@ def main(folder: str) -> None:
     ]
     peer_wall, printed = timed([sys.executable, __file__, folder])
     found = {
-        "tune_sr": (sum(row["train_seconds"] + row["val_seconds"] for row in rows), wall),
+        "tune_sr": (sum(row.train_seconds + row.val_seconds for row in rows), wall),
         "Optuna": (float(printed), peer_wall),
     }
     shares = {name: busy / (2 * seconds) for name, (busy, seconds) in found.items()}

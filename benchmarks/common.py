@@ -50,28 +50,33 @@ def show(rows: Any) -> None:
 
 def problem_of(space: Any) -> Any:
     from tune_sr.data.pairs import open_pairs
-    from tune_sr.prepare import prepare
-    from tune_sr.problem import Code
-    from tune_sr.spec.space import load_space
+    from tune_sr.store.code import UserCode
+    from tune_sr.study.prepare import prepare
+    from tune_sr.study.space import load_space
+    from tune_sr.tasks import task_named
 
     loaded = load_space(space)
-    return prepare(loaded, open_pairs(loaded.settings), Code({}))
+    pairs = open_pairs(loaded.settings.data, task_named(loaded.settings.task).roles)
+    return prepare(loaded, pairs, UserCode({}))[0]
 
 
-def trial_of(problem: Any, out: Path, seed: int = 0, **training: Any) -> Any:
-    """A trial at the middle of the problem's space, in this process and on one thread."""
-    from tune_sr.spec.distributions import values_at
+def job_of(problem: Any, seed: int = 0, **training: Any) -> Any:
+    """At the middle of the problem's space."""
     from tune_sr.spec.space import search_tree
-    from tune_sr.store.run import Experiment, Run
-    from tune_sr.training.devices import claim
-    from tune_sr.training.job import Job, Plan
-    from tune_sr.training.trial import Trial
+    from tune_sr.spec.training import Training
+    from tune_sr.study.plan import config_at
+    from tune_sr.training.job import Job
 
-    config = values_at(search_tree(problem.settings, later_round=False), {})
-    config["training"] |= training
-    return Trial(
-        problem,
-        Plan(Experiment(Run(out), 0), 1, {}),
-        Job(seed, config, seed),
-        claim(problem.settings.resources),
-    )
+    config = config_at(search_tree(problem.settings, later_round=False), {})
+    return Job(seed, config.model, Training(**config.training | training), seed)
+
+
+def trial_of(problem: Any, out: Path, **training: Any) -> Any:
+    """In this process and on one thread."""
+    from tune_sr.compression.carryover import KEEP_MASKS
+    from tune_sr.store.run import Experiment, Run
+    from tune_sr.training.job import Start
+    from tune_sr.training.worker import begin_trial, set_up
+
+    start = Start(Experiment(Run(out), 0), methods=KEEP_MASKS)
+    return begin_trial(problem, set_up(problem), start, job_of(problem, **training))

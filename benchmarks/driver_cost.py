@@ -8,15 +8,13 @@ from pathlib import Path
 import numpy as np
 from common import show
 
-from tune_sr.launch import launch
-from tune_sr.results.monitor import Monitor
-from tune_sr.spec.space import load_space
-from tune_sr.store.run import Run
+import tune_sr
+from tune_sr.study.journal import Journal
 
 
 def measure(folder: Path, trials: int) -> dict[str, float]:
     """From the first trial's end to the last one's, which leaves out Ray's start."""
-    stamps, original = [], Monitor.trial_reported
+    stamps, original = [], Journal.trial_reported
 
     def stamped(*arguments: object) -> None:
         original(*arguments)
@@ -31,11 +29,11 @@ def measure(folder: Path, trials: int) -> dict[str, float]:
         "training": {"epochs": 1},
         "search": {"trials": trials},
     }
-    Monitor.trial_reported = stamped
+    Journal.trial_reported = stamped
     try:
-        launch(load_space(space), Run(folder / str(trials)))
+        tune_sr.search(space, folder / str(trials))
     finally:
-        Monitor.trial_reported = original
+        Journal.trial_reported = original
     wall, cpu = 1000 * np.subtract(stamps[-1], stamps[0]) / (trials - 1)
     return {"trials": trials, "wall ms/trial": wall, "driver CPU ms/trial": cpu}
 

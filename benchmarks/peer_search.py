@@ -18,7 +18,7 @@ from ray.tune.search.optuna import OptunaSearch
 from ruamel.yaml import YAML
 from torch.nn.utils import prune
 
-from tune_sr.tuning.local import local_ray
+from tune_sr.backends.ray.local import local_ray
 
 
 def layers(model: torch.nn.Module) -> list[tuple[torch.nn.Module, str]]:

@@ -14,8 +14,8 @@ from torch import nn
 from torch.nn.utils import prune
 from torch.utils.data import DataLoader, TensorDataset
 
-from tune_sr.pruning.masks import magnitude_masks
-from tune_sr.pruning.weights import prunable
+from tune_sr.compression.masks import top_masks
+from tune_sr.compression.weights import prunable
 
 REPEATS, BATCH = 9, 32
 
@@ -38,9 +38,10 @@ def matrix_rate() -> float:
 
 def shares(out: Path) -> None:
     problem = problem_of({"task": "super_resolution", "data": PAIRS})
-    trial, train = trial_of(problem, out, epochs=100, batch_size=BATCH), problem.parts["train"]
-    model, (coarse, fine) = trial.network.model, read_all(PAIRS, 1000)
-    twin = EveryCell(64, problem.facts.log_mean, problem.facts.log_std)
+    trial = trial_of(problem, out, epochs=100, batch_size=BATCH)
+    train = trial.splits.train
+    model, (coarse, fine) = trial.compressed.model, read_all(PAIRS, 1000)
+    twin = EveryCell(64, problem.summary.log_mean, problem.summary.log_std)
     with torch.no_grad():
         for own, theirs in zip(twin.parameters(), model.parameters(), strict=True):
             own.copy_(theirs)
@@ -65,7 +66,7 @@ def shares(out: Path) -> None:
     loader = DataLoader(EventByEvent(PAIRS), BATCH, shuffle=True)
     found = rates(
         {
-            "tune_sr": lambda: len(train) / trial.advance().row["train_seconds"],
+            "tune_sr": lambda: len(train) / trial.advance().row.train_seconds,
             "every cell, Linear": peer(twin, in_memory),
             "every cell, 1×1 convolutions": peer(EveryCell(64, convolve=True), in_memory),
             "every cell, ROOT event by event": peer(EveryCell(64, convolve=True), lambda: loader),
@@ -80,7 +81,7 @@ def shares(out: Path) -> None:
         ]
     )
     # Forward, weight gradients, and input gradients for all layers but the first.
-    counts = trial.objective.batch(train, np.arange(len(train))).counts
+    counts = trial.trainee.batch(train, np.arange(len(train))).counts
     sizes = [[weight.numel() for weight in prunable(head).values()] for head in model.all_heads()]
     per_event = sum(2 * (3 * sum(own) - own[0]) * lit.mean() for own, lit in zip(sizes, counts, strict=False))
     used = found["tune_sr"] * per_event
@@ -94,12 +95,12 @@ def lenet(out: Path, sparsity: float, batch: int = 256) -> None:
     """The masks are those of global pruning after two dense epochs."""
     problem = problem_of(SPACES / "fashion_mnist.yaml")
     problem.settings.model.update(dropout=0.0, transform="linear")
-    trial, train = trial_of(problem, out, epochs=20, batch_size=batch), problem.parts["train"]
+    trial = trial_of(problem, out, epochs=20, batch_size=batch)
+    train = trial.splits.train
     for _ in range(2):
         trial.advance()
-    trial.use_masks(
-        magnitude_masks(prunable(trial.network.model), {}, round(266_200 * (1 - sparsity)), "global")
-    )
+    magnitudes = {name: weight.detach().abs() for name, weight in prunable(trial.compressed.model).items()}
+    trial.methods[0].use_masks(top_masks(magnitudes, {}, round(266_200 * (1 - sparsity)), "global"))
     images, labels = train.take(np.arange(len(train)))
     loader = DataLoader(
         TensorDataset((images.flatten(1) - images.mean()) / images.std(), labels), batch, shuffle=True
@@ -119,7 +120,7 @@ def lenet(out: Path, sparsity: float, batch: int = 256) -> None:
         )
 
     found = rates(
-        {"tune_sr": lambda: trial.advance().row["train_seconds"]}
+        {"tune_sr": lambda: trial.advance().row.train_seconds}
         | {name: peer(one) for name, one in optimizers.items()}
     )
     show(

@@ -5,7 +5,7 @@ import sys
 
 from ray.cluster_utils import Cluster
 
-from tune_sr.tuning.local import without_dashboard
+from tune_sr.backends.ray.private import without_dashboard
 
 
 def add_node(cluster, number, cpus):

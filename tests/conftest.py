@@ -5,16 +5,23 @@ import torch
 from helpers import blobs, search_serially, showers
 from hypothesis import settings
 
-from tune_sr import cli
+from tune_sr.cli import main as cli
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    """Each core takes whole files. Those that start Ray are the longest, so they go first."""
+    files = {item.path for item in items if item.get_closest_marker("ray")}
+    items.sort(key=lambda item: item.path not in files)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_environment(tmp_path_factory):
     os.environ["TUNE_SR_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ.pop("RAY_ADDRESS", None)
+    torch.set_num_threads(1)  # the other core runs tests too
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +51,7 @@ def shower_run(tmp_path_factory):
         pruning={"sparsity": [0.5, 0.97], "trials": 2, "tolerance": 10}, plots={"histograms": True}
     )
     out = tmp_path_factory.mktemp("showers") / "run"
-    return space, out, search_serially(space, out)
+    return space, out, search_serially(space, out, publish=True)
 
 
 @pytest.fixture(scope="session")
@@ -60,4 +67,4 @@ def blob_run(tmp_path_factory):
         controls={"kinds": ["dense_longer", "one_shot", "random_mask", "reinit", "narrow"], "rounds": [2]},
         replicates=2,
     )
-    return space, folder / "run", search_serially(space, folder / "run")
+    return space, folder / "run", search_serially(space, folder / "run", publish=True)

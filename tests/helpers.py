@@ -10,15 +10,20 @@ import numpy as np
 import pandas as pd
 import torch
 
+import tune_sr
+from tune_sr.backends.serial import SerialBackend
+from tune_sr.cli.progress import Terminal
+from tune_sr.compression.carryover import Probe, pruned
+from tune_sr.compression.state import CompressedModel
 from tune_sr.data.pairs import open_pairs
-from tune_sr.launch import launch
-from tune_sr.prepare import prepare
-from tune_sr.problem import Code
 from tune_sr.spec.code import find_code
-from tune_sr.spec.space import load_space
+from tune_sr.spec.settings import Pruning
+from tune_sr.store.code import UserCode
 from tune_sr.store.run import Run
-from tune_sr.training.worker import Worker
-from tune_sr.tuning.session import Runner
+from tune_sr.study.launch import launch
+from tune_sr.study.prepare import prepare
+from tune_sr.study.space import load_space
+from tune_sr.tasks import task_named
 
 ROOT = Path(__file__).parent.parent
 FORMS = ROOT / "tests" / "data" / "forms"
@@ -71,30 +76,39 @@ def write_space(path, values):
 
 def problem_of(values):
     space = load_space(values)
-    return prepare(space, open_pairs(space.settings), Code(find_code(space)))
+    pairs = open_pairs(space.settings.data, task_named(space.settings.task).roles)
+    return prepare(space, pairs, UserCode(find_code(space)))[0]
+
+
+def splits_of(values):
+    return problem_of(values).open_splits()
+
+
+def prune(model, keep, example, **settings):
+    """`model` is a module, or a CompressedModel that is pruned further."""
+    compressed = model if isinstance(model, CompressedModel) else CompressedModel(model)
+    return pruned(compressed, keep, Pruning(rounds=1, **settings), Probe(example, lambda model: {}))
 
 
 class Interrupted(KeyboardInterrupt):
     pass
 
 
-def search_serially(space, out, *, stop_after=None, reports=None):
-    """A whole launch, with its trials run in this process. It is cut off after `stop_after` reports."""
+def search_serially(space, out, *, stop_after=None, reports=None, publish=False):
+    """A whole launch, with its trials run in this process. It is cut off after `stop_after` reports.
+
+    Timing the exports and drawing the report take most of a small search's time, and need `publish`.
+    """
     reports = [] if reports is None else reports
 
-    class Serial(Runner):
-        def run_trials(self, problem, lease, ledger):
-            worker = Worker(problem, ledger.plan)
-            while job := ledger.next_job():
-                going = True
-                while going:
-                    report = worker.advance(job)
-                    if len(reports) == stop_after:
-                        raise Interrupted
-                    reports.append(report)
-                    going = ledger.record(job.number, report)
+    def note(report):
+        if len(reports) == stop_after:
+            raise Interrupted
+        reports.append(report)
 
-    return launch(load_space(space), Run(out), runner=Serial())
+    with Terminal() as terminal:
+        launch(load_space(space), Run(out), SerialBackend(note), terminal, publish=publish)
+    return tune_sr.load(out)
 
 
 def command(*arguments, status=0, timeout=300, **options):
@@ -116,8 +130,8 @@ def assert_same_run(first, second):
         )
 
 
-def misplaced_energy(model, part):
-    inputs, truth = part.take(np.arange(len(part)))
+def misplaced_energy(model, split):
+    inputs, truth = split.take(np.arange(len(split)))
     with torch.no_grad():
         return float((model(inputs) - truth).double().abs().sum() / (2 * truth.double().abs().sum()))
 

@@ -81,7 +81,7 @@ def _freeze(changes, stop_after):
     for name in ("mine.py", "parts.py") if changes["model"] == OWN else ():
         shutil.copy(ROOT / "tests/data/own" / name, name)
     with contextlib.suppress(Interrupted):
-        search_serially(space, "run", stop_after=stop_after)
+        search_serially(space, "run", stop_after=stop_after, publish=True)
     Path("run/report.html").unlink(missing_ok=True)  # the largest file, and nothing reads it
     stored = tune_sr.load("run")
     Path("expected").mkdir()

@@ -3,7 +3,7 @@ import threading
 
 import numpy as np
 import pytest
-from helpers import problem_of, showers
+from helpers import problem_of, showers, splits_of
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
@@ -97,7 +97,7 @@ def test_concurrent_decodes_make_one_entry(tmp_path, monkeypatch):
 
 def test_the_split_is_seeded_and_disjoint():
     def indices(**changes):
-        return {name: part.indices.tolist() for name, part in problem_of(showers(**changes)).parts.items()}
+        return {name: one.indices.tolist() for name, one in splits_of(showers(**changes))._asdict().items()}
 
     first = indices()
     assert {name: len(own) for name, own in first.items()} == {"train": 28, "validation": 6, "test": 6}
@@ -109,13 +109,13 @@ def test_the_split_is_seeded_and_disjoint():
 def test_normalisation_is_fitted_on_the_training_events_alone(tmp_path):
     images = np.random.default_rng(0).random((40, 4, 4))
 
-    def facts(name):
+    def summary(name):
         np.save(tmp_path / name, images)
         problem = problem_of(showers(data={"inputs": {"coarsen": [2, 2]}, "targets": str(tmp_path / name)}))
-        return problem.facts, problem.parts
+        return problem.summary, problem.open_splits()
 
-    before, parts = facts("a.npy")
-    images[np.concatenate([parts["validation"].indices, parts["test"].indices])] *= 1000
-    assert facts("b.npy")[0] == before
-    images[parts["train"].indices[0]] *= 1000
-    assert facts("c.npy")[0].log_mean > before.log_mean
+    before, parts = summary("a.npy")
+    images[np.concatenate([parts.validation.indices, parts.test.indices])] *= 1000
+    assert summary("b.npy")[0] == before
+    images[parts.train.indices[0]] *= 1000
+    assert summary("c.npy")[0].log_mean > before.log_mean

@@ -1,13 +1,12 @@
-import ast
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-from helpers import FORMS, ROOT, SINGLES, blobs, showers, write_space
+from helpers import FORMS, SINGLES, blobs, showers, write_space
 
 import tune_sr
-from tune_sr.spec.space import load_space
+from tune_sr.study.space import load_space
 
 
 @pytest.fixture(autouse=True)
@@ -105,7 +104,7 @@ def without(modules, program, *arguments):
     return done.returncode, done.stdout + done.stderr
 
 
-CLI = "from tune_sr.cli import main; sys.exit(main(sys.argv[1:]))"
+CLI = "from tune_sr.cli.main import main; sys.exit(main(sys.argv[1:]))"
 
 
 def test_help_imports_nothing_heavy():
@@ -124,17 +123,3 @@ def test_training_and_export_need_no_ray_and_extras_say_what_to_install(shower_r
     assert without(["ray"], CLI, "check", write_space(tmp_path / "s.yaml", showers()))[0] == 0
     status, printed = without(["ray", "onnx"], CLI, "export", shower_run[1], "--output", "m.onnx")
     assert status == 2 and '".[onnx]"' in printed
-
-
-def test_imports_run_one_way():
-    order = ["spec", "data", "models", "pruning", "tasks", "training", "results", "tuning", "commands"]
-    for path in (ROOT / "tune_sr").glob("*/**/*.py"):
-        package = path.relative_to(ROOT / "tune_sr").parts[0]
-        nodes = list(ast.walk(ast.parse(path.read_text())))
-        names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-        names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-        assert package == "tuning" or "ray" not in {name.partition(".")[0] for name in names}, path
-        later = order[order.index(package) + 1 :] if package in order else order[-2:]
-        assert not [
-            name for name in names if name.startswith(tuple(f"tune_sr.{other}" for other in later))
-        ], path

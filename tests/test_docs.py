@@ -13,8 +13,8 @@ import uproot
 from helpers import FORMS, ROOT, command
 
 import tune_sr
-from tune_sr.spec.schema import space_schema
-from tune_sr.spec.trial import MODELS
+from tune_sr.study.schema import space_schema
+from tune_sr.tasks import TASKS, task_named
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -28,7 +28,9 @@ def test_links_lead_somewhere():
 def test_every_key_of_the_space_is_documented():
     schema, text = space_schema(), (ROOT / "docs/space.md").read_text() + (ROOT / "docs/data.md").read_text()
     keys = {key for section in (schema, *schema["$defs"].values()) for key in section.get("properties", [])}
-    keys |= {key for task in MODELS.values() for model in task.values() for key in model.model_fields}
+    keys |= {
+        key for task in TASKS for model in task_named(task).models.values() for key in model.model_fields
+    }
     assert [key for key in sorted(keys) if not re.search(rf"[`.{{ ]{key}[`:]", text)] == []
 
 

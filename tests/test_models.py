@@ -1,18 +1,13 @@
 import numpy as np
 import pytest
 import torch
-from helpers import FORMS, blobs, problem_of, search_serially, showers
+from helpers import FORMS, blobs, problem_of, prune, search_serially, showers, splits_of
 
+from tune_sr.data import batches
+from tune_sr.data.batches import Loader, mirrored
 from tune_sr.data.events import flatten
-from tune_sr.pruning.carryover import pruned
-from tune_sr.pruning.state import Network
-from tune_sr.spec.settings import Pruning
-from tune_sr.spec.trial import Training
-from tune_sr.tasks import base
-from tune_sr.tasks.base import mirrored
-from tune_sr.tasks.lit import LitObjective
-from tune_sr.tasks.super_resolution import ImageObjective
-from tune_sr.training.devices import CPU
+from tune_sr.models.losses import CellLoss
+from tune_sr.tasks.super_resolution.scoring import ImagesWithLoss
 
 
 def nested(folder, block, shape=(4, 6, 12), **data):
@@ -84,15 +79,15 @@ def test_lit_cells_equal_every_cell_with_gradients(tmp_path, block, periodic):
         else problem_of(showers(data={"periodic": periodic}))
     )
     model, part, positions = (
-        problem.build({"name": "shares", "width": 8}),
-        problem.parts["train"],
+        problem.models.build({"name": "shares", "width": 8}),
+        problem.open_splits().train,
         np.arange(5),
     )
     inputs, truth = part.take(positions)
     plain = every_cell(model, inputs, periodic)
     torch.testing.assert_close(flatten(model(inputs)), plain, rtol=1e-4, atol=1e-5)
     torch.testing.assert_close(plain.sum(1), flatten(inputs).sum(1))
-    lit = LitObjective(problem, model, Training(loss="mse"), CPU)
+    lit = model.fast_path(CellLoss("mse"), Loader())
     assert_same_with_gradients(
         model, lit(lit.batch(part, positions))[0], (plain - flatten(truth)).square().mean()
     )
@@ -102,22 +97,22 @@ def test_lit_cells_equal_every_cell_with_gradients(tmp_path, block, periodic):
 @pytest.mark.parametrize("flip", range(4))
 @pytest.mark.parametrize(("resident", "activation"), [(True, "relu"), (False, "silu")])
 def test_the_fast_path_equals_whole_images(tmp_path, monkeypatch, loss, flip, resident, activation):
-    monkeypatch.setattr(base, "RESIDENT_BYTES", 2**30 * resident)
+    monkeypatch.setattr(batches, "RESIDENT_BYTES", 2**30 * resident)
     for problem in (nested(tmp_path, (2, 3, 2)), problem_of(showers())):
         model, part, positions = (
-            problem.build({"name": "shares", "width": 8, "activation": activation}),
-            problem.parts["train"],
+            problem.models.build({"name": "shares", "width": 8, "activation": activation}),
+            problem.open_splits().train,
             np.array([7, 0, 2, 3]),
         )
         lit, whole = (
-            LitObjective(problem, model, Training(loss=loss), CPU),
-            ImageObjective(problem, model, Training(loss=loss), CPU, None),
+            model.fast_path(CellLoss(loss), Loader()),
+            ImagesWithLoss(model, Loader(), CellLoss(loss)),
         )
-        batches = [one.batch(part, positions, flip) for one in (lit, whole)]
-        assert_same_with_gradients(model, lit(batches[0])[0], whole(batches[1])[0])
+        prepared = [one.batch(part, positions, flip) for one in (lit, whole)]
+        assert_same_with_gradients(model, lit(prepared[0])[0], whole(prepared[1])[0])
         with torch.no_grad():
-            for name, values in whole.rows(batches[1]).items():
-                np.testing.assert_allclose(lit.rows(batches[0])[name], values, rtol=1e-4)
+            for name, values in whole.per_event(prepared[1]).items():
+                np.testing.assert_allclose(lit.per_event(prepared[0])[name], values, rtol=1e-4)
 
 
 def test_errors_in_a_copied_layer_count(tmp_path):
@@ -130,17 +125,19 @@ def test_errors_in_a_copied_layer_count(tmp_path):
     problem = problem_of(
         showers(data={"inputs": str(tmp_path / "lr.npz"), "targets": str(tmp_path / "hr.npy")})
     )
-    batch = LitObjective(problem, problem.build({"name": "shares"}), Training(), CPU).batch(
-        problem.parts["train"], np.array([0])
+    batch = (
+        problem.models.build({"name": "shares"})
+        .fast_path(CellLoss("l1"), Loader())
+        .batch(problem.open_splits().train, np.array([0]))
     )
-    event = problem.parts["train"].indices[0]
+    event = problem.open_splits().train.indices[0]
     assert batch.tables[-1].flatten().tolist() == [-fine[event, 1, 0, 0], copied[event, 1, 1]]
 
 
 @pytest.mark.parametrize("name", ["shares", "cnn"])
 def test_an_empty_event_gives_zeros(name):
     problem = problem_of(showers())
-    output = problem.build({"name": name})([0 * layer for layer in problem.example(1)])
+    output = problem.models.build({"name": name})([0 * layer for layer in problem.models.example(1)])
     assert output.shape == (1, 6, 64, 64)
     assert not output.any()
 
@@ -148,7 +145,7 @@ def test_an_empty_event_gives_zeros(name):
 @pytest.mark.parametrize("name", ["shares", "cnn"])
 def test_a_periodic_axis_has_no_edge(tmp_path, name):
     problem = nested(tmp_path, (2, 2, 3), periodic=["rows"])
-    model, (inputs, _) = problem.build({"name": name}), problem.parts["train"].take(np.arange(4))
+    model, (inputs, _) = problem.models.build({"name": name}), problem.open_splits().train.take(np.arange(4))
     torch.testing.assert_close(model(inputs.roll(1, 2)), model(inputs).roll(2, 2))
 
 
@@ -156,11 +153,10 @@ def test_a_periodic_axis_has_no_edge(tmp_path, name):
 @pytest.mark.parametrize("events", [1, 9])
 def test_sparse_products_change_no_output_or_gradient(tmp_path, keep, sparse_layers, events):
     problem = problem_of(blobs(tmp_path))
-    settings = Pruning(rounds=1, method="lamp")
-    network = pruned(Network(problem.build({"name": "mlp"})), keep, settings, problem.example())
-    model, (inputs, _) = network.model.train(), problem.parts["train"].take(np.arange(events))
+    network = prune(problem.models.build({"name": "mlp"}), keep, problem.models.example())
+    model, (inputs, _) = network.model.train(), problem.open_splits().train.take(np.arange(events))
     whole = model(inputs).square().sum()
-    model.train_under(network.masks, sparse=True)
+    model.use_masks(network.masks)
     assert len(model._patterns) == sparse_layers
     skipped = model(inputs).square().sum()
     torch.testing.assert_close(skipped, whole)
@@ -171,22 +167,22 @@ def test_sparse_products_change_no_output_or_gradient(tmp_path, keep, sparse_lay
 
 def test_a_trained_perceptron_centres_each_cell_on_the_training_events(tmp_path):
     space = blobs(tmp_path, pruning={"sparsity": [0.5], "trials": 1})
-    results, parts = search_serially(space, tmp_path / "run"), problem_of(space).parts
-    inputs, _ = parts["train"].take(np.arange(len(parts["train"])))
+    results, parts = search_serially(space, tmp_path / "run"), splits_of(space)
+    inputs, _ = parts.train.take(np.arange(len(parts.train)))
     for number in (0, 1):
         model = results.model(number)
         torch.testing.assert_close(model.centre, model.standardise(flatten(inputs)).mean(0))
     assert model.centre.abs().max() > 0.3
     fitted = model.centre.clone()
-    model.fit_centre(parts["test"])
+    model.fit(parts.test)
     assert torch.equal(model.centre, fitted)
 
 
 def test_dropout_falls_with_the_root_of_the_weights_kept(tmp_path):
-    model = problem_of(blobs(tmp_path)).build({"name": "mlp", "widths": [4], "dropout": 0.4})
+    model = problem_of(blobs(tmp_path)).models.build({"name": "mlp", "widths": [4], "dropout": 0.4})
     masks = {"net.0.weight": (torch.arange(144) < 36).view(4, 36)}
     for _ in range(2):  # gradual pruning calls it again and again
-        model.train_under(masks, sparse=False)
+        model.use_masks(masks)
     assert model.net[2].p == pytest.approx(0.2)
 
 

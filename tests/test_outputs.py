@@ -11,19 +11,15 @@ import pandas as pd
 import pytest
 import torch
 import uproot
-from helpers import FORMS, blobs, problem_of, search_serially, showers
+from helpers import FORMS, blobs, problem_of, search_serially, splits_of
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams import metadata
 
 import tune_sr
-from tune_sr.export.compact import compacted
-from tune_sr.pruning import carryover
-from tune_sr.pruning.state import Network
-from tune_sr.pruning.weights import matrices, size
-from tune_sr.results.pictures import colour_scale, displays
-from tune_sr.spec.settings import Plots, Pruning
-from tune_sr.spec.space import load_space
+from tune_sr.spec.settings import Plots
+from tune_sr.study.space import load_space
+from tune_sr.tasks.super_resolution.pictures import colour_scale, displays
 
 LAYERS = [f"cell_Energy_L{n}" for n in range(1, 7)]
 
@@ -54,7 +50,7 @@ def test_tables_and_files_of_a_run(shower_run, run_cli):
 
 def test_the_baseline_is_the_even_split(shower_run):
     space, _, results = shower_run
-    inputs, truth = problem_of(space).parts["test"].take(np.arange(6))
+    inputs, truth = splits_of(space).test.take(np.arange(6))
     even = np.stack(
         [np.kron(x, np.ones((64 // x.shape[1], 64 // x.shape[2]))) * x[0].numel() / 4096 for x in inputs], 1
     )
@@ -102,7 +98,9 @@ def test_a_colour_limit_of_zero_counts(shower_run):
         norm = colour_scale(Plots(scale=scale, vmin=-5, vmax=0), 100, 0.1)
         assert (norm.vmin, norm.vmax) == (-5, 0)
     results = shower_run[2]
-    shown = displays(results._winner(0)[0].pictures(), results._facts, Plots(vmin=0))[0]
+    shown = displays(results._stored.winner(0).experiment.pictures(), results._stored.summary, Plots(vmin=0))[
+        0
+    ]
     assert (shown.norm(0.0), shown.norm(max(np.nanmax(image) for image in shown.images.values()))) == (0, 1)
 
 
@@ -113,7 +111,7 @@ def test_a_classifiers_logs(blob_run):
         assert board.Scalars(f"Plots/{name}")[0].value == pytest.approx(results.epochs[name.lower()][0])
     log = " ".join((out / "experiments/round_0/logs/trial_0000.txt").read_text().split())
     assert "epoch step samples loss lr 1 1 16" in log and "epoch train_loss train_correct" in log
-    confusion = np.array(results._winner(2)[1]["details"]["confusion"])
+    confusion = np.array(results._stored.winner(2).result.details["confusion"])
     assert confusion.trace() / confusion.sum() == results.rounds["test_accuracy"][2]
 
 
@@ -202,29 +200,10 @@ def test_an_export_that_differs_is_not_written(tmp_path, run_cli):
     search_serially(
         blobs(tmp_path, model={"name": f"{tmp_path}/odd.py:Odd", "in_features": 36, "out_features": 3}),
         tmp_path / "run",
+        publish=True,
     )
-    assert tune_sr.load(tmp_path / "run")._costs["runtime"] == "torch"
+    assert tune_sr.load(tmp_path / "run")._stored.costs.runtime == "torch"
     assert "cannot be exported" in run_cli(
         "export", tmp_path / "run", "--output", tmp_path / "m.onnx", status=1
     )
     assert not (tmp_path / "m.onnx").exists()
-
-
-@pytest.mark.parametrize("activation", ["relu", "silu"])
-@pytest.mark.parametrize(
-    ("images", "name"), [(True, "shares"), (True, "cnn"), (False, "mlp"), (False, "cnn")]
-)
-@pytest.mark.parametrize("keep", [20, 150])
-def test_compaction_removes_dead_units_and_keeps_the_outputs(tmp_path, images, name, activation, keep):
-    problem = problem_of(showers() if images else blobs(tmp_path))
-    dense = Network(
-        problem.build(
-            {"name": name, "activation": activation} | ({} if name == "mlp" else {"width": 40})
-        ).eval()
-    )
-    if name == "mlp":
-        dense.model.fit_centre(problem.parts["train"])
-    model = carryover.pruned(dense, keep, Pruning(rounds=1), problem.example()).model
-    small, (inputs, _) = compacted(model), problem.parts["train"].take(np.arange(4))
-    assert size(matrices(small).values()) < 0.7 * size(matrices(model).values())
-    torch.testing.assert_close(small(inputs), model(inputs), rtol=1e-4, atol=1e-5)

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from tune_sr.data.layout import Layout
-from tune_sr.tasks.classification import roc_auc
-from tune_sr.tasks.physics import Physics, separation_power
+from tune_sr.tasks.classification.scoring import roc_auc
+from tune_sr.tasks.super_resolution.physics import Physics, separation_power
 
 PHYSICS = Physics(Layout(("E",), ((2, 2, 4),)), threshold=1.0, brightest=1000.0)
 
@@ -35,7 +35,7 @@ def test_the_observables_of_one_event():
 def test_the_errors_of_two_events_beside_an_empty_one():
     truth = events({(0, 0, 0): 10}, {(1, 0, 1): 10}, {})
     predicted = events({(0, 0, 0): 6, (1, 0, 2): 6}, {(1, 1, 1): 9}, {})
-    rows = PHYSICS.rows(predicted, truth)
+    rows = PHYSICS.per_event(predicted, truth)
     wanted = {
         "response_error": 0.05,  # responses of 1.2 and 0.9
         "energy_resolution": 0.15,
@@ -57,7 +57,7 @@ def test_the_errors_of_two_events_beside_an_empty_one():
 
 def test_a_periodic_axis_wraps():
     wrapped = Physics(PHYSICS.layout, 1.0, 1000.0, ("columns",))
-    rows = wrapped.rows(events({(0, 0, 0): 1, (0, 0, 3): 1}), events({(0, 0, 3): 2}))
+    rows = wrapped.per_event(events({(0, 0, 0): 1, (0, 0, 3): 1}), events({(0, 0, 3): 2}))
     assert rows["model_width_column"] == pytest.approx([0.5])
     assert wrapped.metric("centroid_error", rows) == pytest.approx(0.5)
 

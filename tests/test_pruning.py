@@ -1,18 +1,22 @@
 import pytest
 import torch
+from helpers import prune
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
 from tune_sr import InputError
-from tune_sr.problem import from_bytes, to_bytes
-from tune_sr.pruning import carryover
-from tune_sr.pruning.masks import magnitude_masks
-from tune_sr.pruning.state import Network
-from tune_sr.pruning.weights import matrices, prunable, size
-from tune_sr.spec.settings import Pruning
+from tune_sr.compression import carryover
+from tune_sr.compression.masks import top_masks
+from tune_sr.compression.state import CompressedModel, ModelState
+from tune_sr.compression.weights import matrices, prunable, size
+from tune_sr.training.checkpoint import from_bytes, to_bytes
 
 WEIGHTS = {"a": torch.tensor([[4.0, -3.0, 2.0, 1.0]]), "b": torch.tensor([[10.0, 11.0], [-12.0, 100.0]])}
+
+
+def magnitude_masks(weights, masks, keep, method):
+    return top_masks({name: weight.abs() for name, weight in weights.items()}, masks, keep, method)
 
 
 @pytest.mark.parametrize(
@@ -94,14 +98,16 @@ EXAMPLE = torch.ones(2, 1, 4, 4)
 @pytest.mark.parametrize("method", ["global", "layer", "lamp"])
 def test_structured_pruning_shrinks_residual_networks_and_they_load_again(method):
     torch.manual_seed(0)
-    dense, settings = Network(ResNet().eval()), Pruning(rounds=2, structured=True, method=method)
-    smaller = carryover.pruned(carryover.pruned(dense, 1400, settings, EXAMPLE), 600, settings, EXAMPLE)
+    dense, settings = CompressedModel(ResNet().eval()), {"structured": True, "method": method}
+    smaller = prune(prune(dense, 1400, EXAMPLE, **settings), 600, EXAMPLE, **settings)
     model = smaller.model
     assert 350 < size(prunable(model).values()) <= 600
     assert model.stem.out_channels == model.outer.out_channels == model.norm.num_features
     assert (model.fixed.out_features, model.out.out_features) == (6, 3)
     assert dense.model.inner.out_channels == 12
-    loaded = Network.restore(ResNet(), from_bytes(to_bytes(smaller.state()))).model.eval()
+    loaded = CompressedModel.restore(
+        ResNet(), ModelState(**from_bytes(to_bytes(vars(smaller.state()))))
+    ).model.eval()
     replayed = carryover.transplanted(smaller, dense.model, EXAMPLE).model
     images = torch.randn(5, 1, 4, 4)
     for other in (loaded, replayed):
@@ -118,10 +124,10 @@ def test_structured_pruning_takes_the_weakest_units_and_spares_excluded_layers()
     with torch.no_grad():
         model.inner.weight[[2, 7]] = 0
         model.outer.weight[:, [2, 7]] = 0
-    settings = Pruning(rounds=1, structured=True, exclude=["stem"], method="global")
+    settings = {"structured": True, "exclude": ["stem"], "method": "global"}
     total = size(prunable(model, ["stem"]).values())
-    smaller = carryover.pruned(Network(model), total - 2 * 144, settings, EXAMPLE)
+    smaller = prune(model, total - 2 * 144, EXAMPLE, **settings)
     assert smaller.cuts == [{"inner": [2, 7]}]
     torch.testing.assert_close(smaller.model(EXAMPLE), model(EXAMPLE))
     with pytest.raises(InputError, match="no fewer than"):
-        carryover.pruned(Network(model), 10, settings, EXAMPLE)
+        prune(model, 10, EXAMPLE, **settings)

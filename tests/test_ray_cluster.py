@@ -19,9 +19,9 @@ from moto.server import ThreadedMotoServer
 from processes import assert_no_variable_added, launched, noting_variables, offspring, wait_until
 
 import tune_sr
+from tune_sr.backends.ray.local import private_variables
 from tune_sr.store.lock import locked
 from tune_sr.store.run import Run
-from tune_sr.tuning.local import private_variables
 
 pytestmark = pytest.mark.ray
 SECRET = "a-secret-that-must-not-leak"

@@ -7,9 +7,9 @@ import psutil
 import pytest
 import ray
 
+from tune_sr.backends.ray.forks import fork_server
+from tune_sr.backends.ray.local import local_ray
 from tune_sr.spec.settings import Resources
-from tune_sr.tuning.forks import fork_server
-from tune_sr.tuning.local import local_ray
 
 pytestmark = pytest.mark.ray
 

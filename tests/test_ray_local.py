@@ -20,15 +20,15 @@ from helpers import (
     blobs,
     command,
     misplaced_energy,
-    problem_of,
     search_serially,
     showers,
+    splits_of,
     write_space,
 )
 from processes import assert_no_variable_added, launched, noting_variables, offspring, wait_until
 
 import tune_sr
-from tune_sr.pruning.weights import matrices
+from tune_sr.compression.weights import matrices
 
 pytestmark = pytest.mark.ray
 
@@ -134,16 +134,14 @@ def test_local_ray_stays_on_loopback_and_leaves_nothing(watched):
 
 
 def test_each_saved_model_has_its_reported_metric_and_zeros(watched):
-    results, parts = tune_sr.load(watched["folder"] / "runs/s"), problem_of(watched["space"]).parts
+    results, parts = tune_sr.load(watched["folder"] / "runs/s"), splits_of(watched["space"])
     total = results.rounds["nonzero_weights"][0]
     for row, sparsity in zip(results.rounds.itertuples(), (0, 0.5, 0.9), strict=True):
         model = results.model(row.round)
         zeros = sum(int((weight == 0).sum()) for weight in matrices(model).values())
         assert zeros == round(sparsity * total) == total - row.nonzero_weights
-        assert misplaced_energy(model, parts["validation"]) == pytest.approx(
-            row.val_misplaced_energy, rel=1e-5
-        )
-        assert misplaced_energy(model, parts["test"]) == pytest.approx(row.test_misplaced_energy, rel=1e-5)
+        assert misplaced_energy(model, parts.validation) == pytest.approx(row.val_misplaced_energy, rel=1e-5)
+        assert misplaced_energy(model, parts.test) == pytest.approx(row.test_misplaced_energy, rel=1e-5)
     for path in (watched["folder"] / "runs/s").rglob("*.pt"):
         assert "model" in torch.load(path, weights_only=True)
 

@@ -114,7 +114,9 @@ document.body.textContent = ['scripts', page.scripts.length, 'title', page.title
 def test_in_a_browser_it_fits_a_phone_and_error_texts_stay_text(tmp_path):
     model = {"name": f"{ROOT}/tests/data/own/mine.py:Net", "broken": {"grid": [True, False]}}
     search_serially(
-        blobs(tmp_path, model=model, data={"unit": "$x^$<b>"}, pruning={"rounds": 1}), tmp_path / "run"
+        blobs(tmp_path, model=model, data={"unit": "$x^$<b>"}, pruning={"rounds": 1}),
+        tmp_path / "run",
+        publish=True,
     )
     flags = (
         "headless disable-gpu disable-quic no-first-run disable-background-networking "

@@ -3,9 +3,7 @@ import json
 import shutil
 import subprocess
 import sys
-import tarfile
 import time
-from pathlib import Path
 
 import pytest
 from helpers import (
@@ -14,8 +12,6 @@ from helpers import (
     assert_same_run,
     blobs,
     merged,
-    misplaced_energy,
-    problem_of,
     search_serially,
     showers,
     snapshot,
@@ -26,7 +22,8 @@ import tune_sr
 from tune_sr import InputError, SearchError
 from tune_sr.store import files
 from tune_sr.store.lock import LEASE_SECONDS, locked
-from tune_sr.store.run import FORMAT_VERSION, Run
+from tune_sr.store.records import FORMAT_VERSION
+from tune_sr.store.run import Run
 
 
 @pytest.fixture(scope="module")
@@ -197,11 +194,12 @@ def test_a_launch_notices_that_it_was_taken_over(tmp_path, monkeypatch):
     monkeypatch.setattr("tune_sr.store.lock.LEASE_SECONDS", 0.6)
     run = Run(tmp_path)
     with locked(run) as lease, pytest.raises(SearchError, match="taken over"):
+        another = run.files.read_json("lock.json") | {"token": "another"}
         for _ in range(200):
-            run.files.write_json("lock.json", {"token": "another"})
+            run.files.write_json("lock.json", another)
             time.sleep(0.05)
             lease.check()
-    assert run.files.read_json("lock.json") == {"token": "another"}
+    assert run.files.read_json("lock.json") == another
 
 
 def test_a_newer_format_is_refused(tmp_path):
@@ -209,25 +207,3 @@ def test_a_newer_format_is_refused(tmp_path):
     for attempt in (lambda: tune_sr.load(tmp_path), lambda: search_serially(showers(), tmp_path)):
         with pytest.raises(InputError, match="Upgrade tune_sr"):
             attempt()
-
-
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_a_run_of_each_format_version_opens_and_extends(tmp_path, run_cli, version):
-    with tarfile.open(Path(__file__).parent / f"data/stored_runs/format_{version}/showers.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    space = json.loads((tmp_path / "space.json").read_text())
-    space["data"] = showers()["data"]
-    results = tune_sr.load(tmp_path / "run")
-    assert (len(results.rounds), len(results.trials), len(results.epochs), len(results.controls)) == (
-        2,
-        3,
-        6,
-        1,
-    )
-    for row in results.rounds.itertuples():
-        found = misplaced_energy(results.model(row.round), problem_of(space).parts["test"])
-        assert found == pytest.approx(row.test_misplaced_energy, rel=1e-4)
-    run_cli("export", tmp_path / "run", "--output", tmp_path / "m.onnx")
-    extended = search_serially(merged(space, {"pruning": {"sparsity": [0.5, 0.75]}}), tmp_path / "run")
-    assert extended.rounds["test_misplaced_energy"][:2].equals(results.rounds["test_misplaced_energy"])
-    assert len(extended.rounds) == 3

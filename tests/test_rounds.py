@@ -1,25 +1,23 @@
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, SINGLES, blobs, misplaced_energy, problem_of, search_serially, showers
+from helpers import ROOT, SINGLES, blobs, misplaced_energy, problem_of, search_serially, showers, splits_of
 
 from tune_sr import InputError, SearchError
-from tune_sr.pruning.weights import matrices, nonzero, prunable
-from tune_sr.spec.space import load_space
+from tune_sr.compression.weights import matrices, nonzero, prunable
+from tune_sr.study.space import load_space
 
 STILL = {"lr": 1e-30}  # a round that does not train shows the weights that it started from
 
 
 def test_every_round_reproduces_its_numbers(shower_run):
     space, _, results = shower_run
-    parts, total = problem_of(space).parts, results.rounds["nonzero_weights"][0]
+    parts, total = splits_of(space), results.rounds["nonzero_weights"][0]
     for row in results.rounds.itertuples():
         model = results.model(row.round)
         assert not model.training
-        assert misplaced_energy(model, parts["validation"]) == pytest.approx(
-            row.val_misplaced_energy, rel=1e-5
-        )
-        assert misplaced_energy(model, parts["test"]) == pytest.approx(row.test_misplaced_energy, rel=1e-5)
+        assert misplaced_energy(model, parts.validation) == pytest.approx(row.val_misplaced_energy, rel=1e-5)
+        assert misplaced_energy(model, parts.test) == pytest.approx(row.test_misplaced_energy, rel=1e-5)
         assert (
             nonzero(matrices(model).values())
             == row.nonzero_weights
@@ -109,13 +107,17 @@ def test_controls_answer_their_round(blob_run):
     assert controls.loc["narrow", "parameters"] < 100
     assert controls.loc["dense_longer", ["sparsity", "training.epochs"]].tolist() == [0, 6]
     assert set(results.extra_trials.groupby(["replicate", "control"]).size()) == {2}
-    stored = {one.control: result for one, result in results._winners if (one.replicate, one.round) == (0, 2)}
+    stored = {
+        one.experiment.control: one.result
+        for one in results._stored.winners
+        if (one.experiment.replicate, one.experiment.round) == (0, 2)
+    }
     masks = {
-        kind: torch.load(blob_run[1] / result["checkpoint"]["file"], weights_only=True)["masks"]
+        kind: torch.load(blob_run[1] / result.checkpoint.file, weights_only=True)["masks"]
         for kind, result in stored.items()
     }
     torch.testing.assert_close(masks["reinit"], masks[None])
-    assert stored["random_mask"]["layers"] == stored[None]["layers"]
+    assert stored["random_mask"].layers == stored[None].layers
     assert not torch.equal(masks["random_mask"]["net.0.weight"], masks[None]["net.0.weight"])
 
 
@@ -133,7 +135,7 @@ def test_replicates_differ_by_seed_and_give_a_spread(blob_run):
 
 def test_intervals_agree_with_an_independent_bootstrap(shower_run):
     space, _, results = shower_run
-    inputs, truth = problem_of(space).parts["test"].take(np.arange(6))
+    inputs, truth = splits_of(space).test.take(np.arange(6))
     errors = [(results.model(n)(inputs) - truth).abs().sum((1, 2, 3)).detach().numpy() for n in (0, 2)]
     draws = np.random.default_rng(1).integers(6, size=(20_000, 6))
     dense, sparse = (
@@ -154,13 +156,13 @@ def test_structured_rounds_train_smaller_networks_with_controls(tmp_path, name):
         pruning=pruning,
         controls=["random_mask", "reinit"],
     )
-    results = search_serially(space, tmp_path)
+    results = search_serially(space, tmp_path, publish=True)
     dense, small = results.rounds.to_dict("records")
     assert 0.4 <= small["sparsity"] < 0.6
     for column in ("parameters", "macs_dense", "export_bytes"):
         assert small[column] < dense[column]
     assert results.controls["parameters"].tolist() == [small["parameters"]] * 2
-    assert misplaced_energy(results.model(1), problem_of(space).parts["test"]) == pytest.approx(
+    assert misplaced_energy(results.model(1), splits_of(space).test) == pytest.approx(
         small["test_misplaced_energy"], rel=1e-5
     )
 
@@ -200,7 +202,7 @@ def test_particles_are_classified_on_layers_of_different_sizes(tmp_path, name):
     results = search_serially(
         blobs(tmp_path, data=data, model={"name": name}, training={"lr": 0.002}), tmp_path / "run"
     )
-    assert results._facts.classes == [22, 111, 211]
+    assert results._stored.summary.classes == [22, 111, 211]
     assert results.rounds["test_accuracy"][0] > 0.6
     assert results.rounds["test_roc_auc"][0] > 0.8
 

@@ -6,30 +6,35 @@ import pytest
 from helpers import problem_of, showers
 
 from tune_sr import SearchError
-from tune_sr.results.monitor import Monitor
+from tune_sr.cli.progress import Terminal
 from tune_sr.spec.space import search_tree, trial_count
+from tune_sr.store.records import Config, EpochRow, Status
 from tune_sr.store.run import Experiment, Run
-from tune_sr.training.job import Plan, Report
-from tune_sr.tuning import asha, sampler
-from tune_sr.tuning.ledger import Ledger
+from tune_sr.study import asha, sampler
+from tune_sr.study.journal import Journal
+from tune_sr.study.ledger import Ledger
+from tune_sr.study.plan import Plan
+from tune_sr.study.ranking import Ranking
+from tune_sr.training.job import Report, Start
+
+UNUSED = {"lr": 0, "nonzero_weights": 0, "train_seconds": 0, "val_seconds": 0, "epoch_seconds": 0}
 
 
 def ledger_of(folder, first=None, **changes):
     problem, run = problem_of(showers(**changes)), Run(folder)
+    settings = problem.settings
     plan = Plan(
-        Experiment(run, 0),
-        trial_count(problem.settings, 0),
-        search_tree(problem.settings, later_round=False),
-        first,
+        Start(Experiment(run, 0)), trial_count(settings, 0), search_tree(settings, later_round=False), first
     )
-    return Ledger(problem.settings, plan, Monitor(run, problem.settings, problem.facts))
+    journal = Journal(run, settings, problem.summary, Terminal())
+    return Ledger(settings, plan, Ranking(problem.scorer.search_metric), journal)
 
 
-def play(ledger, job, curve, last="complete", seconds=0.0):
+def play(ledger, job, curve, last=Status.COMPLETE, seconds=0.0):
     for epoch, value in enumerate(curve, 1):
         checkpoint = ledger.plan.experiment.save_checkpoint(job.number, epoch, 0, b"weights")
-        row = {"epoch": epoch, "val_misplaced_energy": value, "eligible": True}
-        status = last if epoch == len(curve) else "running"
+        row = EpochRow(epoch=epoch, val={"misplaced_energy": value}, eligible=True, **UNUSED)
+        status = last if epoch == len(curve) else Status.RUNNING
         if not ledger.record(job.number, Report(status, row=row, checkpoint=checkpoint, seconds=seconds)):
             break
     return ledger.records[job.number]
@@ -39,9 +44,9 @@ def test_the_best_epoch_wins_and_a_broken_trial_never_does(tmp_path):
     ledger = ledger_of(tmp_path, search={"trials": 4, "early_stopping": "none"}, training={"epochs": 4})
     play(ledger, ledger.next_job(), [0.5, 0.4, 0.3, 0.3])
     winner = play(ledger, ledger.next_job(), [0.9, 0.2, 0.8, 0.9])
-    for status in ("diverged", "failed"):
+    for status in (Status.DIVERGED, Status.FAILED):
         job = ledger.next_job()
-        play(ledger, job, [0.01], last="running")
+        play(ledger, job, [0.01], last=Status.RUNNING)
         ledger.record(job.number, Report(status, "why"))
     assert ledger.winner() is winner
     assert [checkpoint.epoch for checkpoint in winner.checkpoints] == [2, 4]
@@ -51,11 +56,11 @@ def test_the_best_epoch_wins_and_a_broken_trial_never_does(tmp_path):
 
 def test_asha_stops_the_worse_half_after_a_quarter_and_ignores_diverged_trials(tmp_path):
     ledger = ledger_of(tmp_path, search={"trials": 7}, training={"epochs": 16})
-    assert asha.rungs(ledger.settings, 16) == [4, 8]
+    assert asha.rungs(ledger.settings.search.early_stopping, 16) == [4, 8]
     for _ in range(2):
         job = ledger.next_job()
-        play(ledger, job, [0.001] * 4, last="running")
-        ledger.record(job.number, Report("diverged", "why"))
+        play(ledger, job, [0.001] * 4, last=Status.RUNNING)
+        ledger.record(job.number, Report(Status.DIVERGED, "why"))
     curves = [[0.5] * 16, [0.6] * 16, [0.7] * 16, [0.4] * 16, [0.9] * 3 + [0.45] * 13]
     assert [len(play(ledger, ledger.next_job(), curve).epochs) for curve in curves] == [16, 16, 4, 16, 16]
 
@@ -77,14 +82,12 @@ def test_tpe_homes_in_and_keeps_away_from_divergence(tmp_path):
             training={"epochs": 1, "lr": {"loguniform": [1e-6, 1e2]}},
         )
         while job := ledger.next_job():
-            exponent = math.log10(job.config["training"]["lr"])
+            exponent = math.log10(job.training.lr)
             if exponent > -1:
-                ledger.record(job.number, Report("diverged", "why"))
+                ledger.record(job.number, Report(Status.DIVERGED, "why"))
             else:
                 play(ledger, job, [abs(exponent + 4)])
-        return [abs(math.log10(record.config["training"]["lr"]) + 4) for record in ledger.records.values()][
-            20:
-        ]
+        return [abs(math.log10(record.config.training["lr"]) + 4) for record in ledger.records.values()][20:]
 
     guided, blind = late_rates("tpe"), late_rates("random")
     assert len(set(guided)) == len(set(blind)) == 20
@@ -95,14 +98,11 @@ def test_a_grid_starts_at_the_previous_winner_and_repeats_nothing(tmp_path):
     training = {"lr": {"choice": [0.1, 0.2]}, "epochs": {"int": [1, 3]}}
     ledger = ledger_of(
         tmp_path,
-        {"training": {"lr": 0.2, "epochs": 2}},
+        Config(model={}, training={"lr": 0.2, "epochs": 2}),
         search={"trials": None, "sampler": "grid"},
         training=training,
     )
-    drawn = [
-        (job.config["training"]["lr"], job.config["training"]["epochs"])
-        for job in iter(ledger.next_job, None)
-    ]
+    drawn = [(job.training.lr, job.training.epochs) for job in iter(ledger.next_job, None)]
     assert drawn[0] == (0.2, 2)
     assert sorted(drawn) == [(lr, epochs) for lr in (0.1, 0.2) for epochs in (1, 2, 3)]
 
@@ -118,7 +118,7 @@ def test_a_conditional_space_draws_only_the_active_values():
 
 def test_a_lost_worker_is_retried_but_not_for_ever(tmp_path):
     ledger = ledger_of(tmp_path, search={"trials": 1}, training={"epochs": 5})
-    play(ledger, ledger.next_job(), [0.5, 0.4], last="running")
+    play(ledger, ledger.next_job(), [0.5, 0.4], last=Status.RUNNING)
     for _ in range(3):
         ledger.lost(0, "gone")
         assert ledger.next_job().resume.epoch == 2
@@ -129,5 +129,5 @@ def test_a_lost_worker_is_retried_but_not_for_ever(tmp_path):
 def test_a_storage_fault_is_not_the_trials(tmp_path):
     ledger = ledger_of(tmp_path)
     with pytest.raises(SearchError, match="disk full"):
-        ledger.record(ledger.next_job().number, Report("fatal", "disk full"))
+        ledger.record(ledger.next_job().number, Report(Status.FAILED, "disk full", fatal=True))
     assert ledger.plan.experiment.trial(0).status == "running"

@@ -10,9 +10,10 @@ from ruamel.yaml import YAML
 from tune_sr import InputError
 from tune_sr.spec import distributions as dist
 from tune_sr.spec.document import read_document
-from tune_sr.spec.schema import space_schema
-from tune_sr.spec.space import load_space, search_tree, trial_count
-from tune_sr.tuning.sampler import suggest
+from tune_sr.spec.space import search_tree, trial_count
+from tune_sr.study.sampler import suggest
+from tune_sr.study.schema import space_schema
+from tune_sr.study.space import completed, load_space
 
 HEAD = f"task: super_resolution\ndata:\n  inputs: {FORMS}/clean_lr.root\n  targets: {FORMS}/clean_hr.root\n"
 
@@ -75,6 +76,12 @@ def test_windows_files_and_exponents(tmp_path, encoding):
     assert load_space(tmp_path / "s.yaml").settings.training == {"lr": 0.001}
 
 
+def test_another_encoding_is_refused_in_words(tmp_path):
+    (tmp_path / "s.yaml").write_bytes((HEAD + "# été\n").encode("latin-1"))
+    with pytest.raises(InputError, match="Save the file as UTF-8"):
+        load_space(tmp_path / "s.yaml")
+
+
 def test_oversized_files_and_alias_bombs_are_refused(tmp_path):
     with pytest.raises(InputError, match="1 MB"):
         load(tmp_path, "#" * 1_000_001)
@@ -112,7 +119,7 @@ def test_the_number_of_trials_follows_the_grid():
     space = load_space(
         showers(model={"width": {"grid": [4, 8]}}, training=grids, search=None, pruning={"rounds": 1})
     )
-    settings = space.with_defaults("shares")
+    settings = completed(space, "shares")
     assert [trial_count(settings, number) for number in (0, 1)] == [18, 9]
     tree = search_tree(settings, later_round=False)
     assert len({json.dumps(dist.values_at(tree, dist.grid_point(tree, n, False))) for n in range(18)}) == 18
@@ -183,7 +190,7 @@ KEYS += [
 def test_any_value_is_accepted_or_refused_in_words(key, value):
     space = showers(pruning={"rounds": 1})
     try:
-        settings = load_space(space, [f"{key}={json.dumps(value)}"]).with_defaults("shares")
+        settings = completed(load_space(space, [f"{key}={json.dumps(value)}"]), "shares")
     except InputError as error:
         assert key.partition(".")[0] in str(error)
     else:

@@ -8,12 +8,14 @@ from helpers import blobs, problem_of
 from torch.nn.functional import cross_entropy
 
 from tune_sr import RunManager
-from tune_sr.spec.trial import Training
+from tune_sr.compression.method import Progress
+from tune_sr.data.batches import Loader
+from tune_sr.spec.training import Training
 from tune_sr.store.run import Experiment, Run
-from tune_sr.training.job import Job, Plan
-from tune_sr.training.optimizer import FusedOptimizer, rate
-from tune_sr.training.trial import Trial
-from tune_sr.training.worker import Worker
+from tune_sr.training.job import Job, Start
+from tune_sr.training.optimizer import load_optimizer_state, make_optimizer, optimizer_state
+from tune_sr.training.schedules import learning_rate
+from tune_sr.training.worker import Node, Worker, begin_trial
 
 
 def test_run_manager_weights_by_sample_and_keeps_last_and_best():
@@ -56,15 +58,30 @@ def test_run_manager_never_calls_nan_best():
         ),
     ],
 )
-def test_the_fused_optimisers_equal_torchs(own, peer):
-    sets = [[torch.linspace(-1, 1, 37).requires_grad_(), torch.ones(2, requires_grad=True)] for _ in range(2)]
-    optimizers = [FusedOptimizer(sets[0], Training(optimizer=own, lr=0.1, weight_decay=0.2)), peer(sets[1])]
+def test_the_optimisers_equal_torchs_plain_ones_for_any_layout_and_across_a_checkpoint(own, peer):
+    def parameters():
+        values = torch.linspace(-1, 1, 48)
+        layouts = [
+            values.clone().view(4, 12)[:, ::2],
+            values.clone(),
+            values.clone().view(2, 3, 4, 2).to(memory_format=torch.channels_last),
+            torch.ones(2),
+        ]
+        return [torch.nn.Parameter(tensor) for tensor in layouts]
+
+    ours, theirs, training = parameters(), parameters(), Training(optimizer=own, lr=0.1, weight_decay=0.2)
+    optimizers = [make_optimizer(ours, training), peer(theirs)]
+    assert [len(group["params"]) for group in optimizers[0].param_groups if group["fused"]] == [2]
     for step in range(6):
-        for (always, sometimes), optimizer in zip(sets, optimizers, strict=True):
+        for (*always, sometimes), optimizer in zip((ours, theirs), optimizers, strict=True):
             optimizer.zero_grad()
-            (always.sin().sum() + (sometimes.square().sum() if step % 2 else 0)).backward()
+            (
+                sum(one.sin().sum() for one in always) + (sometimes.square().sum() if step % 2 else 0)
+            ).backward()
             optimizer.step()
-    torch.testing.assert_close(*sets)
+        saved, optimizers[0] = optimizer_state(optimizers[0], ours), make_optimizer(ours, training)
+        load_optimizer_state(optimizers[0], ours, saved)
+    torch.testing.assert_close(ours, theirs)
 
 
 @pytest.mark.parametrize(
@@ -79,25 +96,29 @@ def test_the_fused_optimisers_equal_torchs(own, peer):
 )
 def test_schedules(schedule, warmup, wanted):
     training = Training(schedule=schedule, warmup=warmup, lr=1)
-    assert {at: rate(training, at, 0.01) for at in wanted} == pytest.approx(wanted)
+    assert {at: learning_rate(training, Progress(at, at + 0.01)) for at in wanted} == pytest.approx(wanted)
 
 
-def start(folder, model=None, kind=Trial, **training):
-    problem = problem_of(blobs(folder))
-    config = {"model": model or {"name": "mlp"}, "training": {"loss": "cross_entropy"} | training}
-    plan, job = Plan(Experiment(Run(folder / "run"), 0), 1, {}), Job(0, config, 0)
-    return Trial(problem, plan, job) if kind is Trial else (Worker(problem, plan), job)
+def worker_of(folder, model=None):
+    worker = Worker(problem_of(blobs(folder)), Start(Experiment(Run(folder / "run"), 0)))
+    return worker, Job(0, model or {"name": "mlp"}, Training(), 0)
+
+
+def start(folder, **training):
+    problem, job = problem_of(blobs(folder)), Job(0, {"name": "mlp"}, Training(**training), 0)
+    node = Node(problem.open_splits(), Loader())
+    return begin_trial(problem, node, Start(Experiment(Run(folder / "run"), 0)), job)
 
 
 @pytest.mark.parametrize("batch_size", [1, 5, 83, 1000])
 def test_epoch_means_are_exact_for_any_batch_size(tmp_path, batch_size):
     trial = start(tmp_path, batch_size=batch_size, lr=1e-30)
-    row = trial.advance().row
+    row = trial.advance().row.flat()
     for split, name in (("train", "train"), ("val", "validation")):
-        part = trial.problem.parts[name]
+        part = getattr(trial.splits, name)
         inputs, codes = part.take(np.arange(len(part)))
         logits, labels = (
-            trial.network.model(inputs).detach(),
+            trial.compressed.model(inputs).detach(),
             torch.searchsorted(torch.tensor([-5, 22, 211]), codes),
         )
         assert row[f"{split}_loss"] == pytest.approx(float(cross_entropy(logits, labels)), rel=1e-5)
@@ -107,7 +128,7 @@ def test_epoch_means_are_exact_for_any_batch_size(tmp_path, batch_size):
 
 def test_evaluation_is_in_eval_mode_without_gradients(tmp_path):
     trial, seen = start(tmp_path), set()
-    trial.network.model.register_forward_hook(
+    trial.compressed.model.register_forward_hook(
         lambda module, *_: seen.add((module.training, torch.is_grad_enabled()))
     )
     trial.advance()
@@ -116,19 +137,19 @@ def test_evaluation_is_in_eval_mode_without_gradients(tmp_path):
 
 def test_clipping_bounds_the_step(tmp_path):
     trial = start(tmp_path, optimizer={"name": "sgd", "momentum": 0}, lr=1, clip_norm=1e-3)
-    before = torch.nn.utils.parameters_to_vector(trial.network.model.parameters()).detach()
-    trial.step(np.arange(16))
-    moved = torch.nn.utils.parameters_to_vector(trial.network.model.parameters()).detach() - before
+    before = torch.nn.utils.parameters_to_vector(trial.compressed.model.parameters()).detach()
+    trial.stepper.step(trial.splits.train, np.arange(16), lr=1)
+    moved = torch.nn.utils.parameters_to_vector(trial.compressed.model.parameters()).detach() - before
     assert float(moved.norm()) == pytest.approx(1e-3, rel=1e-2)
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
 def test_mixed_precision_trains(tmp_path, precision):
     trial, kinds = start(tmp_path, precision=precision, clip_norm=5, epochs=5, batch_size=8), set()
-    trial.network.model.register_forward_hook(
+    trial.compressed.model.register_forward_hook(
         lambda module, _, output: kinds.add((module.training, output.dtype))
     )
-    assert [trial.advance().row for _ in range(5)][-1]["val_accuracy"] > 0.9
+    assert [trial.advance().row for _ in range(5)][-1].val["accuracy"] > 0.9
     assert kinds == {(True, getattr(torch, precision)), (False, torch.float32)}
 
 
@@ -138,28 +159,28 @@ def test_a_cpu_trial_never_calls_cuda(tmp_path, monkeypatch):
 
     for name in ("is_available", "device_count", "init", "_lazy_init", "current_device"):
         monkeypatch.setattr(torch.cuda, name, refuse)
-    worker, job = start(tmp_path, kind=Worker)
+    worker, job = worker_of(tmp_path)
     report = worker.advance(job)
     assert (report.status, report.traceback) == ("running", None)
     assert "device cpu (1 threads), peak memory" in report.log
 
 
 def test_running_out_of_memory_fails_that_trial_alone(tmp_path):
-    worker, job = start(tmp_path, {"name": "mlp", "widths": [10**13]}, kind=Worker)
+    worker, job = worker_of(tmp_path, {"name": "mlp", "widths": [10**13]})
     report = worker.advance(job)
-    assert report.status == "failed"
+    assert (report.status, report.fatal) == ("failed", False)
     assert "memory" in report.reason
-    assert worker.advance(Job(1, job.config | {"model": {"name": "mlp"}}, 0)).row["epoch"] == 1
+    assert worker.advance(Job(1, {"name": "mlp"}, job.training, 0)).row.epoch == 1
 
 
 def test_a_node_without_the_data_ends_the_launch_rather_than_the_trials(tmp_path, monkeypatch):
-    worker, job = start(tmp_path, kind=Worker)
+    worker, job = worker_of(tmp_path)
     monkeypatch.setenv("TUNE_SR_CACHE", str(tmp_path / "elsewhere"))
-    assert worker.advance(job).status == "fatal"
+    assert worker.advance(job).fatal
 
 
 def test_a_worker_that_is_told_to_exit_does_not_fail_its_trial(tmp_path):
-    worker, job = start(tmp_path, kind=Worker)
+    worker, job = worker_of(tmp_path)
     with (
         torch.nn.modules.module.register_module_forward_hook(lambda *_: sys.exit(1)),
         pytest.raises(SystemExit),

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, blobs, merged, problem_of, search_serially, showers, write_space
+from helpers import ROOT, blobs, merged, problem_of, search_serially, showers, splits_of, write_space
 
 import tune_sr
 from tune_sr import InputError, SearchError
@@ -86,7 +86,7 @@ def test_own_super_resolution_with_own_loss_and_metric(own, tmp_path):
     results = search_serially(
         write_space(own / "s.yaml", space | {"model": {"name": "mine.py:Upscale"}}), tmp_path / "run"
     )
-    inputs, truth = problem_of(showers()).parts["test"].take(np.arange(6))
+    inputs, truth = splits_of(showers()).test.take(np.arange(6))
     peaks = (results.model()(inputs) - truth).abs().amax((1, 2, 3))
     assert results.rounds["test_peak_error"][0] == pytest.approx(peaks.mean().item())
     with pytest.raises(
@@ -161,7 +161,7 @@ def test_a_package_with_relative_imports(own, tmp_path):
     for name in ("nets/flat.py:make", "nets.flat:make"):
         problem = problem_of(write_space(own / "s.yaml", blobs(tmp_path, model={"name": name})))
         assert set(problem.code.bundles[name].files) == {"nets/__init__.py", "nets/sizes.py", "nets/flat.py"}
-        assert problem.build({"name": name})[1].out_features == 3
+        assert problem.models.build({"name": name})[1].out_features == 3
 
 
 ODD = """

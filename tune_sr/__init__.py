@@ -12,7 +12,7 @@ from tune_sr.training.run_manager import RunManager
 
 if TYPE_CHECKING:
     from tune_sr.data.events import Events
-    from tune_sr.results import Results
+    from tune_sr.results.public import Results
 
 __all__ = ["InputError", "RunManager", "SearchError", "dataset", "load", "search"]
 
@@ -22,28 +22,50 @@ _Path = str | os.PathLike[str]
 def search(
     space: _Path | Mapping[str, Any], out: _Path | None = None, *, address: str | None = None
 ) -> "Results":
-    """Run, resume or extend a search. `out` defaults to runs/<the space file's stem>."""
-    from tune_sr.launch import launch
-    from tune_sr.spec.space import load_space
-    from tune_sr.store.run import Run, default_location
+    """Run, resume or extend a search.
 
-    return launch(load_space(space), Run(out or default_location(space)), address)
+    Args:
+        space: A YAML file, or a mapping with the same keys.
+        out: The run's folder or s3:// URI. By default runs/<the space file's stem>.
+        address: A Ray cluster's HOST:PORT, or "auto". By default RAY_ADDRESS, or a Ray of its own.
+    """
+    from tune_sr.cli.search import search_on_ray
+    from tune_sr.results.public import Results
+    from tune_sr.store.run import Run, default_location
+    from tune_sr.study.space import load_space
+
+    loaded = load_space(space)
+    run = Run(out or default_location(space))
+    search_on_ray(loaded, run, address)
+    return Results(run)
 
 
 def load(run: _Path) -> "Results":
-    """Open a run, finished or not. Its tables need neither Ray nor torch."""
-    from tune_sr.results import Results
+    """Open a run, finished or not. Its tables need neither Ray nor torch.
+
+    Args:
+        run: The folder or the s3:// URI that `search` wrote.
+    """
+    from tune_sr.results.public import Results
     from tune_sr.store.run import Run
 
     return Results(Run(run))
 
 
 def dataset(space: _Path | Mapping[str, Any]) -> "Events":
-    """All events of `data.inputs` and `data.targets` in file order, as a torch Dataset of raw tensors."""
+    """All events of `data.inputs` and `data.targets` in file order, as a torch Dataset of raw tensors.
+
+    Args:
+        space: A YAML file, or a mapping with the same keys.
+    """
     from tune_sr.data.pairs import open_pairs
-    from tune_sr.problem import Code, open_samples
+    from tune_sr.data.splits import open_samples
     from tune_sr.spec.code import find_code
-    from tune_sr.spec.space import load_space
+    from tune_sr.store.code import UserCode
+    from tune_sr.study.space import load_space
+    from tune_sr.tasks import task_named
 
     loaded = load_space(space)
-    return open_samples(loaded.settings, open_pairs(loaded.settings), Code(find_code(loaded)))["main"]
+    settings = loaded.settings
+    pairs = open_pairs(settings.data, task_named(settings.task).roles)
+    return open_samples(settings.data, settings.seed, pairs, UserCode(find_code(loaded)).load)["main"]

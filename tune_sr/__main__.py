@@ -1,5 +1,5 @@
 import sys
 
-from tune_sr.cli import entry
+from tune_sr.cli.main import entry
 
 sys.exit(entry())

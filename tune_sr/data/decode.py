@@ -121,9 +121,8 @@ class _Span:
         owner = np.repeat(np.arange(self.stop - self.start), energies.lengths[0])
         branches = hits.indices or hits.coordinates or []
         cell, inside = np.zeros(len(owner), np.int64), np.ones(len(owner), bool)
-        for axis, (branch, bins) in enumerate(
-            zip(branches, shape if len(branches) > 1 else [size], strict=True)
-        ):
+        lengths = shape if len(branches) > 1 else (size,)  # a lone branch holds flat indices
+        for axis, (branch, bins) in enumerate(zip(branches, lengths, strict=True)):
             column = self._hit_list(branch)
             if (uneven := column.lengths[0] != energies.lengths[0]).any():
                 raise self._refuse(

@@ -1,9 +1,8 @@
-"""Events as tensors, from the cache or from a user's Dataset, and their split."""
+"""Events as tensors, from the cache or from a user's Dataset."""
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,6 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, default_collate
 
 from tune_sr.data.cache import Hits
-from tune_sr.data.decode import CHUNK_CELLS
 from tune_sr.data.layout import Layout
 from tune_sr.data.pairs import Pair
 from tune_sr.errors import InputError, listing, suggest
@@ -137,60 +135,3 @@ def _layout(batch: Images, name: str) -> Layout:
         return Layout((name,), (tuple(batch.shape[1:]),))
     names = tuple(f"{name}_L{n + 1}" for n in range(len(batch)))
     return Layout(names, tuple(tuple(part.shape[1:]) for part in batch))
-
-
-@dataclass(eq=False)
-class Part:
-    """The training, validation or test events. Positions count within the part."""
-
-    events: Events
-    indices: np.ndarray
-    resident: dict[Any, Any] = field(default_factory=dict)  # prepared batches, kept from trial to trial
-
-    def __len__(self) -> int:
-        return len(self.indices)
-
-    @property
-    def repeatable(self) -> bool:
-        """False for a user's Dataset, which may augment an event anew each time."""
-        return isinstance(self.events, FileEvents)
-
-    def take(self, positions: np.ndarray) -> tuple[Images, Images]:
-        return self.events._take(self.indices[positions])
-
-    def hits(self, positions: np.ndarray) -> tuple[Hits, Hits]:
-        return self.events._hits(self.indices[positions])
-
-    def labels(self, positions: np.ndarray) -> np.ndarray:
-        return self.events._labels(self.indices[positions])
-
-    def sample(self, events: int) -> "Part":
-        """At most this many of its events, the same ones each time."""
-        return Part(self.events, np.random.default_rng(0).permutation(self.indices)[:events])
-
-    def chunks(self, most: int = 1024) -> Iterator[np.ndarray]:
-        """All positions, in pieces whose dense images take little memory."""
-        step = min(most, max(1, CHUNK_CELLS // sum(layout.size for layout in self.events.layouts)))
-        return (np.arange(start, min(start + step, len(self))) for start in range(0, len(self), step))
-
-
-def split(samples: dict[str, Events], settings: Data, seed: int) -> dict[str, Part]:
-    """The test events are drawn first, so that the validation fraction cannot change them."""
-    main = samples["main"]
-    order = np.random.default_rng(seed).permutation(len(main))
-    parts = {}
-    for name in ("test", "validation"):
-        if name in samples:
-            if [a.shapes for a in samples[name].layouts] != [a.shapes for a in main.layouts]:
-                found, wanted = (" and ".join(map(str, events.layouts)) for events in (samples[name], main))
-                raise InputError(f"data.{name} holds {found}, but the training data holds {wanted}.")
-            parts[name] = Part(samples[name], np.arange(len(samples[name])))
-        else:
-            fraction = getattr(settings.split, name)
-            count = max(1, round(fraction * len(main))) if fraction else 0
-            parts[name], order = Part(main, np.sort(order[:count])), order[count:]
-    if not len(order):
-        raise InputError(
-            f"data.split: {len(main)} events leave none to train on. Add events, or hold out fewer."
-        )
-    return {"train": Part(main, np.sort(order))} | parts

@@ -102,11 +102,13 @@ def coarsened(fine: Layout, block: list[Any]) -> Layout:
     per_layer = isinstance(block[0], list)
     if per_layer and len(block) != len(layers):
         raise InputError(f"data.inputs.coarsen has {len(block)} blocks, but {fine} has {len(layers)} layers.")
-    if any(len(one) > (2 if per_layer else 3) for one in (block if per_layer else [block])):
+    of_layers = block if per_layer else [block] * len(layers)
+    most_axes = 2 if per_layer else 3
+    if any(len(one) > most_axes for one in of_layers):
         raise InputError(
             "data.inputs.coarsen: write [layers, rows, columns], or [rows, columns] for each layer."
         )
-    sizes = [[1, 1, *one][-3:] for one in (block if per_layer else [block] * len(layers))]
+    sizes = [[1, 1, *one][-3:] for one in of_layers]
     if all(size == [1, 1, 1] for size in sizes):
         raise InputError(
             "data.inputs.coarsen: blocks of one cell leave the inputs equal to the targets. Use larger ones."

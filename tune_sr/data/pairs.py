@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tune_sr.data.cache import Cached, cached, cached_coarse
-from tune_sr.data.select import Request
+from tune_sr.data.select import Request, Roles
 from tune_sr.errors import InputError, listing
-from tune_sr.spec.data import Sample
-from tune_sr.spec.settings import Settings
+from tune_sr.spec.data import Data, Sample, sample_key
+from tune_sr.spec.document import dotted
 
 MIN_CORRELATION = 0.5
 _ENOUGH_EVENTS = 10
@@ -20,42 +20,42 @@ class Pair:
     targets: Cached
 
 
-def open_pairs(settings: Settings) -> dict[str, Pair]:
+def open_pairs(settings: Data, roles: Roles) -> dict[str, Pair]:
     """Decode and check the files of `data`, `data.validation` and `data.test`."""
-    samples = settings.data.samples().items()
-    pairs = {name: _open(sample, name, settings) for name, sample in samples if not sample.dataset}
+    samples = settings.samples().items()
+    pairs = {name: _open(sample, name, settings, roles) for name, sample in samples if not sample.dataset}
     seen: dict[str, str] = {}
     for name, pair in pairs.items():
         if (other := seen.setdefault(pair.inputs.digest, name)) != name:
             raise InputError(
-                f"{sample_key(name)} and {sample_key(other)} hold the same events "
+                f"{_key(name)} and {_key(other)} hold the same events "
                 f"({_files(pair.inputs)}), so "
-                f"nothing is held out. Name other files, or remove {sample_key(name)} to use data.split."
+                f"nothing is held out. Name other files, or remove {_key(name)} to use data.split."
             )
     owners: dict[tuple[str, str, tuple[str, ...]], str] = {}
     for name, pair in pairs.items():
         for path, _ in pair.inputs.files:
             if (other := owners.setdefault((path, pair.inputs.tree, pair.inputs.layout.names), name)) != name:
                 raise InputError(
-                    f"{path} is in both {sample_key(other)} and {sample_key(name)}, so its events are not "
+                    f"{path} is in both {_key(other)} and {_key(name)}, so its events are not "
                     "held out. Take it out of one."
                 )
     return pairs
 
 
-def sample_key(name: str) -> str:
-    return "data" if name == "main" else f"data.{name}"
+def _key(name: str) -> str:
+    return dotted(sample_key(name))
 
 
-def _open(sample: Sample, name: str, settings: Settings) -> Pair:
+def _open(sample: Sample, name: str, settings: Data, roles: Roles) -> Pair:
     assert sample.inputs is not None and sample.targets is not None
-    key, images = sample_key(name), settings.task == "super_resolution"
-    if sample.inputs.coarsen and not images:
+    key = _key(name)
+    if sample.inputs.coarsen and not roles.two_grids:
         raise InputError(f"{key}.inputs.coarsen: applies to super-resolution only. Name the inputs' files.")
-    targets = cached(Request(sample.targets, "fine" if images else "labels", f"{key}.targets"))
+    targets = cached(Request(sample.targets, roles.targets, f"{key}.targets"))
     if sample.inputs.coarsen:
         return Pair(cached_coarse(targets, sample.inputs.coarsen), targets)
-    inputs = cached(Request(sample.inputs, "coarse" if images else "features", f"{key}.inputs"))
+    inputs = cached(Request(sample.inputs, roles.inputs, f"{key}.inputs"))
     both = (
         f"{_files(inputs)} (branch {inputs.layout.names[0]}) and {_files(targets)} (branch "
         f"{targets.layout.names[0]})"
@@ -71,7 +71,7 @@ def _open(sample: Sample, name: str, settings: Settings) -> Pair:
             f"or make them with {key}.inputs.coarsen."
         )
     _check_numbers(inputs, targets)
-    if images and settings.data.check_alignment:
+    if roles.two_grids and settings.check_alignment:
         _check_totals(inputs, targets, both)
     return Pair(inputs, targets)
 
@@ -83,7 +83,9 @@ def _files(side: Cached) -> str:
 def _check_numbers(inputs: Cached, targets: Cached) -> None:
     if inputs.numbers is None or targets.numbers is None:
         return
-    for index in np.flatnonzero(inputs.numbers != targets.numbers)[:1]:
+    wrong = inputs.numbers != targets.numbers
+    if wrong.any():
+        index = int(wrong.argmax())
         raise InputError(
             f"the event numbers disagree: {inputs.locate(index)}, has {inputs.event_branch} = "
             f"{inputs.numbers[index]}, but {targets.locate(index)}, has {targets.event_branch} = "

@@ -15,7 +15,8 @@ from tune_sr.spec.data import Bins, Source
 
 MAX_CELLS = 2**24
 
-# What a source is for: either side of super-resolution, or either side of classification.
+# How a source is read. "coarse" and "fine" are images of the same events on two grids, "features" are
+# numbers of any shape, and "labels" are one whole number for each event.
 Role = Literal["coarse", "fine", "features", "labels"]
 
 _LAYER = re.compile(r"(.+)_L(\d+)")
@@ -26,6 +27,16 @@ _USUAL = {
     "fine": ("cell_Energy", "showers", "targets", "fine"),
     "features": ("cell_Energy", "showers", "inputs", "images"),
 }
+
+
+@dataclass(frozen=True)
+class Roles:
+    inputs: Role
+    targets: Role
+
+    @property
+    def two_grids(self) -> bool:
+        return (self.inputs, self.targets) == ("coarse", "fine")
 
 
 @dataclass(frozen=True)

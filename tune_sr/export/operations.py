@@ -1,7 +1,7 @@
 """Count the multiply-accumulates that a model spends on its weights."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,13 @@ from tune_sr.data.events import Images, flatten
 
 _FORWARD = (functional.linear, functional.conv1d, functional.conv2d, functional.conv3d)
 _TRANSPOSED = (functional.conv_transpose1d, functional.conv_transpose2d, functional.conv_transpose3d)
+
+
+class Macs(NamedTuple):
+    """For each event."""
+
+    dense: float  # with every weight
+    effective: float  # with the nonzero ones alone
 
 
 class _Counter(TorchFunctionMode):
@@ -43,9 +50,8 @@ class _Counter(TorchFunctionMode):
 
 
 @torch.no_grad()
-def multiply_accumulates(model: nn.Module, inputs: Images) -> dict[str, float]:
-    """Per event, on these events: with every weight, and with the nonzero ones alone."""
+def multiply_accumulates(model: nn.Module, inputs: Images) -> Macs:
     with _Counter() as counter:
         model(inputs)
     events = len(flatten(inputs))
-    return {"macs_dense": counter.dense / events, "macs_effective": counter.effective / events}
+    return Macs(counter.dense / events, counter.effective / events)

@@ -1,23 +1,4 @@
-"""The built-in networks. They take and return physical units: their normalisation is part of them."""
+"""The built-in networks, one folder each. They take and return physical units.
 
-from collections.abc import Sequence
-
-from torch import nn
-
-from tune_sr.data.facts import Facts
-from tune_sr.models.classifiers import ConvClassifier, Perceptron
-from tune_sr.models.residual import Residual
-from tune_sr.models.shares import Shares
-from tune_sr.spec.base import Section
-from tune_sr.spec.trial import ConvClassifierSettings, PerceptronSettings, ResidualSettings, SharesSettings
-
-_NETWORKS: dict[type[Section], type[nn.Module]] = {
-    SharesSettings: Shares,
-    ResidualSettings: Residual,
-    PerceptronSettings: Perceptron,
-    ConvClassifierSettings: ConvClassifier,
-}
-
-
-def built_in(settings: Section, facts: Facts, periodic: Sequence[str]) -> nn.Module:
-    return _NETWORKS[type(settings)](settings, facts, periodic)
+A folder's `__init__` declares the model's settings and imports no torch, so that a space can be read without.
+"""

@@ -7,8 +7,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from tune_sr.data.facts import Facts
 from tune_sr.data.layout import Layout, blocks
+from tune_sr.data.summary import DataSummary
 
 
 def activation(name: str) -> nn.Module:
@@ -30,10 +30,10 @@ def root(values: Tensor) -> Tensor:
 class Standardise(nn.Module):
     """Compresses the cells' range, then gives them the mean 0 and the spread 1 on the training events."""
 
-    def __init__(self, transform: str, facts: Facts) -> None:
+    def __init__(self, transform: str, summary: DataSummary) -> None:
         super().__init__()
-        self.transform, self.signed, self.scale = transform, facts.signed, math.exp(facts.log_mean)
-        self.mean, self.spread = facts.moments[transform]
+        self.transform, self.signed, self.scale = transform, summary.signed, math.exp(summary.log_mean)
+        self.mean, self.spread = summary.moments[transform]
 
     def forward(self, cells: Tensor) -> Tensor:
         cells = cells.float()

@@ -1,20 +1,158 @@
-"""From the store's records to pandas tables. docs/results.md lists the columns."""
+"""From a run's records to pandas tables. docs/python.md lists the columns."""
 
 import json
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
-from tune_sr.spec.flat import flatten
-from tune_sr.spec.settings import Settings
-from tune_sr.store.records import TrialRecord
-from tune_sr.store.run import Experiment
+from tune_sr.results.stored import StoredRun
+from tune_sr.results.text import to_csv
+from tune_sr.store.records import Config, Cost, Result, TrialRecord
+from tune_sr.store.run import Winner
+from tune_sr.support.json_values import Json
 
-Winners = list[tuple[Experiment, dict[str, Any]]]
-Records = list[tuple[Experiment, TrialRecord]]
+Cells = dict[str, object]  # one row of a table, by column
 
-_COSTS = ("export_bytes", "export_bytes_compressed", "latency_us", "latency_us_low", "latency_us_high")
+_COSTS = [name for name in Cost.model_fields if name != "sha256"]
+_WINNER_COLUMNS = ("round", "sparsity", "nonzero_weights")
+
+
+class Tables:
+    def __init__(self, stored: StoredRun) -> None:
+        self.stored = stored
+        self._metric = stored.metric.name
+        self._val, self._test = f"val_{self._metric}", f"test_{self._metric}"
+
+    @cached_property
+    def rounds(self) -> pd.DataFrame:
+        table = self._chain(0)
+        if self.stored.settings.replicates == 1 or table.empty:
+            return table
+        groups = self.replicates.groupby("round")
+        spread = {"replicates": groups.size()}
+        for name in (self._val, self._test):
+            spread |= {f"{name}_mean": groups[name].mean(), f"{name}_std": groups[name].std()}
+        return table.join(pd.DataFrame(spread), on="round")
+
+    @cached_property
+    def replicates(self) -> pd.DataFrame:
+        chains = [self._chain(n).assign(replicate=n) for n in range(self.stored.settings.replicates)]
+        begun = [chain for chain in chains if len(chain)]
+        return leading(pd.concat(begun or chains[:1], ignore_index=True), "replicate")
+
+    @cached_property
+    def controls(self) -> pd.DataFrame:
+        rows = [self._control_row(winner) for winner in self.stored.winners if winner.experiment.control]
+        return leading(pd.DataFrame(rows), "control", "replicate", *_WINNER_COLUMNS, self._val, self._test)
+
+    @cached_property
+    def trials(self) -> pd.DataFrame:
+        rows = [
+            {"round": experiment.round} | self._trial_row(record)
+            for experiment, record in self.stored.trials
+            if experiment.is_main
+        ]
+        return leading(pd.DataFrame(rows), *self._trial_columns)
+
+    @cached_property
+    def extra_trials(self) -> pd.DataFrame:
+        rows = []
+        for experiment, record in self.stored.trials:
+            if not experiment.is_main:
+                place = {"replicate": experiment.replicate, "control": experiment.control}
+                rows.append(place | {"round": experiment.round} | self._trial_row(record))
+        return leading(pd.DataFrame(rows), "replicate", "control", *self._trial_columns)
+
+    @cached_property
+    def epochs(self) -> pd.DataFrame:
+        rows = []
+        for experiment, record in self.stored.trials:
+            if experiment.is_main:
+                place = {"round": experiment.round, "trial": record.number}
+                rows += [place | row.flat() for row in record.epochs]
+        table = pd.DataFrame(rows).drop(columns=["val_seconds", "epoch_seconds"], errors="ignore")
+        return leading(table, "round", "trial", "epoch", "train_loss", "val_loss", self._val, "train_seconds")
+
+    def save(self) -> None:
+        """As CSV files in the run."""
+        tables = {"rounds": self.rounds, "trials": self.trials, "epochs": self.epochs}
+        if len(self.controls):
+            tables["controls"] = self.controls
+        if self.stored.settings.replicates > 1:
+            tables["replicates"] = self.replicates
+        if len(self.extra_trials):
+            tables["extra_trials"] = self.extra_trials
+        for name, table in tables.items():
+            self.stored.run.save_table(name, to_csv(table))
+
+    def _chain(self, replicate: int) -> pd.DataFrame:
+        rows = [self._round_row(winner) for winner in self.stored.chain(replicate)]
+        first = (*_WINNER_COLUMNS, "trial", "epoch", self._val, self._test, "recommended")
+        return leading(pd.DataFrame(rows), *first)
+
+    def _round_row(self, winner: Winner) -> Cells:
+        experiment, baseline = winner.experiment, self.stored.baseline
+        row = self._winner_row(winner)
+        row[f"baseline_{self._val}"] = baseline.val.get(self._metric, np.nan) if baseline else np.nan
+        row[f"baseline_{self._test}"] = baseline.test.get(self._metric, np.nan) if baseline else np.nan
+        row["recommended"] = experiment.round == self.stored.recommended(experiment.replicate)
+        return row | hyperparameters(winner.result.config)
+
+    def _control_row(self, winner: Winner) -> Cells:
+        experiment = winner.experiment
+        chain = self.stored.chain(experiment.replicate)
+        answered = next(one.result for one in chain if one.experiment.round == experiment.round)
+        row: Cells = {"control": experiment.control, "replicate": experiment.replicate}
+        row |= self._winner_row(winner)
+        row |= self._difference(f"{self._test}_diff_to_round", winner.result, answered)
+        return row | hyperparameters(winner.result.config)
+
+    def _winner_row(self, winner: Winner) -> Cells:
+        result, cost = winner.result, self.stored.cost(winner)
+        dense = self.stored.chain(winner.experiment.replicate)[0].result
+        row: Cells = {
+            "round": winner.experiment.round,
+            "sparsity": result.sparsity,
+            "nonzero_weights": result.nonzero_weights,
+            "trial": result.trial,
+            "epoch": result.epoch,
+            self._val: result.val[self._metric],
+            self._test: result.test.get(self._metric, np.nan),
+        }
+        row |= _interval(self._test, np.array(result.resampled, float))
+        row |= self._difference(f"{self._test}_diff", result, dense)
+        row |= {name: getattr(result, name) for name in ("parameters", "macs_dense", "macs_effective")}
+        row |= {name: getattr(cost, name) if cost else np.nan for name in _COSTS}
+        row |= {f"val_{name}": value for name, value in result.val.items()}
+        if result.test:
+            tested = result.test | self.stored.task.further_metrics(result.details)
+            row |= {f"test_{name}": value for name, value in tested.items()}
+        return row
+
+    def _difference(self, name: str, result: Result, other: Result) -> Cells:
+        difference = result.test.get(self._metric, np.nan) - other.test.get(self._metric, np.nan)
+        paired = np.array(result.resampled, float) - np.array(other.resampled, float)
+        return {name: difference} | _interval(name, paired)
+
+    @property
+    def _trial_columns(self) -> tuple[str, ...]:
+        return ("round", "trial", "status", "epochs", "best_epoch", self._val, "node", "seconds", "reason")
+
+    def _trial_row(self, record: TrialRecord) -> Cells:
+        # What a trial reached before it diverged or failed stays in `epochs`, and does not rank it.
+        best = None if record.status.broken else self.stored.metric.best_epoch(record.epochs)
+        row: Cells = {
+            "trial": record.number,
+            "status": record.status.value,
+            "epochs": len(record.epochs),
+            "best_epoch": best.epoch if best else np.nan,
+            self._val: best.val[self._metric] if best else np.nan,
+            "node": record.node,
+            "seconds": record.seconds,
+            "reason": record.reason,
+        }
+        return row | hyperparameters(record.config)
 
 
 def leading(table: pd.DataFrame, *columns: str) -> pd.DataFrame:
@@ -22,152 +160,14 @@ def leading(table: pd.DataFrame, *columns: str) -> pd.DataFrame:
     return table.reindex(columns=list(dict.fromkeys([*columns, *table.columns])))
 
 
-def recommended(chain: Winners, settings: Settings) -> int:
-    """The sparsest round whose validation metric is within the tolerance of the dense winner's."""
-    dense = chain[0][1]["val"][settings.metric]
-    return max(
-        one.round for one, result in chain if settings.within_tolerance(result["val"][settings.metric], dense)
-    )
-
-
-def hyperparameters(config: dict[str, Any]) -> dict[str, Any]:
+def hyperparameters(config: Config) -> Json:
+    flat = config.flat()
     return {
-        key: json.dumps(value) if isinstance(value, list | dict) else value
-        for key, value in flatten(config).items()
+        key: json.dumps(value) if isinstance(value, list | dict) else value for key, value in flat.items()
     }
 
 
-def _number(value: float | None) -> float:
-    return np.nan if value is None else value
-
-
-def _interval(name: str, resampled: np.ndarray) -> dict[str, float]:
+def _interval(name: str, resampled: np.ndarray) -> Cells:
     defined = resampled[np.isfinite(resampled)]
     low, high = np.quantile(defined, [0.025, 0.975]) if len(defined) else (np.nan, np.nan)
     return {f"{name}_low": low, f"{name}_high": high}
-
-
-def _difference(name: str, result: dict[str, Any], other: dict[str, Any], metric: str) -> dict[str, float]:
-    own, others = (_number(one["test"].get(metric)) for one in (result, other))
-    paired = np.array(result["resampled"], float) - np.array(other["resampled"], float)
-    return {name: own - others} | _interval(name, paired)
-
-
-def _row(
-    experiment: Experiment, result: dict[str, Any], dense: dict[str, Any], metric: str, costs: dict[str, Any]
-) -> dict[str, Any]:
-    measured = costs.get("experiments", {}).get(experiment.name, {})
-    measured = measured if measured.get("sha256") == result["checkpoint"]["sha256"] else {}
-    physics = result["details"].get("physics", {}) if result["test"] else {}
-    return (
-        {"round": experiment.round}
-        | {name: result[name] for name in ("sparsity", "nonzero_weights", "trial", "epoch")}
-        | {f"{split}_{metric}": _number(result[split].get(metric)) for split in ("val", "test")}
-        | _interval(f"test_{metric}", np.array(result["resampled"], float))
-        | _difference(f"test_{metric}_diff", result, dense, metric)
-        | {name: result[name] for name in ("parameters", "macs_dense", "macs_effective")}
-        | {name: _number(measured.get(name)) for name in _COSTS}
-        | {f"val_{name}": _number(value) for name, value in result["val"].items()}
-        | {f"test_{name}": _number(value) for name, value in (result["test"] | physics).items()}
-    )
-
-
-def rounds(
-    chain: Winners, settings: Settings, baseline: dict[str, Any], costs: dict[str, Any]
-) -> pd.DataFrame:
-    metric = settings.metric
-    base = {
-        f"baseline_{split}_{metric}": _number(baseline.get(split, {}).get(metric))
-        for split in ("val", "test")
-    }
-    rows = [
-        _row(experiment, result, chain[0][1], metric, costs)
-        | base
-        | {"recommended": experiment.round == recommended(chain, settings)}
-        | hyperparameters(result["config"])
-        for experiment, result in chain
-    ]
-    first = (
-        "round",
-        "sparsity",
-        "nonzero_weights",
-        "trial",
-        "epoch",
-        f"val_{metric}",
-        f"test_{metric}",
-        "recommended",
-    )
-    return leading(pd.DataFrame(rows), *first)
-
-
-def with_spread(table: pd.DataFrame, replicates: pd.DataFrame, settings: Settings) -> pd.DataFrame:
-    if settings.replicates == 1 or table.empty:
-        return table
-    groups = replicates.groupby("round")
-    columns = {"replicates": groups.size()}
-    for name in (f"val_{settings.metric}", f"test_{settings.metric}"):
-        columns |= {f"{name}_mean": groups[name].mean(), f"{name}_std": groups[name].std()}
-    return table.join(pd.DataFrame(columns), on="round")
-
-
-def controls(winners: Winners, settings: Settings, costs: dict[str, Any]) -> pd.DataFrame:
-    chains = {(one.replicate, one.round): result for one, result in winners if not one.control}
-    metric = settings.metric
-    rows = [
-        {"control": one.control, "replicate": one.replicate}
-        | _row(one, result, chains[one.replicate, 0], metric, costs)
-        | _difference(f"test_{metric}_diff_to_round", result, chains[one.replicate, one.round], metric)
-        | hyperparameters(result["config"])
-        for one, result in winners
-        if one.control
-    ]
-    first = (
-        "control",
-        "replicate",
-        "round",
-        "sparsity",
-        "nonzero_weights",
-        f"val_{metric}",
-        f"test_{metric}",
-    )
-    return leading(pd.DataFrame(rows), *first)
-
-
-def trials(records: Records, settings: Settings, *, extra: bool = False) -> pd.DataFrame:
-    metric, rows = f"val_{settings.metric}", []
-    for experiment, record in records:
-        # What a trial reached before it diverged or failed stays in `epochs`, and does not rank it.
-        best = (
-            record.best(settings.metric, settings.sign)
-            if record.status not in ("diverged", "failed")
-            else None
-        )
-        rows.append(
-            ({"replicate": experiment.replicate, "control": experiment.control} if extra else {})
-            | {
-                "round": experiment.round,
-                "trial": record.number,
-                "status": record.status,
-                "epochs": len(record.epochs),
-            }
-            | {"best_epoch": best["epoch"] if best else np.nan, metric: best[metric] if best else np.nan}
-            | {"node": record.node, "seconds": record.seconds, "reason": record.reason}
-            | hyperparameters(record.config)
-        )
-    first = ("round", "trial", "status", "epochs", "best_epoch", metric, "node", "seconds", "reason")
-    return leading(pd.DataFrame(rows), *(("replicate", "control") if extra else ()), *first)
-
-
-def epochs(records: Records, settings: Settings) -> pd.DataFrame:
-    rows = [
-        {"round": experiment.round, "trial": record.number}
-        | {
-            name: _number(value)
-            for name, value in row.items()
-            if name not in ("val_seconds", "epoch_seconds")
-        }
-        for experiment, record in records
-        for row in record.epochs
-    ]
-    first = ("round", "trial", "epoch", "train_loss", "val_loss", f"val_{settings.metric}", "train_seconds")
-    return leading(pd.DataFrame(rows), *first)

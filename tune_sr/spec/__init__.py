@@ -1,1 +1,1 @@
-"""The search space: YAML in, validated settings and distributions out."""
+"""From YAML to typed settings and distributions. What depends on the task is checked in `study.space`."""

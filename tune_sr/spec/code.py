@@ -1,44 +1,50 @@
 """The places where a space names users' code."""
 
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import dataclass
 
-from tune_sr import usercode
 from tune_sr.errors import InputError
+from tune_sr.spec import usercode
 from tune_sr.spec.base import is_code
-from tune_sr.spec.data import name_shorthand
+from tune_sr.spec.data import name_shorthand, sample_key
 from tune_sr.spec.document import Key
 from tune_sr.spec.settings import Settings
-from tune_sr.spec.space import Space, draws
+from tune_sr.spec.space import Space, draws, training_sections
+from tune_sr.support.json_values import Json
 
 
-def named_code(settings: Settings) -> Iterator[tuple[Key, str, dict[str, Any] | None]]:
-    """Each name with its key, and the keyword arguments if it is called with those alone."""
-    for values, find in draws(settings.model, ("model",)):
-        arguments = dict(name_shorthand(values))
-        if is_code(name := arguments.pop("name", None)):
-            yield find(("name",)), name, arguments
-    for section, root in (
-        (settings.training, ("training",)),
-        (settings.pruning.training, ("pruning", "training")),
-    ):
-        for values, find in draws(section, root):
-            if is_code(values.get("loss")):
-                yield find(("loss",)), values["loss"], None
+@dataclass(frozen=True)
+class Mention:
+    key: Key
+    name: str
+    arguments: Json | None = None  # its keyword arguments, if it is called with those alone
+
+
+def mentions(settings: Settings) -> Iterator[Mention]:
+    for draw in draws(settings.model, ("model",)):
+        arguments = dict(name_shorthand(draw.values))
+        name = arguments.pop("name", None)
+        if is_code(name):
+            yield Mention(draw.locate(("name",)), name, arguments)
+    for root, section in training_sections(settings).items():
+        for draw in draws(section, root):
+            if is_code(draw.values.get("loss")):
+                yield Mention(draw.locate(("loss",)), draw.values["loss"])
     if settings.search.metric and is_code(settings.search.metric):
-        yield ("search", "metric"), settings.search.metric, None
+        yield Mention(("search", "metric"), settings.search.metric)
     for name, sample in settings.data.samples().items():
         if sample.dataset:
-            key = ("data", "dataset", "name") if name == "main" else ("data", name, "dataset", "name")
-            yield key, sample.dataset.name, sample.dataset.model_extra or {}
+            key = (*sample_key(name), "dataset", "name")
+            yield Mention(key, sample.dataset.name, sample.dataset.model_extra or {})
 
 
 def find_code(space: Space) -> dict[str, usercode.Bundle]:
     bundles = {}
-    for key, name, _ in named_code(space.settings):
-        if name not in bundles:
-            try:
-                bundles[name] = usercode.find(name, space.document.folder(key))
-            except InputError as error:
-                raise space.document.error(key, str(error)) from None
+    for mention in mentions(space.settings):
+        if mention.name in bundles:
+            continue
+        try:
+            bundles[mention.name] = usercode.find(mention.name, space.document.folder(mention.key))
+        except InputError as error:
+            raise space.document.error(mention.key, str(error)) from None
     return bundles

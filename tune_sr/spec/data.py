@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from tune_sr.spec.base import Count, Fraction, Number, Positive, Proper, Section, as_list, fault, is_code
+from tune_sr.spec.document import Key
 
 Names = Annotated[
     list[str], Field(min_length=1), BeforeValidator(as_list, json_schema_input_type=str | list[str])
@@ -123,7 +124,7 @@ class Sample(Section):
         return self
 
 
-class Split(Section):
+class SplitFractions(Section):
     """The fractions of the events that are held out, unless separate files are named."""
 
     validation: Proper = 0.15
@@ -131,7 +132,7 @@ class Split(Section):
 
 
 class Data(Sample):
-    split: Split = Split()
+    split: SplitFractions = SplitFractions()
     validation: Sample | None = None
     test: Sample | None = None
     input_key: str = "img"
@@ -156,3 +157,8 @@ class Data(Sample):
     def samples(self) -> dict[str, Sample]:
         named = {"main": self, "validation": self.validation, "test": self.test}
         return {name: sample for name, sample in named.items() if sample is not None}
+
+
+def sample_key(name: str) -> Key:
+    """Where a sample of `Data.samples` stands in the space."""
+    return ("data",) if name == "main" else ("data", name)

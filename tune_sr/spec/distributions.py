@@ -11,9 +11,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from tune_sr.spec.document import Key, Mistake, dotted
+from tune_sr.support.json_values import Json
 
 KINDS = ("choice", "grid", "uniform", "loguniform", "int")
-Point = dict[str, Any]
+Point = dict[str, int | float]
 
 
 @dataclass(frozen=True)
@@ -70,9 +71,11 @@ def parse(value: Any, key: Key) -> Any:
         _refuse_misspelt(value, key)
         return {name: parse(item, (*key, name)) for name, item in value.items()}
     kind = next(kind for kind in KINDS if kind in value)
-    for extra in value.keys() - {kind} - ({"step"} if kind == "int" else set()):
-        allowed = " other than 'step'" if kind == "int" else ""
-        raise Mistake((*key, extra), f"'{kind}' takes no key beside it{allowed}. Remove it.")
+    allowed = (kind, "step") if kind == "int" else (kind,)
+    extras = [name for name in value if name not in allowed]
+    if extras:
+        exception = " other than 'step'" if kind == "int" else ""
+        raise Mistake((*key, extras[0]), f"'{kind}' takes no key beside it{exception}. Remove it.")
     if kind not in ("choice", "grid"):
         return _parse_range(kind, value, key)
     if not isinstance(value[kind], list) or not value[kind]:
@@ -80,14 +83,15 @@ def parse(value: Any, key: Key) -> Any:
     return Choice(key, tuple(parse(value[kind], (*key, kind))), grid=kind == "grid")
 
 
-def _refuse_misspelt(value: dict[str, Any], key: Key) -> None:
+def _refuse_misspelt(value: Json, key: Key) -> None:
     names = [name for name in value if name != "step"]
     if len(key) > 1 and len(names) == 1 and isinstance(value[names[0]], list):
-        for near in difflib.get_close_matches(names[0].lower(), KINDS, n=1, cutoff=0.8):
-            raise Mistake((*key, names[0]), f"unknown distribution. Did you mean '{near}'?")
+        near = difflib.get_close_matches(names[0].lower(), KINDS, n=1, cutoff=0.8)
+        if near:
+            raise Mistake((*key, names[0]), f"unknown distribution. Did you mean '{near[0]}'?")
 
 
-def _parse_range(kind: str, value: dict[str, Any], key: Key) -> Range:
+def _parse_range(kind: str, value: Json, key: Key) -> Range:
     bounds = value[kind]
     try:
         if not isinstance(bounds, list) or any(isinstance(bound, bool) for bound in bounds):
@@ -137,7 +141,9 @@ def values_at(tree: Any, point: Point) -> Any:
 def _children(tree: Any) -> list[Any]:
     if isinstance(tree, Choice):
         return list(tree.options)
-    return list(tree.values()) if isinstance(tree, dict) else tree if isinstance(tree, list) else []
+    if isinstance(tree, dict):
+        return list(tree.values())
+    return tree if isinstance(tree, list) else []
 
 
 def walk(tree: Any) -> Iterator[Distribution]:
@@ -152,7 +158,7 @@ def extremes(tree: Any) -> Iterator[Point]:
     if isinstance(tree, Range):
         yield from ({tree.name: tree.at(fraction)} for fraction in (0, 1, 1 / math.e))
     for index, child in enumerate(_children(tree)):
-        here = {tree.name: index} if isinstance(tree, Choice) else {}
+        here: Point = {tree.name: index} if isinstance(tree, Choice) else {}
         if here:
             yield here
         yield from (here | point for point in extremes(child))
@@ -163,7 +169,7 @@ def written_key(tree: Any, point: Point, root: Key, inside: Key) -> Key:
     key = root
     for part in (*inside, None):
         while isinstance(tree, Choice):
-            index = point.get(tree.name, 0)
+            index = int(point.get(tree.name, 0))
             key, tree = tree.option_key(index), tree.options[index]
         if part is None:
             break

@@ -1,6 +1,5 @@
 """Read YAML into plain values, remembering where each one was written."""
 
-import codecs
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,8 +9,10 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.reader import ReaderError
 
 from tune_sr.errors import InputError
+from tune_sr.support.json_values import Json
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 20_000
@@ -44,7 +45,7 @@ class _Place:
 
 @dataclass
 class Document:
-    values: dict[str, Any]
+    values: Json
     places: dict[Key, _Place] = field(repr=False)
 
     def _place(self, key: Key) -> _Place:
@@ -88,7 +89,7 @@ def read_document(source: str | os.PathLike[str] | Mapping[str, Any]) -> Documen
         return Document(_plain(source), {(): _Place("the space", Path.cwd())})
     path = Path(source)
     parser = _Parser(str(path), path.absolute().parent)
-    values = parser.parse(_read_text(path))
+    values = parser.parse(_read_bytes(path))
     if not isinstance(values, dict):
         raise InputError(f"{path}: a space needs the keys 'task' and 'data'. `tune-sr init` writes one.")
     return Document(values, parser.places | {(): _Place(str(path), parser.folder)})
@@ -109,7 +110,7 @@ def _plain(value: Any) -> Any:
     raise InputError(f"the space holds {value!r}. Give plain values, and name code as 'file.py:callable'.")
 
 
-def _read_text(path: Path) -> str:
+def _read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -117,12 +118,17 @@ def _read_text(path: Path) -> str:
         raise InputError(f"{path}: {error.strerror}. Name a space file; `tune-sr init` writes one.") from None
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path}: over the limit of 1 MB for a space. Name the YAML file, not the data.")
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return raw.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: not UTF-8 text. Save the file as UTF-8.") from None
+    return raw
+
+
+def _syntax_hints(error: MarkedYAMLError, text: str) -> str:
+    hints = ""
+    if "'\\t'" in str(error.problem):
+        hints += " Indent with spaces, not tabs."
+    if "\xa0" in text:
+        line = text.count("\n", 0, text.index("\xa0")) + 1
+        hints += f" Line {line} has a no-break space: type a plain one."
+    return hints
 
 
 class _Parser:
@@ -134,18 +140,20 @@ class _Parser:
         self._yaml = YAML(typ="safe", pure=True)
         self._count = 0
 
-    def parse(self, text: str) -> Any:
+    def parse(self, content: bytes | str) -> Any:
         try:
-            node = self._yaml.compose(text)
+            node = self._yaml.compose(content)
         except MarkedYAMLError as error:
             mark = error.problem_mark or error.context_mark
-            hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
-            if "\xa0" in text:
-                line = text.count("\n", 0, text.index("\xa0")) + 1
-                hint += f" Line {line} has a no-break space: type a plain one."
             context = f"{error.context}: " if error.context else ""
             raise InputError(
-                f"{self.label}, line {mark.line + 1}: not valid YAML ({context}{error.problem}).{hint}"
+                f"{self.label}, line {mark.line + 1}: not valid YAML ({context}{error.problem})."
+                f"{_syntax_hints(error, mark.buffer)}"
+            ) from None
+        except ReaderError as error:
+            raise InputError(
+                f"{self.label}, position {error.position}: not UTF-8 text ({error.reason}). "
+                "Save the file as UTF-8."
             ) from None
         except (YAMLError, AssertionError) as error:  # ruamel asserts on an unknown %YAML version
             raise InputError(f"{self.label}: not valid YAML ({str(error).splitlines()[0]}).") from None
@@ -179,8 +187,8 @@ class _Parser:
             return self._mapping(node, key, depth)
         return node.value
 
-    def _mapping(self, node: MappingNode, key: Key, depth: int) -> dict[str, Any]:
-        values: dict[str, Any] = {}
+    def _mapping(self, node: MappingNode, key: Key, depth: int) -> Json:
+        values: Json = {}
         seen: dict[str, Node] = {}
         merged: list[Node] = []
         for name_node, item in node.value:

@@ -1,14 +1,14 @@
 """Nested settings as dotted keys."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from tune_sr.spec.distributions import is_distribution
+from tune_sr.support.json_values import Json
 
 
-def flatten(values: dict[str, Any], prefix: str = "", *, names: bool = True) -> dict[str, Any]:
+def flatten(values: Json, prefix: str = "", *, names: bool = True) -> Json:
     """With `names`, `optimizer: {name: sgd}` fills the same column as `optimizer: adam`."""
-    flat: dict[str, Any] = {}
+    flat: Json = {}
     for key, value in values.items():
         if isinstance(value, dict) and not is_distribution(value):
             flat |= flatten(value, f"{prefix}{key}.", names=names)
@@ -19,6 +19,6 @@ def flatten(values: dict[str, Any], prefix: str = "", *, names: bool = True) -> 
     return flat
 
 
-def differing(flats: Sequence[dict[str, Any]]) -> list[str]:
+def differing(flats: Sequence[Json]) -> list[str]:
     keys = dict.fromkeys(key for flat in flats for key in flat)
     return [key for key in keys if any(flat.get(key) != flats[0].get(key) for flat in flats)]

@@ -16,34 +16,11 @@ from tune_sr.spec.base import (
     Whole,
     as_list,
     fault,
-    is_code,
-    known_name,
 )
 from tune_sr.spec.data import Data, Names, name_shorthand
+from tune_sr.support.json_values import Json
 
-HISTOGRAMS = (
-    "energy",
-    "centroid_row",
-    "centroid_column",
-    "width_row",
-    "width_column",
-    "occupancy",
-    "spectrum",
-)
-PHYSICS_METRICS = (
-    "response_error",
-    "energy_resolution",
-    "layer_energy_error",
-    "centroid_error",
-    "width_error",
-    "occupancy_error",
-    *(f"{name}_separation" for name in HISTOGRAMS),
-)
-# The built-in metrics and their directions. The first of each task is its default.
-METRICS = {
-    "super_resolution": dict.fromkeys(("misplaced_energy", "loss", *PHYSICS_METRICS), "min"),
-    "classification": {"accuracy": "max", "roc_auc": "max", "loss": "min"},
-}
+Mode = Literal["min", "max"]
 Control = Literal["dense_longer", "one_shot", "random_mask", "reinit", "narrow"]
 
 
@@ -69,7 +46,7 @@ class Search(Section):
         Asha, BeforeValidator(_stopping_shorthand, json_schema_input_type=Asha | Literal["asha", "none"])
     ] = Asha()
     metric: str | None = None
-    mode: Literal["min", "max"] | None = None
+    mode: Mode | None = None
     time_budget: Positive | None = None
     """Seconds for each round. Once they are spent no trial starts, and running ones stop."""
     initial_weights: str | None = None
@@ -84,7 +61,10 @@ class Pruning(Section):
     rounds: Annotated[Whole, Field(le=200)] | None = None
     amount: Proper = 0.5
     """With `rounds`: the fraction of the remaining weights that each round removes."""
+    criterion: str = "magnitude"
+    """What a weight is scored by."""
     method: Literal["global", "layer", "lamp"] = "lamp"
+    """How the layers share the weights that are kept."""
     structured: bool = False
     """Remove whole neurons and channels."""
     exclude: Names | None = None
@@ -98,7 +78,7 @@ class Pruning(Section):
     """The fraction of a round's training over which its weights are removed. 0 removes them at once."""
     trials: Count | list[Count] | None = None
     """Trials in each round. Default: the size of the grid, 4 without a grid, 1 with nothing to search."""
-    training: dict[str, Any] = Field(default_factory=dict)
+    training: Json = Field(default_factory=dict)
     """Replaces these keys of `training` from round 1 on."""
     tolerance: NonNegative = 0.02
     """How far a recommended round's validation metric may fall behind the dense winner's, relatively."""
@@ -129,6 +109,11 @@ class Controls(Section):
     kinds: list[Control] = Field(default_factory=list)
     rounds: list[Count] | None = None
     """The rounds that get controls. Default: all."""
+
+    def of_round(self, number: int) -> list[Control]:
+        if self.rounds and number not in self.rounds:
+            return []
+        return self.kinds
 
 
 class Resources(Section):
@@ -181,11 +166,11 @@ def _kinds_shorthand(value: Any) -> Any:
 class Settings(Section):
     """A search space of tune_sr."""
 
-    task: Literal["super_resolution", "classification"]
+    task: str
     seed: Whole = 0
     data: Data
-    model: Annotated[dict[str, Any], BeforeValidator(name_shorthand)] = Field(default_factory=dict)
-    training: dict[str, Any] = Field(default_factory=dict)
+    model: Annotated[Json, BeforeValidator(name_shorthand)] = Field(default_factory=dict)
+    training: Json = Field(default_factory=dict)
     search: Search = Search()
     pruning: Pruning = Pruning(rounds=0)
     controls: Annotated[
@@ -197,39 +182,8 @@ class Settings(Section):
     checkpoints: Checkpoints = Checkpoints()
     plots: Plots = Plots()
 
-    @property
-    def metric(self) -> str:
-        """The search metric's name in tables: for a user's own, the callable's, unless that is taken."""
-        built_in = METRICS[self.task]
-        name = self.search.metric or next(iter(built_in))
-        if not is_code(name):
-            return name
-        own = name.rpartition(":")[2]
-        return f"own_{own}" if own in built_in else own
-
-    @property
-    def mode(self) -> str:
-        return self.search.mode or METRICS[self.task][self.metric]
-
-    @property
-    def sign(self) -> int:
-        """The factor that makes lower values of the metric better."""
-        return 1 if self.mode == "min" else -1
-
-    def within_tolerance(self, value: float, dense: float) -> bool:
-        return self.sign * (value - dense) <= self.pruning.tolerance * abs(dense)
-
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        built_in = METRICS[self.task]
-        try:
-            known_name(self.search.metric or self.metric, tuple(built_in))
-        except ValueError as error:
-            raise fault("search.metric", str(error)) from None
-        if is_code(self.search.metric) and self.search.mode is None:
-            raise fault("search.mode", "your own metric needs a direction. Add mode: min or mode: max")
-        if self.mode != built_in.get(self.metric, self.mode):
-            raise fault("search.mode", f"{self.metric} is best at its {built_in[self.metric]}. Remove 'mode'")
         rounds = len(self.pruning.levels())
         if self.controls.kinds and max(self.controls.rounds or [1]) > rounds:
             raise fault("controls", f"controls answer pruning rounds, and this space has {rounds}")

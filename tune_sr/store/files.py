@@ -1,7 +1,6 @@
 """Whole files below one root, on a file system or on S3."""
 
 import json
-import math
 import os
 import shutil
 import uuid
@@ -9,10 +8,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import parse_qsl, urlsplit
 
+from pydantic import ValidationError
+
 from tune_sr.errors import InputError, SearchError
+from tune_sr.support.json_values import Record, finite
+
+R = TypeVar("R", bound=Record)
 
 S3_SECRETS = {
     "access_key": "AWS_ACCESS_KEY_ID",
@@ -59,9 +63,20 @@ class Files(ABC):
         try:
             return None if content is None else json.loads(content)
         except ValueError:
-            raise InputError(
-                f"{self.location}/{name} is damaged. Restore it from a copy, or remove it."
-            ) from None
+            raise self._damaged(name) from None
+
+    def read_record(self, name: str, kind: type[R]) -> R | None:
+        values = self.read_json(name)
+        try:
+            return kind.model_validate(values) if values else None
+        except ValidationError:
+            raise self._damaged(name) from None
+
+    def write_record(self, name: str, record: Record) -> None:
+        self.write_json(name, record.model_dump())
+
+    def _damaged(self, name: str) -> InputError:
+        return InputError(f"{self.location}/{name} is damaged. Restore it from a copy, or remove it.")
 
     def write_json(self, name: str, value: Any) -> None:
         self.write(name, json.dumps(finite(value), allow_nan=False).encode())
@@ -75,15 +90,6 @@ class Files(ABC):
                 f"cannot {verb} {self.location}/{name}: {error.strerror or error}. "
                 "Nothing recorded is lost: mend the storage, then run the same command again."
             ) from None
-
-
-def finite(value: Any) -> Any:
-    """JSON has no NaN or infinity: null stands for them."""
-    if isinstance(value, dict):
-        return {key: finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 @contextmanager
@@ -155,7 +161,7 @@ class S3Files(Files):
             raise InputError(f"{self.location}: the URI's options are endpoint_override, scheme and region.")
         self._connection: Any = None
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_connection": None}
 
     @property

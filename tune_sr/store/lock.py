@@ -1,6 +1,5 @@
 """One launch at a time. The lock is a lease that its holder renews."""
 
-import json
 import os
 import socket
 import threading
@@ -16,6 +15,7 @@ from filelock import FileLock
 
 from tune_sr.errors import InputError
 from tune_sr.store.files import LocalFiles, StorageError
+from tune_sr.store.records import LockHolder
 from tune_sr.store.run import LOCK, Run
 
 LEASE_SECONDS = 60
@@ -29,41 +29,48 @@ def _process_table() -> str:
         return ""
 
 
-def holder(run: Run) -> dict[str, Any] | None:
+def holder(run: Run) -> LockHolder | None:
     with suppress(ValueError):
-        return json.loads(run.files.read(LOCK) or b"")
+        return LockHolder.model_validate_json(run.files.read(LOCK) or b"")
     return None
 
 
-def _is_here(other: dict[str, Any]) -> bool:
-    return (other["host"], other["process_table"]) == (socket.gethostname(), _process_table())
+def _is_here(other: LockHolder) -> bool:
+    return (other.host, other.process_table) == (socket.gethostname(), _process_table())
+
+
+def _is_alive(other: LockHolder) -> bool:
+    try:
+        process = psutil.Process(other.pid)
+        return abs(process.create_time() - other.started) < 2 and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def release_dead(run: Run, process: int) -> None:
     """Remove the lock, if this process, which has been killed, holds it."""
-    if (other := holder(run)) and _is_here(other) and other["pid"] == process:
+    other = holder(run)
+    if other and _is_here(other) and other.pid == process:
         if run.header():
             run.log("Interrupted.")
         run.files.remove(LOCK)
 
 
 def _refuse_if_live(run: Run) -> None:
-    if not (other := holder(run)):
+    other = holder(run)
+    if other is None:
         return
     if _is_here(other):
-        with suppress(psutil.NoSuchProcess):
-            process = psutil.Process(other["pid"])
-            same = (
-                abs(process.create_time() - other["started"]) < 2 and process.status() != psutil.STATUS_ZOMBIE
+        if _is_alive(other) and _same_place(other.location, run.location):
+            raise InputError(
+                f"{run.location} is in use by a running search (process {other.pid}). "
+                "Wait for it, stop it, or choose another --out."
             )
-            if same and _same_place(other["location"], run.location):
-                raise InputError(
-                    f"{run.location} is in use by a running search (process {other['pid']}). "
-                    "Wait for it, stop it, or choose another --out."
-                )
-    elif (left := other["renewed"] + LEASE_SECONDS - time.time()) > 0:
+        return
+    left = other.renewed + LEASE_SECONDS - time.time()
+    if left > 0:
         raise InputError(
-            f"{run.location} is in use by a running search on {other['host']} (process {other['pid']}). "
+            f"{run.location} is in use by a running search on {other.host} (process {other.pid}). "
             f"If that has died, its lease ends in {left:.0f} s: try again then."
         )
 
@@ -85,12 +92,20 @@ class Lease:
             raise StorageError(f"another launch has taken over {self._run.location}, so this one stops.")
 
     def _is_mine(self) -> bool:
-        return (holder(self._run) or {"token": self.token})["token"] == self.token
+        other = holder(self._run)
+        return other is None or other.token == self.token
 
     def _write(self) -> None:
-        who = {"host": socket.gethostname(), "process_table": _process_table(), "pid": os.getpid()}
-        when = {"started": psutil.Process().create_time(), "renewed": time.time()}
-        self._run.files.write_json(LOCK, who | when | {"token": self.token, "location": self._run.location})
+        me = LockHolder(
+            token=self.token,
+            host=socket.gethostname(),
+            process_table=_process_table(),
+            pid=os.getpid(),
+            started=psutil.Process().create_time(),
+            renewed=time.time(),
+            location=self._run.location,
+        )
+        self._run.files.write_record(LOCK, me)
 
     def _renew(self) -> None:
         while not self._lost and not self._ended.wait(LEASE_SECONDS / 6):

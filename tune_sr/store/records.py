@@ -1,48 +1,180 @@
-"""What is recorded about a trial."""
+"""What a run holds, apart from its checkpoints. docs/run-folder.md says where each record is kept."""
 
-from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any
 
+from pydantic import ConfigDict, Field, model_serializer, model_validator
 
-@dataclass(frozen=True)
-class Checkpoint:
+from tune_sr.data.summary import DataSummary
+from tune_sr.spec.distributions import Point
+from tune_sr.spec.flat import flatten
+from tune_sr.spec.settings import Settings
+from tune_sr.spec.usercode import Bundle
+from tune_sr.support.json_values import Json, Measured, Record
+
+FORMAT_VERSION = 2
+
+Metrics = dict[str, Measured]
+
+
+class Header(Record):
+    """What a run was started with."""
+
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
+    space: Settings
+    summary: DataSummary = Field(validation_alias="facts", serialization_alias="facts")
+    digests: dict[str, str]  # of the files' content, by their key in the space
+    trees: dict[str, str]  # that the inputs and the targets were read from
+    code: dict[str, Bundle]
+    versions: dict[str, str]
+    format_version: int = FORMAT_VERSION
+
+
+class Status(StrEnum):
+    RUNNING = "running"
+    COMPLETE = "complete"
+    STOPPED = "stopped"  # by early stopping or by the time budget
+    DIVERGED = "diverged"
+    FAILED = "failed"
+
+    @property
+    def succeeded(self) -> bool:
+        return self in (Status.COMPLETE, Status.STOPPED)
+
+    @property
+    def broken(self) -> bool:
+        return self in (Status.DIVERGED, Status.FAILED)
+
+
+class Config(Record):
+    """A trial's hyperparameters, as they were drawn from the space."""
+
+    model: Json
+    training: Json
+
+    @property
+    def epochs(self) -> int:
+        return self.training["epochs"]
+
+    def flat(self) -> Json:
+        return flatten(self.model_dump())
+
+
+class CheckpointFile(Record):
     file: str  # relative to the run
     sha256: str
     epoch: int  # completed epochs
     samples: int = 0  # into the next epoch, for a snapshot
 
 
-@dataclass
-class TrialRecord:
+class EpochRow(Record):
+    """It is stored flat, with `train_` or `val_` before each metric's name."""
+
+    epoch: int
+    train: Metrics
+    val: Metrics
+    lr: float
+    nonzero_weights: int
+    eligible: bool  # whether the round's compression is complete, so that this epoch may win
+    train_seconds: float
+    val_seconds: float
+    epoch_seconds: float
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_flat(cls, values: Json) -> Json:
+        nested: Json = {"train": {}, "val": {}}
+        for key, value in values.items():
+            if key in cls.model_fields:
+                nested[key] = value
+            else:
+                split, _, name = key.partition("_")
+                nested[split][name] = value
+        return nested
+
+    @model_serializer
+    def flat(self) -> dict[str, Any]:
+        rest = {key: value for key, value in self if key not in ("epoch", "train", "val")}
+        return {"epoch": self.epoch} | self.metrics() | rest
+
+    def metrics(self) -> Metrics:
+        train = {f"train_{name}": value for name, value in self.train.items()}
+        return train | {f"val_{name}": value for name, value in self.val.items()}
+
+
+class TrialRecord(Record):
+    model_config = ConfigDict(frozen=False)
+
     number: int
-    point: dict[str, Any]
-    config: dict[str, Any]
-    status: str = "running"
+    point: Point
+    config: Config
+    status: Status = Status.RUNNING
     reason: str | None = None
     traceback: str | None = None
     node: str | None = None
     seconds: float = 0.0
     clock: float = 0.0  # the experiment's running time at this trial's latest report
-    epochs: list[dict[str, Any]] = field(default_factory=list)
-    checkpoints: list[Checkpoint] = field(default_factory=list)  # oldest first
+    epochs: list[EpochRow] = Field(default_factory=list)
+    checkpoints: list[CheckpointFile] = Field(default_factory=list)  # oldest first
 
-    @property
-    def succeeded(self) -> bool:
-        return self.status in ("complete", "stopped")
-
-    def best(self, metric: str, sign: int, until: int | None = None) -> dict[str, Any] | None:
-        """The best epoch among those at the round's full sparsity; the earliest of equals."""
-        rows = [row for row in self.epochs[:until] if row["eligible"]]
-        return min(rows, key=lambda row: sign * row[f"val_{metric}"], default=None)
-
-    def checkpoint(self, epoch: int) -> Checkpoint | None:
+    def checkpoint(self, epoch: int) -> CheckpointFile | None:
         return next((one for one in self.checkpoints if (one.epoch, one.samples) == (epoch, 0)), None)
 
-    def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"checkpoints": [vars(one) for one in self.checkpoints]}
 
-    @classmethod
-    def from_json(cls, values: dict[str, Any]) -> "TrialRecord":
-        record = cls(**values)
-        record.checkpoints = [Checkpoint(**one) for one in values["checkpoints"]]
-        return record
+class Scores(Record):
+    """How well one model does."""
+
+    val: Metrics
+    test: Metrics  # empty without test events
+    resampled: list[Measured]  # the search metric on each bootstrap resample of the test events
+    details: Json  # the task's own record, for its figures
+
+
+class Baseline(Scores):
+    name: str
+
+
+class Result(Scores):
+    """An experiment's winner, and what was measured of it."""
+
+    trial: int
+    epoch: int
+    trials: int  # that it was chosen from
+    config: Config
+    checkpoint: CheckpointFile
+    rewind_checkpoint: CheckpointFile | None
+    sparsity: float
+    nonzero_weights: int
+    parameters: int
+    layers: dict[str, tuple[int, int]]  # the nonzero weights and all weights of each
+    macs_dense: float
+    macs_effective: float
+
+
+class Cost(Record):
+    """The size and the speed of one winner's export."""
+
+    sha256: str  # of the checkpoint that was measured
+    export_bytes: int
+    export_bytes_compressed: int
+    latency_us: float
+    latency_us_low: float
+    latency_us_high: float
+
+
+class Costs(Record):
+    runtime: str
+    batch: int
+    repeats: int
+    experiments: dict[str, Cost]
+
+
+class LockHolder(Record):
+    token: str
+    host: str
+    process_table: str
+    pid: int
+    started: float
+    renewed: float
+    location: str

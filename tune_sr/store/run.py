@@ -8,14 +8,12 @@ import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from tune_sr.errors import InputError
-from tune_sr.seeds import derive
 from tune_sr.store.files import Files, StorageError, open_files
-from tune_sr.store.records import Checkpoint, TrialRecord
+from tune_sr.store.records import FORMAT_VERSION, Baseline, CheckpointFile, Costs, Header, Result, TrialRecord
+from tune_sr.support.seeds import derive
 
-FORMAT_VERSION = 1
 LOCK = "lock.json"
 _TOP_LEVEL = re.compile(
     r"space\.yaml|log\.txt|report\.html|code|experiments|staging|tensorboard|(baseline|costs|finished)\.json"
@@ -36,8 +34,7 @@ class Run:
     def location(self) -> str:
         return self.files.location
 
-    def header(self) -> dict[str, Any] | None:
-        """The space, the facts of the data and the code that the run was started with."""
+    def header(self) -> Header | None:
         header = self.files.read_json("run.json")
         if header is None:
             return None
@@ -49,22 +46,37 @@ class Run:
                 f"{self.location} has the format version {version}, which is newer than this tune_sr's "
                 f"({FORMAT_VERSION}). Upgrade tune_sr to open it."
             )
-        return header
+        return self.files.read_record("run.json", Header)
 
-    def save_header(self, header: dict[str, Any], space_text: str) -> None:
-        self.files.write_json("run.json", header | {"format_version": FORMAT_VERSION})
+    def save_header(self, header: Header, space_text: str) -> None:
+        self.files.write_record("run.json", header)
         self.files.write("space.yaml", space_text.encode())
+
+    def space_text(self) -> str:
+        return (self.files.read("space.yaml") or b"").decode(errors="replace")
 
     def in_the_way(self) -> list[str]:
         """What a new run would overwrite here."""
         return [name for name in self.files.names("") if _TOP_LEVEL.fullmatch(name)]
 
-    def note(self, name: str) -> Any:
-        """A record about the whole run: 'baseline', 'costs' or 'finished'."""
-        return self.files.read_json(f"{name}.json")
+    def baseline(self) -> Baseline | None:
+        return self.files.read_record("baseline.json", Baseline)
 
-    def save_note(self, name: str, value: Any) -> None:
-        self.files.write_json(f"{name}.json", value)
+    def save_baseline(self, baseline: Baseline) -> None:
+        self.files.write_record("baseline.json", baseline)
+
+    def costs(self) -> Costs | None:
+        return self.files.read_record("costs.json", Costs)
+
+    def save_costs(self, costs: Costs) -> None:
+        self.files.write_record("costs.json", costs)
+
+    def finished_trials(self) -> list[int] | None:
+        """The trials of each round, if all work is done."""
+        return self.files.read_json("finished.json")
+
+    def mark_finished(self, trials: list[int]) -> None:
+        self.files.write_json("finished.json", trials)
 
     def reopen(self) -> None:
         self.files.remove("finished.json")
@@ -110,7 +122,7 @@ class Run:
         """The name of a TensorBoard event file."""
         return f"tensorboard/{folder}/events.out.tfevents.{name}"
 
-    def read_checkpoint(self, checkpoint: Checkpoint) -> bytes | None:
+    def read_checkpoint(self, checkpoint: CheckpointFile) -> bytes | None:
         """None if it is missing or damaged."""
         content = self.files.read(checkpoint.file)
         return content if content and hashlib.sha256(content).hexdigest() == checkpoint.sha256 else None
@@ -120,13 +132,21 @@ class Run:
         parsed = [Experiment(self, int(m[1]), int(m[2] or 0), m[3], int(m[4] or 0)) for m in found]
         return sorted(parsed, key=lambda one: (one.replicate, one.round, one.control or ""))
 
-    def winners(self) -> list[tuple["Experiment", dict[str, Any]]]:
-        """The complete experiments and their results, less the controls of winners since beaten."""
-        found = [(one, result) for one in self.experiments() if (result := one.result())]
-        current = {(one.replicate, one.round, result["trial"]) for one, result in found if not one.control}
-        return [
-            pair for pair in found if not (e := pair[0]).control or (e.replicate, e.round, e.after) in current
-        ]
+    def winners(self) -> list["Winner"]:
+        """Those of the complete experiments, less the controls of winners that have since been beaten."""
+        winners: list[Winner] = []
+        best_trials = {}
+        for experiment in self.experiments():  # a round comes before its controls
+            winner = experiment.winner()
+            if winner is None:
+                continue
+            place = (experiment.replicate, experiment.round)
+            if not experiment.control:
+                best_trials[place] = winner.result.trial
+            elif best_trials.get(place) != experiment.after:
+                continue
+            winners.append(winner)
+        return winners
 
 
 @dataclass(frozen=True)
@@ -140,16 +160,21 @@ class Experiment:
     after: int = 0
 
     @property
+    def is_main(self) -> bool:
+        """Whether it is a round of the first replicate."""
+        return not self.replicate and not self.control
+
+    @property
     def name(self) -> str:
         replicate = f".replicate_{self.replicate}" if self.replicate else ""
-        return f"round_{self.round}{replicate}" + (
-            f".{self.control}.after_{self.after}" if self.control else ""
-        )
+        control = f".{self.control}.after_{self.after}" if self.control else ""
+        return f"round_{self.round}{replicate}{control}"
 
     @property
     def title(self) -> str:
         replicate = f"replicate {self.replicate}, " if self.replicate else ""
-        return f"{replicate}round {self.round}" + (f", control {self.control}" if self.control else "")
+        control = f", control {self.control}" if self.control else ""
+        return f"{replicate}round {self.round}{control}"
 
     def seed(self, base: int, trial: int) -> int:
         return derive(base, self.replicate, self.round, self.control, trial)
@@ -161,8 +186,7 @@ class Experiment:
         return self._path(f"trials/{number:04}.json")
 
     def trial(self, number: int) -> TrialRecord | None:
-        values = self.run.files.read_json(self._trial_path(number))
-        return TrialRecord.from_json(values) if values else None
+        return self.run.files.read_record(self._trial_path(number), TrialRecord)
 
     def trials(self) -> list[TrialRecord]:
         names = self.run.files.names(self._path("trials"))
@@ -170,21 +194,18 @@ class Experiment:
         return [record for number in numbers if (record := self.trial(number))]
 
     def save_trial(self, record: TrialRecord) -> None:
-        self.run.files.write_json(self._trial_path(record.number), record.to_json())
+        self.run.files.write_record(self._trial_path(record.number), record)
 
     def log_trial(self, number: int, text: str) -> None:
         self.run.files.append(self._path(f"logs/trial_{number:04}.txt"), text.encode(errors="replace"))
 
-    def result(self) -> dict[str, Any] | None:
-        """The winner and its measurements. An experiment is complete once it has them."""
-        return self.run.files.read_json(self._path("result.json"))
+    def winner(self) -> "Winner | None":
+        """An experiment is complete once it has one."""
+        result = self.run.files.read_record(self._path("result.json"), Result)
+        return Winner(self, result) if result else None
 
-    def save_result(self, result: dict[str, Any]) -> None:
-        self.run.files.write_json(self._path("result.json"), result)
-
-    def is_intact(self, result: dict[str, Any]) -> bool:
-        needed = filter(None, (result["checkpoint"], result["rewind_checkpoint"]))
-        return all(self.run.read_checkpoint(Checkpoint(**values)) for values in needed)
+    def save_result(self, result: Result) -> None:
+        self.run.files.write_record(self._path("result.json"), result)
 
     def pictures(self) -> bytes | None:
         return self.run.files.read(self._path("events.npz"))
@@ -192,14 +213,26 @@ class Experiment:
     def save_pictures(self, content: bytes) -> None:
         self.run.files.write(self._path("events.npz"), content)
 
-    def save_checkpoint(self, number: int, epoch: int, samples: int, content: bytes) -> Checkpoint:
+    def save_checkpoint(self, number: int, epoch: int, samples: int, content: bytes) -> CheckpointFile:
         """Every write has a name of its own, so a worker that outlived its launch can harm nothing."""
         name = self._path(f"checkpoints/trial_{number:04}.epoch_{epoch}.{uuid.uuid4().hex[:8]}.pt")
         self.run.files.write(name, content)
-        return Checkpoint(name, hashlib.sha256(content).hexdigest(), epoch, samples)
+        return CheckpointFile(
+            file=name, sha256=hashlib.sha256(content).hexdigest(), epoch=epoch, samples=samples
+        )
 
-    def remove_checkpoints_except(self, kept: Iterable[Checkpoint]) -> None:
+    def remove_checkpoints_except(self, kept: Iterable[CheckpointFile]) -> None:
         files = {checkpoint.file for checkpoint in kept}
         for name in self.run.files.names(self._path("checkpoints")):
             if (path := self._path(f"checkpoints/{name}")) not in files:
                 self.run.files.remove(path)
+
+
+@dataclass(frozen=True)
+class Winner:
+    experiment: Experiment
+    result: Result
+
+    def is_intact(self) -> bool:
+        needed = filter(None, (self.result.checkpoint, self.result.rewind_checkpoint))
+        return all(self.experiment.run.read_checkpoint(checkpoint) for checkpoint in needed)

@@ -1,10 +1,14 @@
-"""What differs between super-resolution and classification: batches, losses, metrics and baselines."""
+"""What a network is asked to do. Each task is a folder here, whose `__init__` holds its `TASK`."""
 
-from tune_sr.problem import Problem
+import importlib
+
+from tune_sr.errors import InputError, suggest
 from tune_sr.tasks.base import Task
-from tune_sr.tasks.classification import Classification
-from tune_sr.tasks.super_resolution import SuperResolution
+
+TASKS = ("super_resolution", "classification")  # the folders here, and the values of `task`
 
 
-def task_of(problem: Problem) -> Task:
-    return (Classification if problem.settings.task == "classification" else SuperResolution)(problem)
+def task_named(name: str) -> Task:
+    if name not in TASKS:
+        raise InputError(f"unknown name {name!r}. {suggest(name, TASKS)}")
+    return importlib.import_module(f"{__name__}.{name}").TASK

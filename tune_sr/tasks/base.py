@@ -1,118 +1,130 @@
 """The contract of a task.
 
-Evaluation yields *rows*: arrays with one entry for each event. Every metric is a function of rows alone,
-so it is the same for any batch size or number of workers, and the bootstrap only has to resample them.
+Spaces, tables and reports are read without torch. So a task's `__init__` imports none at its top, and the
+methods that need torch or Matplotlib import their module when they are called.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
-import torch
-from torch import Tensor, nn
 
-from tune_sr.data.events import Images, Part, each
-from tune_sr.problem import Problem
-from tune_sr.spec.trial import Training
+from tune_sr.data.discover import Discovery
+from tune_sr.data.select import Roles
+from tune_sr.data.summary import DataSummary
+from tune_sr.models.settings import BuiltIns, ModelContext
+from tune_sr.spec.base import is_code
+from tune_sr.spec.settings import Mode, Plots, Settings
+from tune_sr.spec.usercode import Code
+from tune_sr.store.records import Metrics
+from tune_sr.support.json_values import Json
+from tune_sr.tasks.metric import Metric
 
-Rows = dict[str, np.ndarray]
-RESIDENT_BYTES = 512 * 2**20  # on a CPU: the most that one part's prepared batches may take
+if TYPE_CHECKING:
+    from torch import Tensor
 
-
-def join(pieces: Iterable[Rows]) -> Rows:
-    found = [piece for piece in pieces if piece]
-    return {name: np.concatenate([piece[name] for piece in found]) for name in found[0]} if found else {}
-
-
-class Objective(nn.Module, ABC):
-    """A model with its loss. Calling it on a batch gives the mean loss and, for a classifier, the hits."""
-
-    def __init__(self, problem: Problem, model: nn.Module, training: Training, device: torch.device) -> None:
-        super().__init__()
-        self.problem, self.model, self.settings, self.device = problem, model, training, device
-
-    @abstractmethod
-    def batch(self, part: Part, positions: np.ndarray, flip: int = 0) -> Any:
-        """These events, on the device. Bit 0 of `flip` mirrors the rows, and bit 1 the columns."""
-
-    @abstractmethod
-    def forward(self, batch: Any) -> tuple[Tensor, Tensor | None]: ...
-
-    @abstractmethod
-    def rows(self, batch: Any) -> Rows:
-        """'loss', and whatever the task's metrics need."""
-
-    def fits(self, part: Part, bytes_per_event: float) -> bool:
-        """Whether a part's prepared batches may stay on the device."""
-        if self.device.type == "cuda":
-            share = min(self.problem.settings.resources.gpus, 1)
-            room = share * torch.cuda.mem_get_info(self.device)[0] / 4
-        else:
-            room = RESIDENT_BYTES
-        return part.repeatable and len(part) * bytes_per_event <= room
-
-    def dense_batch(self, part: Part, positions: np.ndarray) -> tuple[Images, Images]:
-        if (key := ("dense", self.device)) not in part.resident:
-            part.resident.clear()
-            fits = self.fits(part, 4 * sum(layout.size for layout in part.events.layouts))
-            part.resident[key] = self._moved(part.take(np.arange(len(part)))) if fits else None
-        if part.resident[key] is None:
-            return self._moved(part.take(positions))
-        index = torch.from_numpy(positions).to(self.device)
-        inputs, targets = (
-            each(side, lambda whole: whole.index_select(0, index)) for side in part.resident[key]
-        )
-        return inputs, targets
-
-    def _moved(self, pair: tuple[Images, Images]) -> tuple[Images, Images]:
-        inputs, targets = (each(side, lambda tensor: tensor.to(self.device)) for side in pair)
-        return inputs, targets
-
-    def own_loss(self) -> Any:
-        """The user's loss. A class, such as torch.nn:SmoothL1Loss, is called without arguments to make it."""
-        loss = self.problem.code[self.settings.loss]
-        return loss() if isinstance(loss, type) else loss
+    from tune_sr.data.events import Images
+    from tune_sr.data.splits import Splits
+    from tune_sr.models.factory import ModelFactory
+    from tune_sr.tasks.figures import BoardImage, Outcome, ReportSection
+    from tune_sr.tasks.scorer import Scorer
 
 
-def mirrored(images: Images, flip: int) -> Images:
-    def mirror(tensor: Tensor) -> Tensor:
-        return tensor.flip([axis for bit, axis in ((1, -2), (2, -1)) if flip & bit and tensor.ndim > -axis])
+@dataclass(frozen=True)
+class Proposal:
+    """The `data` section that `init` would write for a task."""
 
-    return each(images, mirror) if flip else images
+    inputs: Json
+    targets: Json
+    further: Json = field(default_factory=dict)  # other keys of `data`
+    guess: str | None = None  # what had to be assumed; a task that assumes nothing goes first
 
 
 class Task(ABC):
+    """A task gives the five attributes and `scorer`. The other methods have defaults."""
+
+    roles: Roles  # how its inputs and its targets are read
+    models: ClassVar[BuiltIns]
+    losses: Sequence[str]  # the first is the default
+    metrics: ClassVar[Mapping[str, Mode]]  # those that can be `search.metric`; the first is the default
     baseline_name: str
-
-    def __init__(self, problem: Problem) -> None:
-        self.problem = problem
+    draws_baseline = True  # whether the baseline is close enough to the rounds to share their figure
 
     @abstractmethod
-    def objective(
-        self, model: nn.Module, training: Training, device: torch.device, *, thorough: bool = False
-    ) -> Objective:
-        """With `thorough`, its rows serve `details` too."""
+    def scorer(self, settings: Settings, summary: DataSummary, code: Code) -> "Scorer":
+        """Its losses, metrics and baseline."""
 
-    def training_objective(self, model: nn.Module, training: Training, device: torch.device) -> Objective:
-        """One that need not serve the metrics, and may be quicker for it."""
-        return self.objective(model, training, device)
+    # The data and the model
 
-    @abstractmethod
-    def metric(self, name: str, rows: Rows) -> float: ...
+    def propose(self, found: Discovery) -> Proposal | None:
+        """For `init`: how these files would serve this task."""
+        return None
 
-    @abstractmethod
-    def metric_names(self) -> list[str]:
-        """Those that are recorded for every epoch, beside the loss and the search metric."""
+    def survey(self, splits: "Splits", summary: DataSummary) -> DataSummary:
+        """Check the targets, and add what the task must know about them to the summary."""
+        return summary
 
-    @abstractmethod
-    def details(self, rows: Rows) -> dict[str, Any]:
-        """What the report draws for a round."""
+    def describe_targets(self, summary: DataSummary) -> str:
+        return str(summary.targets)
 
-    @abstractmethod
-    def baseline(self) -> nn.Module | None:
-        """What can be had without training."""
+    def default_model(self, summary: DataSummary) -> str:
+        return next(iter(self.models))
 
-    def metrics(self, rows: Rows) -> dict[str, float]:
-        names = dict.fromkeys(("loss", self.problem.settings.metric, *self.metric_names()))
-        return {name: self.metric(name, rows) for name in names}
+    def output_size(self, summary: DataSummary) -> int:
+        """The numbers that a model returns for an event."""
+        return summary.targets.size
+
+    # What exports and `predict` return
+
+    def output_names(self, summary: DataSummary) -> list[str]:
+        taken = summary.inputs.names
+        return [f"predicted_{name}" if name in taken else name for name in summary.targets.names]
+
+    def outputs(self, summary: DataSummary, returned: "Images") -> tuple["Tensor", ...]:
+        """From what the model returned, one tensor for each of `output_names`."""
+        from tune_sr.data.events import flatten
+
+        if len(summary.targets.names) == 1 and not isinstance(returned, list | tuple):
+            return (returned,)
+        return tuple(summary.targets.branches(flatten(returned)))
+
+    def describe_outputs(self, summary: DataSummary) -> str:
+        return ", ".join(self.output_names(summary))
+
+    def predicted_branches(self, summary: DataSummary, outputs: list[np.ndarray]) -> dict[str, np.ndarray]:
+        return dict(zip(summary.targets.names, outputs, strict=True))
+
+    # Tables and figures
+
+    def unit(self, metric: str, settings: Settings) -> str | None:
+        return None
+
+    def further_metrics(self, details: Json) -> Metrics:
+        """Those among the scorer's `details` that join the tables."""
+        return {}
+
+    def report(self, outcome: "Outcome") -> Iterator["ReportSection"]:
+        return iter(())
+
+    def board_images(self, pictures: bytes | None, summary: DataSummary, plots: Plots) -> list["BoardImage"]:
+        """For TensorBoard, from the scorer's `pictures` of one round."""
+        return []
+
+    # What follows from the above
+
+    def search_metric(self, settings: Settings) -> Metric:
+        """A user's own metric has its callable's name, unless that is taken."""
+        name = settings.search.metric or next(iter(self.metrics))
+        if not is_code(name):
+            return Metric(name, self.metrics[name])
+        assert settings.search.mode is not None
+        own = name.rpartition(":")[2]
+        return Metric(f"own_{own}" if own in self.metrics else own, settings.search.mode, code=name)
+
+    def model_factory(self, settings: Settings, summary: DataSummary, code: Code) -> "ModelFactory":
+        from tune_sr.models.factory import ModelFactory
+
+        context = ModelContext(summary, settings.data.periodic, self.output_size(summary))
+        return ModelFactory(self.models, context, code)

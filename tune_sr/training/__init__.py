@@ -1,1 +1,1 @@
-"""The epoch loop. Nothing here knows about Ray."""
+"""The epoch loop. It knows no backend, no task, no model class and no way to compress."""

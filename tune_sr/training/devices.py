@@ -1,20 +1,16 @@
-"""Where a worker computes, and with whom."""
+"""Where a worker computes."""
 
 import ctypes
 import os
 import platform
 import resource
 import sys
-from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch import distributed, nn
 
+from tune_sr.data.batches import CPU
 from tune_sr.errors import InputError
 from tune_sr.spec.settings import Resources
-
-CPU = torch.device("cpu")
 
 
 def claim(resources: Resources) -> torch.device:
@@ -47,34 +43,3 @@ def describe(device: torch.device) -> str:
         name = f"cpu ({torch.get_num_threads()} threads)"
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return f"device {name}, peak memory {peak / 2**20:,.0f} MB, process {os.getpid()}"
-
-
-@dataclass(frozen=True)
-class Team:
-    """The workers of one trial. With more than one, torch.distributed must be initialised."""
-
-    rank: int = 0
-    size: int = 1
-
-    def gather(self, value: Any) -> list[Any]:
-        if self.size == 1:
-            return [value]
-        values = [None] * self.size
-        distributed.all_gather_object(values, value)
-        return values
-
-    def parallel(self, module: nn.Module) -> nn.Module:
-        if self.size == 1:
-            return module
-        # Buffers are sent before each validation instead: DDP would send the constant tables at every step.
-        return nn.parallel.DistributedDataParallel(
-            module, find_unused_parameters=True, forward_sync_buffers=False
-        )
-
-    def agree_on_buffers(self, model: nn.Module) -> None:
-        """Give every worker the first one's running statistics, which are those that the checkpoint holds."""
-        if self.size > 1:
-            saved = model.state_dict().keys()
-            for name, buffer in model.named_buffers():
-                if name in saved:
-                    distributed.broadcast(buffer, 0)

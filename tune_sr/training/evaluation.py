@@ -1,27 +1,60 @@
-"""One pass over a part of the data, in eval mode and without gradients."""
+"""Passes over a split that leave the model as it is."""
+
+from collections.abc import Iterable
 
 import numpy as np
 import torch
 
-from tune_sr.data.events import Part
-from tune_sr.tasks.base import Objective, Rows, join
-from tune_sr.training.devices import Team
+from tune_sr.compression.method import Gradients
+from tune_sr.data.splits import Split
+from tune_sr.models.losses import ModelWithLoss, PerEvent
+from tune_sr.support.generators import seeded
+from tune_sr.training.parallel import ALONE, ProcessGroup
 
-ALONE = Team()
+_GRADIENT_EVENTS = 1024
 
 
 @torch.no_grad()
-def evaluate(objective: Objective, part: Part, batch_size: int, team: Team = ALONE) -> Rows:
-    """The rows of all events in order. Workers take whole batches, so none is padded or counted twice."""
-    objective.eval()
-    # Without gradients, four times the events take no more room.
-    chunks = list(part.chunks(most=4 * batch_size))
-    mine = chunks[len(chunks) * team.rank // team.size : len(chunks) * (team.rank + 1) // team.size]
-    rows: Rows = {}
+def evaluate(
+    evaluator: ModelWithLoss, split: Split, batch_size: int, group: ProcessGroup = ALONE
+) -> PerEvent:
+    """All events in order. Workers take whole batches, so none is padded or counted twice."""
+    evaluator.eval()
+    chunks = list(split.chunks(most=4 * batch_size))  # without gradients, these take no more room
+    first = len(chunks) * group.rank // group.world_size
+    last = len(chunks) * (group.rank + 1) // group.world_size
+    mine = chunks[first:last]
+    events: PerEvent = {}
     for positions in mine:
-        for name, values in objective.rows(objective.batch(part, positions)).items():
+        for name, values in evaluator.per_event(evaluator.batch(split, positions)).items():
             # Filled in place: small arrays kept between the batches' large ones would pin the heap.
-            if name not in rows:
-                rows[name] = np.empty((sum(map(len, mine)), *values.shape[1:]), values.dtype)
-            rows[name][positions - mine[0][0]] = values
-    return join(team.gather(rows))
+            if name not in events:
+                events[name] = np.empty((sum(map(len, mine)), *values.shape[1:]), values.dtype)
+            events[name][positions - mine[0][0]] = values
+    return _joined(group.all_gather(events))
+
+
+def _joined(pieces: Iterable[PerEvent]) -> PerEvent:
+    found = [piece for piece in pieces if piece]
+    if not found:
+        return {}
+    return {name: np.concatenate([piece[name] for piece in found]) for name in found[0]}
+
+
+@torch.enable_grad()
+def loss_gradients(trainee: ModelWithLoss, train: Split, batch_size: int) -> Gradients:
+    """Of the mean loss on a fixed sample of events, in eval mode. A frozen parameter's is zero."""
+    parameters = dict(trainee.model.named_parameters())
+    sums = {name: torch.zeros_like(parameter) for name, parameter in parameters.items()}
+    trainable = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
+    sample, was_training = train.sample(_GRADIENT_EVENTS), trainee.training
+    trainee.eval()
+    # cuDNN's recurrent layers have no backward pass in eval mode.
+    with seeded(0), torch.backends.cudnn.flags(enabled=False):
+        for positions in sample.chunks(most=batch_size):
+            loss = trainee(trainee.batch(sample, positions)).loss * len(positions) / len(sample)
+            gradients = torch.autograd.grad(loss, list(trainable.values()), materialize_grads=True)
+            for name, gradient in zip(trainable, gradients, strict=True):
+                sums[name] += gradient
+    trainee.train(was_training)
+    return sums

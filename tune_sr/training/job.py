@@ -1,44 +1,59 @@
-"""What a trial is told, and what it answers. A team's coordinator imports this, but not torch."""
+"""What a trial is told, and what it answers. A backend's coordinator imports this, but not torch."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
-from tune_sr.store.records import Checkpoint
+from tune_sr.spec.training import Training
+from tune_sr.store.records import CheckpointFile, EpochRow, Status
 from tune_sr.store.run import Experiment
+from tune_sr.support.json_values import Json
+
+if TYPE_CHECKING:
+    from tune_sr.compression.method import MethodFactory
+    from tune_sr.compression.state import ModelState
 
 
 @dataclass(frozen=True)
-class Plan:
-    """What all trials of an experiment share."""
+class Start:
+    """What all trials of an experiment start from."""
 
     experiment: Experiment
-    trials: int
-    tree: dict[str, Any]  # the values to search, with their distributions
-    first: dict[str, Any] | None = None  # the values to try first
-    start: bytes | None = None  # the network to start from; None for fresh weights
-    keep: int | None = None  # for gradual pruning: the weights that are left at its end
-    fine_tune: bool = False
+    state: "ModelState | None" = None  # None for fresh weights
+    methods: tuple["MethodFactory", ...] = ()
 
 
 @dataclass(frozen=True)
 class Job:
     number: int
-    config: dict[str, Any]
+    model: Json  # the drawn `model` section
+    training: Training
     seed: int
-    resume: Checkpoint | None = None
+    resume: CheckpointFile | None = None
+
+
+class Snapshot(NamedTuple):
+    samples: int  # since the trial began
+    loss: float
+    lr: float
+
+
+class Histogram(NamedTuple):
+    counts: list[int]
+    edges: list[float]
 
 
 @dataclass
 class Report:
     """One stretch of a trial: an epoch, or the samples up to a snapshot."""
 
-    status: str = "running"
+    status: Status = Status.RUNNING
     reason: str | None = None
     traceback: str | None = None
-    row: dict[str, Any] | None = None  # at the end of an epoch
-    progress: dict[str, float] | None = None  # at a snapshot
-    checkpoint: Checkpoint | None = None
-    histograms: dict[str, tuple[list[int], list[float]]] = field(default_factory=dict)
+    fatal: bool = False  # the storage or the node failed, which would fail any trial
+    row: EpochRow | None = None  # at the end of an epoch
+    snapshot: Snapshot | None = None  # inside one
+    checkpoint: CheckpointFile | None = None
+    histograms: dict[str, Histogram] = field(default_factory=dict)
     log: str = ""
     seconds: float = 0.0
     node: str | None = None

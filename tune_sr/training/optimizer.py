@@ -1,76 +1,61 @@
-"""Adam, AdamW and SGD, and the learning-rate schedules.
+"""torch's optimisers, made from the `training` section."""
 
-The steps are torch's own fused kernels. They are called directly because making any `torch.optim` class
-imports `torch._dynamo`, which costs every worker of every round two seconds. A test compares the two.
-"""
-
-import math
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from tune_sr.spec.trial import Training
+from tune_sr.spec.training import Training
 
 
-def rate(training: Training, progress: float, step: float) -> float:
-    """The learning rate of the step that starts at `progress` and is `step` long, as fractions of the run."""
-    if training.schedule == "one_cycle":  # up from 1/25 over the first 30%, then down to nothing
-        rising = progress < 0.3
-        bend = (1 + math.cos(math.pi * (1 - progress / 0.3 if rising else (progress - 0.3) / 0.7))) / 2
-        factor = 0.04 + 0.96 * bend if rising else bend
+def make_optimizer(parameters: Sequence[Tensor], training: Training) -> Optimizer:
+    """Fused kernels walk a tensor's memory in order, so only contiguous real parameters get them."""
+    groups = []
+    for fused in (True, False):
+        members = [parameter for parameter in parameters if _can_be_fused(parameter) == fused]
+        if members:
+            groups.append({"params": members, "fused": fused})
+    settings, lr, decay = training.optimizer, training.lr, training.weight_decay
+    optimizer: Optimizer
+    if settings.name == "sgd":
+        optimizer = torch.optim.SGD(
+            groups, lr, settings.momentum, weight_decay=decay, nesterov=settings.nesterov
+        )
+        # The fused kernel cannot start one parameter's momentum later than the others'. Zero is the same.
+        for parameter in parameters:
+            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     else:
-        after = max(0.0, progress - training.warmup) / (1 - training.warmup)
-        factor = {"constant": 1.0, "linear": 1 - after, "cosine": (1 + math.cos(math.pi * after)) / 2}[
-            training.schedule
-        ]
-    warmed = min(1.0, (progress + step) / training.warmup) if training.warmup else 1.0
-    return training.lr * factor * warmed
+        kind = torch.optim.AdamW if settings.name == "adamw" else torch.optim.Adam
+        optimizer = kind(groups, lr, (settings.momentum, settings.beta2), weight_decay=decay)
+    return optimizer
 
 
-class FusedOptimizer:
-    def __init__(self, parameters: Iterable[Tensor], training: Training) -> None:
-        self._training = training
-        self._parameters = [parameter for parameter in parameters if parameter.requires_grad]
-        self.param_groups = [{"params": self._parameters}]  # what torch's GradScaler reads
-        self.lr = training.lr
-        moments = ("first",) if training.optimizer.name == "sgd" else ("first", "second")
-        self._state = {name: [torch.zeros_like(p) for p in self._parameters] for name in moments}
-        self._state["steps"] = [torch.zeros((), device=p.device) for p in self._parameters]
+def _can_be_fused(parameter: Tensor) -> bool:
+    return parameter.is_floating_point() and parameter.is_contiguous()
 
-    def zero_grad(self) -> None:
-        for parameter in self._parameters:
-            parameter.grad = None
 
-    @torch.no_grad()
-    def step(self) -> None:
-        active = [n for n, parameter in enumerate(self._parameters) if parameter.grad is not None]
-        if not active:
-            return
-        state = {name: [tensors[n] for n in active] for name, tensors in self._state.items()}
-        weights = [self._parameters[n] for n in active]
-        gradients = [weight.grad.to_dense() for weight in weights if weight.grad is not None]
-        optimizer = self._training.optimizer
-        shared: dict[str, Any] = {
-            "lr": self.lr,
-            "weight_decay": self._training.weight_decay,
-            "maximize": False,
-        }
-        if optimizer.name == "sgd":
-            moments = state["first"] if optimizer.momentum else []
-            shared |= {"momentum": optimizer.momentum, "nesterov": optimizer.nesterov}
-            torch._fused_sgd_(weights, gradients, moments, dampening=0.0, is_first_step=False, **shared)
-        else:
-            torch._foreach_add_(state["steps"], 1)
-            shared |= {"beta1": optimizer.momentum, "beta2": optimizer.beta2, "eps": 1e-8, "amsgrad": False}
-            kernel = torch._fused_adamw_ if optimizer.name == "adamw" else torch._fused_adam_
-            kernel(weights, gradients, state["first"], state["second"], [], state["steps"], **shared)
+def set_learning_rate(optimizer: Optimizer, lr: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = lr
 
-    def state_dict(self) -> dict[str, list[Tensor]]:
-        return self._state
 
-    def load_state_dict(self, state: dict[str, list[Tensor]]) -> None:
-        for name, tensors in self._state.items():
-            for own, saved in zip(tensors, state[name], strict=True):
-                own.copy_(saved)
+def densify_gradients(parameters: Sequence[Tensor]) -> None:
+    """An embedding may give a sparse gradient, which most optimisers refuse."""
+    for parameter in parameters:
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            parameter.grad = parameter.grad.to_dense()
+
+
+def optimizer_state(optimizer: Optimizer, parameters: Sequence[Tensor]) -> list[dict[str, Tensor]]:
+    """By parameter, and so the same however they are grouped. The groups follow from the settings."""
+    return [dict(optimizer.state.get(parameter, {})) for parameter in parameters]
+
+
+def load_optimizer_state(
+    optimizer: Optimizer, parameters: Sequence[Tensor], states: list[dict[str, Tensor]]
+) -> None:
+    saved = dict(zip(parameters, states, strict=True))
+    grouped = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    by_index = {index: saved[parameter] for index, parameter in enumerate(grouped) if saved[parameter]}
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": by_index})

@@ -3,9 +3,17 @@
 import math
 import time
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 _SPLITS = ("train", "val")
+
+Row = dict[str, Any]  # its columns are the caller's to choose
+
+
+class ManagerState(TypedDict):
+    rows: list[Row]
+    sums: dict[str, float] | None
+    seconds: float
 
 
 class RunManager:
@@ -20,7 +28,7 @@ class RunManager:
         self,
         metric: str = "val_loss",
         mode: str = "min",
-        report: Callable[[dict[str, Any]], object] | None = None,
+        report: Callable[[Row], object] | None = None,
     ) -> None:
         if mode not in ("min", "max"):
             raise ValueError(f"mode must be 'min' or 'max', not {mode!r}")
@@ -30,7 +38,7 @@ class RunManager:
     def begin_run(self, params: Mapping[str, Any] | None = None) -> None:
         """Forget the last run, and start the clock. `params` become columns of every row."""
         self._params = dict(params or {})
-        self._rows: list[dict[str, Any]] = []
+        self._rows: list[Row] = []
         self._sums: dict[str, float] | None = None
         self._run_start, self._run_end = time.perf_counter(), math.inf
         self._epoch_start = self._run_start
@@ -46,7 +54,7 @@ class RunManager:
         """Add the number of a batch's samples that were classified correctly."""
         self._add(split, "correct", int(correct), samples)
 
-    def end_epoch(self, **values: Any) -> dict[str, Any]:
+    def end_epoch(self, **values: Any) -> Row:
         """Close the epoch, and report and return its row. `values` are further columns."""
         sums = self._open_sums()
         row = self._params | {"epoch": len(self._rows) + 1}
@@ -64,17 +72,17 @@ class RunManager:
             self._report(dict(row))
         return dict(row)
 
-    def end_run(self) -> list[dict[str, Any]]:
+    def end_run(self) -> list[Row]:
         """Stop the clock, and return the rows, ready for `pandas.DataFrame`."""
         self._run_end = time.perf_counter()
         return [dict(row) for row in self._rows]
 
     @property
-    def last(self) -> dict[str, Any] | None:
+    def last(self) -> Row | None:
         return dict(self._rows[-1]) if self._rows else None
 
     @property
-    def best(self) -> dict[str, Any] | None:
+    def best(self) -> Row | None:
         """The row with the best finite value of the metric; the earliest of equals."""
         if self._rows and not any(self._metric in row for row in self._rows):
             raise KeyError(
@@ -100,10 +108,10 @@ class RunManager:
         for key, amount in ((f"{split}_{name}", total), (f"{split}_{name}_samples", int(samples))):
             sums[key] = sums.get(key, 0) + (amount if samples else 0)
 
-    def _state(self) -> dict[str, Any]:
+    def _state(self) -> ManagerState:
         """Plain values from which `_restore` goes on, also in the middle of an epoch."""
         return {"rows": self._rows, "sums": self._sums, "seconds": time.perf_counter() - self._epoch_start}
 
-    def _restore(self, state: dict[str, Any]) -> None:
+    def _restore(self, state: ManagerState) -> None:
         self._rows, self._sums = state["rows"], state["sums"]
         self._epoch_start = time.perf_counter() - state["seconds"]

@@ -1,0 +1,117 @@
+"""Runs that earlier releases stored must open, predict the same, resume and extend. See store_runs.py."""
+
+import json
+import tarfile
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import (
+    ROOT,
+    Interrupted,
+    blobs,
+    merged,
+    misplaced_energy,
+    search_serially,
+    showers,
+    snapshot,
+    splits_of,
+)
+from store_runs import TABLES, extended, logits
+
+import tune_sr
+from tune_sr.spec.settings import Settings
+from tune_sr.store.records import FORMAT_VERSION
+
+FOLDER = ROOT / "tests/data/stored_runs"
+SHOWERS = FOLDER / "format_1/showers.tar.gz"  # it has no expected values beside it
+ARCHIVES = sorted(set(FOLDER.glob("*/*.tar.gz")) - {SHOWERS})
+
+
+def unpack(archive, folder):
+    with tarfile.open(archive) as file:
+        file.extractall(folder, filter="data")
+    return json.loads((folder / "space.json").read_text())
+
+
+@pytest.fixture(params=ARCHIVES, ids=lambda path: f"{path.parent.name}-{path.name.partition('.')[0]}")
+def space(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return unpack(request.param, tmp_path)
+
+
+def assert_holds(table, expected_file, rtol):
+    """A later release may add columns."""
+    expected = pd.read_csv(expected_file)
+    table.to_csv("found.csv", index=False)
+    found = pd.read_csv("found.csv")
+    columns = [name for name in expected if rtol == 0 or "seconds" not in name]
+    pd.testing.assert_frame_equal(found[columns], expected[columns], rtol=rtol, atol=rtol / 100)
+
+
+def test_each_format_version_has_its_runs():
+    assert {path.parent.name for path in ARCHIVES} == {f"format_{n + 1}" for n in range(FORMAT_VERSION)}
+
+
+def test_it_opens_whole_and_predicts_the_same_without_being_changed(space, run_cli):
+    for source in Path().glob("*.py"):
+        source.unlink()  # the run has its own copy
+    before, results = snapshot("run"), tune_sr.load("run")
+    for name in TABLES:
+        assert_holds(getattr(results, name), f"expected/{name}.csv", rtol=0)
+    np.testing.assert_allclose(
+        logits(results), np.load("expected/logits.npz")["stored"], rtol=1e-4, atol=1e-5
+    )
+    assert "Recommended" in run_cli("compare", "run")
+    run_cli("export", "run", "--output", "m.onnx")
+    run_cli("predict", "run", "--input", "blobs.npz", "--output", "p.root")
+    assert snapshot("run") == before
+
+
+def test_it_resumes_and_extends_as_its_own_release_would_have(space):
+    recorded = tune_sr.load("run").epochs
+    assert len(search_serially(space, "run").rounds) == 2
+    results = search_serially(extended(space), "run")
+    pd.testing.assert_frame_equal(results.epochs[recorded.columns][: len(recorded)], recorded)
+    assert_holds(results.epochs, "expected/extended_epochs.csv", rtol=2e-3)
+    expected = np.load("expected/logits.npz")["extended"]
+    # Adam turns the rounding noise in the gradient of a bias before a normalisation into whole steps.
+    np.testing.assert_allclose(logits(results), expected, atol=0.02 * np.abs(expected).max())
+
+
+def test_a_super_resolution_run_opens_and_extends(tmp_path, run_cli):
+    space = unpack(SHOWERS, tmp_path) | {"data": showers()["data"]}
+    results = tune_sr.load(tmp_path / "run")
+    tables = (results.rounds, results.trials, results.epochs, results.controls)
+    assert [len(table) for table in tables] == [2, 3, 6, 1]
+    for row in results.rounds.itertuples():
+        found = misplaced_energy(results.model(row.round), splits_of(space).test)
+        assert found == pytest.approx(row.test_misplaced_energy, rel=1e-4)
+    run_cli("export", tmp_path / "run", "--output", tmp_path / "m.onnx")
+    longer = merged(space, {"pruning": {"sparsity": [0.5, 0.75]}})
+    rounds = search_serially(longer, tmp_path / "run", publish=True).rounds
+    assert rounds["test_misplaced_energy"][:2].equals(results.rounds["test_misplaced_energy"])
+    assert len(rounds) == 3
+
+
+def test_a_run_from_before_any_setting_existed_resumes(tmp_path):
+    """Every key that the space leaves out is taken from the stored run, as if its release had lacked it."""
+    space = blobs(tmp_path, model={"name": "mlp"}, pruning={"sparsity": [0.5]})
+    with pytest.raises(Interrupted):
+        search_serially(space, tmp_path / "run", stop_after=3)
+    header = json.loads((tmp_path / "run/run.json").read_text())
+    assert set(header["space"]) == set(Settings.model_fields)
+    header["space"] = {
+        name: {key: header["space"][name][key] for key in space[name]} for name in space if name != "task"
+    }
+    header["space"]["task"] = space["task"]
+    (tmp_path / "run/run.json").write_text(json.dumps(header))
+    for path in (tmp_path / "run").glob("experiments/*/trials/*.json"):
+        record = json.loads(path.read_text())
+        record["config"] = {"model": space["model"], "training": space["training"]}
+        path.write_text(json.dumps(record))
+    with pytest.raises(tune_sr.InputError, match=r"training\.warmup \(was 0\.03, is 0\.5\)"):
+        search_serially(merged(space, {"training": {"warmup": 0.5}}), tmp_path / "run")
+    resumed, unbroken = (search_serially(space, tmp_path / name) for name in ("run", "unbroken"))
+    assert resumed.epochs["val_loss"].equals(unbroken.epochs["val_loss"])

@@ -1,0 +1,1 @@
+"""Trials as Ray Tune experiments. The only package that imports Ray."""

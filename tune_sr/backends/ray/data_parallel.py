@@ -1,0 +1,87 @@
+"""One trial on several workers, joined by torch.distributed."""
+
+import os
+import re
+import socket
+from datetime import timedelta
+from typing import Any
+
+import psutil
+import ray
+
+from tune_sr.backends.ray.context import Context, node_name
+from tune_sr.store.records import Status
+from tune_sr.training.job import Job, Report
+
+_PEER_GONE = re.compile(
+    r"gloo.*(Connection|Timed out|Read error)|^Dist(Backend|CompressedModel|Store)Error", re.DOTALL
+)
+
+
+class _Member:
+    def __init__(self, context: Context) -> None:
+        self._context, self._address = context, ray.util.get_node_ip_address()
+
+    def listen(self) -> tuple[str, int]:
+        """Open the meeting point, on this node's Ray address alone."""
+        family = socket.AF_INET6 if ":" in self._address else socket.AF_INET
+        self._socket = socket.create_server((self._address, 0), family=family)
+        return self._address, self._socket.getsockname()[1]
+
+    def join(self, host: str, port: int, rank: int) -> None:
+        from torch import distributed
+
+        from tune_sr.training.parallel import ProcessGroup
+        from tune_sr.training.worker import Worker
+
+        resources = self._context.resources
+        for interface, addresses in psutil.net_if_addrs().items():
+            if any(entry.address == self._address for entry in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)  # a host name may resolve to loopback
+        own = self._socket.detach() if rank == 0 else None
+        store = distributed.TCPStore(
+            host, port, resources.workers, rank == 0, timedelta(minutes=5), master_listen_fd=own
+        )
+        backend = "nccl" if resources.gpus >= 1 else "gloo"  # NCCL refuses two workers on one GPU
+        distributed.init_process_group(backend, store=store, rank=rank, world_size=resources.workers)
+        self._worker = Worker(*self._context.unpack(), ProcessGroup(rank, resources.workers))
+
+    def advance(self, job: Job) -> Report:
+        report = self._worker.advance(job)
+        report.node = node_name()
+        return report
+
+
+class DataParallelWorkers:
+    """Stands in for a Worker. Its members live in the trial's placement group."""
+
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._members: list[Any] = []
+
+    def advance(self, job: Job) -> Report:
+        if not self._members:
+            self._assemble()
+        answers = waiting = [member.advance.remote(job) for member in self._members]
+        while waiting:
+            ready, waiting = ray.wait(waiting)
+            report: Report = ray.get(ready[0])
+            if report.status == Status.FAILED:  # the others would wait for this one for ever
+                self._disband()
+                if _PEER_GONE.search(report.reason or ""):
+                    raise ConnectionError(report.reason)  # a lost worker, not a fault of the trial
+                return report
+        first: Report = ray.get(answers[0])
+        return first
+
+    def _assemble(self) -> None:
+        resources = self._context.resources
+        member = ray.remote(num_cpus=resources.cpus, num_gpus=resources.gpus)(_Member)
+        self._members = [member.remote(self._context) for _ in range(resources.workers)]
+        host, port = ray.get(self._members[0].listen.remote())
+        ray.get([one.join.remote(host, port, rank) for rank, one in enumerate(self._members)])
+
+    def _disband(self) -> None:
+        for member in self._members:
+            ray.kill(member)
+        self._members = []

@@ -1,0 +1,160 @@
+"""Run a ledger's trials as a Ray Tune experiment.
+
+Tune schedules and reuses the actors. It decides nothing and stores nothing that matters: each launch makes
+a new Tuner in a scratch folder.
+"""
+
+import os
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+from ray import tune
+from ray.tune.schedulers import FIFOScheduler, TrialScheduler
+from ray.tune.search import Searcher
+
+from tune_sr.backends.ray.cluster import Capacity
+from tune_sr.backends.ray.context import Context
+from tune_sr.backends.ray.credentials import credentials
+from tune_sr.backends.ray.environment import python_environment
+from tune_sr.backends.ray.trainable import EpochTrainable
+from tune_sr.store.files import S3_SECRETS
+from tune_sr.study.ledger import Ledger
+from tune_sr.support.json_values import Json
+from tune_sr.support.processes import scratch_folder
+from tune_sr.training.problem import Problem
+
+# Tune's own work on each step grows with the trials that it has seen, so a long round takes several Tuners.
+TRIALS_PER_TUNER = 400
+
+_QUIET = {
+    "RAY_AIR_NEW_OUTPUT": "0",
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "1000000",
+    "TUNE_WARN_EXCESSIVE_EXPERIMENT_CHECKPOINT_SYNC_THRESHOLD_S": "0",
+}
+
+
+class _Bridge:
+    """What Tune's three hooks share. Tune swallows errors in some of them, so one is kept for `check`."""
+
+    def __init__(self, ledger: Ledger, capacity: Callable[[], int], keep_going: Callable[[], None]) -> None:
+        self.ledger, self.capacity, self._keep_going = ledger, capacity, keep_going
+        self.running: dict[str, int] = {}  # Tune's trial id -> our trial number
+        self.issued = 0
+        self.error: BaseException | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # Tune pickles its hooks for a restore that is never asked for
+
+    def guarded(self, action: Callable[[], Any]) -> Any:
+        try:
+            return None if self.error else action()
+        except Exception as error:
+            self.error = error
+            return None
+
+    def check(self) -> None:
+        self.guarded(self._keep_going)
+        if self.error:
+            raise self.error
+
+
+class _LedgerSearcher(Searcher):
+    def __init__(self, bridge: _Bridge) -> None:
+        super().__init__()
+        self._bridge = bridge
+
+    def suggest(self, trial_id: str) -> Any:
+        bridge = self._bridge
+        if len(bridge.running) >= bridge.capacity():
+            return None
+        if bridge.issued >= TRIALS_PER_TUNER:
+            return Searcher.FINISHED
+        job = bridge.guarded(bridge.ledger.next_job)
+        if job is None:
+            return Searcher.FINISHED
+        bridge.running[trial_id] = job.number
+        bridge.issued += 1
+        return {"job": pickle.dumps(job)}
+
+    def on_trial_complete(self, trial_id: str, result: Json | None = None, error: bool = False) -> None:
+        """The scheduler has recorded it already."""
+
+    def save(self, checkpoint_path: str) -> None:
+        """The store holds all that there is to save."""
+
+
+class _LedgerScheduler(FIFOScheduler):
+    def __init__(self, bridge: _Bridge) -> None:
+        super().__init__()
+        self._bridge = bridge
+
+    def on_trial_result(self, tune_controller: Any, trial: Any, result: Json) -> str:
+        bridge = self._bridge
+        number, report = bridge.running[trial.trial_id], pickle.loads(result["report"])
+        goes_on = bridge.guarded(lambda: bridge.ledger.record(number, report))
+        if goes_on:
+            return TrialScheduler.CONTINUE
+        del bridge.running[trial.trial_id]
+        return TrialScheduler.STOP
+
+    def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
+        bridge = self._bridge
+        if (number := bridge.running.pop(trial.trial_id, None)) is not None:
+            cause = " ".join(str(trial.get_error()).split())[-400:]
+            bridge.guarded(lambda: bridge.ledger.lost(number, cause))
+
+
+class _Checker(tune.Callback):
+    def __init__(self, bridge: _Bridge) -> None:
+        self._bridge = bridge
+
+    def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
+        self._bridge.check()
+
+
+def run_trials(problem: Problem, ledger: Ledger, keep_going: Callable[[], None]) -> None:
+    """One Tuner's worth of the ledger's work. `keep_going` is called often, and may raise to end it."""
+    settings = problem.settings
+    resources, capacity = settings.resources, Capacity(settings)
+    run = ledger.plan.experiment.run
+    bundle = {"CPU": resources.cpus, "GPU": resources.gpus}
+    bundles = [bundle] if resources.workers == 1 else [{}, *[bundle] * resources.workers]
+    context = Context(
+        pickle.dumps((problem, ledger.plan.start)), resources, os.getcwd(), run, credentials(run)
+    )
+    trainable = tune.with_resources(
+        tune.with_parameters(EpochTrainable, context=context), tune.PlacementGroupFactory(bundles)
+    )
+    bridge = _Bridge(ledger, capacity, keep_going)
+    pending = {"TUNE_MAX_PENDING_TRIALS_PG": str(ledger.plan.trials)}  # the searcher sets the limit
+    # Tune would copy these into each actor's runtime environment, which Ray writes to its logs.
+    hidden = dict.fromkeys([*S3_SECRETS.values(), "AWS_SECURITY_TOKEN"])
+    with scratch_folder() as scratch, python_environment(_QUIET | pending | hidden):
+        tuner = tune.Tuner(
+            trainable,
+            tune_config=tune.TuneConfig(
+                search_alg=_LedgerSearcher(bridge),
+                scheduler=_LedgerScheduler(bridge),
+                num_samples=-1,
+                reuse_actors=True,
+                trial_dirname_creator=lambda trial: trial.trial_id,
+            ),
+            run_config=tune.RunConfig(
+                name=ledger.plan.experiment.name,
+                storage_path=scratch,
+                verbose=0,
+                callbacks=[_Checker(bridge)],
+                checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+            ),
+        )
+        try:
+            tuner.fit()
+        finally:
+            bridge.check()
+    # Tune returns as if all were well after SIGUSR1, which batch systems send as a warning.
+    if bridge.running:
+        raise KeyboardInterrupt

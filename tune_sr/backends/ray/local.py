@@ -1,0 +1,72 @@
+"""A Ray of our own: on loopback only, contacting nothing, and leaving nothing behind."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+import psutil
+import ray
+
+from tune_sr.backends.ray import private
+from tune_sr.backends.ray.environment import PRIVATE_RAY, environment
+from tune_sr.backends.ray.forks import REQUEST
+from tune_sr.backends.ray.forks.request import RAYS_SCRIPT
+from tune_sr.support.processes import scratch_folder
+
+_OBJECT_STORE_BYTES = 512 * 2**20  # it holds one starting network; the data is memory-mapped
+
+
+def private_variables() -> dict[str, str]:
+    return PRIVATE_RAY | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}  # given one, Ray writes none to ~/.ray
+
+
+@contextmanager
+def _forking_workers(forks: dict[str, str]) -> Iterator[None]:
+    with ExitStack() as stack:
+        if forks:
+            stack.enter_context(environment(forks | {RAYS_SCRIPT: str(private.worker_script())}))
+            stack.enter_context(private.starting_workers_with(REQUEST))
+        yield
+
+
+@contextmanager
+def local_ray(gpus: bool, options: dict[str, object], forks: dict[str, str]) -> Iterator[None]:
+    """`forks` comes from `fork_server`."""
+    owned = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
+    me = psutil.Process()
+    others = set(me.children(recursive=True))
+    ours: set[psutil.Process] = set()
+    with scratch_folder() as folder, environment(private_variables()):
+        try:
+            private.forget_token()
+            with private.without_dashboard(), private.without_monitors(), _forking_workers(forks):
+                private.init_in(
+                    folder,
+                    address="local",
+                    num_cpus=owned if owned != os.cpu_count() else None,  # a batch job owns only some
+                    num_gpus=None if gpus else 0,
+                    include_dashboard=False,
+                    object_store_memory=min(_OBJECT_STORE_BYTES, psutil.virtual_memory().available // 4),
+                    **options,
+                )
+            ours = set(me.children()) - others
+            yield
+        finally:
+            ours = ours or set(me.children()) - others
+            _shut_down(ours)
+            private.forget_token()
+
+
+def _shut_down(started: set[psutil.Process]) -> None:
+    """Ray's workers and agents would outlive its own shutdown by seconds."""
+    processes = set(started)
+    for process in started:
+        with suppress(psutil.NoSuchProcess):
+            processes.update(process.children(recursive=True))
+    try:
+        ray.shutdown()
+    finally:
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()

@@ -1,0 +1,49 @@
+"""The Tune Trainable. One step is one epoch, or the stretch up to a snapshot."""
+
+import pickle
+from typing import Any
+
+from ray import tune
+
+from tune_sr.backends.ray.context import Context, node_name
+from tune_sr.backends.ray.data_parallel import DataParallelWorkers
+from tune_sr.store.lock import holder
+from tune_sr.store.records import Status
+from tune_sr.support.json_values import Json
+from tune_sr.support.processes import collect_rarely
+from tune_sr.training.job import Job, Report
+
+
+class EpochTrainable(tune.Trainable):
+    """Tune sees jobs and reports as opaque bytes: checkpoints and metrics are the store's business."""
+
+    def setup(self, config: Json, context: Context | None = None) -> None:
+        assert context is not None
+        collect_rarely()
+        context.enter()
+        # A node that joined after the launch's own check would save checkpoints where no other finds them.
+        self._unshared = None if holder(context.run) else context.run.location
+        if context.resources.workers > 1:
+            self._worker: Any = DataParallelWorkers(context)
+        else:
+            from tune_sr.training.worker import Worker
+
+            self._worker = Worker(*context.unpack())
+        self.reset_config(config)
+
+    def reset_config(self, new_config: Json) -> bool:
+        self._job: Job = pickle.loads(new_config["job"])  # the worker rebuilds everything for a new job
+        return True
+
+    def step(self) -> Json:
+        if self._unshared:
+            report = Report(
+                Status.FAILED,
+                f"node {node_name()} does not share {self._unshared}. "
+                "Mount it there, then run the same command again.",
+                fatal=True,
+            )
+        else:
+            report = self._worker.advance(self._job)
+        report.node = report.node or node_name()
+        return {"report": pickle.dumps(report)}

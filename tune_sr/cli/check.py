@@ -1,0 +1,129 @@
+"""`check`: everything that a search does before Ray starts, and a few training steps."""
+
+import math
+import time
+from argparse import Namespace
+
+import numpy as np
+import psutil
+import torch
+
+from tune_sr.compression.weights import prunable, size
+from tune_sr.data.batches import Loader
+from tune_sr.data.pairs import open_pairs
+from tune_sr.data.splits import Splits
+from tune_sr.errors import printable
+from tune_sr.spec.code import find_code
+from tune_sr.spec.distributions import values_at
+from tune_sr.spec.settings import Resources, Settings
+from tune_sr.spec.space import search_tree, trial_counts
+from tune_sr.spec.training import Training
+from tune_sr.store.code import UserCode
+from tune_sr.store.run import Experiment, Run
+from tune_sr.study.journal import describe_data
+from tune_sr.study.plan import config_at
+from tune_sr.study.planning import Planner
+from tune_sr.study.prepare import prepare
+from tune_sr.study.space import load_space
+from tune_sr.tasks import task_named
+from tune_sr.training.devices import claim
+from tune_sr.training.evaluation import evaluate
+from tune_sr.training.job import Job
+from tune_sr.training.problem import Problem
+from tune_sr.training.trial import Trial
+from tune_sr.training.worker import Node, begin_trial
+
+_STEPS = 5
+_SECONDS_PER_EXPERIMENT = 6  # starting its workers, and measuring its winner
+
+
+def main(arguments: Namespace) -> None:
+    space = load_space(arguments.space, arguments.set)
+    code = UserCode(find_code(space))
+    pairs = open_pairs(space.settings.data, task_named(space.settings.task).roles)
+    problem, splits = prepare(space, pairs, code)
+    print(printable("\n".join(describe_data(problem.task, problem.summary))), flush=True)
+    trial = _first_trial(problem, splits)
+    epoch, loss = _time_an_epoch(trial, splits)
+    model = trial.compressed.model
+    weights = size(prunable(model, problem.settings.pruning.exclude).values())
+    sizes = f"{size(model.parameters()):,} parameters, {weights:,} prunable weights"
+    print(printable(f"Model:   {trial.job.model['name']}, {sizes}"))
+    print(
+        f"Step:    it trains, with a loss of {loss:.4g}; an epoch takes about {epoch:.2g} s on {trial.device}"
+    )
+    _estimate(problem.settings, trial.job.training.epochs, epoch)
+    print("The space is ready for `search`.")
+
+
+def _first_trial(problem: Problem, splits: Splits) -> Trial:
+    """On one worker of this machine."""
+    settings = problem.settings
+    planner = Planner(settings, problem.models, problem.scorer, splits.train)
+    plan = planner.plan(Experiment(Run("."), 0), [])  # nothing is written to it
+    config = config_at(plan.tree, {})
+    training = Training.model_validate(config.training)
+    batch_size = training.global_batch(settings.resources.workers)
+    job = Job(0, config.model, training.model_copy(update={"batch_size": batch_size}), settings.seed)
+    node = Node(splits, Loader(claim(_resources_here(settings.resources))))
+    return begin_trial(problem, node, plan.start, job)
+
+
+def _resources_here(resources: Resources) -> Resources:
+    if resources.gpus and torch.backends.cuda.is_built() and torch.cuda.is_available():
+        return resources
+    return resources.model_copy(update={"gpus": 0})
+
+
+def _time_an_epoch(trial: Trial, splits: Splits) -> tuple[float, float]:
+    """Its seconds, and the loss of a step."""
+    batch = splits.train.first(trial.batch_size)
+    positions, lr = np.arange(len(batch)), trial.job.training.lr
+    times: list[float] = []
+    trial.trainee.train()
+    while len(times) < _STEPS and sum(times) < 5:
+        started = time.perf_counter()
+        loss = float(trial.stepper.step(batch, positions, lr).loss) / len(batch)
+        times.append(time.perf_counter() - started)
+        lr = 0.0  # the further steps are for the clock alone
+    trial.scorer.metrics(
+        evaluate(trial.evaluator, splits.validation.first(trial.batch_size), trial.batch_size)
+    )
+    events = len(splits.train) + len(splits.validation) / 3  # a forward pass is a third of a step
+    return float(np.median(times[1:] or times)) * events / len(batch), loss
+
+
+def _estimate(settings: Settings, dense_epochs: int, epoch_seconds: float) -> None:
+    counts = trial_counts(settings)
+    later = Training.model_validate(values_at(search_tree(settings, later_round=True), {})["training"]).epochs
+    experiments = [(counts[0], dense_epochs)]  # the trials and the epochs of each
+    for number in range(1, len(counts)):
+        experiments.append((counts[number], later))
+        for kind in settings.controls.of_round(number):
+            epochs = dense_epochs + number * later if kind == "dense_longer" else later
+            experiments.append((counts[number], epochs))
+    experiments *= settings.replicates
+    at_once, budget = _trials_at_once(settings), settings.search.time_budget or math.inf
+    seconds = 0.0
+    for trials, epochs in experiments:
+        waves = math.ceil(trials / at_once)
+        seconds += min(budget, waves * epochs * epoch_seconds) + _SECONDS_PER_EXPERIMENT
+    rounds = "1 round" if len(counts) == 1 else f"{len(counts)} rounds"
+    print(f"Search:  {sum(trials for trials, _ in experiments)} trials in {rounds}")
+    duration = _duration(seconds)
+    print(f"Time:    an estimated {duration} on this machine, {at_once} at a time, before early stopping")
+
+
+def _trials_at_once(settings: Settings) -> int:
+    has_affinity = hasattr(psutil.Process, "cpu_affinity")
+    cores = len(psutil.Process().cpu_affinity()) if has_affinity else psutil.cpu_count()
+    room = max(1, int(cores / settings.resources.cpus / settings.resources.workers))
+    return min(room, settings.search.concurrency or room)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    if seconds < 5400:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"

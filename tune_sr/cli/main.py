@@ -1,0 +1,126 @@
+"""The command line. It imports nothing heavy, so that --help answers at once."""
+
+import argparse
+import contextlib
+import importlib
+import io
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+
+from tune_sr.errors import InputError, SearchError, printable
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tune-sr", description="Tune and prune neural networks for particle physics."
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(
+            name, help=summary, description=f"{summary.capitalize()}.", allow_abbrev=False
+        )
+
+    init = command("init", "write space.yaml here, for data files or for the bundled sample")
+    init.add_argument("files", nargs="*", metavar="FILE")
+    check = command("check", "validate a space and its data, and try a training step")
+    search = command("search", "run, resume or extend a search")
+    for one in (check, search):
+        one.add_argument("space", metavar="SPACE.yaml")
+        one.add_argument(
+            "--set", action="append", default=[], metavar="KEY=VALUE", help="replace a value of the space"
+        )
+    search.add_argument(
+        "--out", metavar="RUN", help="a folder or an s3:// URI (default: runs/<the space's name>)"
+    )
+    search.add_argument(
+        "--address", help="a Ray cluster's HOST:PORT, or auto (default: RAY_ADDRESS, or a Ray of its own)"
+    )
+    compare = command("compare", "print the table of rounds, also of a running search")
+    forms = compare.add_mutually_exclusive_group()
+    for form, summary in (
+        ("csv", "every column, as CSV"),
+        ("markdown", "as Markdown"),
+        ("latex", "as a LaTeX tabular"),
+    ):
+        forms.add_argument(f"--{form}", dest="format", action="store_const", const=form, help=summary)
+    report = command("report", "write the report as one HTML file")
+    report.add_argument(
+        "--output", metavar="FILE", help="default: RUN/report.html, or ./report.html for several runs"
+    )
+    report.add_argument("--figures", metavar="FOLDER", help="also save each figure there as a PDF")
+    for one in (compare, report):
+        one.add_argument("runs", nargs="+", metavar="RUN")
+    predict = command("predict", "write a round's predictions for new events")
+    predict.add_argument("--input", nargs="+", action="extend", required=True, metavar="FILE")
+    export = command("export", "write a round's network for use without this package")
+    for one, kinds in (
+        (predict, "a .root file"),
+        (export, "a .onnx, .pt2 (torch.export) or .pt (state dict) file"),
+    ):
+        one.add_argument("run", metavar="RUN")
+        one.add_argument("--output", required=True, metavar="FILE", help=kinds)
+        one.add_argument("--round", type=int, metavar="K", help="default: the recommended round")
+    return parser
+
+
+def entry() -> int:
+    """The command as a process of its own."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinding removes partial files
+    arguments = _parser().parse_args()
+    from tune_sr.support.processes import collect_rarely
+
+    collect_rarely()
+    if arguments.command != "search":
+        return _run(arguments)
+    from tune_sr.cli.supervisor import supervised
+
+    return supervised(lambda: _run(arguments), lambda process: _unlock(arguments, process))
+
+
+def main(argv: Sequence[str]) -> int:
+    return _run(_parser().parse_args(argv))
+
+
+def _unlock(arguments: argparse.Namespace, process: int) -> None:
+    """Spare a launch on another host the wait for the killed search's lease."""
+    from tune_sr.store.lock import release_dead
+    from tune_sr.store.run import Run, default_location
+
+    with contextlib.suppress(InputError, SearchError):
+        release_dead(Run(arguments.out or default_location(arguments.space)), process)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace", line_buffering=True)
+    try:
+        importlib.import_module(f"tune_sr.cli.{arguments.command}").main(arguments)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        print("\nInterrupted.", file=sys.stderr)
+        return 130
+    except Exception as error:
+        return _explain(error)
+    return 0
+
+
+def _explain(error: Exception) -> int:
+    is_worded = isinstance(error, InputError | SearchError)
+    is_the_systems = isinstance(error, OSError) and error.errno and not _in_user_code(error)
+    if isinstance(error, BrokenPipeError):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    elif is_worded or is_the_systems:
+        print(printable(f"error: {error}"), file=sys.stderr)
+    else:
+        traceback.print_exception(error)
+    return 2 if isinstance(error, InputError) else 1
+
+
+def _in_user_code(error: BaseException) -> bool:
+    ours = (str(Path(__file__).parents[1]), sys.prefix, sys.base_prefix, "<")
+    return any(not frame.filename.startswith(ours) for frame in traceback.extract_tb(error.__traceback__))

@@ -1,0 +1,78 @@
+"""Run the command's search in a child process, so that stopping it does not depend on Ray.
+
+A batch system signals Ray's processes along with ours, and a driver that has lost them hangs, crashes or
+exits with a status of its own. The store is safe against a kill at any moment, so the parent simply kills
+everything that the search started, tidies up, and exits with the right status.
+"""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+
+from tune_sr.support.processes import keep_scratch_inside, kill_descendants, scratch_folder
+
+_STOPS = (signal.SIGINT, signal.SIGTERM)
+
+
+def supervised(work: Callable[[], int], tidy: Callable[[int], None]) -> int:
+    """The status of `work`. If it was killed, `tidy` is called with its process id."""
+    if sys.platform == "linux":
+        # PR_SET_CHILD_SUBREAPER: orphans become ours, and can be found.
+        ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)
+    received: list[int] = []
+    with scratch_folder() as folder:
+        watched, held = os.pipe()
+        signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)  # until both sides have their handlers
+        child = os.fork()
+        if not child:
+            os.close(held)
+            keep_scratch_inside(folder)
+            _work_as_child(work, watched)
+
+        def stop(number: int, _: object) -> None:
+            received.append(number)
+            kill_descendants()
+
+        _handle_stops(stop)
+        status = _wait_for(child)
+        kill_descendants()
+    if not received and status >= 0:
+        return status
+    if sys.stdout.isatty():
+        print("\x1b[?25h", end="", flush=True)  # the progress bars had hidden the cursor
+    cause = "Interrupted" if received else f"error: the search was killed by {signal.Signals(-status).name}"
+    print(f"\n{cause}. Run the same command again to go on.", file=sys.stderr)
+    tidy(child)
+    return 128 + received[0] if received else 1
+
+
+def _wait_for(child: int) -> int:
+    """The child's exit status, negative for a signal. Orphans that end in the meantime are reaped."""
+    while True:
+        ended, status = os.wait()
+        if ended == child:
+            return os.waitstatus_to_exitcode(status)
+
+
+def _handle_stops(handler: Callable[[int, object], None]) -> None:
+    for number in _STOPS:
+        signal.signal(number, handler)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOPS)
+
+
+def _work_as_child(work: Callable[[], int], watched: int) -> None:
+    def end_with_the_parent() -> None:
+        os.read(watched, 1)
+        os._exit(1)
+
+    status = 1
+    try:
+        threading.Thread(target=end_with_the_parent, daemon=True).start()
+        _handle_stops(lambda number, frame: None)
+        status = work()
+        sys.stderr.flush()
+    finally:
+        os._exit(status)  # also spares the seconds that unloading torch and Ray would take

@@ -1,1 +1,0 @@
-"""What each command does. `cli` imports only the one that is asked for."""

@@ -1,0 +1,15 @@
+"""How the layers share the weights or units that are kept: `pruning.method`."""
+
+import torch
+from torch import Tensor
+
+
+def comparable(scores: Tensor, method: str) -> Tensor:
+    """One layer's flat scores, rescaled so that one threshold over all layers applies the method."""
+    ordered, order = scores.double().sort(descending=True, stable=True)
+    if method == "lamp":  # Lee et al., 2021: a square, over the sum of the squares that are no smaller
+        ordered = ordered.square() / ordered.square().cumsum(0).clamp(min=1e-300)
+    elif method == "layer":
+        ordered = -(torch.arange(len(order), dtype=torch.float64) + 0.5) / len(order)
+    ordered[0] = torch.inf  # no layer is emptied
+    return torch.empty_like(ordered).scatter_(0, order, ordered)

@@ -1,0 +1,9 @@
+"""A weight is worth its absolute value."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+
+def score(weight: Tensor, gradient: Callable[[], Tensor]) -> Tensor:
+    return weight.abs()

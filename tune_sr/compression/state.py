@@ -1,0 +1,55 @@
+"""A model with its masks and the record of its removed units."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+Masks = dict[str, Tensor]  # by parameter name, on the CPU; True keeps the weight
+Cut = dict[str, list[int]]  # by layer name: the output units that one round removed
+Sizes = dict[str, int | tuple[int, ...]]
+
+# The attributes in which torch's layers repeat their parameters' shapes.
+_SIZES = (
+    *("in_features", "out_features", "in_channels", "out_channels", "groups", "num_features", "num_channels"),
+    *("normalized_shape", "num_parameters", "embedding_dim", "embed_dim", "head_dim", "kdim", "vdim"),
+    *("input_size", "hidden_size"),
+)
+
+
+@dataclass(frozen=True)
+class ModelState:
+    """Tensors and plain values only, so that it loads with weights_only=True."""
+
+    model: dict[str, Any]  # the state dict
+    masks: Masks = field(default_factory=dict)
+    cuts: list[Cut] = field(default_factory=list)
+    sizes: dict[str, Sizes] = field(default_factory=dict)  # of each module, if units were removed
+
+
+@dataclass
+class CompressedModel:
+    model: nn.Module
+    masks: Masks = field(default_factory=dict)
+    cuts: list[Cut] = field(default_factory=list)  # one for each structured round so far
+
+    def state(self) -> ModelState:
+        sizes = {name: _sizes(module) for name, module in self.model.named_modules()} if self.cuts else {}
+        return ModelState(self.model.state_dict(), self.masks, self.cuts, sizes)
+
+    @classmethod
+    def restore(cls, fresh: nn.Module, state: ModelState) -> "CompressedModel":
+        """Load into a newly built model, first shrinking it where units were removed."""
+        for name, sizes in state.sizes.items():
+            vars(fresh.get_submodule(name)).update(sizes)
+        if state.cuts:
+            for name, tensor in fresh.state_dict(keep_vars=True).items():
+                if isinstance(tensor, Tensor):
+                    tensor.data = tensor.new_empty(state.model[name].shape)
+        fresh.load_state_dict(state.model)
+        return cls(fresh, state.masks, state.cuts)
+
+
+def _sizes(module: nn.Module) -> Sizes:
+    attributes = vars(module)
+    return {key: attributes[key] for key in _SIZES if isinstance(attributes.get(key), int | tuple)}

@@ -1,0 +1,66 @@
+"""Batches on a device. Where a whole split fits, it stays there from trial to trial."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tune_sr.data.events import Images, each
+from tune_sr.data.splits import Split
+
+CPU = torch.device("cpu")
+RESIDENT_BYTES = 512 * 2**20  # on a CPU: the most that one split's prepared batches may take
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Loader:
+    device: torch.device = CPU
+    gpu_share: float = 1.0  # of the GPU's memory
+
+    def fits(self, split: Split, bytes_per_event: float) -> bool:
+        """Whether a split's prepared batches may stay on the device."""
+        if self.device.type == "cuda":
+            room = self.gpu_share * torch.cuda.mem_get_info(self.device)[0] / 4
+        else:
+            room = RESIDENT_BYTES
+        return split.repeatable and len(split) * bytes_per_event <= room
+
+    def resident(self, split: Split, form: Hashable, prepare: Callable[[Split], T]) -> T:
+        """What `prepare` makes of the split, made once. A split keeps one form at a time."""
+        key = (form, self.device)
+        if key not in split.resident:
+            split.resident.clear()
+            split.resident[key] = prepare(split)
+        return split.resident[key]
+
+    def batch(self, split: Split, positions: np.ndarray) -> tuple[Images, Images]:
+        """The inputs and the targets of these events, as dense tensors."""
+        whole = self.resident(split, "dense", self._whole)
+        if whole is None:
+            return self._moved(split.take(positions))
+        index = torch.from_numpy(positions).to(self.device)
+        inputs, targets = (each(side, lambda tensor: tensor.index_select(0, index)) for side in whole)
+        return inputs, targets
+
+    def _whole(self, split: Split) -> tuple[Images, Images] | None:
+        if not self.fits(split, 4 * sum(layout.size for layout in split.events.layouts)):
+            return None
+        return self._moved(split.take(np.arange(len(split))))
+
+    def _moved(self, pair: tuple[Images, Images]) -> tuple[Images, Images]:
+        inputs, targets = (each(side, lambda tensor: tensor.to(self.device)) for side in pair)
+        return inputs, targets
+
+
+def mirrored(images: Images, flip: int) -> Images:
+    """Bit 0 of `flip` mirrors the rows, and bit 1 the columns."""
+
+    def mirror(tensor: Tensor) -> Tensor:
+        return tensor.flip([axis for bit, axis in ((1, -2), (2, -1)) if flip & bit and tensor.ndim > -axis])
+
+    return each(images, mirror) if flip else images

@@ -1,0 +1,37 @@
+"""What a run knows about its data without the files: enough to rebuild its models."""
+
+from dataclasses import dataclass, field
+
+from tune_sr.data.layout import Layout, blocks
+
+CONSERVED_WITHIN = 0.01
+
+
+@dataclass(frozen=True)
+class DataSummary:
+    """Every fitted number here comes from the training split alone."""
+
+    inputs: Layout
+    targets: Layout
+    events: dict[str, int]  # in each split
+    split_digest: str
+    input_dtype: str
+    occupancy: float  # the fraction of input cells that are lit
+    signed: bool  # whether inputs can be negative
+    log_mean: float  # of the lit input cells
+    log_std: float
+    moments: dict[str, list[float]]  # mean and spread of the inputs, after each transform
+    faintest: float  # the smallest and the largest positive target cell
+    brightest: float
+    # The rest is for the task to fill in.
+    classes: list[int] = field(default_factory=list)  # the sorted label codes
+    mismatch: float | None = None  # Σ|input − sum of its fine cells| / Σ|target|, if the grids nest
+    fitted: dict[str, list[float]] = field(default_factory=dict)  # any other numbers, by name
+
+    @property
+    def upscales(self) -> bool:
+        return any(block != (1, 1, 1) for block in blocks(self.inputs, self.targets) or [])
+
+    @property
+    def conserved(self) -> bool:
+        return self.mismatch is not None and self.mismatch <= CONSERVED_WITHIN

@@ -1,0 +1,61 @@
+"""A torch.export program that takes its branches by name."""
+
+import inspect
+import io
+import re
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tune_sr.export.formats.base import Format, Written, quietly
+from tune_sr.export.graph import Graph, Runtime
+from tune_sr.export.trained import Trained
+
+
+def _write(trained: Trained) -> Written:
+    graph, buffer = trained.graph, io.BytesIO()
+    keywords = _keywords(graph, trained.example)
+    shapes = {name: {0: torch.export.Dim.DYNAMIC} for name in keywords}
+    with quietly():
+        program = torch.export.export(_by_keyword(graph, list(keywords)), (), keywords, dynamic_shapes=shapes)
+        torch.export.save(program, buffer)
+    return Written(buffer.getvalue(), _runtime(buffer.getvalue(), graph))
+
+
+def _keywords(graph: Graph, branches: Sequence[np.ndarray]) -> dict[str, Tensor]:
+    identifiers = [re.sub(r"\W|^(?=\d)", "_", name) for name in graph.input_names]
+    return dict(zip(identifiers, map(torch.tensor, branches), strict=True))
+
+
+def _by_keyword(graph: Graph, names: Sequence[str]) -> nn.Module:
+    """The graph as a module whose arguments are its branches. torch.export reads them off the signature."""
+
+    class ByKeyword(nn.Module):
+        def forward(self, **branches: Tensor) -> Tensor | tuple[Tensor, ...]:
+            outputs = self.get_submodule("network")(*(branches[name] for name in names))
+            return outputs[0] if len(outputs) == 1 else outputs
+
+    arguments = [
+        inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in ("self", *names)
+    ]
+    vars(ByKeyword.forward)["__signature__"] = inspect.Signature(arguments)
+    module = ByKeyword()
+    module.add_module("network", graph)
+    return module
+
+
+def _runtime(content: bytes, graph: Graph) -> Runtime:
+    with quietly():
+        module = torch.export.load(io.BytesIO(content)).module()
+
+    @torch.no_grad()
+    def run(branches: Sequence[np.ndarray]) -> list[np.ndarray]:
+        outputs = module(**_keywords(graph, branches))
+        return [outputs.numpy()] if isinstance(outputs, Tensor) else [output.numpy() for output in outputs]
+
+    return run
+
+
+FORMAT = Format(writers=(_write,))

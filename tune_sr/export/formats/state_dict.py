@@ -1,0 +1,19 @@
+"""The plain state dict of `results.model()`."""
+
+from dataclasses import replace
+
+from tune_sr.export.formats.base import Format, Written
+from tune_sr.export.graph import Graph
+from tune_sr.export.trained import Trained
+from tune_sr.training.checkpoint import from_bytes, to_bytes
+
+
+def _write(trained: Trained) -> Written:
+    stored, state = trained.stored, trained.compressed.state()
+    content = to_bytes(dict(state.model))
+    read_back = replace(state, model=from_bytes(content))
+    model = stored.models.restore(trained.winner.result.config.model, read_back).model
+    return Written(content, Graph(model, stored.task, stored.summary).run)
+
+
+FORMAT = Format(writers=(_write,), holds_graph=False)

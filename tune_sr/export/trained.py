@@ -1,0 +1,47 @@
+"""A winner, made ready for any format."""
+
+import io
+from dataclasses import dataclass
+
+import numpy as np
+
+from tune_sr.compression.state import CompressedModel
+from tune_sr.errors import InputError
+from tune_sr.export.graph import Graph
+from tune_sr.models.network import compacted
+from tune_sr.results.stored import StoredRun
+from tune_sr.store.run import Winner
+from tune_sr.training.checkpoint import load_winner
+
+
+@dataclass(frozen=True)
+class Trained:
+    stored: StoredRun
+    winner: Winner
+    compressed: CompressedModel  # as the checkpoint holds it
+    reference: Graph  # of that model: what every export must agree with
+    graph: Graph  # without dead units and unused inputs
+    events: np.ndarray  # a few validation inputs, as (events, cells)
+
+    @property
+    def example(self) -> list[np.ndarray]:
+        """Three events: a tracer takes an axis of length one for a constant."""
+        return self.graph.branches(np.resize(self.events, (3, self.events.shape[1])))
+
+
+def load_trained(stored: StoredRun, winner: Winner) -> Trained:
+    experiment = winner.experiment
+    pictures = experiment.pictures()
+    if pictures is None:
+        raise InputError(
+            f"{experiment.run.location} lacks the events of {experiment.title}. Copy the whole run."
+        )
+    compressed = load_winner(stored.models, winner)
+    return Trained(
+        stored,
+        winner,
+        compressed,
+        reference=Graph(compressed.model, stored.task, stored.summary),
+        graph=Graph(compacted(compressed.model), stored.task, stored.summary),
+        events=np.load(io.BytesIO(pictures))["inputs"],
+    )

@@ -1,0 +1,37 @@
+"""A convolutional network that ends in one Linear layer."""
+
+import torch
+from torch import Tensor, nn
+
+from tune_sr.data.events import Images, flatten
+from tune_sr.models.compaction import compact_chain
+from tune_sr.models.conv import ConvNetSettings
+from tune_sr.models.layers import Pad, Standardise, activation
+from tune_sr.models.network import BuiltInModel
+from tune_sr.models.settings import ModelContext
+
+
+class ConvNet(BuiltInModel):
+    """The layers are its channels, each stretched to the finest grid among them."""
+
+    def __init__(self, settings: ConvNetSettings, context: ModelContext) -> None:
+        super().__init__()
+        self.layout = context.summary.inputs
+        self.standardise = Standardise(settings.transform, context.summary)
+        rows, columns = self.grid = tuple(max(axis) for axis in zip(*self.layout.layers, strict=True))
+        layers: list[nn.Module] = []
+        channels, pad = len(self.layout.layers), Pad(context.periodic)
+        for depth in range(settings.depth):
+            width = settings.width * 2**depth
+            layers += [pad, nn.Conv2d(channels, width, 3, 2, pad.zeros), activation(settings.activation)]
+            channels, rows, columns = width, (rows + 1) // 2, (columns + 1) // 2
+        last = nn.Linear(channels * rows * columns, context.outputs)
+        self.net = nn.Sequential(*layers, nn.Flatten(), nn.Dropout(settings.dropout), last)
+
+    def forward(self, images: Images) -> Tensor:
+        layers = self.layout.images(self.standardise(flatten(images)))
+        channels = [nn.functional.interpolate(layer[:, None], size=self.grid) for layer in layers]
+        return self.net(torch.cat(channels, dim=1))
+
+    def compact(self) -> None:
+        compact_chain(self.net)

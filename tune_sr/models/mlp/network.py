@@ -1,0 +1,91 @@
+"""A perceptron whose thin layers train with sparse products."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tune_sr.compression.layers import can_bypass, weight_of
+from tune_sr.data.events import Images, flatten
+from tune_sr.data.splits import Split
+from tune_sr.models.compaction import at_least_one, compact_chain, keep_inputs, read_inputs
+from tune_sr.models.layers import Standardise, perceptron
+from tune_sr.models.mlp import PerceptronSettings
+from tune_sr.models.mlp.sparse import WORTH_IT, Pattern, SparseProduct
+from tune_sr.models.network import BuiltInModel
+from tune_sr.models.settings import ModelContext
+
+_CENTRED_ON = 2000  # training events
+
+
+class Perceptron(BuiltInModel):
+    used: Tensor | None  # the input cells that an exported network still reads
+    centre: Tensor | None  # each standardised cell's mean; an export folds it into the first bias
+
+    def __init__(self, settings: PerceptronSettings, context: ModelContext) -> None:
+        super().__init__()
+        cells = context.summary.inputs.size
+        self.register_buffer("used", None, persistent=False)
+        self.register_buffer("centre", torch.zeros(cells))
+        self.standardise = Standardise(settings.transform, context.summary)
+        self.net = perceptron(
+            [cells, *settings.widths, context.outputs], settings.activation, settings.dropout
+        )
+        self._dropout = settings.dropout
+        self._patterns: dict[str, Pattern] = {}  # of the thin layers, by their place in `net`
+
+    def fit(self, train: Split) -> None:
+        """A unit that has lost most of its inputs trains better if each of the rest has the mean zero."""
+        if self.centre is not None and not self.centre.any():
+            sample = train.sample(_CENTRED_ON)
+            sums = [self.standardise(flatten(sample.take(at)[0])).sum(0) for at in sample.chunks()]
+            self.centre.copy_(torch.stack(sums).sum(0) / len(sample))
+
+    def use_masks(self, masks: Mapping[str, Tensor]) -> None:
+        """Dropout falls with the root of the weights kept (Han et al., 2015): pruning regularises too."""
+        kept = sum(int(mask.sum()) for mask in masks.values()) / sum(mask.numel() for mask in masks.values())
+        for layer in self.net:
+            if isinstance(layer, nn.Dropout):
+                layer.p = self._dropout * math.sqrt(kept)
+        self._patterns = {}
+        for name, mask in masks.items():
+            if float(mask.float().mean()) <= WORTH_IT:
+                self._patterns[name.split(".")[1]] = Pattern(mask)
+
+    def forward(self, images: Images) -> Tensor:
+        cells = flatten(images)
+        values = self.standardise(cells if self.used is None else cells.index_select(1, self.used))
+        if self.centre is not None:
+            values = values.sub_(self.centre)
+        if self.training and self._patterns and self._sparse_products_serve(values):
+            return self._sparse_forward(values)
+        return self.net(values)
+
+    def _sparse_products_serve(self, values: Tensor) -> bool:
+        return values.is_cpu and not torch.is_autocast_enabled("cpu") and can_bypass(self.net)
+
+    def _sparse_forward(self, values: Tensor) -> Tensor:
+        """The fast path: `net` on (cells, events), skipping the masked weights of thin layers."""
+        values = values.t()[None].contiguous()[0]  # torch's own routine for two axes is slower
+        for name, layer in self.net.named_children():
+            if not isinstance(layer, nn.Linear):
+                values = layer(values)
+            elif name in self._patterns:
+                product = SparseProduct.apply(weight_of(layer), values, self._patterns[name])
+                values = product + layer.bias[:, None]
+            else:
+                values = torch.addmm(layer.bias[:, None], weight_of(layer), values)
+        return values.t()
+
+    def compact(self) -> None:
+        first: Any = self.net[0]
+        if self.centre is not None:
+            first.bias -= first.weight @ self.centre
+            self.centre = None
+        compact_chain(self.net)
+        used = at_least_one(read_inputs(first))
+        if used.float().mean() < 0.5:  # above that, gathering costs more than it saves
+            self.used = used.nonzero()[:, 0]
+            keep_inputs(first, used)

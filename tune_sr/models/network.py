@@ -1,0 +1,44 @@
+"""What a built-in network may offer beyond `forward`. The functions here serve users' models too."""
+
+import copy
+
+import torch
+from torch import nn
+
+from tune_sr.compression.layers import CompressionAware, can_bypass, is_plain
+from tune_sr.data.batches import Loader
+from tune_sr.data.splits import Split
+from tune_sr.models.losses import CellLoss, ModelWithLoss
+
+
+class BuiltInModel(CompressionAware):
+    def fit(self, train: Split) -> None:
+        """Learn from the training events, ahead of the first step. Trained weights keep what they have."""
+
+    def fast_path(self, loss: CellLoss, loader: Loader) -> ModelWithLoss | None:
+        """A quicker way to exactly this loss. It takes its weights from `compression.layers.weight_of`."""
+        return None
+
+    def compact(self) -> None:
+        """Drop dead units and unused inputs. The outputs stay the same, but it can no longer be trained."""
+
+
+def fit(model: nn.Module, train: Split) -> None:
+    if isinstance(model, BuiltInModel):
+        model.fit(train)
+
+
+def fast_path(model: nn.Module, loss: CellLoss, loader: Loader) -> ModelWithLoss | None:
+    if isinstance(model, BuiltInModel) and can_bypass(model):
+        return model.fast_path(loss, loader)
+    return None
+
+
+@torch.no_grad()
+def compacted(model: nn.Module) -> nn.Module:
+    """A smaller copy that computes the same, or else the model itself."""
+    if not (isinstance(model, BuiltInModel) and is_plain(model)):
+        return model
+    smaller = copy.deepcopy(model)
+    smaller.compact()
+    return smaller

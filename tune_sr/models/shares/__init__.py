@@ -1,0 +1,50 @@
+"""`shares`: the energy-conserving network for super-resolution."""
+
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from pydantic import Field
+
+from tune_sr.data.summary import DataSummary
+from tune_sr.models.settings import Activation, ModelContext, ModelSettings, nesting_objection
+from tune_sr.spec.base import Count, Whole
+
+if TYPE_CHECKING:
+    from tune_sr.models.network import BuiltInModel
+
+
+class SharesSettings(ModelSettings):
+    """Predicts how each lit coarse cell's energy is shared among its fine cells."""
+
+    name: Literal["shares"] = "shares"
+    width: Count = 64
+    depth: Count = 2
+    """Hidden layers."""
+    radius: Annotated[Count, Field(le=8)] = 1
+    """The neighbourhood reaches this many coarse cells to each side."""
+    reach: Whole = 2
+    """The neighbourhood reaches this many layers up and down."""
+    activation: Activation = "relu"
+
+    learning_rates = (3e-3, 3e-2)
+    conserves_energy = True
+
+    def build(self, context: ModelContext) -> "BuiltInModel":
+        from tune_sr.models.shares.network import Shares
+
+        return Shares(self, context)
+
+    @classmethod
+    def objection(cls, summary: DataSummary) -> str | None:
+        if not_nested := nesting_objection("shares", summary):
+            return not_nested
+        if not summary.upscales:
+            return (
+                f"shares has nothing to divide: the inputs {summary.inputs} and the targets "
+                f"{summary.targets} are on the same grid. Use model.name: cnn."
+            )
+        if not summary.conserved:
+            return (
+                f"shares conserves energy, but the targets do not sum to the inputs (they are off by "
+                f"{summary.mismatch:.1%} of the energy). Use model.name: cnn."
+            )
+        return None

@@ -1,0 +1,172 @@
+"""One coarse layer of `shares`: softmax shares of each cell's energy, computed on lit cells only."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tune_sr.compression.layers import weight_of
+from tune_sr.data.layout import Layout, blocks
+from tune_sr.data.summary import DataSummary
+from tune_sr.models.compaction import at_least_one, compact_chain, keep_inputs, read_inputs
+from tune_sr.models.layers import perceptron, root
+from tune_sr.models.shares import SharesSettings
+
+FLIPS = ((1, 1), (-1, 1), (1, -1), (-1, -1))
+
+
+def _window(own: int, other: int, radius: int, periodic: bool) -> np.ndarray:
+    """For each of `own` positions along an axis, the positions seen in a layer of `other`; −1 is outside.
+
+    A layer that is a whole number of times finer is seen over the same distance, at its full resolution.
+    Any other is seen over the same number of cells, around the one that holds this cell's centre.
+    """
+    here = np.arange(own)[:, None]
+    if other % own == 0:
+        ratio = other // own
+        seen = here * ratio + np.arange(-radius * ratio, (radius + 1) * ratio)
+    else:
+        seen = (2 * here + 1) * other // (2 * own) + np.arange(-radius, radius + 1)
+    return seen % other if periodic else np.where(seen < other, np.maximum(seen, -1), -1)
+
+
+def _pick(flat: Tensor, index: Tensor) -> Tensor:
+    """flat[index], in the way that is several times quicker in each runtime."""
+    if torch.jit.is_tracing():
+        return flat.gather(0, index.flatten()).view_as(index)
+    return flat.index_select(0, index.flatten()).view_as(index)
+
+
+class Head(nn.Module):
+    """The perceptron of one coarse layer, and the tables of what each cell sees and fills.
+
+    The tables have one part for the row and one for the column, whose sum is a position in the flat event.
+    That keeps an exported graph small. Positions from `cells` on stand for the zero outside the image.
+    """
+
+    seen_by_row: Tensor
+    seen_by_column: Tensor
+    filled_by_row: Tensor
+    filled_by_column: Tensor
+    feature_flips: Tensor
+    share_flips: Tensor
+
+    def __init__(
+        self, layer: int, settings: SharesSettings, summary: DataSummary, periodic: Sequence[str]
+    ) -> None:
+        super().__init__()
+        coarse = summary.inputs
+        self.start, self.stop = coarse.layer_starts[layer : layer + 2]
+        self.cells, self.log_mean, self.log_std = coarse.size, summary.log_mean, summary.log_std
+        tables = self._seen(layer, settings, coarse, periodic) | self._filled(layer, coarse, summary.targets)
+        for name, table in tables.items():
+            kind = torch.int32 if name.startswith("seen") else torch.int64
+            self.register_buffer(name, torch.tensor(np.array(table), dtype=kind), persistent=False)
+        widths = [self.feature_flips.shape[1], *[settings.width] * settings.depth, self.share_flips.shape[1]]
+        self.fine_cells = (self.stop - self.start) * widths[-1]
+        self.gain = 2.0  # of the neighbours' features; an export folds it into the weights
+        self.net = perceptron(widths, settings.activation)
+
+    def _seen(
+        self, layer: int, settings: SharesSettings, coarse: Layout, periodic: Sequence[str]
+    ) -> dict[str, np.ndarray]:
+        layers, starts = coarse.layers, coarse.layer_starts
+        by_row, by_column, numbers, count = [], [], [], 0
+        for other in range(max(0, layer - settings.reach), min(len(layers), layer + settings.reach + 1)):
+            rows = _window(layers[layer][0], layers[other][0], settings.radius, "rows" in periodic)
+            columns = _window(layers[layer][1], layers[other][1], settings.radius, "columns" in periodic)
+            down, across = rows.shape[1], columns.shape[1]
+            by_row.append(
+                np.where(rows < 0, self.cells, starts[other] + rows * layers[other][1]).repeat(across, 1)
+            )
+            by_column.append(np.tile(np.where(columns < 0, self.cells, columns), down))
+            numbers.append(count + np.arange(down * across).reshape(down, across))
+            if other == layer:
+                centre = count + down * across // 2
+            count += down * across
+        # The cell itself comes last among the features, as its logarithm, and is not looked up.
+        order = np.append(np.delete(np.arange(count), centre), centre)
+        flips = np.array([np.concatenate([part[::a, ::b].ravel() for part in numbers]) for a, b in FLIPS])
+        return {
+            "seen_by_row": np.concatenate(by_row, axis=1)[:, order[:-1]],
+            "seen_by_column": np.concatenate(by_column, axis=1)[:, order[:-1]],
+            "feature_flips": np.argsort(order)[flips[:, order]],
+        }
+
+    def _filled(self, layer: int, coarse: Layout, fine: Layout) -> dict[str, np.ndarray]:
+        (rows, columns), block = coarse.layers[layer], (blocks(coarse, fine) or [])[layer]
+        depth, down, across = block
+        cells = np.arange(rows * columns * math.prod(block)).reshape(depth, rows, down, columns, across)
+        places = np.arange(math.prod(block)).reshape(block)
+        return {
+            "filled_by_row": cells[:, :, :, 0].transpose(1, 0, 2, 3).reshape(rows, -1),
+            "filled_by_column": np.arange(columns)[:, None] * across,
+            "share_flips": np.array([places[:, ::a, ::b].ravel() for a, b in FLIPS]),
+        }
+
+    def features(self, sizes: Tensor, event: Tensor, cell: Tensor) -> Tensor:
+        """One row for each given cell of this layer. `sizes` comes from `padded_sizes`.
+
+        A neighbour counts by its size relative to the cell's own, so that one pattern serves all energies.
+        """
+        seen = (self.seen_by_row[:, None] + self.seen_by_column).flatten(0, 1).clamp(max=self.cells)
+        base, flat = event * (self.cells + 1), sizes.flatten()
+        own = _pick(flat, base + cell + self.start).clamp(min=1e-30)
+        near = _pick(flat, seen.index_select(0, cell) + base.int()[:, None])
+        relative = root(near / (near + own[:, None]))
+        relative = relative if self.gain == 1 else self.gain * relative
+        return torch.cat([relative, ((own.log() - self.log_mean) / self.log_std - 1)[:, None]], dim=1)
+
+    def forward(self, cells: Tensor, sizes: Tensor) -> Tensor:
+        """The fine cells of this layer, as (events, cells)."""
+        count, energies = self.stop - self.start, cells[:, self.start : self.stop].flatten()
+        lit = energies.nonzero().flatten()
+        event = torch.div(lit, count, rounding_mode="trunc")
+        cell = lit - event * count
+        shares = self.net(self.features(sizes, event, cell)).float().softmax(1)
+        filled = (self.filled_by_row[:, None] + self.filled_by_column).flatten(0, 1)
+        places = filled.index_select(0, cell) + (event * self.fine_cells)[:, None]
+        values = shares * _pick(energies, lit)[:, None]
+        fine = cells.new_zeros(cells.shape[0] * self.fine_cells).scatter(
+            0, places.flatten(), values.flatten()
+        )
+        return fine.view(cells.shape[0], self.fine_cells)
+
+    def flipped(self, flip: int) -> list[Tensor]:
+        """Each layer's weight and bias, reordered as if the image were mirrored there and back."""
+        found = []
+        for layer in self.net:
+            if isinstance(layer, nn.Linear):
+                found += [weight_of(layer), layer.bias]
+        if flip:
+            found[0] = found[0].index_select(1, self.feature_flips[flip])
+            found[-2:] = [part.index_select(0, self.share_flips[flip]) for part in found[-2:]]
+        return found
+
+    def shares(self, features: Tensor, flip: int = 0) -> Tensor:
+        """(fine cells, rows): softmax(net(features)) transposed, as a short last axis is slow."""
+        *hidden, weight, bias = self.flipped(flip)
+        for pair in zip(hidden[::2], hidden[1::2], strict=True):
+            features = self.net[1](nn.functional.linear(features, *pair))
+        return torch.addmm(bias[:, None], weight, features.t()).float().softmax(0)
+
+    def compact(self) -> None:
+        compact_chain(self.net)
+        first: Any = self.net[0]
+        first.weight[:, :-1] *= self.gain
+        self.gain = 1.0
+        seen = at_least_one(read_inputs(first)[:-1])
+        keep_inputs(first, torch.cat([seen, torch.tensor([True])]))
+        # As persistent buffers, the tables stay in two small parts. A tracer would sum constants out.
+        for name in ("seen_by_row", "seen_by_column"):
+            self.register_buffer(name, self.get_buffer(name)[:, seen])
+        for name in ("filled_by_row", "filled_by_column"):
+            self.register_buffer(name, self.get_buffer(name))
+
+
+def padded_sizes(cells: Tensor) -> Tensor:
+    """The cells' absolute values, and after each event the zero that stands for the outside."""
+    return nn.functional.pad(cells.abs(), (0, 1))

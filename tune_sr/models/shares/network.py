@@ -1,0 +1,67 @@
+"""The heads of all layers, as one network."""
+
+import math
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from tune_sr.data.batches import Loader
+from tune_sr.data.events import Images, flatten
+from tune_sr.data.layout import blocks
+from tune_sr.models.losses import CellLoss, ModelWithLoss
+from tune_sr.models.network import BuiltInModel
+from tune_sr.models.settings import ModelContext
+from tune_sr.models.shares import SharesSettings
+from tune_sr.models.shares.head import Head, padded_sizes
+from tune_sr.models.shares.lit import Geometry, LitCellLoss
+
+
+class Shares(BuiltInModel):
+    """A layer that is already fine has no head, and is copied."""
+
+    def __init__(self, settings: SharesSettings, context: ModelContext) -> None:
+        super().__init__()
+        self.settings = settings
+        self.coarse, self.fine = context.summary.inputs, context.summary.targets
+        self.heads = nn.ModuleDict()
+        for layer, block in enumerate(blocks(self.coarse, self.fine) or []):
+            if math.prod(block) > 1:
+                self.heads[f"L{layer + 1}"] = Head(layer, settings, context.summary, context.periodic)
+
+    def all_heads(self) -> list[Head]:
+        return [head for head in self.heads.values() if isinstance(head, Head)]
+
+    def forward(self, images: Images) -> Images:
+        cells = flatten(images).float()
+        sizes, fine = padded_sizes(cells), []
+        for n, (start, stop) in enumerate(pairwise(self.coarse.layer_starts)):
+            name = f"L{n + 1}"
+            fine.append(self.heads[name](cells, sizes) if name in self.heads else cells[:, start:stop])
+        if len(self.fine.shapes) == 1 and len(self.fine.shapes[0]) == 3:  # spares a runtime one large copy
+            depth, rows, columns = len(self.fine.layers) // len(fine), *self.fine.layers[0]
+            return torch.cat([part.reshape(-1, depth, rows, columns) for part in fine], dim=1)
+        return self.fine.shaped(torch.cat(fine, dim=1))
+
+    def fast_path(self, loss: CellLoss, loader: Loader) -> ModelWithLoss:
+        geometry = Geometry(self.coarse, self.fine, self.settings.radius, self.settings.reach)
+        return LitCellLoss(self, self.all_heads(), geometry, loss, loader)
+
+    def traceable(self) -> nn.Module:
+        return _Perceptrons(self)
+
+    def compact(self) -> None:
+        for head in self.all_heads():
+            head.compact()
+
+
+class _Perceptrons(nn.Module):
+    """The perceptrons alone: finding and filling cells is nothing that a dependency graph could follow."""
+
+    def __init__(self, model: Shares) -> None:
+        super().__init__()
+        self.heads = model.heads
+        self._nets = [head.net for head in model.all_heads()]
+
+    def forward(self, _: Images) -> list[Tensor]:
+        return [net(torch.ones(1, net.get_parameter("0.weight").shape[1])) for net in self._nets]

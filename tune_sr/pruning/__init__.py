@@ -1,1 +1,0 @@
-"""Which weights go, and what a round carries over from the last."""

@@ -1,0 +1,1 @@
+"""Figures, the HTML report and TensorBoard. None of them needs torch."""

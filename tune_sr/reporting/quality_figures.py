@@ -1,0 +1,78 @@
+"""Quality against cost, for one run or for several."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+
+from tune_sr.results.comparison import names
+from tune_sr.results.stored import StoredRun
+from tune_sr.results.tables import Tables
+from tune_sr.support.canvas import GREY, Panel, legend, logarithmic, panel
+
+_COSTS = {"nonzero_weights": "nonzero weights [count]", "latency_us": "latency [µs per event]"}
+_CONTROL_MARKERS = {"dense_longer": "s", "one_shot": "^", "random_mask": "x", "reinit": "v", "narrow": "D"}
+
+
+def metric_label(stored: StoredRun, split: str) -> str:
+    label = f"{split} {stored.metric.name.replace('_', ' ')}"
+    unit = stored.task.unit(stored.metric.name, stored.settings)
+    return f"{label} [{unit}]" if unit else label
+
+
+def quality(runs: Sequence[Tables]) -> Iterator[Panel]:
+    """Of the runs with a complete round, those are drawn that share the first one's metric."""
+    labels = names([tables.stored for tables in runs])
+    begun = [(label, tables) for label, tables in zip(labels, runs, strict=True) if len(tables.rounds)]
+    if not begun:
+        return
+    first = begun[0][1]
+    metric = first.stored.metric.name
+    drawn = [(label, tables) for label, tables in begun if tables.stored.metric.name == metric]
+    is_tested = all(tables.stored.summary.events["test"] for _, tables in drawn)
+    y = f"test_{metric}" if is_tested else f"val_{metric}"
+    y_label = metric_label(first.stored, "test" if is_tested else "validation")
+    for x, x_label in _COSTS.items():
+        if all(tables.rounds[x].isna().all() for _, tables in drawn):
+            continue
+        caption = (
+            f"Quality against {x_label.partition(' [')[0]}. The ring is the recommended round. "
+            "Bars are 95% bootstrap intervals, or the spread of replicates where there are any."
+        )
+        made, axes = panel(f"quality_{x}", caption, x_label, y_label)
+        for number, (label, tables) in enumerate(drawn):
+            _draw_run(axes, tables, x, y, number, label if len(runs) > 1 else None)
+        baseline = first.rounds[f"baseline_{y}"].iloc[0]
+        if first.stored.task.draws_baseline and pd.notna(baseline):
+            axes.axhline(baseline, color=GREY, linestyle="--", label=first.stored.task.baseline_name)
+        if axes.dataLim.x1 > 3 * axes.dataLim.x0:
+            logarithmic(axes, "x")
+        legend(axes)
+        yield made
+
+
+def _draw_run(axes: Axes, tables: Tables, x: str, y: str, number: int, label: str | None) -> None:
+    """Among several runs each has a label and one colour. A lone run has a colour for each control."""
+    chain, prefix = tables.replicates, f"{label}: " if label else ""
+    _points(axes, chain, x, y, marker="o", color=f"C{number}", label=f"{prefix}pruning rounds")
+    for k, (kind, table) in enumerate(tables.controls.groupby("control")):
+        colour = f"C{number}" if label else f"C{k + 1}"
+        marker = _CONTROL_MARKERS[kind]
+        _points(axes, table, x, y, marker=marker, color=colour, linestyle="", label=f"{prefix}{kind}")
+    best = chain[chain["round"] == tables.stored.recommended()]
+    axes.plot(best[x].mean(), best[y].mean(), "o", markersize=12, markerfacecolor="none", color="black")
+
+
+def _points(axes: Axes, table: pd.DataFrame, x: str, y: str, **style: Any) -> None:
+    """With replicates, their mean and spread; otherwise the bootstrap interval."""
+    groups = table.groupby("round")
+    middle = groups[y].mean()
+    if groups.size().max() > 1:
+        errors = groups[y].std().fillna(0).to_numpy()
+    elif f"{y}_low" in table:
+        errors = np.abs([middle - groups[f"{y}_low"].mean(), groups[f"{y}_high"].mean() - middle])
+    else:
+        errors = None
+    axes.errorbar(groups[x].mean(), middle, errors, capsize=2, elinewidth=0.8, **style)

@@ -1,0 +1,116 @@
+"""The report: one HTML file that needs nothing else to open."""
+
+import base64
+import io
+import shlex
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+
+import jinja2
+import pandas as pd
+
+from tune_sr.reporting import search_figures
+from tune_sr.reporting.importance import FEWEST_TRIALS
+from tune_sr.reporting.quality_figures import quality
+from tune_sr.results import comparison, overview
+from tune_sr.results.stored import StoredRun
+from tune_sr.results.tables import Tables
+from tune_sr.results.text import to_latex, to_markdown
+from tune_sr.store.records import TrialRecord
+from tune_sr.support.canvas import Panel, styled
+from tune_sr.tasks.figures import Outcome, ReportSection
+
+_MOST_FAILURES = 50
+_ABOUT_IMPORTANCES = (
+    f"Importances are given for rounds with {FEWEST_TRIALS} or more scored trials and two or more searched "
+    "values."
+)
+
+
+@dataclass(frozen=True)
+class _Drawing:
+    caption: str
+    wide: bool
+    svg: str  # in base 64
+
+
+@dataclass(frozen=True)
+class _Chapter:
+    """What the template shows of one run."""
+
+    name: str
+    stored: StoredRun
+    verdict: str
+    cautions: list[str]
+    table: pd.DataFrame
+    sources: dict[str, str]  # the table in other languages
+    controls: pd.DataFrame
+    sections: list[tuple[ReportSection, list[_Drawing]]]
+    failures: list[tuple[str, TrialRecord]]  # with their experiments' titles
+    command: str
+
+
+def render(runs: Sequence[Tables], figures: Path | None = None) -> str:
+    """With `figures`, each one is also saved in that folder as a PDF."""
+    stored = [tables.stored for tables in runs]
+    chapters = []
+    with styled(), warnings.catch_warnings(action="ignore"):
+        leading = _drawn(quality(runs), figures)
+        for number, (name, tables) in enumerate(zip(comparison.names(stored), runs, strict=True)):
+            chapters.append(_chapter(name, tables, figures, f"run_{number}_" if len(runs) > 1 else ""))
+    source = files("tune_sr.reporting").joinpath("report.html.jinja").read_text(encoding="utf-8")
+    template = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True).from_string(source)
+    return template.render(
+        runs=chapters,
+        quality=leading,
+        differences=comparison.differences(stored),
+        warnings=comparison.incomparable(stored),
+        most_failures=_MOST_FAILURES,
+    )
+
+
+def _drawn(panels: Iterable[Panel], figures: Path | None, prefix: str = "") -> list[_Drawing]:
+    drawings = []
+    for panel in panels:
+        svg = io.BytesIO()
+        panel.figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+        if figures:
+            panel.figure.savefig(figures / f"{prefix}{panel.name}.pdf")
+        drawings.append(_Drawing(panel.caption, panel.wide, base64.b64encode(svg.getvalue()).decode()))
+    return drawings
+
+
+def _chapter(name: str, tables: Tables, figures: Path | None, prefix: str) -> _Chapter:
+    table, trials = overview.rounds_table(tables, wide=True), tables.stored.trials
+    return _Chapter(
+        name=name,
+        stored=tables.stored,
+        verdict=overview.verdict(tables),
+        cautions=overview.cautions(tables),
+        table=table,
+        sources={"Markdown": to_markdown(table), "LaTeX": to_latex(table)} if len(table) else {},
+        controls=overview.controls_table(tables),
+        sections=[(section, _drawn(section.panels, figures, prefix)) for section in _sections(tables)],
+        failures=[(experiment.title, record) for experiment, record in trials if record.status.broken],
+        command=f"python -m tune_sr search space.yaml --out {shlex.quote(f'runs/{name}-again')}",
+    )
+
+
+def _sections(tables: Tables) -> Iterator[ReportSection]:
+    yield ReportSection("Sparsity by layer", search_figures.layers(tables))
+    yield ReportSection("Hyperparameters", search_figures.hyperparameters(tables), _ABOUT_IMPORTANCES)
+    yield ReportSection("Learning curves", search_figures.curves(tables))
+    stored = tables.stored
+    if stored.chain():
+        outcome = Outcome(
+            settings=stored.settings,
+            summary=stored.summary,
+            rounds=[winner.result for winner in stored.chain()],
+            baseline=stored.baseline,
+            recommended=stored.recommended(),
+            pictures=stored.winner().experiment.pictures(),
+        )
+        yield from stored.task.report(outcome)

@@ -1,0 +1,124 @@
+"""The rounds in words and in short tables, for the terminal and the report alike."""
+
+from typing import Any
+
+import pandas as pd
+
+from tune_sr.results.tables import Tables
+
+
+def number(value: Any, form: str = ".4g") -> str:
+    return "" if pd.isna(value) else format(value, form)
+
+
+def metric_value(value: Any, sign: str = "") -> str:
+    if pd.isna(value):
+        return ""
+    fits_four_decimals = value == 0 or 1e-4 <= abs(value) < 100
+    return format(value, f"{sign}.4f" if fits_four_decimals else f"{sign}.3g")
+
+
+def _with_interval(row: pd.Series, name: str, sign: str = "") -> str:
+    if pd.isna(row[name]):
+        return ""
+    value, low, high = (metric_value(row[name + end], sign) for end in ("", "_low", "_high"))
+    return f"{value} [{low}, {high}]"
+
+
+def _latency(row: pd.Series, *, quartiles: bool) -> str:
+    form = ".3g" if row["latency_us"] < 900 else ",.0f"
+    middle, low, high = (number(row[f"latency_us{end}"], form) for end in ("", "_low", "_high"))
+    return f"{middle} [{low}, {high}]" if quartiles and middle else middle
+
+
+def _round_line(row: pd.Series, metric: str, *, wide: bool) -> dict[str, str]:
+    val, test = f"val_{metric}", f"test_{metric}"
+    line = {
+        "round": f"{row['round']}{'*' if row['recommended'] else ''}",
+        "sparsity": f"{row['sparsity']:.1%}",
+        "nonzero weights": f"{row['nonzero_weights']:,}",
+        val: metric_value(row[val]),
+        test: _with_interval(row, test) if wide else metric_value(row[test]),
+    }
+    if f"{test}_mean" in row:
+        mean, spread = metric_value(row[f"{test}_mean"]), metric_value(row[f"{test}_std"])
+        line["test, replicates"] = f"{mean} ± {spread}" if spread else mean
+    if wide:
+        line["test, minus dense"] = _with_interval(row, f"{test}_diff", "+") if row["round"] else ""
+        line["parameters"] = f"{row['parameters']:,}"
+        line["MACs, dense"] = f"{row['macs_dense']:,.0f}"
+        line["MACs, effective"] = f"{row['macs_effective']:,.0f}"
+        line["bytes"] = number(row["export_bytes"], ",.0f")
+        line["compressed"] = number(row["export_bytes_compressed"], ",.0f")
+    line["µs/event"] = _latency(row, quartiles=wide)
+    return line
+
+
+def rounds_table(tables: Tables, *, wide: bool) -> pd.DataFrame:
+    """Strings, under the baseline's row. The narrow form fits a terminal."""
+    metric, baseline = tables.stored.metric.name, tables.stored.baseline
+    lines = [_round_line(row, metric, wide=wide) for _, row in tables.rounds.iterrows()]
+    if lines and baseline:
+        line = dict.fromkeys(lines[0], "") | {"round": baseline.name, "nonzero weights": "0"}
+        line[f"val_{metric}"] = metric_value(baseline.val.get(metric))
+        line[f"test_{metric}"] = metric_value(baseline.test.get(metric))
+        lines.insert(0, line)
+    return pd.DataFrame(lines)
+
+
+def controls_table(tables: Tables) -> pd.DataFrame:
+    metric, lines = tables.stored.metric.name, []
+    for _, row in tables.controls.iterrows():
+        line = {"replicate": row["replicate"]} if tables.stored.settings.replicates > 1 else {}
+        line["round"] = row["round"]
+        line["control"] = row["control"]
+        line["nonzero weights"] = f"{row['nonzero_weights']:,}"
+        line[f"val_{metric}"] = metric_value(row[f"val_{metric}"])
+        line[f"test_{metric}"] = metric_value(row[f"test_{metric}"])
+        line["test, minus the round's"] = _with_interval(row, f"test_{metric}_diff_to_round", "+")
+        lines.append(line)
+    return pd.DataFrame(lines)
+
+
+def _recommended_row(tables: Tables) -> pd.Series:
+    return tables.rounds[tables.rounds["recommended"]].iloc[0]
+
+
+def verdict(tables: Tables) -> str:
+    """Which round to ship, in one sentence."""
+    if tables.rounds.empty:
+        return "No round is complete yet."
+    stored, best, dense = tables.stored, _recommended_row(tables), tables.rounds.iloc[0]
+    metric, words = stored.metric.name, stored.metric.name.replace("_", " ")
+    if pd.notna(best[f"test_{metric}"]):
+        column = f"test_{metric}"
+        value, low, high = (metric_value(best[column + end]) for end in ("", "_low", "_high"))
+        quality = f"test {words} {value} (95% interval {low} to {high})"
+    else:
+        column = f"val_{metric}"
+        quality = f"validation {words} {metric_value(best[column])}"
+    others = [f"{metric_value(dense[column])} for the dense network"] if best["round"] else []
+    if stored.baseline and pd.notna(best[f"baseline_{column}"]):
+        others.append(f"{metric_value(best[f'baseline_{column}'])} for the {stored.baseline.name}")
+    size = f"{best['sparsity']:.1%} sparse" if best["round"] else "dense"
+    against = f", against {' and '.join(others)}" if others else ""
+    lead = "Recommended" if stored.finished else "Recommended so far"
+    return (
+        f"{lead}: round {best['round']}, with {best['nonzero_weights']:,} nonzero weights ({size}) and "
+        f"{quality}{against}."
+    )
+
+
+def cautions(tables: Tables) -> list[str]:
+    stored, found = tables.stored, []
+    if not stored.finished:
+        counts = tables.trials["status"].value_counts()
+        tally = ", ".join(f"{count} {status}" for status, count in counts.items()) or "none yet"
+        found.append(f"This search is running or was interrupted. Its trials so far: {tally}.")
+    if stored.baseline and len(tables.rounds):
+        best, column, sign = _recommended_row(tables), f"val_{stored.metric.name}", stored.metric.sign
+        if sign * best[column] >= sign * best[f"baseline_{column}"]:
+            found.append(
+                f"The recommended round is no better than the {stored.baseline.name} on validation data."
+            )
+    return found

@@ -1,0 +1,65 @@
+"""What `tune_sr.load` and `tune_sr.search` return."""
+
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import pandas as pd
+
+from tune_sr.results.stored import StoredRun
+from tune_sr.results.tables import Tables
+from tune_sr.store.run import Run
+
+if TYPE_CHECKING:
+    from torch import nn
+
+
+class Results:
+    """A run as it stands when a table is first asked for. Load it again to follow a running search."""
+
+    def __init__(self, run: Run) -> None:
+        self._stored = StoredRun(run)
+        self._tables = Tables(self._stored)
+
+    def __repr__(self) -> str:
+        return f"<tune_sr results of {self._stored.run.location}>"
+
+    @cached_property
+    def rounds(self) -> pd.DataFrame:
+        """One row for each complete round."""
+        return self._tables.rounds
+
+    @cached_property
+    def replicates(self) -> pd.DataFrame:
+        """The rounds of every replicate. Replicate 0 is the chain of `rounds`."""
+        return self._tables.replicates
+
+    @cached_property
+    def controls(self) -> pd.DataFrame:
+        """One row for each complete control."""
+        return self._tables.controls
+
+    @cached_property
+    def trials(self) -> pd.DataFrame:
+        """One row for each trial of the rounds."""
+        return self._tables.trials
+
+    @cached_property
+    def extra_trials(self) -> pd.DataFrame:
+        """The trials of the controls and of further replicates."""
+        return self._tables.extra_trials
+
+    @cached_property
+    def epochs(self) -> pd.DataFrame:
+        """One row for each epoch of `trials`."""
+        return self._tables.epochs
+
+    def model(self, round: int | None = None) -> "nn.Module":
+        """A round's winner: a plain module in eval mode, with its zeros in place.
+
+        Args:
+            round: Counted from 0, the dense network. By default the recommended round.
+        """
+        from tune_sr.training.checkpoint import load_winner
+
+        winner = self._stored.winner(round)
+        return load_winner(self._stored.models, winner).model

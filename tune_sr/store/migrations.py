@@ -1,0 +1,32 @@
+"""Bring what an earlier release stored to today's format, as it is read. No file is rewritten for it.
+
+A run that was extended holds checkpoints of several formats, so each checkpoint names its own.
+"""
+
+from tune_sr.support.json_values import Json
+
+
+def upgraded_checkpoint(content: Json) -> Json:
+    if "format_version" not in content:
+        content = _checkpoint_1_to_2(content)
+    return content
+
+
+def _checkpoint_1_to_2(content: Json) -> Json:
+    """Format 1 had an optimiser of its own, and kept the start of a gradual ramp with the position."""
+    old = content["optimizer"]
+    if "second" in old:
+        moments = zip(old["steps"], old["first"], old["second"], strict=True)
+        optimizer = [
+            {"step": step, "exp_avg": first, "exp_avg_sq": second} for step, first, second in moments
+        ]
+    else:
+        optimizer = [{"momentum_buffer": first} for first in old["first"]]
+    position = dict(content["position"])
+    compression = {"gradual_pruning": {"start": position.pop("ramp_from")}}
+    return content | {
+        "format_version": 2,
+        "optimizer": optimizer,
+        "position": position,
+        "compression": compression,
+    }

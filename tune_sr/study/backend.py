@@ -1,0 +1,19 @@
+"""The contract of whatever runs trials."""
+
+from abc import ABC, abstractmethod
+from contextlib import ExitStack
+from typing import TYPE_CHECKING
+
+from tune_sr.store.lock import Lease
+
+if TYPE_CHECKING:  # these take seconds to import, and a backend may want to use that time
+    from tune_sr.study.ledger import Ledger
+    from tune_sr.training.problem import Problem
+
+
+class Backend(ExitStack, ABC):
+    """It is entered before torch is imported, if there is work to do, and closed after the last trial."""
+
+    @abstractmethod
+    def run_trials(self, problem: "Problem", lease: Lease, ledger: "Ledger") -> None:
+        """Run some or all of the ledger's jobs, and give it every report. It is called until none is left."""

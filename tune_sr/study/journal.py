@@ -1,0 +1,131 @@
+"""The account of a running search: log.txt, the trials' logs, TensorBoard, the CSV files, and a display."""
+
+from typing import Protocol
+
+from tune_sr.data.summary import DataSummary
+from tune_sr.reporting import board
+from tune_sr.results.overview import metric_value
+from tune_sr.results.stored import StoredRun
+from tune_sr.results.tables import Tables
+from tune_sr.spec.distributions import extremes, values_at
+from tune_sr.spec.flat import differing, flatten
+from tune_sr.spec.settings import Settings
+from tune_sr.store.records import Status, TrialRecord
+from tune_sr.store.run import Experiment, Run, Winner
+from tune_sr.study.plan import Plan
+from tune_sr.tasks import task_named
+from tune_sr.tasks.base import Task
+from tune_sr.training.job import Report
+
+
+class Display(Protocol):
+    """What shows a search to whoever started it."""
+
+    def say(self, text: str) -> None: ...
+
+    def experiment_started(self, title: str, trials: int, done: int) -> None: ...
+
+    def trial_progressed(self, number: int, epochs: int, done: float, note: str) -> None: ...
+
+    def trial_ended(self, number: int) -> None: ...
+
+    def experiment_ended(self) -> None: ...
+
+
+def describe_data(task: Task, summary: DataSummary) -> list[str]:
+    counts = ", ".join(f"{count:,} {name}" for name, count in summary.events.items())
+    return [
+        f"Events:  {counts}",
+        f"Inputs:  {summary.inputs}, {summary.occupancy:.1%} of the cells lit",
+        f"Targets: {task.describe_targets(summary)}",
+    ]
+
+
+class Journal:
+    def __init__(self, run: Run, settings: Settings, summary: DataSummary, display: Display) -> None:
+        self._run, self._settings, self._summary, self._display = run, settings, summary, display
+        self._task = task_named(settings.task)
+        self._metric = self._task.search_metric(settings)
+        self._searched: list[str] = []  # the keys that vary in the current experiment
+
+    def say(self, text: str) -> None:
+        self._display.say(text)
+        self._run.log(text.strip())
+
+    def warn(self, text: str) -> None:
+        self.say(f"Warning: {text}")
+
+    def launched(self, *, resumed: bool) -> None:
+        self.say(f"{'Resuming' if resumed else 'Starting'} the search in {self._run.location}")
+        for line in describe_data(self._task, self._summary):
+            self.say(line)
+
+    def experiment_started(self, plan: Plan, records: list[TrialRecord]) -> None:
+        experiment = plan.experiment
+        ended = [record for record in records if record.status != Status.RUNNING]
+        self._searched = differing([flatten(values_at(plan.tree, point)) for point in extremes(plan.tree)])
+        remarks = [] if experiment.control else [self._goal(experiment.round)]
+        remarks.append("1 trial" if plan.trials == 1 else f"{plan.trials} trials")
+        if ended:
+            remarks.append(f"{len(ended)} done before")
+        self.say(f"\n{experiment.title.capitalize()}: {', '.join(remarks)}")
+        self._display.experiment_started(experiment.title, plan.trials, len(ended))
+        for record in ended:
+            board.rewrite_trial(experiment, record)
+
+    def _goal(self, round_: int) -> str:
+        return f"{self._settings.pruning.levels()[round_ - 1]:.1%} sparse" if round_ else "dense"
+
+    def trial_reopened(self, experiment: Experiment, record: TrialRecord) -> None:
+        board.rewrite_trial(experiment, record)
+
+    def trial_reported(self, experiment: Experiment, record: TrialRecord, report: Report) -> None:
+        if report.log:
+            experiment.log_trial(record.number, report.log)
+        board.add_report(experiment, record, report)
+        best = self._metric.best_epoch(record.epochs)
+        quality = self._quality(best.val[self._metric.name]) if best else ""
+        done: float = len(record.epochs)
+        if snapshot := report.snapshot:
+            done = snapshot.samples / self._summary.events["train"]
+            trial = f"{experiment.title}, trial {record.number}"
+            self._run.log(f"{trial}: {snapshot.samples:,} samples, loss {snapshot.loss:.5g}")
+        self._display.trial_progressed(record.number, record.config.epochs, done, quality)
+        if record.status != Status.RUNNING:
+            self._display.trial_ended(record.number)
+            self.say(self._last_line(record, quality))
+
+    def _quality(self, value: float) -> str:
+        return f"val_{self._metric.name} {metric_value(value)}"
+
+    def _last_line(self, record: TrialRecord, quality: str) -> str:
+        values = record.config.flat()
+        drawn = [f"{key.partition('.')[2]}={_short(values[key])}" for key in self._searched if key in values]
+        outcome = quality if record.status.succeeded else " ".join(str(record.reason).split())[:200]
+        line = (
+            f"  trial {record.number:<3} {record.status:<8} {len(record.epochs):>3}/{record.config.epochs} "
+            f"epochs {record.seconds:>4.0f} s  {outcome}  {' '.join(drawn)}"
+        )
+        return line.rstrip()
+
+    def winner_chosen(self, winner: Winner) -> None:
+        """Call it before the result is saved: a complete experiment is not visited again."""
+        images = []
+        if winner.experiment.is_main:
+            images = self._task.board_images(
+                winner.experiment.pictures(), self._summary, self._settings.plots
+            )
+        board.add_round(winner, self._metric.name, images)
+
+    def experiment_ended(self, winner: Winner) -> None:
+        Tables(StoredRun(self._run)).save()
+        self._display.experiment_ended()
+        result = winner.result
+        self.say(
+            f"  best: trial {result.trial}, epoch {result.epoch}, "
+            f"{self._quality(result.val[self._metric.name])}, {result.nonzero_weights:,} nonzero weights"
+        )
+
+
+def _short(value: object) -> str:
+    return f"{value:.3g}" if isinstance(value, float) else str(value)

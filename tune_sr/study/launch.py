@@ -1,0 +1,145 @@
+"""One launch of a search: start a run or take it up again, and see it through."""
+
+import io
+import platform
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ruamel.yaml import YAML
+
+from tune_sr.data.pairs import Pair, open_pairs
+from tune_sr.errors import InputError, listing
+from tune_sr.results.stored import StoredRun
+from tune_sr.results.tables import Tables
+from tune_sr.spec.code import find_code
+from tune_sr.spec.space import Space, trial_counts
+from tune_sr.store.code import UserCode
+from tune_sr.store.files import StorageError
+from tune_sr.store.lock import Lease, locked
+from tune_sr.store.records import Header
+from tune_sr.store.run import Run
+from tune_sr.study import resume
+from tune_sr.study.backend import Backend
+from tune_sr.study.journal import Display, Journal
+from tune_sr.study.space import completed
+from tune_sr.tasks import task_named
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from tune_sr.training.problem import Problem
+
+_PACKAGES = ("tune-sr", "torch", "ray", "optuna", "numpy", "pandas", "uproot", "torch-pruning", "onnxruntime")
+
+
+def launch(space: Space, run: Run, backend: Backend, display: Display, *, publish: bool = True) -> None:
+    """Without `publish`, no export is timed and no report is written."""
+    stored = _earlier_launch(run)
+    code = UserCode(find_code(space), run)
+    pairs = open_pairs(space.settings.data, task_named(space.settings.task).roles)
+    digests = resume.content_digests(space.settings, pairs)
+    if stored:
+        settings = space.settings
+        if settings.task == stored.settings.task:
+            settings = completed(space, stored.task.default_model(stored.summary))
+        resume.refuse_changes(stored, settings, digests, code.bundles)
+        if resume.is_finished(stored, settings):
+            display.say("This search is finished already.")
+            return
+    earlier = stored.header if stored else None
+
+    with backend:
+        from tune_sr.export.costs import timing_batch  # from here on torch is needed
+        from tune_sr.study.prepare import prepare
+        from tune_sr.study.rounds import Rounds
+
+        problem, splits = prepare(space, pairs, code, earlier.summary if earlier else None)
+        journal = Journal(run, problem.settings, problem.summary, display)
+        with locked(run) as lease:
+            if run.header() != earlier:
+                raise InputError(f"another launch has just changed {run.location}. Run the command again.")
+            _record_start(run, earlier, problem, pairs, digests)
+            journal.launched(resumed=earlier is not None)
+            run_trials = partial(backend.run_trials, problem, lease)
+            with _noting_an_early_end(run, lease):
+                with closing(backend):  # before the lock is given up, and before latencies are measured
+                    Rounds(problem, splits, run, journal, run_trials).complete()
+                lease.check()
+                if publish:
+                    batch = timing_batch(splits.validation, problem.settings.seed)
+                    del splits  # the runtimes need the room
+                    _publish(run, batch, journal)
+                # This comes last, so that a launch that is killed before it still gets its report.
+                run.mark_finished(trial_counts(problem.settings))
+                run.log("Finished.")
+
+
+def _earlier_launch(run: Run) -> StoredRun | None:
+    if run.header():
+        return StoredRun(run)
+    if names := run.in_the_way():
+        raise InputError(
+            f"{run.location} is not a run, and a search would overwrite its {listing(names)}. "
+            "Choose another --out."
+        )
+    return None
+
+
+@contextmanager
+def _noting_an_early_end(run: Run, lease: Lease) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        with suppress(StorageError):
+            lease.check()
+            run.log(f"Ended early: {str(error) or type(error).__name__}")
+            Tables(StoredRun(run)).save()
+        raise
+
+
+def _publish(run: Run, batch: "np.ndarray", journal: Journal) -> None:
+    from tune_sr.export.costs import measure_costs
+    from tune_sr.reporting.report import render
+
+    journal.say("Measuring the rounds' size and latency, and writing the report.")
+    run.save_costs(measure_costs(StoredRun(run), batch, journal.warn))
+    stored = StoredRun(run)
+    stored.finished = True  # as it will be by the time that anyone reads the report
+    tables = Tables(stored)
+    tables.save()
+    run.save_report(render([tables]))
+
+
+def _record_start(
+    run: Run, earlier: Header | None, problem: "Problem", pairs: dict[str, Pair], digests: dict[str, str]
+) -> None:
+    versions, main = _versions(), pairs.get("main")
+    header = Header(
+        space=problem.settings,
+        summary=problem.summary,
+        digests=digests,
+        trees={side: getattr(main, side).tree if main else "" for side in ("inputs", "targets")},
+        code=problem.code.bundles,
+        versions=earlier.versions if earlier else versions,
+    )
+    text, yaml = io.StringIO(), YAML()
+    yaml.default_flow_style = None
+    yaml.dump(problem.settings.model_dump(mode="json", exclude_none=True), text)
+    run.reopen()
+    run.save_header(header, text.getvalue())
+    for bundle in header.code.values():
+        if bundle.root:
+            run.save_code(bundle.digest, Path(bundle.root), bundle.files)
+    run.log(f"Launched with {', '.join(f'{name} {version}' for name, version in versions.items())}.")
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions

@@ -1,0 +1,196 @@
+"""The driver's book of one experiment. It alone writes trial records, each before anything acts on it."""
+
+import time
+from collections import Counter
+from typing import Protocol
+
+from tune_sr.errors import SearchError
+from tune_sr.spec.settings import Settings
+from tune_sr.store.records import CheckpointFile, Status, TrialRecord
+from tune_sr.store.run import Experiment
+from tune_sr.study import asha, sampler
+from tune_sr.study.plan import Plan, config_at
+from tune_sr.study.ranking import Ranking
+from tune_sr.support.seeds import derive
+from tune_sr.training.job import Job, Report
+
+MAX_LOSSES = 3  # of its worker in a row, without progress, before a trial counts as failed
+
+
+class Observer(Protocol):
+    """Is told what the ledger has recorded. It decides nothing."""
+
+    def experiment_started(self, plan: Plan, records: list[TrialRecord]) -> None: ...
+
+    def trial_reopened(self, experiment: Experiment, record: TrialRecord) -> None: ...
+
+    def trial_reported(self, experiment: Experiment, record: TrialRecord, report: Report) -> None: ...
+
+    def warn(self, text: str) -> None: ...
+
+
+class Ledger:
+    def __init__(self, settings: Settings, plan: Plan, ranking: Ranking, observer: Observer) -> None:
+        self.settings, self.plan = settings, plan
+        self._experiment, self._ranking, self._observer = plan.experiment, ranking, observer
+        self.records = {record.number: record for record in self._experiment.trials()}
+        self._losses: Counter[int] = Counter()
+        self._retrained: set[int] = set()
+        self._waiting: list[int] = []
+        self._spent = max((record.clock for record in self.records.values()), default=0.0)
+        self._started: float | None = None
+        self._rewind_epoch = 0 if self._experiment.round else settings.pruning.kept_epoch
+        # If every trial failed, the cause may lie outside the space, and may have been mended since.
+        all_failed = all(record.status.broken for record in self.records.values())
+        for record in self.records.values():
+            if all_failed or record.status == Status.RUNNING:
+                self._reopen(record)
+        observer.experiment_started(plan, list(self.records.values()))
+
+    def next_job(self) -> Job | None:
+        """An interrupted trial if there is one, else a new one. None once all have been handed out."""
+        if self._waiting:
+            record = self.records[self._waiting.pop(0)]
+        elif self._wants_more():
+            record = self._new_trial()
+        else:
+            return None
+        return self.plan.job(record, self.settings.seed)
+
+    def has_work(self) -> bool:
+        """Call it while no trial runs."""
+        winner = None if self._waiting else self.winner()
+        if winner and not self._is_intact(winner, len(winner.epochs)):
+            if winner.number in self._retrained:
+                raise SearchError(
+                    f"the checkpoints of {self._experiment.title} do not read back from "
+                    f"{self._experiment.run.location}. Check that storage."
+                )
+            self._retrained.add(winner.number)
+            self._reopen(winner)
+        return bool(self._waiting) or self._wants_more()
+
+    def record(self, number: int, report: Report) -> bool:
+        """Record a report, and say whether the trial goes on."""
+        if report.fatal:
+            where = f" (on node {report.node})" if report.node else ""
+            raise SearchError(f"{report.reason}{where}\n{report.traceback or ''}".rstrip())
+        record = self.records[number]
+        self._started = self._started or time.monotonic() - report.seconds
+        self._losses.pop(number, None)
+        record.status, record.reason, record.traceback = report.status, report.reason, report.traceback
+        record.node = report.node or record.node
+        record.seconds += report.seconds
+        record.clock = self._clock()
+        if report.row:
+            record.epochs.append(report.row)
+        if reason := self._reason_to_stop(record, report):
+            record.status, record.reason = Status.STOPPED, reason
+        dropped = self._add_checkpoint(record, report.checkpoint)
+        self._experiment.save_trial(record)
+        for checkpoint in dropped:  # only now that the new one is on record
+            self._experiment.run.files.remove(checkpoint.file)
+        self._observer.trial_reported(self._experiment, record, report)
+        return record.status == Status.RUNNING
+
+    def lost(self, number: int, cause: str) -> None:
+        """A trial's worker or node has died."""
+        self._losses[number] += 1
+        if self._losses[number] > MAX_LOSSES:
+            reason = f"its worker died {MAX_LOSSES + 1} times in a row: {cause}"
+            self.record(number, Report(Status.FAILED, reason))
+        else:
+            self._observer.warn(
+                f"{self._experiment.title}, trial {number} lost its worker, and goes on from its checkpoint."
+            )
+            self._reopen(self.records[number])
+
+    def winner(self) -> TrialRecord | None:
+        return self._ranking.winner(self.records.values())
+
+    def _reason_to_stop(self, record: TrialRecord, report: Report) -> str | None:
+        if record.status != Status.RUNNING or len(record.epochs) < self._rewind_epoch:
+            return None
+        if self._out_of_time() and self._ranking.best_epoch(record):
+            return "the time budget was spent"
+        stopping = self.settings.search.early_stopping
+        if report.row and asha.falls_behind(record, self.records.values(), stopping, self._ranking):
+            return f"behind the others at epoch {len(record.epochs)}"
+        return None
+
+    def _clock(self) -> float:
+        """The experiment's running time, over all launches."""
+        if self._started is None:
+            return self._spent
+        return self._spent + time.monotonic() - self._started
+
+    def _out_of_time(self) -> bool:
+        budget = self.settings.search.time_budget
+        return budget is not None and self._clock() >= budget
+
+    def _wants_more(self) -> bool:
+        return len(self.records) < self.plan.trials and not (self._out_of_time() and self.winner())
+
+    def _new_trial(self) -> TrialRecord:
+        number = next(n for n in range(len(self.records) + 1) if n not in self.records)
+        tree, kind = self.plan.tree, self.settings.search.sampler
+        ended = [record for record in self.records.values() if record.status != Status.RUNNING]
+        history = [(record, self._ranking.score(record)) for record in ended]
+        seed = derive(self._experiment.seed(self.settings.seed, number), "sampler")
+        fixed = sampler.fixed_part(tree, number, self.plan.first, kind)
+        point = sampler.suggest(tree, fixed, history, kind, seed)
+        record = self.records[number] = TrialRecord(number=number, point=point, config=config_at(tree, point))
+        self._experiment.save_trial(record)
+        return record
+
+    def _needed_epochs(self, record: TrialRecord, until: int) -> set[int]:
+        """Those whose checkpoints a trial needs, had it trained for `until` epochs."""
+        epochs = set()
+        if best := self._ranking.best_epoch(record, until):
+            epochs.add(best)
+        if 0 < self._rewind_epoch <= until:
+            epochs.add(self._rewind_epoch)
+        return epochs
+
+    def _is_intact(self, record: TrialRecord, until: int) -> bool:
+        needed = [record.checkpoint(epoch) for epoch in self._needed_epochs(record, until)]
+        return all(checkpoint and self._experiment.run.read_checkpoint(checkpoint) for checkpoint in needed)
+
+    def _add_checkpoint(self, record: TrialRecord, new: CheckpointFile | None) -> list[CheckpointFile]:
+        """Returns those that are no longer needed. A running trial keeps one more, to fall back on."""
+        everything = record.checkpoints + ([new] if new else [])
+        latest = everything[-2:] if record.status == Status.RUNNING else everything[-1:]
+        epochs = {epoch for one in latest for epoch in self._needed_epochs(record, one.epoch)}
+
+        def is_kept(checkpoint: CheckpointFile) -> bool:
+            if checkpoint in latest:
+                return True
+            is_wanted = checkpoint.epoch in epochs or self.settings.checkpoints.every_epoch
+            return is_wanted and not checkpoint.samples
+
+        record.checkpoints = [one for one in everything if is_kept(one)]
+        return [one for one in everything if not is_kept(one)]
+
+    def _can_go_on_from(self, record: TrialRecord, checkpoint: CheckpointFile) -> bool:
+        if checkpoint.epoch >= record.config.epochs or not self._experiment.run.read_checkpoint(checkpoint):
+            return False
+        return self._is_intact(record, checkpoint.epoch)
+
+    def _reopen(self, record: TrialRecord) -> None:
+        """Queue a trial to go on from its latest sound checkpoint, or from its start."""
+        checkpoints, before = record.checkpoints, len(record.checkpoints)
+        while checkpoints and not self._can_go_on_from(record, checkpoints[-1]):
+            checkpoints.pop()
+        epoch = checkpoints[-1].epoch if checkpoints else 0
+        if len(checkpoints) < before:
+            fallback = f"its checkpoint of epoch {epoch}" if checkpoints else "its start"
+            self._observer.warn(
+                f"{self._experiment.title}, trial {record.number} has a damaged or missing checkpoint, "
+                f"and falls back to {fallback}."
+            )
+        record.status, record.reason, record.traceback = Status.RUNNING, None, None
+        del record.epochs[epoch:]
+        self._ranking.forget(record)
+        self._experiment.save_trial(record)
+        self._observer.trial_reopened(self._experiment, record)
+        self._waiting.append(record.number)

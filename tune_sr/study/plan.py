@@ -1,0 +1,43 @@
+"""What one experiment searches."""
+
+from dataclasses import dataclass
+
+from tune_sr.spec.distributions import Point, values_at
+from tune_sr.spec.training import Training, with_numbers
+from tune_sr.store.records import Config, TrialRecord
+from tune_sr.store.run import Experiment
+from tune_sr.support.json_values import Json
+from tune_sr.training.job import Job, Start
+
+
+@dataclass(frozen=True)
+class Plan:
+    start: Start
+    trials: int
+    tree: Json  # the values to search, with their distributions
+    first: Config | None = None  # the values to try first
+    fine_tune_factor: float | None = None  # if set, the learning rate is constant, at this multiple
+
+    @property
+    def experiment(self) -> Experiment:
+        return self.start.experiment
+
+    def job(self, record: TrialRecord, seed: int) -> Job:
+        """For a trial to go on from its latest checkpoint. `seed` is the space's."""
+        training = Training.model_validate(record.config.training)
+        if self.fine_tune_factor is not None:
+            slow = training.lr * self.fine_tune_factor
+            training = training.model_copy(update={"lr": slow, "schedule": "constant"})
+        return Job(
+            number=record.number,
+            model=record.config.model,
+            training=training,
+            seed=self.experiment.seed(seed, record.number),
+            resume=record.checkpoints[-1] if record.checkpoints else None,
+        )
+
+
+def config_at(tree: Json, point: Point) -> Config:
+    """Where the point is silent, it takes the first option or the middle of a range."""
+    values = values_at(tree, point)
+    return Config(model=values["model"], training=with_numbers(values["training"]))

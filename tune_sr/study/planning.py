@@ -1,0 +1,149 @@
+"""The plan of each round and control, from the winners before it.
+
+A *chain* is the winners of one replicate's rounds so far, the dense one first.
+"""
+
+import bisect
+from dataclasses import dataclass, replace
+
+from torch import nn
+
+from tune_sr.compression import carryover
+from tune_sr.compression.carryover import KEEP_MASKS, Probe
+from tune_sr.compression.method import Gradients, MethodFactory
+from tune_sr.compression.state import CompressedModel, ModelState
+from tune_sr.compression.weights import matrices, prunable, size
+from tune_sr.data.batches import Loader
+from tune_sr.data.splits import Split
+from tune_sr.models.factory import ModelFactory
+from tune_sr.models.settings import ModelSettings, model_settings
+from tune_sr.spec.distributions import map_options, parse
+from tune_sr.spec.settings import Settings
+from tune_sr.spec.space import search_tree, trial_count
+from tune_sr.spec.training import Training
+from tune_sr.store.run import Experiment, Winner
+from tune_sr.study.initial_weights import initial_state
+from tune_sr.study.plan import Plan
+from tune_sr.support.json_values import Json
+from tune_sr.tasks.scorer import Scorer
+from tune_sr.training.checkpoint import load_winner, read_checkpoint
+from tune_sr.training.evaluation import loss_gradients
+from tune_sr.training.job import Start
+
+
+@dataclass(frozen=True)
+class Planner:
+    settings: Settings
+    models: ModelFactory
+    scorer: Scorer
+    train: Split
+
+    def plan(self, experiment: Experiment, chain: list[Winner]) -> Plan:
+        """For a control, the chain ends with the round that it answers."""
+        if experiment.control == "dense_longer":
+            return self._dense_longer(experiment, chain)
+        if experiment.control:
+            return self._sparse_control(experiment, chain)
+        if chain:
+            return self._pruning_round(experiment, chain)
+        tree = search_tree(self.settings, later_round=False)
+        return Plan(Start(experiment, self._initial_state()), trial_count(self.settings, 0), tree)
+
+    def _pruning_round(self, experiment: Experiment, chain: list[Winner]) -> Plan:
+        dense, last, pruning = chain[0], chain[-1], self.settings.pruning
+        keep = self._weights_to_keep(experiment.round, dense)
+        start, methods = carryover.next_round(
+            load_winner(self.models, last), keep, pruning, self._probe(last)
+        )
+        if pruning.carryover == "weight_rewind":
+            start = carryover.transplanted(start, self._dense_start(dense), self.models.example())
+        return self._after(last, experiment, dense.result.config.model, start, methods)
+
+    def _dense_longer(self, experiment: Experiment, chain: list[Winner]) -> Plan:
+        dense = chain[0].result.config
+        epochs = sum(winner.result.config.epochs for winner in chain)
+        longer = map_options(self.settings.training, (), lambda own, _: own | {"epochs": epochs})
+        tree = {"model": dense.model, "training": parse(longer, ("training",))}
+        trials = trial_count(self.settings, experiment.round)
+        return Plan(Start(experiment, self._initial_state()), trials, tree, first=dense)
+
+    def _sparse_control(self, experiment: Experiment, chain: list[Winner]) -> Plan:
+        """It gets the search of the round that it answers."""
+        dense, before, answered = chain[0], chain[-2], chain[-1]
+        values, example = dense.result.config.model, self.models.example()
+        seed = experiment.seed(self.settings.seed, -1)
+        if experiment.control == "narrow":
+            narrow = self._narrowed(values, answered.result.nonzero_weights)
+            return replace(self._after(before, experiment, narrow, None), fine_tune_factor=None)
+        if experiment.control == "reinit":
+            fresh = self.models.build(values, seed)
+            start = carryover.transplanted(load_winner(self.models, answered), fresh, example)
+            return replace(self._after(before, experiment, values, start), fine_tune_factor=None)
+        weights = self._dense_start(dense)
+        if experiment.control == "one_shot":
+            keep, trained = self._weights_to_keep(experiment.round, dense), load_winner(self.models, dense)
+            pattern = carryover.pruned(trained, keep, self.settings.pruning, self._probe(dense))
+        else:
+            pattern = carryover.randomised(load_winner(self.models, answered), weights, seed)
+        return self._after(before, experiment, values, carryover.transplanted(pattern, weights, example))
+
+    def _after(
+        self,
+        previous: Winner,
+        experiment: Experiment,
+        model: Json,
+        start: CompressedModel | None,
+        methods: tuple[MethodFactory, ...] = KEEP_MASKS,
+    ) -> Plan:
+        """A search of the training values alone, which tries the previous winner's first."""
+        pruning = self.settings.pruning
+        return Plan(
+            Start(experiment, start.state() if start else None, methods),
+            trial_count(self.settings, experiment.round),
+            {"model": model} | search_tree(self.settings, later_round=True),
+            first=previous.result.config,
+            fine_tune_factor=pruning.fine_tune_factor if pruning.carryover == "fine_tune" else None,
+        )
+
+    def _initial_state(self) -> ModelState | None:
+        return initial_state(self.settings.search.initial_weights)
+
+    def _weights_to_keep(self, round_: int, dense: Winner) -> int:
+        pruning = self.settings.pruning
+        total = size(prunable(self.models.build(dense.result.config.model), pruning.exclude).values())
+        return total - round(pruning.levels()[round_ - 1] * total)
+
+    def _probe(self, winner: Winner) -> Probe:
+        training = Training.model_validate(winner.result.config.training)
+        workers = self.settings.resources.workers
+
+        def gradients(model: nn.Module) -> Gradients:
+            trainee = self.scorer.trainee(model, training, Loader()).eval()
+            return loss_gradients(trainee, self.train, max(1, training.global_batch(workers) // workers))
+
+        return Probe(self.models.example(), gradients)
+
+    def _dense_start(self, dense: Winner) -> nn.Module:
+        """The dense winner's weights: for weight_rewind, those of the stated epoch."""
+        result, values = dense.result, dense.result.config.model
+        if self.settings.pruning.carryover != "weight_rewind":
+            return load_winner(self.models, dense).model
+        if self.settings.pruning.rewind_epoch:
+            assert result.rewind_checkpoint is not None
+            checkpoint = read_checkpoint(dense.experiment.run, result.rewind_checkpoint)
+            return self.models.restore(values, checkpoint.model).model
+        if state := self._initial_state():
+            return self.models.restore(values, state).model
+        return self.models.build(values, dense.experiment.seed(self.settings.seed, result.trial))
+
+    def _narrowed(self, values: Json, weights: int) -> Json:
+        """The built-in model's values, with all widths scaled to come closest to this many weights."""
+        settings = model_settings(self.models.built_ins, values)
+        assert isinstance(settings, ModelSettings)
+
+        def count(width: int) -> int:
+            return size(matrices(self.models.build(settings.narrowed(width).model_dump())).values())
+
+        above = 1 + bisect.bisect_left(range(1, settings.widest), weights, key=count)
+        nearest = min({max(1, above - 1), above}, key=lambda width: abs(count(width) - weights))
+        return settings.narrowed(nearest).model_dump()

@@ -1,0 +1,112 @@
+"""From a space to a problem: everything that can be refused before Ray starts."""
+
+import itertools
+from collections.abc import Iterator
+
+from torch import nn
+
+from tune_sr.compression.criteria import CRITERIA
+from tune_sr.compression.weights import matches, prunable
+from tune_sr.data.pairs import Pair
+from tune_sr.data.splits import Splits, SplitSource
+from tune_sr.data.summary import DataSummary
+from tune_sr.data.survey import survey
+from tune_sr.errors import require, suggest
+from tune_sr.spec import usercode
+from tune_sr.spec.code import mentions
+from tune_sr.spec.space import Space, draws
+from tune_sr.store.code import UserCode
+from tune_sr.study.initial_weights import initial_state
+from tune_sr.study.space import completed
+from tune_sr.support.generators import seeded
+from tune_sr.tasks import task_named
+from tune_sr.training.problem import Problem
+
+_MODELS_TRIED = 12
+
+
+def prepare(
+    space: Space, pairs: dict[str, Pair], code: UserCode, summary: DataSummary | None = None
+) -> tuple[Problem, Splits]:
+    """`summary` is that of the run that is being resumed."""
+    settings, task = space.settings, task_named(space.settings.task)
+    _check_criterion(space)
+    _check_arguments(space, code)
+    keys = {name: (pair.inputs.key, pair.targets.key) for name, pair in pairs.items()}
+    fetch = code.run.fetch_staged if code.run else None
+    source = SplitSource(settings.data, settings.seed, code.load, keys, fetch)
+    splits = source.open(summary.split_digest if summary else None)
+    if summary is None:
+        with seeded(settings.seed):
+            summary = task.survey(splits, survey(splits))
+    problem = Problem(completed(space, task.default_model(summary)), summary, code, source)
+    _check_built_in_models(space, problem)
+    _check_initial_weights(space, problem)
+    _check_pruning(space, problem)
+    return problem, splits
+
+
+def _check_criterion(space: Space) -> None:
+    name = space.settings.pruning.criterion
+    if name not in CRITERIA:
+        message = f"unknown name {name!r}. {suggest(name, CRITERIA)}"
+        raise space.document.error(("pruning", "criterion"), message)
+
+
+def _check_arguments(space: Space, code: UserCode) -> None:
+    for mention in mentions(space.settings):
+        function = code.load(mention.name)
+        if mention.arguments is None:
+            continue
+        if wrong := usercode.unexpected_argument(function, mention.arguments):
+            key, message = wrong
+            raise space.document.error((*mention.key[:-1], key), message)
+
+
+def _check_built_in_models(space: Space, problem: Problem) -> None:
+    for draw in draws(problem.settings.model, ("model",)):
+        built_in = problem.task.models.get(draw.values["name"])
+        if built_in and (objection := built_in.objection(problem.summary)):
+            raise space.document.error(draw.locate(("name",)), objection)
+
+
+def _some_models(problem: Problem) -> Iterator[nn.Module]:
+    for draw in itertools.islice(draws(problem.settings.model, ("model",)), _MODELS_TRIED):
+        try:
+            yield problem.models.build(draw.values)
+        except Exception:  # a trial that draws these values will record the error
+            continue
+
+
+def _check_initial_weights(space: Space, problem: Problem) -> None:
+    state = initial_state(problem.settings.search.initial_weights)
+    if state is None:
+        return
+    for model in _some_models(problem):
+        try:
+            model.load_state_dict(state.model)
+        except RuntimeError as error:
+            message = f"these weights do not fit the model. {' '.join(str(error).split())[:400]}"
+            raise space.document.error(("search", "initial_weights"), message) from None
+
+
+def _check_pruning(space: Space, problem: Problem) -> None:
+    pruning = problem.settings.pruning
+    if pruning.structured:
+        require("torch_pruning", "structured", "Structured pruning")
+    models = list(_some_models(problem)) if pruning.levels() else []
+    if not models:
+        return
+    names = {name for model in models for name, _ in model.named_parameters(remove_duplicate=False)}
+    for pattern in pruning.exclude or []:
+        if not any(matches(name, pattern) for name in names):
+            layers = dict.fromkeys(
+                name.removesuffix(".weight") for model in models for name in prunable(model)
+            )
+            raise space.document.error(
+                ("pruning", "exclude"), f"no layer is named '{pattern}'. {suggest(pattern, layers)}"
+            )
+    if not all(prunable(model, pruning.exclude) for model in models):
+        raise space.document.error(
+            ("pruning",), "the model has no Linear, convolution or attention weight left to prune."
+        )

@@ -1,0 +1,94 @@
+"""Whether a space continues a stored run."""
+
+import hashlib
+import math
+from pathlib import Path
+
+from tune_sr.data.pairs import Pair
+from tune_sr.errors import InputError
+from tune_sr.results.stored import StoredRun
+from tune_sr.spec.data import sample_key
+from tune_sr.spec.document import dotted
+from tune_sr.spec.flat import differing, flatten
+from tune_sr.spec.settings import Settings
+from tune_sr.spec.space import trial_counts
+from tune_sr.spec.usercode import Bundle
+
+_FREE = ("resources.", "search.concurrency")
+_EXTENDABLE = ("search.trials", "pruning.trials", "pruning.sparsity", "pruning.rounds", "pruning.amount")
+
+
+def content_digests(settings: Settings, pairs: dict[str, Pair]) -> dict[str, str]:
+    """Files count by what they hold, so they may move."""
+    digests = {
+        f"{dotted(sample_key(name))}.{side}": getattr(pair, side).digest
+        for name, pair in pairs.items()
+        for side in ("inputs", "targets")
+    }
+    if weights := settings.search.initial_weights:
+        digests["search.initial_weights"] = hashlib.sha256(Path(weights).read_bytes()).hexdigest()[:24]
+    return digests
+
+
+def is_finished(stored: StoredRun, settings: Settings) -> bool:
+    if stored.run.finished_trials() != trial_counts(settings):
+        return False
+    return all(winner.is_intact() for winner in stored.winners)
+
+
+def refuse_changes(
+    stored: StoredRun, new: Settings, digests: dict[str, str], code: dict[str, Bundle]
+) -> None:
+    """Both sides have their defaults written out, so a key that the run's release lacked is no change."""
+    old, old_digests = stored.settings, stored.header.digests
+    started = max((experiment.round for experiment in stored.run.experiments()), default=0)
+    changes = _changed_settings(old, new, files=(*old_digests, *digests))
+    changes += [f"{key} (its files hold other data)" for key in differing([old_digests, digests])]
+    changes += _changed_rounds(old, new, started)
+    if not old.pruning.levels() and new.pruning.kept_epoch not in (0, old.pruning.kept_epoch):
+        changes.append(
+            "pruning.carryover (round 0 kept no checkpoint to rewind to; rewind_epoch: 0 needs none)"
+        )
+    changes += _changed_code(stored, code)
+    if changes:
+        raise InputError(
+            f"{stored.run.location} holds a search that differs from this one in: {'; '.join(changes)}. "
+            "Nothing was changed. Undo that to go on, or choose another --out."
+        )
+
+
+def _changed_settings(old: Settings, new: Settings, files: tuple[str, ...]) -> list[str]:
+    """`files` are the keys that count by their content."""
+    free = (*_FREE, *_EXTENDABLE, *files)
+    if not old.pruning.levels():  # a plain search may get its first pruning rounds
+        free += ("pruning.", "controls.")
+    before, after = (flatten(settings.model_dump(mode="json"), names=False) for settings in (old, new))
+    keys = [key for key in differing([before, after]) if not key.startswith(free)]
+    return [f"{key} (was {before.get(key)}, is {after.get(key)})" for key in keys]
+
+
+def _changed_rounds(old: Settings, new: Settings, started: int) -> list[str]:
+    """Rounds that have not started are free. The last one that has may get more trials."""
+    was, now = old.pruning.levels()[:started], new.pruning.levels()
+    if len(now) < len(was) or not all(map(math.isclose, was, now)):
+        return [f"pruning.sparsity (was {was}, is {now}; a round that has started must stay)"]
+    changes = []
+    for number, (before, after) in enumerate(zip(trial_counts(old), trial_counts(new), strict=False)):
+        lost_trials = after < before and number <= started
+        gained_too_late = after > before and number < started
+        if lost_trials or gained_too_late:
+            key = "pruning.trials" if number else "search.trials"
+            changes.append(
+                f"{key} (round {number} had {before}, and has {after}; trials can only be added, from the "
+                "last started round on: pruning.trials takes a list)"
+            )
+    return changes
+
+
+def _changed_code(stored: StoredRun, code: dict[str, Bundle]) -> list[str]:
+    old = stored.header.code
+    edited = [name for name in code if name in old and code[name].files != old[name].files]
+    # Code that has never got a trial through has produced nothing that a mended version could contradict.
+    if not edited or not any(record.epochs for _, record in stored.trials):
+        return []
+    return [f"{name} (its code has changed; the run's copy is under code/)" for name in edited]

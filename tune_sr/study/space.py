@@ -1,0 +1,135 @@
+"""Load a space, and check everything that its distributions can draw against its task."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from tune_sr.errors import InputError, suggest
+from tune_sr.models.settings import UserModelSettings, model_settings
+from tune_sr.spec import distributions as dist
+from tune_sr.spec.base import is_code, known_name, validate
+from tune_sr.spec.data import sample_key
+from tune_sr.spec.document import Document, Key, Mistake, read_document
+from tune_sr.spec.paths import expand
+from tune_sr.spec.settings import Settings
+from tune_sr.spec.space import Space, draws, located
+from tune_sr.spec.training import Training
+from tune_sr.tasks import task_named
+from tune_sr.tasks.base import Task
+from tune_sr.tasks.defaults import with_defaults
+
+SpaceSource = str | os.PathLike[str] | Mapping[str, Any]
+
+
+def load_space(source: SpaceSource, assignments: Iterable[str] = ()) -> Space:
+    """`assignments` are the KEY=VALUE of the command line."""
+    document = read_document(source)
+    for assignment in assignments:
+        document.set(assignment)
+    with located(document):
+        settings = validate(Settings, document.values)
+        try:
+            task = task_named(settings.task)
+        except InputError as error:
+            raise Mistake(("task",), str(error)) from None
+        _check_metric(settings, task)
+        _check_draws(settings, task)
+        _check_colormap(settings)
+        return Space(_with_absolute_paths(settings, document), document)
+
+
+def completed(space: Space, default_model: str) -> Settings:
+    """The settings with every default written out. Which model is the default depends on the data."""
+    task = task_named(space.settings.task)
+    settings = with_defaults(space.settings, task, default_model)
+    with located(space.document):
+        _check_draws(settings, task)
+    return settings
+
+
+def _check_metric(settings: Settings, task: Task) -> None:
+    search = settings.search
+    if is_code(search.metric):
+        if search.mode is None:
+            raise Mistake(
+                ("search", "mode"), "your own metric needs a direction. Add mode: min or mode: max."
+            )
+        return
+    if search.metric:
+        try:
+            known_name(search.metric, tuple(task.metrics))
+        except ValueError as error:
+            raise Mistake(("search", "metric"), f"{error}.") from None
+    metric = task.search_metric(settings)
+    if search.mode not in (None, metric.mode):
+        raise Mistake(("search", "mode"), f"{metric.name} is best at its {metric.mode}. Remove 'mode'.")
+
+
+def _check_draws(settings: Settings, task: Task) -> None:
+    if dist.is_distribution(settings.pruning.training):
+        raise Mistake(("pruning", "training"), "must be a mapping of keys. Put the distributions under them.")
+    _check_section(settings, task, ("model",), settings.model, _check_model)
+    _check_section(settings, task, ("training",), settings.training, _check_dense_training)
+    _check_section(settings, task, ("pruning", "training"), settings.pruning.training, _check_training)
+
+
+def _check_section(
+    settings: Settings, task: Task, root: Key, section: Any, check: Callable[[Settings, Task, Any], object]
+) -> None:
+    for draw in draws(section, root):
+        try:
+            check(settings, task, draw.values)
+        except Mistake as mistake:
+            raise Mistake(draw.locate(mistake.key), str(mistake)) from None
+    for found in dist.walk(dist.parse(section, root)):
+        if settings.search.sampler == "grid" and isinstance(found, dist.Range) and not found.step:
+            raise Mistake(found.key, "the grid sampler needs listed values. Use 'grid' or 'int' here.")
+
+
+def _check_model(settings: Settings, task: Task, values: Any) -> None:
+    model = model_settings(task.models, values)
+    if isinstance(model, UserModelSettings) and "narrow" in settings.controls.kinds:
+        raise Mistake(("name",), "the control 'narrow' needs a built-in model. Remove it from 'controls'.")
+
+
+def _check_training(settings: Settings, task: Task, values: Any) -> Training:
+    training, workers = validate(Training, values), settings.resources.workers
+    if training.loss is not None and training.loss not in task.losses and not is_code(training.loss):
+        advice = f"{suggest(training.loss, task.losses)} Or name your own: file.py:callable."
+        raise Mistake(("loss",), f"{training.loss!r} is not a loss for {settings.task}. {advice}")
+    if isinstance(training.batch_size, dict) and str(workers) not in training.batch_size:
+        raise Mistake(("batch_size",), f"has no size for resources.workers = {workers}. Add one.")
+    return training
+
+
+def _check_dense_training(settings: Settings, task: Task, values: Any) -> None:
+    pruning = settings.pruning
+    if _check_training(settings, task, values).epochs < pruning.kept_epoch:
+        raise Mistake(("epochs",), f"ends before pruning.rewind_epoch ({pruning.rewind_epoch}). Lower that.")
+
+
+def _check_colormap(settings: Settings) -> None:
+    if "colormap" in settings.plots.model_fields_set:
+        from matplotlib import colormaps
+
+        if (name := settings.plots.colormap) not in colormaps:
+            raise Mistake(("plots", "colormap"), f"unknown colour map. {suggest(name, colormaps)}")
+
+
+def _with_absolute_paths(settings: Settings, document: Document) -> Settings:
+    values = settings.model_dump(mode="json")
+
+    def files(patterns: list[str], key: Key) -> list[str]:
+        try:
+            return expand(patterns, document.folder(key))
+        except InputError as error:
+            raise Mistake(key, str(error)) from None
+
+    for name in settings.data.samples():
+        sample = values["data"] if name == "main" else values["data"][name]
+        for side in ("inputs", "targets"):
+            if sample[side] and sample[side]["files"]:
+                sample[side]["files"] = files(sample[side]["files"], (*sample_key(name), side, "files"))
+    if weights := settings.search.initial_weights:
+        values["search"]["initial_weights"] = files([weights], ("search", "initial_weights"))[0]
+    return Settings.model_validate(values)

@@ -1,0 +1,33 @@
+"""Plain values, as JSON and YAML hold them, and the typed records that are read from them."""
+
+import math
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict
+
+Json = dict[str, Any]
+
+
+def finite(value: Any) -> Any:
+    """JSON has no NaN or infinity: null stands for them."""
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [finite(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
+
+
+def _nan_if_undefined(value: Any) -> Any:
+    return math.nan if finite(value) is None else value
+
+
+# A measured number. One that is not finite is NaN, both before and after it has been stored.
+Measured = Annotated[int | float, BeforeValidator(_nan_if_undefined)]
+
+
+class Record(BaseModel):
+    """Something that is stored as JSON. A field that is added later needs a default."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")

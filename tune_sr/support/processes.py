@@ -1,0 +1,50 @@
+"""Housekeeping for the processes that a search starts."""
+
+import gc
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import psutil
+
+_MAX_SCRATCH_PATH = 32  # Ray adds some 75 characters for its sockets, whose paths may have 107
+_scratch_parent: str | None = None
+
+
+def collect_rarely() -> None:
+    """At its default pace, Python's cycle collector takes a quarter of the time that importing torch does."""
+    gc.set_threshold(50_000, 20, 20)
+
+
+def keep_scratch_inside(folder: str) -> None:
+    """Make all further scratch folders here, where a parent process removes them if this one is killed."""
+    global _scratch_parent
+    _scratch_parent = folder
+
+
+@contextmanager
+def scratch_folder() -> Iterator[str]:
+    """A folder with a short path."""
+    if _scratch_parent:
+        folder = tempfile.mkdtemp(prefix="", dir=_scratch_parent)
+    else:
+        is_short = len(tempfile.gettempdir()) + len("/tune_sr-12345678") <= _MAX_SCRATCH_PATH
+        folder = tempfile.mkdtemp(prefix="tune_sr-", dir=None if is_short else "/tmp")
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def kill_descendants(of: int | None = None) -> None:
+    """Until none is left: one may start another just before it dies."""
+    for _ in range(100):
+        alive = []
+        for process in psutil.Process(of).children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                if process.status() != psutil.STATUS_ZOMBIE:
+                    process.kill()
+                    alive.append(process)
+        if not alive:
+            return

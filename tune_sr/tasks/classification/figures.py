@@ -1,0 +1,65 @@
+"""A classifier's part of the report."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from matplotlib.ticker import MaxNLocator
+
+from tune_sr.support.canvas import Panel, legend, panel
+from tune_sr.tasks.classification.details import ClassDetails
+from tune_sr.tasks.figures import Outcome, ReportSection
+
+_MOST_CLASSES = 12
+
+
+def classes_section(outcome: Outcome) -> ReportSection:
+    return ReportSection("Classes", _panels(outcome), f"On the {outcome.held_out} events.")
+
+
+def _panels(outcome: Outcome) -> Iterator[Panel]:
+    rounds = [ClassDetails.model_validate(result.details) for result in outcome.rounds]
+    confusions = np.array([details.confusion for details in rounds], float)
+    with np.errstate(invalid="ignore"):
+        accuracy = confusions.diagonal(axis1=1, axis2=2) / confusions.sum(2)
+    losing_most = np.argsort(np.nan_to_num(accuracy[-1] - accuracy[0]))[:_MOST_CLASSES]
+    shown = {index: outcome.summary.classes[index] for index in sorted(losing_most.tolist())}
+    yield _accuracy(accuracy, shown)
+    yield _confusion(confusions[outcome.recommended], shown, outcome.recommended)
+    for index, code in shown.items():
+        if str(index) in rounds[0].roc:
+            yield _roc(outcome, rounds, index, code)
+
+
+def _accuracy(accuracy: np.ndarray, shown: dict[int, int]) -> Panel:
+    caption = "Accuracy of each class. Pruning often costs one class first."
+    made, axes = panel("class_accuracy", caption, "round", "accuracy [fraction]")
+    for index, code in shown.items():
+        axes.plot(accuracy[:, index], "o-", label=f"class {code}")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    legend(axes)
+    return made
+
+
+def _confusion(confusion: np.ndarray, shown: dict[int, int], round_: int) -> Panel:
+    caption = f"Confusion matrix of round {round_}, in events."
+    made, axes = panel("confusion", caption, "predicted class", "true class")
+    matrix = confusion[np.ix_(list(shown), list(shown))]
+    axes.imshow(matrix, cmap="Blues", aspect="auto", interpolation="none")
+    for (row, column), count in np.ndenumerate(matrix):
+        colour = "white" if count > matrix.max() / 2 else "black"
+        axes.text(column, row, f"{count:.0f}", ha="center", va="center", fontsize=7, color=colour)
+    for set_ticks in (axes.set_xticks, axes.set_yticks):
+        set_ticks(range(len(shown)), [str(code) for code in shown.values()])
+    return made
+
+
+def _roc(outcome: Outcome, rounds: list[ClassDetails], index: int, code: int) -> Panel:
+    caption = f"ROC curve of class {code} against the rest."
+    made, axes = panel(
+        f"roc_{index}", caption, "false positive rate [fraction]", "true positive rate [fraction]"
+    )
+    for details, series in zip(rounds, outcome.series(baseline=False), strict=True):
+        curve = details.roc[str(index)]
+        axes.plot(curve.false, curve.true, color=series.colour, label=f"{series.label}, AUC {curve.auc:.3f}")
+    axes.legend(loc="lower right")
+    return made

@@ -1,0 +1,47 @@
+"""Write out the values that a space leaves to the task and to the model."""
+
+from typing import Any
+
+from tune_sr.models.settings import LEARNING_RATES
+from tune_sr.spec import distributions as dist
+from tune_sr.spec.base import is_code
+from tune_sr.spec.data import name_shorthand
+from tune_sr.spec.document import Key
+from tune_sr.spec.settings import Settings
+from tune_sr.spec.space import without_nulls
+from tune_sr.spec.training import Training
+from tune_sr.support.json_values import Json
+from tune_sr.tasks.base import Task
+
+
+def with_defaults(settings: Settings, task: Task, default_model: str) -> Settings:
+    """The settings with every key of `model` and `training`.
+
+    A stored run's settings go through this too, and so gain the keys that have been added since. That is why
+    a new key's default must do what was done before the key existed.
+    """
+
+    def complete_model(section: Any, _: Key) -> Json:
+        section = {"name": default_model} | without_nulls(name_shorthand(section))
+        if dist.is_distribution(section["name"]) or is_code(section["name"]):
+            return section
+        return task.models[section["name"]].model_validate({}).model_dump(mode="json") | section
+
+    model = dist.map_options(settings.model, (), complete_model)
+    first_model = _middle(model)["name"]
+    defaults = _training_defaults(task, first_model)
+    if settings.search.sampler == "grid":
+        defaults["lr"] = _middle(defaults["lr"])
+    training = dist.map_options(settings.training, (), lambda own, _: defaults | without_nulls(own))
+    return settings.model_copy(update={"model": model, "training": training})
+
+
+def _middle(values: Any) -> Any:
+    return dist.values_at(dist.parse(values, ()), {})
+
+
+def _training_defaults(task: Task, model: str) -> Json:
+    """The learning rate is searched."""
+    rates = task.models[model].learning_rates if model in task.models else LEARNING_RATES
+    fixed = Training().model_dump(mode="json")
+    return fixed | {"optimizer": "adamw", "loss": task.losses[0], "lr": {"loguniform": list(rates)}}

@@ -1,0 +1,87 @@
+"""The part of a task that needs torch: its losses, its metrics and its baseline."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from tune_sr.data.batches import Loader
+from tune_sr.data.events import Images
+from tune_sr.data.splits import Split
+from tune_sr.data.summary import DataSummary
+from tune_sr.models.losses import ModelWithLoss, PerEvent
+from tune_sr.spec.base import is_code
+from tune_sr.spec.settings import Settings
+from tune_sr.spec.training import Training
+from tune_sr.spec.usercode import Code
+from tune_sr.store.records import Metrics
+from tune_sr.support.json_values import Record
+from tune_sr.tasks.base import Task
+
+
+class Scorer(ABC):
+    """A task gives `tracked` and the three abstract methods. The others have defaults."""
+
+    tracked: tuple[str, ...]  # the metrics of every epoch, beside the loss and the search metric
+
+    def __init__(self, task: Task, settings: Settings, summary: DataSummary, code: Code) -> None:
+        self.settings = settings
+        self.summary = summary
+        self.search_metric = task.search_metric(settings)
+        self._code = code
+
+    @abstractmethod
+    def evaluator(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
+        """The model with its loss. What it gives for each event must serve `metric`."""
+
+    @abstractmethod
+    def metric(self, name: str, events: PerEvent) -> float:
+        """One of the task's metrics or of `tracked`; or the user's own, if that is what `is_own` says."""
+
+    @abstractmethod
+    def baseline(self, train: Split) -> nn.Module | None:
+        """What can be had without training."""
+
+    def trainee(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
+        """For the training steps. It need not serve the metrics, and may be quicker for it."""
+        return self.evaluator(model, training, loader)
+
+    def thorough_evaluator(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
+        """For winners. It must serve `details` too."""
+        return self.evaluator(model, training, loader)
+
+    def details(self, events: PerEvent) -> Record:
+        """What the task's part of the report draws for a round."""
+        return Record()
+
+    def pictures(self, model: nn.Module, inputs: Images, targets: Images) -> dict[str, np.ndarray]:
+        """Arrays to keep of the first few validation events, for the task's figures."""
+        return {}
+
+    def metrics(self, events: PerEvent) -> Metrics:
+        found = {"loss": self.value("loss", events)}
+        for name in (self.search_metric.name, *self.tracked):
+            if name not in found:
+                found[name] = self.value(name, events)
+        return found
+
+    def value(self, name: str, events: PerEvent) -> float:
+        """Any metric, the loss included."""
+        return float(events["loss"].mean()) if name == "loss" else self.metric(name, events)
+
+    def is_own(self, name: str) -> bool:
+        return self.search_metric.code is not None and name == self.search_metric.name
+
+    @cached_property
+    def own_metric(self) -> Callable[..., Any] | None:
+        return self._code(self.search_metric.code) if self.search_metric.code else None
+
+    def own_loss(self, training: Training) -> Callable[..., Tensor] | None:
+        """The user's loss. A class, such as torch.nn:SmoothL1Loss, is called without arguments to make it."""
+        if not (training.loss and is_code(training.loss)):
+            return None
+        loss = self._code(training.loss)
+        return loss() if isinstance(loss, type) else loss

@@ -1,0 +1,104 @@
+"""Super-resolution: from a coarse image of an event to its fine image."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, ClassVar
+
+from tune_sr.data.discover import CALO_CHALLENGE, Discovery, ImageSet
+from tune_sr.data.layout import blocks
+from tune_sr.data.select import Roles
+from tune_sr.data.summary import DataSummary
+from tune_sr.errors import InputError
+from tune_sr.models.residual import ResidualSettings
+from tune_sr.models.settings import BuiltIns
+from tune_sr.models.shares import SharesSettings
+from tune_sr.spec.settings import Mode, Plots, Settings
+from tune_sr.spec.usercode import Code
+from tune_sr.store.records import Metrics
+from tune_sr.support.json_values import Json
+from tune_sr.tasks.base import Proposal, Task
+from tune_sr.tasks.super_resolution.details import PHYSICS_METRICS, ShowerDetails
+
+if TYPE_CHECKING:
+    from tune_sr.data.splits import Splits
+    from tune_sr.tasks.figures import BoardImage, Outcome, ReportSection
+    from tune_sr.tasks.scorer import Scorer
+
+_UNITS = {"misplaced_energy": "fraction", "centroid_error": "cells", "width_error": "cells"}
+
+
+class SuperResolution(Task):
+    roles = Roles(inputs="coarse", targets="fine")
+    models: ClassVar[BuiltIns] = {"shares": SharesSettings, "cnn": ResidualSettings}
+    losses = ("l1", "mse", "huber")
+    metrics: ClassVar[Mapping[str, Mode]] = dict.fromkeys(
+        ("misplaced_energy", "loss", *PHYSICS_METRICS), "min"
+    )
+    baseline_name = "even split"
+
+    def scorer(self, settings: Settings, summary: DataSummary, code: Code) -> "Scorer":
+        from tune_sr.tasks.super_resolution.scoring import ImageScorer
+
+        return ImageScorer(self, settings, summary, code)
+
+    def propose(self, found: Discovery) -> Proposal | None:
+        if len(found.images) == 1:
+            return _from_fine_images(found.images[0])
+        if len(found.images) != 2:
+            return None
+        coarse, fine = found.images
+        if blocks(coarse.layout, fine.layout) is None:
+            raise InputError(
+                f"{coarse.layout} and {fine.layout} do not nest. Write the space by hand: "
+                "a flat list needs its `shape`, and grids without a whole ratio need your own model."
+            )
+        return Proposal(coarse.source, fine.source)
+
+    def survey(self, splits: "Splits", summary: DataSummary) -> DataSummary:
+        from tune_sr.tasks.super_resolution.scoring import energy_mismatch
+
+        return replace(summary, mismatch=energy_mismatch(splits.train))
+
+    def default_model(self, summary: DataSummary) -> str:
+        return "cnn" if SharesSettings.objection(summary) else "shares"
+
+    def unit(self, metric: str, settings: Settings) -> str | None:
+        if metric != "loss":
+            return _UNITS.get(metric)
+        of_losses = {"l1": settings.data.unit, "mse": f"{settings.data.unit}²"}
+        return of_losses.get(str(settings.training.get("loss")), "own units")
+
+    def further_metrics(self, details: Json) -> Metrics:
+        return ShowerDetails.model_validate(details).physics
+
+    def report(self, outcome: "Outcome") -> Iterator["ReportSection"]:
+        from tune_sr.tasks.super_resolution.figures import events_section, physics_section
+
+        model = self.models.get(outcome.rounds[0].config.model["name"])
+        yield physics_section(outcome, conserving=model is not None and model.conserves_energy)
+        yield events_section(outcome)
+
+    def board_images(self, pictures: bytes | None, summary: DataSummary, plots: Plots) -> list["BoardImage"]:
+        from tune_sr.tasks.super_resolution.pictures import board_images
+
+        return board_images(pictures, summary, plots)
+
+
+def _from_fine_images(fine: ImageSet) -> Proposal:
+    further = {}
+    if fine.layout.size in CALO_CHALLENGE and "shape" in fine.source:
+        block = CALO_CHALLENGE[fine.layout.size].coarsen
+        further["periodic"] = ["rows"]  # the angle
+    else:
+        block = [_smallest_factor(math.gcd(*axis)) for axis in zip(*fine.layout.layers, strict=True)]
+    cells = "×".join(map(str, block))
+    guess = f"There is one kind of image and no label, so the inputs will be sums of {cells} cells."
+    return Proposal({"coarsen": block}, fine.source, further, guess)
+
+
+def _smallest_factor(number: int) -> int:
+    return next((factor for factor in range(2, number + 1) if number % factor == 0), 1)
+
+
+TASK = SuperResolution()

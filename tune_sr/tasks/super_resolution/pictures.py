@@ -1,0 +1,84 @@
+"""Events as images, on one colour scale."""
+
+import io
+from dataclasses import dataclass
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.colors import Normalize, SymLogNorm
+
+from tune_sr.data.summary import DataSummary
+from tune_sr.spec.settings import Plots
+from tune_sr.tasks.figures import BoardImage
+
+_MOST_LAYERS = 6
+_MOST_PIXELS = 256
+
+
+@dataclass(frozen=True)
+class Display:
+    """One event. Each image has its layers side by side, with NaN between them."""
+
+    images: dict[str, np.ndarray]  # coarse, predicted, true
+    layers: list[int]  # the fine layers shown, counted from 1
+    norm: Normalize
+
+
+def _strip(layers: list[np.ndarray], rows: int, columns: int) -> np.ndarray:
+    stretched = [
+        im[np.arange(rows) * im.shape[0] // rows][:, np.arange(columns) * im.shape[1] // columns]
+        for im in layers
+    ]
+    return np.hstack(
+        [np.pad(image.astype(float), ((0, 0), (0, 1)), constant_values=np.nan) for image in stretched]
+    )[:, :-1]
+
+
+def colour_scale(plots: Plots, brightest: float, faintest: float) -> Normalize:
+    """The logarithmic scale is linear below the faintest cell, so that 0 is a limit like any other."""
+    low = 0.0 if plots.vmin is None else plots.vmin
+    high = plots.vmax if plots.vmax is not None else max(brightest, low + faintest)
+    if plots.scale == "log":
+        return SymLogNorm(faintest, linscale=0.3, vmin=low, vmax=high)
+    return Normalize(low, high)
+
+
+def displays(content: bytes | None, summary: DataSummary, plots: Plots) -> list[Display]:
+    """`content` holds the arrays that were kept of a round's first validation events."""
+    if not content:
+        return []
+    arrays = np.load(io.BytesIO(content))
+    events = zip(arrays["inputs"], arrays["predicted"], arrays["truth"], strict=False)
+    return [_display(coarse, predicted, truth, summary, plots) for coarse, predicted, truth in events]
+
+
+def _display(
+    coarse: np.ndarray, predicted: np.ndarray, truth: np.ndarray, summary: DataSummary, plots: Plots
+) -> Display:
+    sides = {
+        "coarse": summary.inputs.images(coarse[None]),
+        "predicted": summary.targets.images(predicted[None]),
+        "true": summary.targets.images(truth[None]),
+    }
+    energies = np.array([np.abs(layer).sum() for layer in sides["true"]])
+    shown = sorted(np.argsort(-energies, kind="stable")[:_MOST_LAYERS].tolist())
+    rows, columns = (min(max(axis), _MOST_PIXELS) for axis in zip(*summary.targets.layers, strict=True))
+    images = {}
+    for side, layers in sides.items():
+        covering = [layers[k * len(layers) // len(energies)][0] for k in shown]
+        images[side] = _strip(covering, rows, columns)
+    brightest = max(float(np.nanmax(image, initial=0)) for image in images.values())
+    norm = colour_scale(plots, brightest, max(summary.faintest, 1e-6 * brightest))
+    return Display(images, [k + 1 for k in shown], norm)
+
+
+def board_images(content: bytes | None, summary: DataSummary, plots: Plots) -> list[BoardImage]:
+    colours = colormaps[plots.colormap].with_extremes(bad="white")
+    found = []
+    for number, display in enumerate(displays(content, summary, plots)):
+        norm = display.norm
+        scale = f"Layers {display.layers}; {plots.scale} scale from {norm.vmin:g} to {norm.vmax:g}."
+        for side, image in display.images.items():
+            pixels = colours(norm(np.ma.masked_invalid(image)), bytes=True)[..., :3]
+            found.append(BoardImage(f"Event_{number}/{side}", pixels.repeat(2, 0).repeat(2, 1), scale))
+    return found

@@ -1,0 +1,169 @@
+"""The losses, metrics and baseline of super-resolution, for any model, on whole images."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tune_sr.data.batches import Loader, mirrored
+from tune_sr.data.cache import block_sums
+from tune_sr.data.events import Images, each, flatten
+from tune_sr.data.layout import blocks, parents
+from tune_sr.data.splits import Split
+from tune_sr.data.summary import DataSummary
+from tune_sr.errors import InputError
+from tune_sr.models.layers import even_split
+from tune_sr.models.losses import BatchLoss, CellLoss, ModelWithLoss, PerEvent
+from tune_sr.models.network import fast_path
+from tune_sr.spec.training import Training
+from tune_sr.tasks.scorer import Scorer
+from tune_sr.tasks.super_resolution.details import PHYSICS_METRICS, ShowerDetails
+from tune_sr.tasks.super_resolution.physics import Physics
+
+
+class _Batch(NamedTuple):
+    inputs: Images
+    truth: Images
+
+
+class ImagesWithLoss(ModelWithLoss):
+    def __init__(
+        self,
+        model: nn.Module,
+        loader: Loader,
+        loss: CellLoss | Callable[..., Tensor],
+        own_metric: Callable[..., Any] | None = None,
+        physics: Physics | None = None,
+    ) -> None:
+        super().__init__(model, loader)
+        self.loss, self.own_metric, self.physics = loss, own_metric, physics
+
+    def batch(self, split: Split, positions: np.ndarray, flip: int = 0) -> _Batch:
+        inputs, truth = self.loader.batch(split, positions)
+        return _Batch(mirrored(inputs, flip), mirrored(each(truth, Tensor.float), flip))
+
+    def _predict(self, batch: _Batch) -> Images:
+        predicted = self.model(batch.inputs)
+        found, wanted = _shapes(predicted), _shapes(batch.truth)
+        if found != wanted:  # broadcasting would hide this
+            raise InputError(f"the model returned {found}, but the targets have the shape {wanted}.")
+        return each(predicted, Tensor.float)
+
+    def forward(self, batch: _Batch) -> BatchLoss:
+        predicted = self._predict(batch)
+        if isinstance(self.loss, CellLoss):
+            return BatchLoss(self.loss.of(flatten(predicted) - flatten(batch.truth)).mean())
+        return BatchLoss(self.loss(predicted, batch.truth).mean())
+
+    def per_event(self, batch: _Batch) -> PerEvent:
+        predicted = self._predict(batch)
+        cells, true_cells = flatten(predicted), flatten(batch.truth)
+        residual = cells - true_cells
+        if isinstance(self.loss, CellLoss):
+            loss = self.loss.of(residual).mean(1)
+        else:
+            loss = self.loss(predicted, batch.truth).mean().expand(len(cells))
+        columns = {"loss": loss, "error": residual.abs().sum(1), "total": true_cells.abs().sum(1)}
+        events = {name: column.double().cpu().numpy() for name, column in columns.items()}
+        if self.own_metric:
+            values = [
+                self.own_metric(_event(predicted, n), _event(batch.truth, n)) for n in range(len(cells))
+            ]
+            events["own"] = np.array([float(torch.as_tensor(value).double().mean()) for value in values])
+        if self.physics:
+            events |= self.physics.per_event(cells.cpu().numpy(), true_cells.cpu().numpy())
+        return events
+
+
+def _shapes(returned: Any) -> Any:
+    """The shape of each tensor, or the type of anything else."""
+    parts = returned if isinstance(returned, list | tuple) else [returned]
+    if not all(isinstance(part, Tensor) for part in parts):
+        return type(returned).__name__
+    return each(returned, lambda part: list(part.shape))
+
+
+def _event(images: Images, index: int) -> Images:
+    """As a batch of one."""
+    return each(images, lambda part: part[index : index + 1])
+
+
+class EvenSplit(nn.Module):
+    def __init__(self, summary: DataSummary) -> None:
+        super().__init__()
+        self.coarse, self.fine = summary.inputs, summary.targets
+
+    def forward(self, images: Images) -> Images:
+        return self.fine.shaped(even_split(flatten(images).float(), self.coarse, self.fine))
+
+
+class ImageScorer(Scorer):
+    tracked = ("misplaced_energy",)
+
+    @cached_property
+    def _physics(self) -> Physics:
+        summary, data = self.summary, self.settings.data
+        threshold = data.threshold or summary.faintest
+        return Physics(summary.targets, threshold, summary.brightest, tuple(data.periodic))
+
+    def _loss(self, training: Training) -> CellLoss | Callable[..., Tensor]:
+        own = self.own_loss(training)
+        return CellLoss(training.loss or "l1", training.huber_delta) if own is None else own
+
+    def trainee(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
+        loss = self._loss(training)
+        quicker = fast_path(model, loss, loader) if isinstance(loss, CellLoss) else None
+        return quicker or ImagesWithLoss(model, loader, loss)
+
+    def evaluator(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
+        """A fast path gives the loss and the misplaced energy. Other metrics need whole images."""
+        if self.search_metric.name in PHYSICS_METRICS:
+            return self.thorough_evaluator(model, training, loader)
+        if self.own_metric:
+            return ImagesWithLoss(model, loader, self._loss(training), self.own_metric)
+        return self.trainee(model, training, loader)
+
+    def thorough_evaluator(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
+        return ImagesWithLoss(model, loader, self._loss(training), self.own_metric, self._physics)
+
+    def metric(self, name: str, events: PerEvent) -> float:
+        if self.is_own(name):
+            defined = events["own"][~np.isnan(events["own"])]
+            return float(defined.mean()) if len(defined) else np.nan
+        if name == "misplaced_energy":
+            total = events["total"].sum()
+            return float(events["error"].sum() / (2 * total)) if total else np.nan
+        return self._physics.metric(name, events)
+
+    def details(self, events: PerEvent) -> ShowerDetails:
+        return self._physics.details(events)
+
+    def pictures(self, model: nn.Module, inputs: Images, targets: Images) -> dict[str, np.ndarray]:
+        drawn = self.settings.plots.events
+        return {
+            "truth": flatten(targets)[:drawn].numpy(),
+            "predicted": flatten(model(inputs))[:drawn].numpy(),
+        }
+
+    def baseline(self, train: Split) -> nn.Module | None:
+        return EvenSplit(self.summary) if blocks(self.summary.inputs, self.summary.targets) else None
+
+
+def energy_mismatch(split: Split) -> float | None:
+    """Σ|input − sum of its fine cells| / Σ|target|, if the grids nest."""
+    coarse, fine = split.events.layouts
+    if blocks(coarse, fine) is None:
+        return None
+    parent, wrong, total = parents(coarse, fine)[0], 0.0, 0.0
+    for positions in split.chunks(most=32):
+        inputs, targets = split.hits(positions)
+        sums = block_sums(targets, parent, len(positions), coarse.size).astype(np.float64, copy=False)
+        sums[inputs.event, inputs.cell] -= inputs.value
+        wrong += np.abs(sums).sum()
+        total += np.abs(targets.value).sum(dtype=np.float64)
+    if not total:
+        raise InputError(f"every cell of the training targets {fine} is zero. Check data.targets.")
+    return float(wrong / total)

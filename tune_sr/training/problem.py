@@ -1,0 +1,37 @@
+"""All that a search is about. Only the study and the workers see it whole; they hand on its parts."""
+
+from dataclasses import dataclass
+
+from tune_sr.data.splits import Splits, SplitSource
+from tune_sr.data.summary import DataSummary
+from tune_sr.models.factory import ModelFactory
+from tune_sr.spec.settings import Settings
+from tune_sr.store.code import UserCode
+from tune_sr.tasks import task_named
+from tune_sr.tasks.base import Task
+from tune_sr.tasks.scorer import Scorer
+
+
+@dataclass(frozen=True)
+class Problem:
+    """It holds no events and no imported code, so that it can be sent to the workers."""
+
+    settings: Settings
+    summary: DataSummary
+    code: UserCode
+    source: SplitSource
+
+    @property
+    def task(self) -> Task:
+        return task_named(self.settings.task)
+
+    @property
+    def models(self) -> ModelFactory:
+        return self.task.model_factory(self.settings, self.summary, self.code.load)
+
+    @property
+    def scorer(self) -> Scorer:
+        return self.task.scorer(self.settings, self.summary, self.code.load)
+
+    def open_splits(self) -> Splits:
+        return self.source.open(self.summary.split_digest)
