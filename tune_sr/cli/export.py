@@ -1,10 +1,14 @@
 """`export`."""
 
+import os
+import sys
 from argparse import Namespace
+from contextlib import ExitStack
+from pathlib import Path
 
-from tune_sr.cli.output import checked_output
+from tune_sr.cli.output import make_folder_for, permitted_output
 from tune_sr.compression.weights import size
-from tune_sr.errors import printable
+from tune_sr.errors import InputError, printable
 from tune_sr.export.checked import export
 from tune_sr.export.formats import FORMATS, format_for
 from tune_sr.export.trained import load_trained
@@ -16,20 +20,47 @@ from tune_sr.store.run import Run
 def main(arguments: Namespace) -> None:
     stored = StoredRun(Run(arguments.run))
     winner = stored.winner(arguments.round)
-    output = checked_output(arguments.output, list(FORMATS), [stored])
+    output = permitted_output(arguments.output, list(FORMATS), [stored])
     trained = load_trained(stored, winner)
-    made = export(trained, output.suffix)
-    with replacing(output) as temporary:
-        temporary.write_bytes(made.written.content)
-    lines = [f"Wrote round {winner.experiment.round} to {output} ({len(made.written.content):,} bytes)."]
+    made = export(trained, output.suffix, output.stem)
+    companions = {output.with_suffix(suffix): content for suffix, content in made.written.companions.items()}
+    for path, content in companions.items():
+        _refuse_to_replace_a_stranger(path, content)
+    files = {output: made.written.content} | companions
+    make_folder_for(output)
+    _write_together(files)
+
+    names = " and ".join(f"{path} ({len(content):,} bytes)" for path, content in files.items())
+    lines = [f"Wrote round {winner.experiment.round} to {names}."]
     if format_for(output.suffix).holds_graph:
+        lines.append(
+            f"It takes {stored.summary.inputs}, and returns {stored.task.describe_outputs(stored.summary)}."
+        )
         held = size(trained.graph.parameters())
-        lines += [
-            f"It takes {stored.summary.inputs}, and returns {stored.task.describe_outputs(stored.summary)}.",
-            f"It holds {held:,} of the model's {winner.result.parameters:,} parameters.",
-        ]
-    lines.append(
-        "Checked on real events, a batch of one and an empty event: "
-        f"outputs differ by {made.deviation:.1g} of their size."
-    )
+        lines.append(made.written.usage or f"It holds {held:,} of the model's {winner.result.parameters:,} parameters.")
+    if made.deviation is not None:
+        lines.append(
+            "Checked on real events, a batch of one, an empty event and negative cells: "
+            f"outputs differ by {made.deviation:.1g} of their size."
+        )
     print(printable("\n".join(lines)))
+    if made.deviation is None:
+        print(f"Warning: the export is unchecked, since {made.written.why_not_run}.", file=sys.stderr)
+
+
+def _refuse_to_replace_a_stranger(path: Path, content: bytes) -> None:
+    """The user did not name this file. An earlier export's is known by its first line."""
+    if not os.path.lexists(path):
+        return
+    if not (path.is_file() and path.read_bytes().splitlines()[:1] == content.splitlines()[:1]):
+        raise InputError(
+            f"--output: the export would also replace {path}, which tune-sr did not write. "
+            "Move that file, or choose another name."
+        )
+
+
+def _write_together(files: dict[Path, bytes]) -> None:
+    """No earlier file is replaced until all new ones are whole."""
+    with ExitStack() as stack:
+        for path, content in files.items():
+            stack.enter_context(replacing(path)).write_bytes(content)

@@ -10,7 +10,16 @@ from tune_sr.results.stored import StoredRun
 def checked_output(
     name: str, suffixes: Sequence[str], runs: Iterable[StoredRun], inputs: Iterable[str] = ()
 ) -> Path:
-    """Refuses to replace a file that the command or a run reads. Makes the folder."""
+    """A permitted output, with its folder made."""
+    path = permitted_output(name, suffixes, runs, inputs)
+    make_folder_for(path)
+    return path
+
+
+def permitted_output(
+    name: str, suffixes: Sequence[str], runs: Iterable[StoredRun], inputs: Iterable[str] = ()
+) -> Path:
+    """Refuses to replace a file that the command or a run reads."""
     path = Path(name).expanduser()
     if path.suffix not in suffixes or "://" in name:
         raise InputError(f"--output {name}: name a local file that ends in {' or '.join(suffixes)}.")
@@ -22,11 +31,14 @@ def checked_output(
             f"--output {name}: that would overwrite data which the run or this command reads. "
             "Choose another name."
         )
+    return path
+
+
+def make_folder_for(path: Path) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise InputError(f"--output {name}: cannot make its folder ({error.strerror}).") from None
-    return path
+        raise InputError(f"--output {path}: cannot make its folder ({error.strerror}).") from None
 
 
 def _files_read_by(stored: StoredRun) -> Iterator[str]:

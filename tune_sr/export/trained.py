@@ -2,11 +2,13 @@
 
 import io
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from tune_sr.compression.state import CompressedModel
 from tune_sr.errors import InputError
+from tune_sr.export.description import Description, describe
 from tune_sr.export.graph import Graph
 from tune_sr.models.network import compacted
 from tune_sr.results.stored import StoredRun
@@ -27,6 +29,11 @@ class Trained:
     def example(self) -> list[np.ndarray]:
         """Three events: a tracer takes an axis of length one for a constant."""
         return self.graph.branches(np.resize(self.events, (3, self.events.shape[1])))
+
+    @cached_property
+    def description(self) -> Description:
+        shapes = [output.shape[1:] for output in self.reference.run(self.example)]
+        return describe(self.stored, self.winner, shapes)
 
 
 def load_trained(stored: StoredRun, winner: Winner) -> Trained:

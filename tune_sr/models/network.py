@@ -9,6 +9,7 @@ from tune_sr.compression.layers import CompressionAware, can_bypass, is_plain
 from tune_sr.data.batches import Loader
 from tune_sr.data.splits import Split
 from tune_sr.models.losses import CellLoss, ModelWithLoss
+from tune_sr.models.program import LitProgram
 
 
 class BuiltInModel(CompressionAware):
@@ -22,6 +23,10 @@ class BuiltInModel(CompressionAware):
     def compact(self) -> None:
         """Drop dead units and unused inputs. The outputs stay the same, but it can no longer be trained."""
 
+    def lit_program(self) -> LitProgram | None:
+        """For a code generator, if it computes lit cells only. Otherwise its `forward` is traced."""
+        return None
+
 
 def fit(model: nn.Module, train: Split) -> None:
     if isinstance(model, BuiltInModel):
@@ -32,6 +37,10 @@ def fast_path(model: nn.Module, loss: CellLoss, loader: Loader) -> ModelWithLoss
     if isinstance(model, BuiltInModel) and can_bypass(model):
         return model.fast_path(loss, loader)
     return None
+
+
+def lit_program(model: nn.Module) -> LitProgram | None:
+    return model.lit_program() if isinstance(model, BuiltInModel) else None
 
 
 @torch.no_grad()

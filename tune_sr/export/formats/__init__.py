@@ -4,7 +4,8 @@ import importlib
 
 from tune_sr.export.formats.base import Format
 
-FORMATS = {".onnx": "onnx", ".pt2": "program", ".pt": "state_dict"}  # the file here, by the output's ending
+# The file here, by the output's ending.
+FORMATS = {".c": "c", ".onnx": "onnx", ".pt2": "program", ".pt": "state_dict"}
 
 
 def format_for(suffix: str) -> Format:

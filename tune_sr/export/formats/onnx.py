@@ -15,9 +15,9 @@ from tune_sr.export.graph import Graph, Runtime
 from tune_sr.export.trained import Trained
 
 
-def _by_tracing(trained: Trained) -> Written:
+def _by_tracing(trained: Trained, _: str) -> Written:
     """It takes a fraction of a second."""
-    require("onnx", "onnx", "ONNX export")
+    onnx = require("onnx", "onnx", "ONNX export")
     graph = trained.graph
     buffer: Any = io.BytesIO()
     with quietly():
@@ -32,10 +32,10 @@ def _by_tracing(trained: Trained) -> Written:
             do_constant_folding=False,  # it would write index tables out in full; the runtime folds them
             opset_version=18,
         )
-    return Written(buffer.getvalue(), _runtime(buffer.getvalue(), graph))
+    return _written(onnx.load_from_string(buffer.getvalue()), trained)
 
 
-def _by_torch_export(trained: Trained) -> Written:
+def _by_torch_export(trained: Trained, _: str) -> Written:
     """torch's newer exporter takes many seconds, and knows more operators."""
     require("onnxscript", "onnx", "ONNX export")
     graph, inputs = trained.graph, tuple(map(torch.tensor, trained.example))
@@ -49,8 +49,14 @@ def _by_torch_export(trained: Trained) -> Written:
             verbose=False,
         )
     assert program is not None
-    content = program.model_proto.SerializeToString()
-    return Written(content, _runtime(content, graph))
+    return _written(program.model_proto, trained)
+
+
+def _written(model: Any, trained: Trained) -> Written:
+    for key, value in trained.description.properties().items():
+        model.metadata_props.add(key=key, value=value)
+    content = model.SerializeToString()
+    return Written(content, _runtime(content, trained.graph))
 
 
 @functools.cache

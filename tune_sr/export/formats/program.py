@@ -14,13 +14,13 @@ from tune_sr.export.graph import Graph, Runtime
 from tune_sr.export.trained import Trained
 
 
-def _write(trained: Trained) -> Written:
+def _write(trained: Trained, _: str) -> Written:
     graph, buffer = trained.graph, io.BytesIO()
     keywords = _keywords(graph, trained.example)
     shapes = {name: {0: torch.export.Dim.DYNAMIC} for name in keywords}
     with quietly():
         program = torch.export.export(_by_keyword(graph, list(keywords)), (), keywords, dynamic_shapes=shapes)
-        torch.export.save(program, buffer)
+        torch.export.save(program, buffer, extra_files=trained.description.properties())
     return Written(buffer.getvalue(), _runtime(buffer.getvalue(), graph))
 
 

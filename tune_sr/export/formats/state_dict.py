@@ -1,5 +1,6 @@
 """The plain state dict of `results.model()`."""
 
+from collections import OrderedDict
 from dataclasses import replace
 
 from tune_sr.export.formats.base import Format, Written
@@ -8,9 +9,11 @@ from tune_sr.export.trained import Trained
 from tune_sr.training.checkpoint import from_bytes, to_bytes
 
 
-def _write(trained: Trained) -> Written:
+def _write(trained: Trained, _: str) -> Written:
     stored, state = trained.stored, trained.compressed.state()
-    content = to_bytes(dict(state.model))
+    weights = OrderedDict(state.model)
+    vars(weights)["metadata"] = trained.description.properties()  # as a key, no model would load it
+    content = to_bytes(weights)
     read_back = replace(state, model=from_bytes(content))
     model = stored.models.restore(trained.winner.result.config.model, read_back).model
     return Written(content, Graph(model, stored.task, stored.summary).run)

@@ -13,24 +13,38 @@ from tune_sr.data.layout import Layout, blocks
 from tune_sr.data.summary import DataSummary
 from tune_sr.models.compaction import at_least_one, compact_chain, keep_inputs, read_inputs
 from tune_sr.models.layers import perceptron, root
+from tune_sr.models.program import SMALLEST_CELL, Span, Splitter, Window
 from tune_sr.models.shares import SharesSettings
 
 FLIPS = ((1, 1), (-1, 1), (1, -1), (-1, -1))
 
 
-def _window(own: int, other: int, radius: int, periodic: bool) -> np.ndarray:
-    """For each of `own` positions along an axis, the positions seen in a layer of `other`; −1 is outside.
+def _span(own: int, other: int, radius: int, periodic: bool) -> Span:
+    """What each of `own` positions along an axis sees in a layer of `other` positions.
 
     A layer that is a whole number of times finer is seen over the same distance, at its full resolution.
     Any other is seen over the same number of cells, around the one that holds this cell's centre.
     """
-    here = np.arange(own)[:, None]
+    length = 2 * radius + 1
     if other % own == 0:
         ratio = other // own
-        seen = here * ratio + np.arange(-radius * ratio, (radius + 1) * ratio)
-    else:
-        seen = (2 * here + 1) * other // (2 * own) + np.arange(-radius, radius + 1)
-    return seen % other if periodic else np.where(seen < other, np.maximum(seen, -1), -1)
+        return Span(times=ratio, plus=0, over=1, back=radius * ratio, length=length * ratio, periodic=periodic)
+    return Span(times=2 * other, plus=other, over=2 * own, back=radius, length=length, periodic=periodic)
+
+
+def _windows(layer: int, settings: SharesSettings, coarse: Layout, periodic: Sequence[str]) -> list[Window]:
+    layers, windows = coarse.layers, []
+    for other in range(max(0, layer - settings.reach), min(len(layers), layer + settings.reach + 1)):
+        rows = _span(layers[layer][0], layers[other][0], settings.radius, "rows" in periodic)
+        columns = _span(layers[layer][1], layers[other][1], settings.radius, "columns" in periodic)
+        windows.append(Window(other, rows, columns))
+    return windows
+
+
+def _positions(span: Span, own: int, other: int) -> np.ndarray:
+    """For each of `own` positions along an axis, the positions seen in a layer of `other`; −1 is outside."""
+    seen = span.first(np.arange(own)[:, None]) + np.arange(span.length)
+    return seen % other if span.periodic else np.where(seen < other, np.maximum(seen, -1), -1)
 
 
 def _pick(flat: Tensor, index: Tensor) -> Tensor:
@@ -51,6 +65,7 @@ class Head(nn.Module):
     seen_by_column: Tensor
     filled_by_row: Tensor
     filled_by_column: Tensor
+    neighbours: Tensor  # for each feature but the last: its window, and its row and column in that
     feature_flips: Tensor
     share_flips: Tensor
 
@@ -61,7 +76,8 @@ class Head(nn.Module):
         coarse = summary.inputs
         self.start, self.stop = coarse.layer_starts[layer : layer + 2]
         self.cells, self.log_mean, self.log_std = coarse.size, summary.log_mean, summary.log_std
-        tables = self._seen(layer, settings, coarse, periodic) | self._filled(layer, coarse, summary.targets)
+        self._windows = _windows(layer, settings, coarse, periodic)
+        tables = self._seen(layer, coarse) | self._filled(layer, coarse, summary.targets)
         for name, table in tables.items():
             kind = torch.int32 if name.startswith("seen") else torch.int64
             self.register_buffer(name, torch.tensor(np.array(table), dtype=kind), persistent=False)
@@ -70,15 +86,15 @@ class Head(nn.Module):
         self.gain = 2.0  # of the neighbours' features; an export folds it into the weights
         self.net = perceptron(widths, settings.activation)
 
-    def _seen(
-        self, layer: int, settings: SharesSettings, coarse: Layout, periodic: Sequence[str]
-    ) -> dict[str, np.ndarray]:
+    def _seen(self, layer: int, coarse: Layout) -> dict[str, np.ndarray]:
         layers, starts = coarse.layers, coarse.layer_starts
-        by_row, by_column, numbers, count = [], [], [], 0
-        for other in range(max(0, layer - settings.reach), min(len(layers), layer + settings.reach + 1)):
-            rows = _window(layers[layer][0], layers[other][0], settings.radius, "rows" in periodic)
-            columns = _window(layers[layer][1], layers[other][1], settings.radius, "columns" in periodic)
+        by_row, by_column, numbers, neighbours, count = [], [], [], [], 0
+        for place, window in enumerate(self._windows):
+            other = window.layer
+            rows = _positions(window.rows, layers[layer][0], layers[other][0])
+            columns = _positions(window.columns, layers[layer][1], layers[other][1])
             down, across = rows.shape[1], columns.shape[1]
+            neighbours += [(place, row, column) for row, column in np.ndindex(down, across)]
             by_row.append(
                 np.where(rows < 0, self.cells, starts[other] + rows * layers[other][1]).repeat(across, 1)
             )
@@ -93,6 +109,7 @@ class Head(nn.Module):
         return {
             "seen_by_row": np.concatenate(by_row, axis=1)[:, order[:-1]],
             "seen_by_column": np.concatenate(by_column, axis=1)[:, order[:-1]],
+            "neighbours": np.array(neighbours)[order[:-1]],
             "feature_flips": np.argsort(order)[flips[:, order]],
         }
 
@@ -114,11 +131,19 @@ class Head(nn.Module):
         """
         seen = (self.seen_by_row[:, None] + self.seen_by_column).flatten(0, 1).clamp(max=self.cells)
         base, flat = event * (self.cells + 1), sizes.flatten()
-        own = _pick(flat, base + cell + self.start).clamp(min=1e-30)
+        own = _pick(flat, base + cell + self.start).clamp(min=SMALLEST_CELL)
         near = _pick(flat, seen.index_select(0, cell) + base.int()[:, None])
-        relative = root(near / (near + own[:, None]))
+        return self._scaled(root(near / (near + own[:, None])), own.log())
+
+    def _scaled(self, relative: Tensor, logarithm: Tensor) -> Tensor:
         relative = relative if self.gain == 1 else self.gain * relative
-        return torch.cat([relative, ((own.log() - self.log_mean) / self.log_std - 1)[:, None]], dim=1)
+        return torch.cat([relative, ((logarithm - self.log_mean) / self.log_std - 1)[:, None]], dim=1)
+
+    def splitter(self) -> Splitter:
+        def logits(features: Tensor) -> Tensor:
+            return self.net(self._scaled(features[:, :-1], features[:, -1]))
+
+        return Splitter(tuple(self._windows), self.neighbours.numpy(), logits)
 
     def forward(self, cells: Tensor, sizes: Tensor) -> Tensor:
         """The fine cells of this layer, as (events, cells)."""
@@ -160,6 +185,7 @@ class Head(nn.Module):
         self.gain = 1.0
         seen = at_least_one(read_inputs(first)[:-1])
         keep_inputs(first, torch.cat([seen, torch.tensor([True])]))
+        self.neighbours = self.neighbours[seen]
         # As persistent buffers, the tables stay in two small parts. A tracer would sum constants out.
         for name in ("seen_by_row", "seen_by_column"):
             self.register_buffer(name, self.get_buffer(name)[:, seen])

@@ -11,6 +11,7 @@ from tune_sr.data.events import Images, flatten
 from tune_sr.data.layout import blocks
 from tune_sr.models.losses import CellLoss, ModelWithLoss
 from tune_sr.models.network import BuiltInModel
+from tune_sr.models.program import LitProgram
 from tune_sr.models.settings import ModelContext
 from tune_sr.models.shares import SharesSettings
 from tune_sr.models.shares.head import Head, padded_sizes
@@ -53,6 +54,10 @@ class Shares(BuiltInModel):
     def compact(self) -> None:
         for head in self.all_heads():
             head.compact()
+
+    def lit_program(self) -> LitProgram:
+        splitters = {head.start: head.splitter() for head in self.all_heads()}
+        return LitProgram(tuple(splitters.get(start) for start in self.coarse.layer_starts[:-1]))
 
 
 class _Perceptrons(nn.Module):

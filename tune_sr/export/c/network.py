@@ -1,0 +1,149 @@
+"""Give each unit a slot, pack the weights, and write the statements that compute the stages."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tune_sr.export.c import literals
+from tune_sr.export.c.literals import Tables
+from tune_sr.export.c.nodes import Function
+from tune_sr.export.c.stages import Kind, Stage, Stages
+
+PANEL = 16  # the units of a dense layer's panel, and the most lanes of a vector
+GROUP = 4  # the units that a sparse layer computes side by side
+SPARE_SLOT = 1  # takes what is read along with a neighbour, and not needed
+FIRST_INPUT_SLOT = PANEL
+# Above this share of nonzero weights, the dense kernel is the quicker one.
+_DENSE_ABOVE = 0.5
+_DENSE_ABOVE_SINGLE = 0.15
+_RELU = Function("relu")
+
+
+def _round_up(count: int, step: int) -> int:
+    return -(-count // step) * step
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    """The stages, with slots in place of unit numbers."""
+
+    inputs: np.ndarray  # the input features that are read, in the order of their slots
+    stages: tuple[Stage, ...]
+    outputs: np.ndarray  # a slot for each
+    slots: int
+
+    @property
+    def input_slots(self) -> np.ndarray:
+        return FIRST_INPUT_SLOT + np.arange(len(self.inputs))
+
+
+def place(lowered: Stages) -> Network:
+    slot_of = np.zeros(lowered.count, int)
+    free = FIRST_INPUT_SLOT
+    stages = []
+    for unsorted in lowered.stages:
+        stage = unsorted.keeping(np.argsort(-unsorted.lengths, kind="stable"))  # so that groups are even
+        slots = free + np.arange(len(stage.units))
+        slot_of[stage.units] = slots
+        free += _round_up(len(slots), PANEL)
+        if len(slots):
+            stages.append(stage.renumbered(slot_of))
+    return Network(lowered.stages[0].units - 1, tuple(stages), slot_of[lowered.outputs], free)
+
+
+def _density(stage: Stage) -> float:
+    dense = _round_up(len(stage.units), PANEL) * len(np.unique(stage.sources))
+    return len(stage.weights) / max(dense, 1)
+
+
+def _dense_arguments(stage: Stage, tables: Tables) -> str:
+    sources, columns = np.unique(stage.sources, return_inverse=True)
+    matrix = np.zeros((_round_up(len(stage.units), PANEL), 1 + len(sources)))
+    matrix[: len(stage.units), 0] = stage.bias
+    np.add.at(matrix, (stage.rows, 1 + columns), stage.weights)
+    panels = matrix.reshape(-1, PANEL, matrix.shape[1]).transpose(0, 2, 1)
+    return f"{tables.floats(panels)}, {tables.indices(sources)}, {len(sources)}"
+
+
+def _sparse_arguments(stage: Stage, tables: Tables) -> str:
+    """A unit with fewer weights than its group's first is padded with zeros, which read slot 0."""
+    lengths = stage.lengths[::GROUP]
+    group_starts = np.cumsum(lengths) - lengths
+    step_in_row = np.arange(len(stage.rows)) - np.searchsorted(stage.rows, stage.rows)
+    steps = group_starts[stage.rows // GROUP] + step_in_row
+    sources = np.zeros((lengths.sum(), GROUP), int)
+    sources[steps, stage.rows % GROUP] = stage.sources
+    weights = np.zeros(sources.shape)
+    weights[steps, stage.rows % GROUP] = stage.weights
+    biases = np.pad(stage.bias, (0, -len(stage.bias) % GROUP)).reshape(-1, GROUP)
+    weights = np.insert(weights, group_starts, biases, axis=0)
+    return f"{tables.floats(weights)}, {tables.indices(sources)}, {tables.indices(lengths)}"
+
+
+def _applied(functions: tuple[Function, ...]) -> str:
+    expression = "x[n]"
+    for function in functions:
+        arguments = ", ".join([expression, *literals.floats(function.parameters)])
+        expression = f"nn_{function.name}({arguments})"
+    return expression
+
+
+class Writer:
+    """Writes a network's statements. They work on `slots`, and on the same memory as vectors, `x`."""
+
+    def __init__(self, network: Network, tables: Tables) -> None:
+        self.network = network
+        self.tables = tables
+        self._packed: dict[tuple[Stage, bool], str] = {}
+
+    def _weighted_sum(self, stage: Stage, dense_above: float) -> tuple[str, str]:
+        """The kernel, and its tables."""
+        dense = _density(stage) > dense_above
+        if (stage, dense) not in self._packed:
+            pack = _dense_arguments if dense else _sparse_arguments
+            self._packed[stage, dense] = pack(stage, self.tables)
+        return "nn_dense" if dense else "nn_sparse", self._packed[stage, dense]
+
+    def for_lanes(self) -> list[str]:
+        lines = []
+        for stage in self.network.stages:
+            start, size, functions = stage.units[0], len(stage.units), stage.functions
+            if stage.kind is Kind.WEIGHTED_SUM:
+                kernel, arguments = self._weighted_sum(stage, _DENSE_ABOVE)
+                relu = int(functions[:1] == (_RELU,))
+                functions = functions[relu:]
+                lines.append(f"{kernel}(x, {start}, {size}, {arguments}, {relu});")
+            if stage.kind is Kind.PRODUCT:
+                lines.append(f"nn_products(x, {start}, {size}, {self.tables.indices(stage.sources)});")
+            if functions:
+                lines.append(f"for (size_t n = {start}; n < {start + size}; n++) x[n] = {_applied(functions)};")
+            if stage.softmax is not None:
+                lines.append(f"nn_softmax(x + {start}, {size}, {int(stage.softmax.logarithm)});")
+        return lines
+
+    def for_one_event(self) -> list[str]:
+        lines = []
+        for stage in self.network.stages:
+            start, size = stage.units[0], len(stage.units)
+            if stage.kind is Kind.WEIGHTED_SUM:
+                kernel, arguments = self._weighted_sum(stage, _DENSE_ABOVE_SINGLE)
+                lines.append(f"{kernel}_single(slots, {start}, {size}, {arguments});")
+            if stage.kind is Kind.PRODUCT:
+                sources = self.tables.indices(stage.sources)
+                lines.append(f"nn_products_single(slots, {start}, {size}, {sources});")
+            if stage.functions:
+                loop = f"for (size_t n = {start} / NN_LANES; n * NN_LANES < {start + size}; n++)"
+                lines.append(f"{loop} x[n] = {_applied(stage.functions)};")
+            if stage.softmax is not None:
+                lines.append(f"nn_softmax_single(slots + {start}, {size}, {int(stage.softmax.logarithm)});")
+        return lines
+
+
+def runs(cells: np.ndarray, slots: np.ndarray, size: int) -> np.ndarray:
+    """Cover these rising positions of an array with runs of four, as nn_read_runs takes them."""
+    found: list[list[int]] = []
+    for cell, slot in zip(cells.tolist(), slots.tolist(), strict=True):
+        if not found or cell >= found[-1][0] + 4:
+            found.append([max(0, min(cell, size - 4)), *[SPARE_SLOT] * 4])
+        found[-1][1 + cell - found[-1][0]] = slot
+    return np.array(found, int).reshape(-1, 5)

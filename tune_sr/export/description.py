@@ -1,0 +1,76 @@
+"""What every export says about itself."""
+
+import json
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from importlib import metadata
+
+from tune_sr.results.stored import StoredRun
+from tune_sr.spec.data import Data
+from tune_sr.store.run import Winner
+from tune_sr.support.json_values import finite
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or an output."""
+
+    name: str
+    shape: Shape  # of one event
+    unit: str | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Description:
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    classes: tuple[int | str, ...]  # the label code of each probability
+    task: str
+    round: int
+    metrics: dict[str, float | None]  # under their columns' names
+    tune_sr_version: str
+
+    def properties(self) -> dict[str, str]:
+        """Each field as text: itself, or JSON."""
+        fields = asdict(self)
+        return {key: value if isinstance(value, str) else json.dumps(value) for key, value in fields.items()}
+
+
+def describe(stored: StoredRun, winner: Winner, output_shapes: Sequence[Shape]) -> Description:
+    summary, task, data, result = stored.summary, stored.task, stored.settings.data, winner.result
+    inputs = zip(summary.inputs.names, summary.inputs.shapes, strict=True)
+    outputs = zip(task.output_names(summary), output_shapes, strict=True)
+    metrics = {"sparsity": result.sparsity, "nonzero_weights": result.nonzero_weights}
+    metrics |= {f"val_{name}": value for name, value in result.val.items()}
+    metrics |= {f"test_{name}": value for name, value in result.test.items()}
+    return Description(
+        inputs=tuple(Port(name, shape, _unit(task.roles.inputs, data)) for name, shape in inputs),
+        outputs=tuple(Port(name, shape, _unit(task.roles.targets, data)) for name, shape in outputs),
+        classes=tuple(summary.classes),
+        task=stored.settings.task,
+        round=winner.experiment.round,
+        metrics=finite(metrics),
+        tune_sr_version=_version(),
+    )
+
+
+def _unit(role: str, data: Data) -> str | None:
+    """The default unit is a calorimeter image's. Features, such as pixels or ratios, need not be energies."""
+    is_default = data.unit == Data.model_fields["unit"].default
+    if role == "labels" or (role == "features" and is_default):
+        return None
+    return data.unit
+
+
+def _version() -> str:
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version("tune-sr")
+    return "unknown"  # a source tree that was never installed

@@ -1,0 +1,52 @@
+"""How a model that computes lit cells only describes itself to a code generator."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+SMALLEST_CELL = 1e-30  # a lit cell's size counts as at least this
+
+
+@dataclass(frozen=True)
+class Span:
+    """What position `p` sees along one axis of a layer: `length` positions, from `first(p)` on."""
+
+    times: int
+    plus: int
+    over: int
+    back: int
+    length: int
+    periodic: bool  # if not, cells beyond the edge are empty
+
+    def first(self, positions: np.ndarray) -> np.ndarray:
+        return (positions * self.times + self.plus) // self.over - self.back
+
+
+@dataclass(frozen=True)
+class Window:
+    """The cells of one coarse layer that a lit cell sees."""
+
+    layer: int
+    rows: Span
+    columns: Span
+
+
+@dataclass(frozen=True, eq=False)
+class Splitter:
+    """Shares out each lit cell of one coarse layer among its fine cells.
+
+    `logits` takes a tensor of (cells, features), and gives a logit for each fine cell, in row-major order.
+    With sizes as absolute values, a neighbour's feature is sqrt(neighbour / (neighbour + own)). The last
+    feature is log(own).
+    """
+
+    windows: tuple[Window, ...]
+    neighbours: np.ndarray  # for each other feature: its window, and its row and column within that
+    logits: Callable[[Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class LitProgram:
+    splitters: tuple[Splitter | None, ...]  # one for each coarse layer; None copies it
