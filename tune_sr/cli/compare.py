@@ -7,7 +7,7 @@ from argparse import Namespace
 import pandas as pd
 
 from tune_sr.errors import printable
-from tune_sr.results import comparison, overview, text
+from tune_sr.results import comparison, overview, speed, text
 from tune_sr.results.stored import StoredRun
 from tune_sr.results.tables import Tables, leading
 from tune_sr.store.run import Run
@@ -17,8 +17,12 @@ def show(tables: Tables) -> None:
     for table in (overview.rounds_table(tables, wide=False), overview.controls_table(tables)):
         if len(table):
             print(text.to_plain(table), end="\n\n")
-    for sentence in (overview.verdict(tables), *overview.cautions(tables)):
-        print(textwrap.fill(printable(sentence), 100))
+    times = speed.speed_table(tables, quartiles=False)
+    if len(times):
+        print(f"{speed.caption(tables)}:", text.to_plain(times), sep="\n", end="\n\n")
+    print(textwrap.fill(printable(overview.verdict(tables)), 100))
+    for caution in overview.cautions(tables):
+        print(printable(caution))
 
 
 def main(arguments: Namespace) -> None:

@@ -1,9 +1,10 @@
 """The size and the latency of every round's export, measured in one place once no trial runs."""
 
 import importlib.util
-import time
+import os
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -11,9 +12,13 @@ import torch
 from tune_sr.data.events import flatten
 from tune_sr.data.splits import Split
 from tune_sr.errors import InputError, SearchError
-from tune_sr.export.checked import export
+from tune_sr.export.c.compiler import NO_COMPILER, find_compiler
+from tune_sr.export.c.library import Library, build
+from tune_sr.export.c.nodes import UnsupportedError
+from tune_sr.export.checked import deviation, export
 from tune_sr.export.formats.base import Written
-from tune_sr.export.graph import Runtime
+from tune_sr.export.formats.c import sources_of
+from tune_sr.export.timing import Batch, TimedJob, c_job, one_by_one, runtime_job, taking_turns
 from tune_sr.export.trained import Trained, load_trained
 from tune_sr.results.stored import StoredRun
 from tune_sr.store.records import Cost, Costs
@@ -22,27 +27,8 @@ from tune_sr.training.checkpoint import to_bytes
 
 BATCH = 256
 _MOST_CELLS = 2**24
-_FEWEST_REPEATS, _MOST_REPEATS, _SECONDS = 5, 101, 0.4
-
-
-def interleaved(
-    runtimes: Sequence[Runtime], branches: Sequence[np.ndarray], seconds: float = _SECONDS
-) -> np.ndarray:
-    """Microseconds per event, as (repeats, runtimes). They take turns, so that noise hits all alike."""
-
-    def one_pass() -> list[float]:
-        times = []
-        for runtime in runtimes:
-            started = time.perf_counter()
-            runtime(branches)
-            times.append(time.perf_counter() - started)
-        return times
-
-    one_pass()  # to warm up
-    passes = [one_pass() for _ in range(_FEWEST_REPEATS)]
-    while len(passes) < _MOST_REPEATS and np.sum(passes) < seconds:
-        passes.append(one_pass())
-    return np.array(passes) * 1e6 / len(branches[0])
+_SINGLE_EVENTS = 16
+_SECONDS = 0.5
 
 
 def timing_batch(validation: Split, seed: int) -> np.ndarray:
@@ -56,27 +42,86 @@ def timing_batch(validation: Split, seed: int) -> np.ndarray:
 def measure_costs(stored: StoredRun, cells: np.ndarray, warn: Callable[[str], None]) -> Costs:
     """`cells` comes from `timing_batch`."""
     networks = [load_trained(stored, winner) for winner in stored.winners]
-    in_onnx = _in_onnx(networks, warn)
-    exports = in_onnx or [_in_torch(trained) for trained in networks]
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as compilers:
+        builds = _CBuilds(networks, compilers)  # they go on while the other exports are made
+        in_onnx = _in_onnx(networks, warn)
+        exports = in_onnx or [_in_torch(trained) for trained in networks]
+        libraries = builds.checked()
+    jobs = _jobs(exports, libraries, networks[0].graph.branches(cells))
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
-        times = interleaved([written.runtime for written in exports], networks[0].graph.branches(cells))
+        times = taking_turns(list(jobs.values()), _SECONDS)
     finally:
         torch.set_num_threads(threads)
-    measured = {}
-    for winner, written, own in zip(stored.winners, exports, times.T, strict=True):
+    latencies: list[dict[str, float]] = [{} for _ in networks]
+    for (number, column), own in zip(jobs, times.T, strict=True):
         low, middle, high = np.quantile(own, [0.25, 0.5, 0.75]).tolist()
+        latencies[number] |= {column: middle, f"{column}_low": low, f"{column}_high": high}
+    measured = {}
+    for winner, written, own_latencies in zip(stored.winners, exports, latencies, strict=True):
         measured[winner.experiment.name] = Cost(
             sha256=winner.result.checkpoint.sha256,
             export_bytes=len(written.content),
             export_bytes_compressed=len(zlib.compress(written.content)),
-            latency_us=middle,
-            latency_us_low=low,
-            latency_us_high=high,
+            **own_latencies,
         )
-    runtime = "onnxruntime" if in_onnx else "torch"
-    return Costs(runtime=runtime, batch=len(cells), repeats=len(times), experiments=measured)
+    return Costs(
+        runtime="onnxruntime" if in_onnx else "torch",
+        batch=len(cells),
+        repeats=len(times),
+        experiments=measured,
+        why_no_c=builds.why_not,
+    )
+
+
+def _jobs(exports: list[Written], libraries: dict[int, Library], batch: Batch) -> dict[tuple[int, str], TimedJob]:
+    """By the winner's place, and the column that the job fills."""
+    singles, jobs = one_by_one(batch, _SINGLE_EVENTS), {}
+    for number, written in enumerate(exports):
+        assert written.runtime is not None
+        jobs[number, "latency_us"] = runtime_job(written.runtime, [batch])
+        jobs[number, "latency_single_us"] = runtime_job(written.runtime, singles)
+    outputs: list[np.ndarray] = []
+    for number, library in libraries.items():
+        outputs = outputs or library.new_outputs(len(batch[0]))
+        jobs[number, "latency_c_us"] = c_job(library, [batch], outputs)
+        jobs[number, "latency_c_single_us"] = c_job(library, singles, outputs)
+    return jobs
+
+
+class _CBuilds:
+    """The winners' C exports. Whatever keeps one from being timed leaves the search unharmed."""
+
+    def __init__(self, networks: list[Trained], compilers: ThreadPoolExecutor) -> None:
+        self._networks = networks
+        self._builds: dict[int, Future[Library]] = {}
+        compiler = find_compiler()
+        self.why_not = None if compiler else NO_COMPILER
+        if compiler is None:
+            return
+        for number, trained in enumerate(networks):
+            try:
+                self._builds[number] = compilers.submit(build, sources_of(trained), compiler)
+            except Exception as error:  # tracing runs the user's code
+                self._note(error)
+
+    def checked(self) -> dict[int, Library]:
+        """Those that compute what their models do, by the winner's place."""
+        libraries = {}
+        for number, future in self._builds.items():
+            try:
+                deviation(self._networks[number], future.result())
+                libraries[number] = future.result()
+            except (SearchError, ValueError) as error:
+                self._note(error)
+        return libraries
+
+    def _note(self, error: Exception) -> None:
+        if isinstance(error, UnsupportedError):
+            self.why_not = f"the model uses {error.what}, which C export does not support"
+        else:
+            self.why_not = f"the C export failed ({' '.join(str(error).split())[:300]})"
 
 
 def _in_onnx(networks: list[Trained], warn: Callable[[str], None]) -> list[Written]:

@@ -8,11 +8,16 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from tune_sr.results.comparison import names
+from tune_sr.results.speed import ways
 from tune_sr.results.stored import StoredRun
 from tune_sr.results.tables import Tables
 from tune_sr.support.canvas import GREY, Panel, legend, logarithmic, panel
 
-_COSTS = {"nonzero_weights": "nonzero weights [count]", "latency_us": "latency [µs per event]"}
+_COSTS = {"nonzero_weights": "nonzero weights [count]"}
+_LATENCIES = {  # for each figure: its columns, by the style of their line
+    "in batches": {"-": "latency_c_us", "--": "latency_us"},
+    "one event at a time": {"-": "latency_c_single_us", "--": "latency_single_us"},
+}
 _CONTROL_MARKERS = {"dense_longer": "s", "one_shot": "^", "random_mask": "x", "reinit": "v", "narrow": "D"}
 
 
@@ -51,6 +56,44 @@ def quality(runs: Sequence[Tables]) -> Iterator[Panel]:
             logarithmic(axes, "x")
         legend(axes)
         yield made
+    for way, columns in _LATENCIES.items():
+        if any(column in ways(tables) for _, tables in drawn for column in columns.values()):
+            yield _against_latency(drawn, way, y, y_label)
+
+
+def _against_latency(drawn: list[tuple[str, Tables]], way: str, y: str, y_label: str) -> Panel:
+    caption = (
+        f"Quality against measured time, {way}. Numbers are rounds. Level bars span the quartiles of the time."
+    )
+    columns = _LATENCIES[way]
+    made, axes = panel(f"quality_{columns['--']}", caption, f"latency, {way} [µs per event]", y_label)
+    for number, (label, tables) in enumerate(drawn):
+        rounds, titles = tables.rounds, ways(tables)
+        prefix = f"{label}: " if len(drawn) > 1 else ""
+        for line, x in columns.items():
+            if x not in titles:
+                continue
+            spread = [rounds[x] - rounds[f"{x}_low"], rounds[f"{x}_high"] - rounds[x]]
+            axes.errorbar(
+                rounds[x],
+                rounds[y],
+                xerr=np.abs(spread),
+                fmt=f"o{line}" if line == "-" else "s",  # a general runtime's rounds lie in no order
+                color=f"C{number}" if len(drawn) > 1 or line == "-" else "C1",
+                capsize=2,
+                elinewidth=0.8,
+                label=prefix + titles[x].removesuffix(", singly"),
+            )
+            for _, row in rounds.dropna(subset=x).iterrows():
+                place = (row[x], row[y])
+                axes.annotate(row["round"], place, (3, 3), textcoords="offset points", fontsize=7)
+    if axes.dataLim.x1 > 5 * axes.dataLim.x0:
+        logarithmic(axes, "x")
+    else:
+        axes.set_xlim(0, 1.15 * axes.dataLim.x1)  # from zero, so that noise looks as small as it is
+    axes.margins(y=0.1)
+    legend(axes)
+    return made
 
 
 def _draw_run(axes: Axes, tables: Tables, x: str, y: str, number: int, label: str | None) -> None:

@@ -15,7 +15,7 @@ import pandas as pd
 from tune_sr.reporting import search_figures
 from tune_sr.reporting.importance import FEWEST_TRIALS
 from tune_sr.reporting.quality_figures import quality
-from tune_sr.results import comparison, overview
+from tune_sr.results import comparison, overview, speed
 from tune_sr.results.stored import StoredRun
 from tune_sr.results.tables import Tables
 from tune_sr.results.text import to_latex, to_markdown
@@ -100,6 +100,10 @@ def _chapter(name: str, tables: Tables, figures: Path | None, prefix: str) -> _C
 
 
 def _sections(tables: Tables) -> Iterator[ReportSection]:
+    times = speed.speed_table(tables, quartiles=True)
+    if tables.stored.costs and len(times):
+        method = f"On one thread: the median and the quartiles of {tables.stored.costs.repeats} turns."
+        yield ReportSection("Speed", (), f"{speed.caption(tables)}. {method}", times)
     yield ReportSection("Sparsity by layer", search_figures.layers(tables))
     yield ReportSection("Hyperparameters", search_figures.hyperparameters(tables), _ABOUT_IMPORTANCES)
     yield ReportSection("Learning curves", search_figures.curves(tables))

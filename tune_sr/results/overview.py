@@ -4,6 +4,7 @@ from typing import Any
 
 import pandas as pd
 
+from tune_sr.results import speed
 from tune_sr.results.tables import Tables
 
 
@@ -25,12 +26,6 @@ def _with_interval(row: pd.Series, name: str, sign: str = "") -> str:
     return f"{value} [{low}, {high}]"
 
 
-def _latency(row: pd.Series, *, quartiles: bool) -> str:
-    form = ".3g" if row["latency_us"] < 900 else ",.0f"
-    middle, low, high = (number(row[f"latency_us{end}"], form) for end in ("", "_low", "_high"))
-    return f"{middle} [{low}, {high}]" if quartiles and middle else middle
-
-
 def _round_line(row: pd.Series, metric: str, *, wide: bool) -> dict[str, str]:
     val, test = f"val_{metric}", f"test_{metric}"
     line = {
@@ -50,7 +45,7 @@ def _round_line(row: pd.Series, metric: str, *, wide: bool) -> dict[str, str]:
         line["MACs, effective"] = f"{row['macs_effective']:,.0f}"
         line["bytes"] = number(row["export_bytes"], ",.0f")
         line["compressed"] = number(row["export_bytes_compressed"], ",.0f")
-    line["µs/event"] = _latency(row, quartiles=wide)
+        line["µs/event"] = "" if pd.isna(row["latency_us"]) else speed.microseconds(row["latency_us"])
     return line
 
 
@@ -121,4 +116,4 @@ def cautions(tables: Tables) -> list[str]:
             found.append(
                 f"The recommended round is no better than the {stored.baseline.name} on validation data."
             )
-    return found
+    return found + speed.cautions(tables)

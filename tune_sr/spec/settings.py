@@ -67,6 +67,8 @@ class Pruning(Section):
     """How the layers share the weights that are kept."""
     structured: bool = False
     """Remove whole neurons and channels."""
+    multiple_of: Count = 1
+    """With `structured`: the widths that are left are multiples of this."""
     exclude: Names | None = None
     """Layers to leave whole, by name or by pattern."""
     carryover: Literal["lr_rewind", "weight_rewind", "fine_tune"] = "lr_rewind"
@@ -92,6 +94,8 @@ class Pruning(Section):
             raise fault("sparsity", "the values are cumulative, so each must be above the last")
         if isinstance(self.trials, list) and len(self.trials) != len(self.levels()):
             raise fault("trials", f"give one number, or one for each of the {len(self.levels())} rounds")
+        if self.multiple_of > 1 and not self.structured:
+            raise fault("multiple_of", "applies to structured pruning only. Add structured: true")
         if self.gradual and self.structured:
             raise fault("gradual", "applies to unstructured pruning only. Remove it, or 'structured'")
         return self

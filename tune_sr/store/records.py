@@ -1,5 +1,6 @@
 """What a run holds, apart from its checkpoints. docs/run-folder.md says where each record is kept."""
 
+import math
 from enum import StrEnum
 from typing import Any
 
@@ -161,6 +162,15 @@ class Cost(Record):
     latency_us: float
     latency_us_low: float
     latency_us_high: float
+    latency_single_us: Measured = math.nan
+    latency_single_us_low: Measured = math.nan
+    latency_single_us_high: Measured = math.nan
+    latency_c_us: Measured = math.nan
+    latency_c_us_low: Measured = math.nan
+    latency_c_us_high: Measured = math.nan
+    latency_c_single_us: Measured = math.nan
+    latency_c_single_us_low: Measured = math.nan
+    latency_c_single_us_high: Measured = math.nan
 
 
 class Costs(Record):
@@ -168,6 +178,7 @@ class Costs(Record):
     batch: int
     repeats: int
     experiments: dict[str, Cost]
+    why_no_c: str | None = None  # if a winner's C export was not timed
 
 
 class LockHolder(Record):

@@ -14,7 +14,7 @@ from tune_sr.store.records import Status
 from tune_sr.training.job import Job, Report
 
 _PEER_GONE = re.compile(
-    r"gloo.*(Connection|Timed out|Read error)|^Dist(Backend|CompressedModel|Store)Error", re.DOTALL
+    r"gloo.*(Connection|Timed out|Read error)|^Dist(Backend|Network|Store)Error", re.DOTALL
 )
 
 
