@@ -37,7 +37,9 @@ def main(arguments: Namespace) -> None:
             f"It takes {stored.summary.inputs}, and returns {stored.task.describe_outputs(stored.summary)}."
         )
         held = size(trained.graph.parameters())
-        lines.append(made.written.usage or f"It holds {held:,} of the model's {winner.result.parameters:,} parameters.")
+        lines.append(
+            made.written.usage or f"It holds {held:,} of the model's {winner.result.parameters:,} parameters."
+        )
     if made.deviation is not None:
         lines.append(
             "Checked on real events, a batch of one, an empty event and negative cells: "

@@ -75,7 +75,9 @@ def measure_costs(stored: StoredRun, cells: np.ndarray, warn: Callable[[str], No
     )
 
 
-def _jobs(exports: list[Written], libraries: dict[int, Library], batch: Batch) -> dict[tuple[int, str], TimedJob]:
+def _jobs(
+    exports: list[Written], libraries: dict[int, Library], batch: Batch
+) -> dict[tuple[int, str], TimedJob]:
     """By the winner's place, and the column that the job fills."""
     singles, jobs = one_by_one(batch, _SINGLE_EVENTS), {}
     for number, written in enumerate(exports):

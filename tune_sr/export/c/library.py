@@ -50,7 +50,9 @@ class Library:
         function = self._loaded[f"{self._name}_predict_lit"]
         function.restype = ctypes.c_size_t
         lists = cells.ctypes.data_as(ctypes.c_void_p), energies.ctypes.data_as(ctypes.c_void_p)
-        return functools.partial(function, self._input_pointers(branches), *lists, ctypes.c_size_t(len(cells)))
+        return functools.partial(
+            function, self._input_pointers(branches), *lists, ctypes.c_size_t(len(cells))
+        )
 
     def __call__(self, branches: Sequence[np.ndarray]) -> list[np.ndarray]:
         """For checks: the list of the first event is held to its image too."""

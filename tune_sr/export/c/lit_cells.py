@@ -125,7 +125,9 @@ def _network(splitter: Splitter) -> Network:
 def _head(splitter: Splitter, own: Layer, coarse: list[Layer], fine: list[Layer], tables: Tables) -> Head:
     network = _network(splitter)
     is_neighbour = network.inputs < len(splitter.neighbours)
-    read = np.column_stack([splitter.neighbours[network.inputs[is_neighbour]], network.input_slots[is_neighbour]])
+    read = np.column_stack(
+        [splitter.neighbours[network.inputs[is_neighbour]], network.input_slots[is_neighbour]]
+    )
     gathers = []
     for number in np.unique(read[:, 0]):
         window = splitter.windows[number]

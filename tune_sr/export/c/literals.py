@@ -61,5 +61,6 @@ class Tables:
 
     def definitions(self) -> str:
         return "\n".join(
-            f"static const {kind} {name}[] NN_TABLE = {{\n{body}}};" for (kind, body), name in self._names.items()
+            f"static const {kind} {name}[] NN_TABLE = {{\n{body}}};"
+            for (kind, body), name in self._names.items()
         )

@@ -116,7 +116,9 @@ class Writer:
             if stage.kind is Kind.PRODUCT:
                 lines.append(f"nn_products(x, {start}, {size}, {self.tables.indices(stage.sources)});")
             if functions:
-                lines.append(f"for (size_t n = {start}; n < {start + size}; n++) x[n] = {_applied(functions)};")
+                lines.append(
+                    f"for (size_t n = {start}; n < {start + size}; n++) x[n] = {_applied(functions)};"
+                )
             if stage.softmax is not None:
                 lines.append(f"nn_softmax(x + {start}, {size}, {int(stage.softmax.logarithm)});")
         return lines

@@ -163,7 +163,9 @@ def _dropout(input: Operand, p: float = 0.5, training: bool = True) -> Operand:
 
 def _softmax(logarithm: bool) -> Callable[..., Operand]:
     def softmax(input: Operand, dim: int, _stacklevel: int = 3) -> Operand:
-        return input.along(input.axis(dim, "softmax"), lambda row: nodes.Softmax(row.width, (row,), logarithm))
+        return input.along(
+            input.axis(dim, "softmax"), lambda row: nodes.Softmax(row.width, (row,), logarithm)
+        )
 
     return softmax
 

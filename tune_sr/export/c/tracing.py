@@ -163,7 +163,9 @@ class _Tracer(TorchFunctionMode):
 
 
 @torch.no_grad()
-def trace(forward: Callable[..., Any], shapes: Sequence[tuple[int, ...]], dtype: DTypeLike = np.float32) -> Node:
+def trace(
+    forward: Callable[..., Any], shapes: Sequence[tuple[int, ...]], dtype: DTypeLike = np.float32
+) -> Node:
     """All outputs of `forward` one after another, as a function of inputs with these shapes for one event.
 
     C takes floats, so inputs of an integer type are traced as floats.

@@ -28,7 +28,9 @@ def _span(own: int, other: int, radius: int, periodic: bool) -> Span:
     length = 2 * radius + 1
     if other % own == 0:
         ratio = other // own
-        return Span(times=ratio, plus=0, over=1, back=radius * ratio, length=length * ratio, periodic=periodic)
+        return Span(
+            times=ratio, plus=0, over=1, back=radius * ratio, length=length * ratio, periodic=periodic
+        )
     return Span(times=2 * other, plus=other, over=2 * own, back=radius, length=length, periodic=periodic)
 
 
