@@ -88,18 +88,30 @@ def _unit_scores(
     return found
 
 
+def _steps(name: str, scores: Tensor, multiple: int) -> list[tuple[float, str, list[int]]]:
+    """A layer's units from the weakest on, in steps that each leave a multiple, with their mean scores."""
+    weakest = scores.argsort(stable=True)
+    odd = len(scores) % multiple if len(scores) > multiple else 0
+    steps = [(-torch.inf, name, weakest[:odd].tolist())] if odd else []
+    for start in range(odd, len(scores) - multiple, multiple):
+        units = weakest[start : start + multiple]
+        steps.append((float(scores[units].mean()), name, units.tolist()))
+    return steps
+
+
 def choose_cut(
     model: nn.Module, example: Images, scores: Mapping[str, Tensor], keep: int, pruning: Pruning
 ) -> Cut:
     """The fewest of the weakest units whose removal leaves at most `keep` prunable weights."""
     ranked, exclude = _unit_scores(model, example, scores, pruning), pruning.exclude
-    units = [
-        (score, name, unit) for name, values in ranked.items() for unit, score in enumerate(values.tolist())
-    ]
-    units = sorted(entry for entry in units if entry[0] < torch.inf)
+    units = sorted(step for name, own in ranked.items() for step in _steps(name, own, pruning.multiple_of))
+    rounding = sum(score == -torch.inf for score, _, _ in units)
 
     def cut_of(count: int) -> Cut:
-        return {layer: sorted(unit for _, name, unit in units[:count] if name == layer) for layer in ranked}
+        cut: Cut = {layer: [] for layer in ranked}
+        for _, layer, gone in units[: max(count, rounding)]:
+            cut[layer] = sorted(cut[layer] + gone)
+        return cut
 
     def left(count: int) -> int:
         return size(prunable(apply_cut(model, example, cut_of(count)), exclude).values())

@@ -62,7 +62,7 @@ def quality(runs: Sequence[Tables]) -> Iterator[Panel]:
 
 
 def _against_latency(drawn: list[tuple[str, Tables]], way: str, y: str, y_label: str) -> Panel:
-    caption = f"Quality against measured time, {way}. Numbers are rounds. Level bars span the quartiles of the time."
+    caption = f"Quality against measured time, {way}. Numbers are rounds. Level bars span its quartiles."
     columns = _LATENCIES[way]
     made, axes = panel(f"quality_{columns['--']}", caption, f"latency, {way} [µs per event]", y_label)
     for number, (label, tables) in enumerate(drawn):

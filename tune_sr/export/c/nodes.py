@@ -12,8 +12,8 @@ class UnsupportedError(InputError):
 
     def __init__(self, what: str) -> None:
         super().__init__(
-            f"the model uses {what}, which C export does not support. It serves shares, mlp, and models made of "
-            "Linear layers, batch normalisation, activations, sums and concatenation. "
+            f"the model uses {what}, which C export does not support. It serves shares, mlp, and models "
+            "made of Linear layers, batch normalisation, activations, sums and concatenation. "
             "Export this one as ONNX: --output NAME.onnx."
         )
         self.what = what

@@ -1,7 +1,7 @@
 """Run a model once, and record what it does to its inputs as nodes.
 
-The memory of each tensor that depends on the inputs has a shadow, which says for each element which feature of
-which event it holds. So views, and writes through them, need no rules of their own.
+The memory of each tensor that depends on the inputs has a shadow, which says for each element which feature
+of which event it holds. So views, and writes through them, need no rules of their own.
 """
 
 import inspect
