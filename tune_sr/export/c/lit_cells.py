@@ -13,6 +13,8 @@ from tune_sr.export.c.tracing import trace
 from tune_sr.export.c.workspace import Workspace
 from tune_sr.models.program import LitProgram, Span, Splitter, Window
 
+_MOST_WRITTEN_OUT = 3000  # weights; each thousand takes a compiler about half a second
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -77,6 +79,18 @@ class LitCellProgram:
     heads: list[Head]
     copies: list[Copy]
 
+    @property
+    def cleared(self) -> list[tuple[Layer, int]]:
+        """The stretches of the outputs that heads write into, each as its first layer and its cells."""
+        stretches: list[tuple[Layer, int]] = []
+        for layer in (fill.layer for head in self.heads for fill in head.fills):
+            first, cells = layer, layer.rows * layer.columns
+            if stretches and layer.offset and stretches[-1][0].start + stretches[-1][1] == layer.start:
+                first, earlier = stretches.pop()
+                cells += earlier
+            stretches.append((first, cells))
+        return stretches
+
 
 def _layers(layout: Layout) -> list[Layer]:
     branch_starts = np.cumsum([0, *layout.sizes]).tolist()
@@ -122,8 +136,15 @@ def _network(splitter: Splitter) -> Network:
     return place(lower(nodes.Softmax(logits.width, (logits,), logarithm=False), features))
 
 
-def _head(splitter: Splitter, own: Layer, coarse: list[Layer], fine: list[Layer], tables: Tables) -> Head:
-    network = _network(splitter)
+def _head(
+    splitter: Splitter,
+    network: Network,
+    own: Layer,
+    coarse: list[Layer],
+    fine: list[Layer],
+    tables: Tables,
+    written_out: bool,
+) -> Head:
     is_neighbour = network.inputs < len(splitter.neighbours)
     read = np.column_stack(
         [splitter.neighbours[network.inputs[is_neighbour]], network.input_slots[is_neighbour]]
@@ -138,7 +159,7 @@ def _head(splitter: Splitter, own: Layer, coarse: list[Layer], fine: list[Layer]
         gathers=gathers,
         neighbours=range(FIRST_INPUT_SLOT, FIRST_INPUT_SLOT + len(read)),
         own_slot=None if is_neighbour.all() else network.input_slots[-1],
-        statements=Writer(network, tables).for_lanes(),
+        statements=Writer(network, tables).for_lanes(written_out=written_out),
         down=fine[0].rows // own.rows,
         across=fine[0].columns // own.columns,
         fills=[Fill(layer, tables.indices(slots)) for layer, slots in zip(fine, by_layer, strict=True)],
@@ -150,12 +171,14 @@ def lit_cell_program(program: LitProgram, inputs: Layout, outputs: Layout, table
     assert blocks(inputs, outputs) is not None
     coarse, fine = _layers(inputs), _layers(outputs)
     depth = len(fine) // len(coarse)
+    networks = {number: _network(splitter) for number, splitter in enumerate(program.splitters) if splitter}
+    written_out = sum(network.weights for network in networks.values()) <= _MOST_WRITTEN_OUT
     heads, copies = [], []
     for number, (splitter, own) in enumerate(zip(program.splitters, coarse, strict=True)):
         covered = fine[number * depth : (number + 1) * depth]
         if splitter is None:
             copies.append(Copy(own, covered[0]))
         else:
-            heads.append(_head(splitter, own, coarse, covered, tables))
+            heads.append(_head(splitter, networks[number], own, coarse, covered, tables, written_out))
     slots = max((head.slots for head in heads), default=FIRST_INPUT_SLOT)
     return LitCellProgram(Workspace(slots), heads, copies)

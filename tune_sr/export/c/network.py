@@ -33,6 +33,10 @@ class Network:
     slots: int
 
     @property
+    def weights(self) -> int:
+        return sum(len(stage.weights) for stage in self.stages)
+
+    @property
     def input_slots(self) -> np.ndarray:
         return FIRST_INPUT_SLOT + np.arange(len(self.inputs))
 
@@ -80,6 +84,25 @@ def _sparse_arguments(stage: Stage, tables: Tables) -> str:
     return f"{tables.floats(weights)}, {tables.indices(sources)}, {tables.indices(lengths)}"
 
 
+def _written_out(stage: Stage, relu: bool) -> list[str]:
+    """Each weight as a statement. Units go side by side, so that no sum waits for its last step."""
+    lines, weights, biases = [], literals.floats(stage.weights), literals.floats(stage.bias)
+    starts = np.searchsorted(stage.rows, np.arange(len(stage.units)))
+    lengths = stage.lengths
+    for first in range(0, len(stage.units), GROUP):
+        rows = range(first, min(first + GROUP, len(stage.units)))
+        sums = ", ".join(f"s{row} = nn_all({biases[row]})" for row in rows)
+        lines.append(f"{{ nn_floats {sums};")
+        for step in range(lengths[first]):
+            terms = [(row, starts[row] + step) for row in rows if step < lengths[row]]
+            lines += [
+                f"  s{row} = nn_fma(nn_all({weights[n]}), x[{stage.sources[n]}], s{row});" for row, n in terms
+            ]
+        results = [f"x[{stage.units[row]}] = {'nn_relu' if relu else ''}(s{row});" for row in rows]
+        lines.append(f"  {' '.join(results)} }}")
+    return lines
+
+
 def _applied(functions: tuple[Function, ...]) -> str:
     expression = "x[n]"
     for function in functions:
@@ -104,15 +127,19 @@ class Writer:
             self._packed[stage, dense] = pack(stage, self.tables)
         return "nn_dense" if dense else "nn_sparse", self._packed[stage, dense]
 
-    def for_lanes(self) -> list[str]:
+    def for_lanes(self, *, written_out: bool = False) -> list[str]:
+        """Written out, a small network is quicker to run than from tables, and slower to build."""
         lines = []
         for stage in self.network.stages:
             start, size, functions = stage.units[0], len(stage.units), stage.functions
             if stage.kind is Kind.WEIGHTED_SUM:
-                kernel, arguments = self._weighted_sum(stage, _DENSE_ABOVE)
-                relu = int(functions[:1] == (_RELU,))
+                relu = functions[:1] == (_RELU,)
                 functions = functions[relu:]
-                lines.append(f"{kernel}(x, {start}, {size}, {arguments}, {relu});")
+                if written_out:
+                    lines += _written_out(stage, relu)
+                else:
+                    kernel, arguments = self._weighted_sum(stage, _DENSE_ABOVE)
+                    lines.append(f"{kernel}(x, {start}, {size}, {arguments}, {int(relu)});")
             if stage.kind is Kind.PRODUCT:
                 lines.append(f"nn_products(x, {start}, {size}, {self.tables.indices(stage.sources)});")
             if functions:

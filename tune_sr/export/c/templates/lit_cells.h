@@ -26,6 +26,9 @@ typedef void nn_head(nn_event *event, const uint32_t *cells, size_t count);
 NN_INLINE uint64_t nn_lit_flags(const float *cells, size_t left) {
     uint64_t flags = 0;
     if (left >= 64) {
+        /* Short layers end before the processor would read ahead by itself. A prefetch cannot fault. */
+        NN_UNROLL for (size_t n = 0; n < 64; n += 16)
+            __builtin_prefetch((const void *)((uintptr_t)(cells + n) + 3072));
         NN_UNROLL for (size_t n = 0; n < 64; n += NN_LANES)
             flags |= (uint64_t)nn_flags(nn_load(cells + n) != 0.0f) << n;
     } else {
