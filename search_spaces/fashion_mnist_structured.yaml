@@ -1,4 +1,4 @@
-# LeNet-300-100 on Fashion-MNIST, made faster by removing whole neurons. Needs the extra [structured].
+# LeNet-300-100 on Fashion-MNIST, made faster by removing whole neurons.
 task: classification
 data:                                 # Debian installs these files with dataset-fashion-mnist
   inputs: {files: /usr/share/datasets/fashion-mnist/train-images-idx3-ubyte.gz}

@@ -84,10 +84,10 @@ def splits_of(values):
     return problem_of(values).open_splits()
 
 
-def prune(model, keep, example, **settings):
+def prune(model, keep, example, say=print, **settings):
     """`model` is a module, or a CompressedModel that is pruned further."""
     compressed = model if isinstance(model, CompressedModel) else CompressedModel(model)
-    return pruned(compressed, keep, Pruning(rounds=1, **settings), Probe(example, lambda model: {}))
+    return pruned(compressed, keep, Pruning(rounds=1, **settings), Probe(example, lambda model: {}, say))
 
 
 class Interrupted(KeyboardInterrupt):

@@ -57,7 +57,8 @@ int main(int count, char **arguments) {
     }
     for (int t = 0; t < 4; t++) pthread_join(threads[t], NULL);
     for (int n = 0; n < model_OUTPUTS; n++) {
-        for (int t = 1; t < 4; t++) if (memcmp(outputs[0][n], outputs[t][n], 4 * events * out_sizes[n])) return 2;
+        for (int t = 1; t < 4; t++)
+            if (memcmp(outputs[0][n], outputs[t][n], 4 * events * out_sizes[n])) return 2;
         fwrite(outputs[0][n], 4 * out_sizes[n], events, stdout);
     }
     return fflush(stdout), _Exit(0), 0;
@@ -266,7 +267,7 @@ def test_each_round_is_timed_in_four_ways(shower_run, run_cli):
     needs("cc")
     rounds = shower_run[2].rounds
     for column in ("latency_us", "latency_single_us", "latency_c_us", "latency_c_single_us"):
-        assert (0 < rounds[f"{column}_low"]).all()
+        assert (rounds[f"{column}_low"] > 0).all()
         assert rounds[column].between(rounds[f"{column}_low"], rounds[f"{column}_high"]).all()
     speed_up = rounds["latency_c_us"][0] / rounds["latency_c_us"][2]
     assert f"({speed_up:.1f}×)" in run_cli("compare", shower_run[1])

@@ -1,5 +1,7 @@
 """Which models the C export serves, and that it computes what they do."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
@@ -76,7 +78,7 @@ def test_each_activation_is_torchs_from_tiny_to_huge_values():
 @settings(max_examples=8)
 @given(widths=st.lists(st.integers(1, 40), min_size=2, max_size=4), density=st.floats(0.01, 1))
 def test_perceptrons_of_any_widths_and_density(widths, density):
-    layers = [(nn.Linear(a, b), nn.ReLU()) for a, b in zip(widths, widths[1:], strict=False)]
+    layers = [(nn.Linear(a, b), nn.ReLU()) for a, b in pairwise(widths)]
     model = sparsified(nn.Sequential(*(part for pair in layers for part in pair))[:-1], density)
     assert_computes(built(model, (widths[0],)), model, (widths[0],))
 

@@ -113,7 +113,9 @@ def test_structured_pruning_shrinks_residual_networks_and_they_load_again(method
     for other in (loaded, replayed):
         assert repr(other) == repr(model)
         torch.testing.assert_close(other(images), model(images))
-    random = carryover.transplanted(carryover.randomised(smaller, dense.model, 0), dense.model, EXAMPLE).model
+    random = carryover.transplanted(
+        carryover.randomised(smaller, dense.model, EXAMPLE, 0), dense.model, EXAMPLE
+    ).model
     assert repr(random) == repr(model)
     assert not torch.equal(random.inner.weight, model.inner.weight)
 

@@ -13,7 +13,7 @@ from tune_sr.data.batches import Loader
 from tune_sr.spec.training import Training
 from tune_sr.store.run import Experiment, Run
 from tune_sr.training.job import Job, Start
-from tune_sr.training.optimizer import load_optimizer_state, make_optimizer, optimizer_state
+from tune_sr.training.optimizer import make_optimizer
 from tune_sr.training.schedules import learning_rate
 from tune_sr.training.worker import Node, Worker, begin_trial
 
@@ -70,17 +70,19 @@ def test_the_optimisers_equal_torchs_plain_ones_for_any_layout_and_across_a_chec
         return [torch.nn.Parameter(tensor) for tensor in layouts]
 
     ours, theirs, training = parameters(), parameters(), Training(optimizer=own, lr=0.1, weight_decay=0.2)
-    optimizers = [make_optimizer(ours, training), peer(theirs)]
+    optimizer = make_optimizer(torch.nn.ParameterList(ours), training, None)
+    optimizers = [optimizer.parts[0], peer(theirs)]
     assert [len(group["params"]) for group in optimizers[0].param_groups if group["fused"]] == [2]
     for step in range(6):
-        for (*always, sometimes), optimizer in zip((ours, theirs), optimizers, strict=True):
-            optimizer.zero_grad()
+        for (*always, sometimes), one_side in zip((ours, theirs), optimizers, strict=True):
+            one_side.zero_grad()
             (
                 sum(one.sin().sum() for one in always) + (sometimes.square().sum() if step % 2 else 0)
             ).backward()
-            optimizer.step()
-        saved, optimizers[0] = optimizer_state(optimizers[0], ours), make_optimizer(ours, training)
-        load_optimizer_state(optimizers[0], ours, saved)
+            one_side.step()
+        saved, optimizer = optimizer.state(), make_optimizer(torch.nn.ParameterList(ours), training, None)
+        optimizer.load(saved)
+        optimizers[0] = optimizer.parts[0]
     torch.testing.assert_close(ours, theirs)
 
 

@@ -3,12 +3,13 @@
 import math
 import time
 from argparse import Namespace
+from dataclasses import replace
 
 import numpy as np
 import psutil
 import torch
 
-from tune_sr.compression.weights import prunable, size
+from tune_sr.compression.weights import size, to_prune
 from tune_sr.data.batches import Loader
 from tune_sr.data.pairs import open_pairs
 from tune_sr.data.splits import Splits
@@ -19,16 +20,15 @@ from tune_sr.spec.settings import Resources, Settings
 from tune_sr.spec.space import search_tree, trial_counts
 from tune_sr.spec.training import Training
 from tune_sr.store.code import UserCode
-from tune_sr.store.run import Experiment, Run
+from tune_sr.store.records import Config
 from tune_sr.study.journal import describe_data
-from tune_sr.study.plan import config_at
-from tune_sr.study.planning import Planner
+from tune_sr.study.preflight import preflight
 from tune_sr.study.prepare import prepare
 from tune_sr.study.space import load_space
 from tune_sr.tasks import task_named
 from tune_sr.training.devices import claim
 from tune_sr.training.evaluation import evaluate
-from tune_sr.training.job import Job
+from tune_sr.training.job import Job, Start
 from tune_sr.training.problem import Problem
 from tune_sr.training.trial import Trial
 from tune_sr.training.worker import Node, begin_trial
@@ -43,30 +43,35 @@ def main(arguments: Namespace) -> None:
     pairs = open_pairs(space.settings.data, task_named(space.settings.task).roles)
     problem, splits = prepare(space, pairs, code)
     print(printable("\n".join(describe_data(problem.task, problem.summary))), flush=True)
-    trial = _first_trial(problem, splits)
+    tried = preflight(problem, splits)
+    trial = _trial(problem, splits, tried.start, tried.config)
     epoch, loss = _time_an_epoch(trial, splits)
     model = trial.compressed.model
-    weights = size(prunable(model, problem.settings.pruning.exclude).values())
+    weights = size(to_prune(model, problem.settings.pruning).values())
     sizes = f"{size(model.parameters()):,} parameters, {weights:,} prunable weights"
     print(printable(f"Model:   {trial.job.model['name']}, {sizes}"))
     print(
         f"Step:    it trains, with a loss of {loss:.4g}; an epoch takes about {epoch:.2g} s on {trial.device}"
     )
+    if tried.first_cut:
+        smaller = _trial(problem, splits, replace(tried.start, state=tried.first_cut.state()), tried.config)
+        _time_an_epoch(smaller, splits)
+        left = size(to_prune(smaller.compressed.model, problem.settings.pruning).values())
+        print(f"Cut:     the first leaves {left:,} weights, computes what it should, and trains")
     _estimate(problem.settings, trial.job.training.epochs, epoch)
+    for warning in tried.warnings:
+        print(printable(f"Warning: {warning}"))
     print("The space is ready for `search`.")
 
 
-def _first_trial(problem: Problem, splits: Splits) -> Trial:
+def _trial(problem: Problem, splits: Splits, start: Start, config: Config) -> Trial:
     """On one worker of this machine."""
     settings = problem.settings
-    planner = Planner(settings, problem.models, problem.scorer, splits.train)
-    plan = planner.plan(Experiment(Run("."), 0), [])  # nothing is written to it
-    config = config_at(plan.tree, {})
     training = Training.model_validate(config.training)
     batch_size = training.global_batch(settings.resources.workers)
     job = Job(0, config.model, training.model_copy(update={"batch_size": batch_size}), settings.seed)
     node = Node(splits, Loader(claim(_resources_here(settings.resources))))
-    return begin_trial(problem, node, plan.start, job)
+    return begin_trial(problem, node, start, job)
 
 
 def _resources_here(resources: Resources) -> Resources:

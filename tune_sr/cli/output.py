@@ -46,7 +46,7 @@ def _files_read_by(stored: StoredRun) -> Iterator[str]:
         for source in (sample.inputs, sample.targets):
             if source and source.files:
                 yield from source.files
-    if stored.settings.search.initial_weights:
-        yield stored.settings.search.initial_weights
+    if stored.settings.search.weights_file:
+        yield stored.settings.search.weights_file
     for winner in stored.winners:
         yield f"{stored.run.location}/{winner.result.checkpoint.file}"

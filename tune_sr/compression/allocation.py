@@ -11,5 +11,5 @@ def comparable(scores: Tensor, method: str) -> Tensor:
         ordered = ordered.square() / ordered.square().cumsum(0).clamp(min=1e-300)
     elif method == "layer":
         ordered = -(torch.arange(len(order), dtype=torch.float64) + 0.5) / len(order)
-    ordered[0] = torch.inf  # no layer is emptied
+    ordered[:1] = torch.inf  # no layer is emptied
     return torch.empty_like(ordered).scatter_(0, order, ordered)

@@ -8,13 +8,13 @@ from functools import partial
 import torch
 from torch import nn
 
-from tune_sr.compression import structured
 from tune_sr.compression.criteria import weight_scores
 from tune_sr.compression.gradual import GradualPruning
 from tune_sr.compression.masks import Masking, apply_masks, shuffled, top_masks
 from tune_sr.compression.method import Gradients, MethodFactory
 from tune_sr.compression.state import CompressedModel, Cut, Masks
-from tune_sr.compression.weights import prunable
+from tune_sr.compression.structured.choice import cut_to, random_cut, replayed
+from tune_sr.compression.weights import to_prune
 from tune_sr.data.events import Images
 from tune_sr.spec.settings import Pruning
 
@@ -25,8 +25,9 @@ KEEP_MASKS: tuple[MethodFactory, ...] = (Masking,)  # the methods of a trial tha
 class Probe:
     """What pruning may learn about a model beside its weights."""
 
-    example: Images  # an input
+    events: Images  # a few real inputs, on which a cut is checked
     gradients: Callable[[nn.Module], Gradients]
+    say: Callable[[str], None]  # gets a line for each group of units that stays whole
 
 
 def next_round(
@@ -36,7 +37,7 @@ def next_round(
     at_once = pruned(last, keep, pruning, probe)  # also refuses a sparsity that is out of reach
     if not pruning.gradual:
         return at_once, KEEP_MASKS
-    weights = prunable(last.model, pruning.exclude)
+    weights = to_prune(last.model, pruning)
     whole = {name: torch.ones_like(weight, dtype=torch.bool) for name, weight in weights.items()}
     gradual = partial(GradualPruning, pruning=pruning, keep=keep)
     return CompressedModel(last.model, whole | last.masks), (gradual,)
@@ -47,26 +48,19 @@ def pruned(compressed: CompressedModel, keep: int, pruning: Pruning, probe: Prob
     model = compressed.model
     scores = weight_scores(model, pruning, partial(probe.gradients, model))
     if pruning.structured:
-        cut = structured.choose_cut(model, probe.example, scores, keep, pruning)
-        return CompressedModel(structured.apply_cut(model, probe.example, cut), {}, [*compressed.cuts, cut])
+        return cut_to(compressed, scores, keep, pruning, probe.events, probe.say)
     return _masked_copy(model, top_masks(scores, compressed.masks, keep, pruning.method), [])
 
 
 def transplanted(pattern: CompressedModel, dense: nn.Module, example: Images) -> CompressedModel:
     """The pattern's masks and removed units, on the weights and buffers of a dense model."""
-    for cut in pattern.cuts:
-        dense = structured.apply_cut(dense, example, cut)
-    return _masked_copy(dense, pattern.masks, pattern.cuts)
+    return _masked_copy(replayed(dense, pattern.cuts, example), pattern.masks, pattern.cuts)
 
 
-def randomised(pattern: CompressedModel, dense: nn.Module, seed: int) -> CompressedModel:
+def randomised(pattern: CompressedModel, dense: nn.Module, example: Images, seed: int) -> CompressedModel:
     """A pattern that keeps as much of each layer, chosen at random."""
     generator = torch.Generator().manual_seed(seed)
-    cut = {}
-    for name in dict.fromkeys(name for earlier in pattern.cuts for name in earlier):
-        units = structured.width(dense.get_submodule(name))
-        gone = units - structured.width(pattern.model.get_submodule(name))
-        cut[name] = sorted(torch.randperm(units, generator=generator)[:gone].tolist())
+    cut = random_cut(dense, pattern.model, example, generator) if pattern.cuts else {}
     return CompressedModel(pattern.model, shuffled(pattern.masks, generator), [cut] if cut else [])
 
 

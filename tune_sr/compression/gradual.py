@@ -8,6 +8,7 @@ from tune_sr.compression.criteria import weight_scores
 from tune_sr.compression.masks import Masking, kept_count, top_masks
 from tune_sr.compression.method import Gradients, Progress
 from tune_sr.compression.state import CompressedModel
+from tune_sr.compression.weights import to_prune
 from tune_sr.spec.settings import Pruning
 
 _STAGES = 50
@@ -28,7 +29,8 @@ class GradualPruning(Masking):
     ) -> None:
         super().__init__(compressed, gradients)
         self._pruning = pruning
-        self._start = kept_count(compressed.masks)
+        self._names = list(to_prune(compressed.model, pruning))
+        self._start = self._kept()
         self._keep = keep
 
     def before_step(self, progress: Progress) -> None:
@@ -43,7 +45,10 @@ class GradualPruning(Masking):
         return min(_STAGES, int(progress / self._pruning.gradual * _STAGES + 1e-6))
 
     def is_complete(self) -> bool:
-        return kept_count(self.compressed.masks) <= self._keep
+        return self._kept() <= self._keep
+
+    def _kept(self) -> int:
+        return kept_count({name: self.compressed.masks[name] for name in self._names})
 
     def state_dict(self) -> dict[str, Tensor | float]:
         return {"start": self._start}

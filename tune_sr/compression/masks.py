@@ -29,7 +29,8 @@ def top_masks(scores: Mapping[str, Tensor], masks: Masks, keep: int, method: str
     kept = torch.zeros(len(everything), dtype=torch.bool)
     kept[living[best_first[:keep]]] = True
     parts = kept.split([len(part) for part in ranked])
-    return {name: part.view(scores[name].shape).clone() for name, part in zip(scores, parts, strict=True)}
+    chosen = {name: part.view(scores[name].shape).clone() for name, part in zip(scores, parts, strict=True)}
+    return masks | chosen  # an excluded layer keeps the mask that it came with
 
 
 def _ranked(scores: Tensor, alive: Tensor, method: str) -> Tensor:

@@ -36,7 +36,7 @@ class Method:
         """Ahead of the forward pass."""
 
     def before_clipping(self) -> None:
-        """The step's gradients are about to be scaled down to `training.clip_norm`."""
+        """The step's gradients are about to be used together: for clipping, or by a user's optimiser."""
 
     def after_step(self) -> None:
         """The optimiser has moved the weights."""

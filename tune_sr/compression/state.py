@@ -13,7 +13,7 @@ Sizes = dict[str, int | tuple[int, ...]]
 _SIZES = (
     *("in_features", "out_features", "in_channels", "out_channels", "groups", "num_features", "num_channels"),
     *("normalized_shape", "num_parameters", "embedding_dim", "embed_dim", "head_dim", "kdim", "vdim"),
-    *("input_size", "hidden_size"),
+    *("input_size", "hidden_size", "num_groups"),
 )
 
 
@@ -25,6 +25,19 @@ class ModelState:
     masks: Masks = field(default_factory=dict)
     cuts: list[Cut] = field(default_factory=list)
     sizes: dict[str, Sizes] = field(default_factory=dict)  # of each module, if units were removed
+
+    def weights_for(self, fresh: nn.Module) -> dict[str, Any]:
+        return self.model
+
+
+@dataclass(frozen=True)
+class PartialState(ModelState):
+    """What it lacks keeps the values that the model was built with."""
+
+    def weights_for(self, fresh: nn.Module) -> dict[str, Any]:
+        weights = fresh.state_dict()
+        weights.update(self.model)
+        return weights
 
 
 @dataclass
@@ -46,7 +59,7 @@ class CompressedModel:
             for name, tensor in fresh.state_dict(keep_vars=True).items():
                 if isinstance(tensor, Tensor):
                     tensor.data = tensor.new_empty(state.model[name].shape)
-        fresh.load_state_dict(state.model)
+        fresh.load_state_dict(state.weights_for(fresh))
         return cls(fresh, state.masks, state.cuts)
 
 

@@ -1,9 +1,12 @@
 """Find a model's weight matrices and kernels."""
 
+import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
+
+from tune_sr.spec.settings import Pruning
 
 LAYERS = (
     nn.Linear,
@@ -15,6 +18,7 @@ LAYERS = (
     nn.ConvTranspose3d,
 )
 _PROJECTIONS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
+_RECURRENT = re.compile(r"weight_(ih|hh|hr)(_l\d+(_reverse)?)?")
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -22,18 +26,33 @@ def matches(name: str, pattern: str) -> bool:
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 
-def _weight_names(module: nn.Module) -> tuple[str, ...]:
+def _is_weight(module: nn.Module, name: str, *, recurrent: bool) -> bool:
     if isinstance(module, nn.MultiheadAttention):
-        return _PROJECTIONS
-    return ("weight",) if isinstance(module, LAYERS) else ()
+        return name in _PROJECTIONS
+    if isinstance(module, nn.RNNBase | nn.RNNCellBase):
+        return recurrent and _RECURRENT.fullmatch(name) is not None
+    return isinstance(module, LAYERS) and name == "weight"
 
 
-def prunable(model: nn.Module, exclude: Sequence[str] | None = None) -> dict[str, nn.Parameter]:
+def to_prune(model: nn.Module, pruning: Pruning) -> dict[str, nn.Parameter]:
+    """The weights that these settings prune, and that sparsity counts."""
+    return prunable(model, pruning.exclude, recurrent=pruning.recurrent)
+
+
+def spared(model: nn.Module, pruning: Pruning) -> dict[str, int]:
+    """The size of each other matrix."""
+    pruned = to_prune(model, pruning)
+    return {name: matrix.numel() for name, matrix in matrices(model).items() if name not in pruned}
+
+
+def prunable(
+    model: nn.Module, exclude: Sequence[str] | None = None, *, recurrent: bool = True
+) -> dict[str, nn.Parameter]:
     """By parameter name. A tied weight comes once, and is excluded if any of its names is."""
     wanted: set[int] = set()
     for module in model.modules():
-        names = _weight_names(module)
-        wanted |= {id(value) for name, value in module.named_parameters(recurse=False) if name in names}
+        own = module.named_parameters(recurse=False)
+        wanted |= {id(value) for name, value in own if _is_weight(module, name, recurrent=recurrent)}
     for name, value in model.named_parameters(remove_duplicate=False):
         if any(matches(name, pattern) for pattern in exclude or ()):
             wanted.discard(id(value))

@@ -9,9 +9,15 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from tune_sr.data.events import Images, flatten
+from tune_sr.support.nested import tensors_in
 
 _FORWARD = (functional.linear, functional.conv1d, functional.conv2d, functional.conv3d)
 _TRANSPOSED = (functional.conv_transpose1d, functional.conv_transpose2d, functional.conv_transpose3d)
+_RECURRENT = (
+    *(torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu),
+    *(torch.lstm_cell, torch.gru_cell, torch.rnn_tanh_cell, torch.rnn_relu_cell),
+)
+_PRODUCTS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__)
 
 
 class Macs(NamedTuple):
@@ -46,7 +52,25 @@ class _Counter(TorchFunctionMode):
             )
             for weight, tokens in zip([*projections, last], [*args[:3], args[0]], strict=True):
                 self._add(weight, tokens.numel() // tokens.shape[-1])
+        elif func in _RECURRENT:
+            self._add_recurrent(args)
+        elif func in _PRODUCTS:
+            for weight, summed in zip(args, (-1, 0), strict=False):
+                if weight.ndim == 2 and _is_parameter(weight):
+                    self._add(weight, output.numel() * weight.shape[summed] // weight.numel())
         return output
+
+    def _add_recurrent(self, args: Any) -> None:
+        """Each matrix meets each step of each sequence once. The weights follow the inputs and the state."""
+        steps = args[0].numel() // args[0].shape[-1]
+        for weight in tensors_in(args[2:]):
+            if weight.ndim == 2 and _is_parameter(weight):
+                self._add(weight, steps)
+
+
+def _is_parameter(tensor: Tensor) -> bool:
+    """Or a view of one, such as its transpose."""
+    return isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
 
 
 @torch.no_grad()

@@ -1,5 +1,7 @@
 """Build a run's models, built-in or the user's own. That needs none of its events."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -9,9 +11,12 @@ from tune_sr.compression.state import CompressedModel, ModelState
 from tune_sr.data.events import Images
 from tune_sr.errors import InputError
 from tune_sr.models.settings import BuiltIns, ModelContext, ModelSettings, model_settings
+from tune_sr.spec.space import draws
 from tune_sr.spec.usercode import Code
 from tune_sr.support.generators import seeded
 from tune_sr.support.json_values import Json
+
+_MODELS_TRIED = 12
 
 
 @dataclass(frozen=True)
@@ -40,9 +45,21 @@ class ModelFactory:
                     f"{settings.name} returned {type(model).__name__}. It must return an nn.Module."
                 )
             if any(map(nn.parameter.is_lazy, model.state_dict(keep_vars=True).values())):
-                with torch.no_grad():
-                    model.eval()(self.example())
+                self.try_out(model)
         return model
+
+    @torch.no_grad()
+    def try_out(self, model: nn.Module) -> None:
+        """Run it once, and leave it in eval mode."""
+        model.eval()(self.example())
+
+    def some(self, section: Json) -> Iterator[nn.Module]:
+        """Models from the middle and the corners of a `model` section."""
+        for draw in itertools.islice(draws(section, ("model",)), _MODELS_TRIED):
+            try:
+                yield self.build(draw.values)
+            except Exception:  # a trial that draws these values will record the error
+                continue
 
     def restore(self, values: Json, state: ModelState) -> CompressedModel:
         """A trained model, in eval mode."""

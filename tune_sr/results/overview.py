@@ -4,8 +4,11 @@ from typing import Any
 
 import pandas as pd
 
+from tune_sr.errors import listing
 from tune_sr.results import speed
 from tune_sr.results.tables import Tables
+
+_MANY_UNPRUNABLE = 0.1  # of all weights
 
 
 def number(value: Any, form: str = ".4g") -> str:
@@ -26,15 +29,17 @@ def _with_interval(row: pd.Series, name: str, sign: str = "") -> str:
     return f"{value} [{low}, {high}]"
 
 
-def _round_line(row: pd.Series, metric: str, *, wide: bool) -> dict[str, str]:
+def _round_line(row: pd.Series, metric: str, *, wide: bool, unprunable: bool) -> dict[str, str]:
     val, test = f"val_{metric}", f"test_{metric}"
     line = {
         "round": f"{row['round']}{'*' if row['recommended'] else ''}",
         "sparsity": f"{row['sparsity']:.1%}",
         "nonzero weights": f"{row['nonzero_weights']:,}",
-        val: metric_value(row[val]),
-        test: _with_interval(row, test) if wide else metric_value(row[test]),
     }
+    if unprunable:
+        line["unprunable"] = number(row["unprunable_weights"], ",.0f")
+    line[val] = metric_value(row[val])
+    line[test] = _with_interval(row, test) if wide else metric_value(row[test])
     if f"{test}_mean" in row:
         mean, spread = metric_value(row[f"{test}_mean"]), metric_value(row[f"{test}_std"])
         line["test, replicates"] = f"{mean} ± {spread}" if spread else mean
@@ -52,7 +57,10 @@ def _round_line(row: pd.Series, metric: str, *, wide: bool) -> dict[str, str]:
 def rounds_table(tables: Tables, *, wide: bool) -> pd.DataFrame:
     """Strings, under the baseline's row. The narrow form fits a terminal."""
     metric, baseline = tables.stored.metric.name, tables.stored.baseline
-    lines = [_round_line(row, metric, wide=wide) for _, row in tables.rounds.iterrows()]
+    unprunable = bool(_unprunable(tables))
+    lines = [
+        _round_line(row, metric, wide=wide, unprunable=unprunable) for _, row in tables.rounds.iterrows()
+    ]
     if lines and baseline:
         line = dict.fromkeys(lines[0], "") | {"round": baseline.name, "nonzero weights": "0"}
         line[f"val_{metric}"] = metric_value(baseline.val.get(metric))
@@ -104,6 +112,25 @@ def verdict(tables: Tables) -> str:
     )
 
 
+def unprunable_caution(unprunable: dict[str, int], weights: int) -> list[str]:
+    """One line, if they are a large part of all weights."""
+    count = sum(unprunable.values())
+    if not count or count < _MANY_UNPRUNABLE * weights:
+        return []
+    largest = listing(sorted(unprunable, key=lambda name: -unprunable[name]), 3)
+    return [
+        f"{count / weights:.1%} of the weights ({count:,} of {weights:,}) cannot be pruned, and sparsity "
+        f"counts only the others. They are in {largest}."
+    ]
+
+
+def _unprunable(tables: Tables) -> list[str]:
+    if len(tables.rounds) < 2:
+        return []
+    dense = tables.stored.winner(0).result
+    return unprunable_caution(dense.unprunable or {}, sum(size for _, size in dense.layers.values()))
+
+
 def cautions(tables: Tables) -> list[str]:
     stored, found = tables.stored, []
     if not stored.finished:
@@ -116,4 +143,4 @@ def cautions(tables: Tables) -> list[str]:
             found.append(
                 f"The recommended round is no better than the {stored.baseline.name} on validation data."
             )
-    return found + speed.cautions(tables)
+    return found + _unprunable(tables) + speed.cautions(tables)

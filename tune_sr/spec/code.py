@@ -30,6 +30,9 @@ def mentions(settings: Settings) -> Iterator[Mention]:
         for draw in draws(section, root):
             if is_code(draw.values.get("loss")):
                 yield Mention(draw.locate(("loss",)), draw.values["loss"])
+            optimizer = name_shorthand(draw.values.get("optimizer") or {})
+            if is_code(optimizer.get("name")):
+                yield Mention(draw.locate(("optimizer", "name")), optimizer["name"])
     if settings.search.metric and is_code(settings.search.metric):
         yield Mention(("search", "metric"), settings.search.metric)
     for name, sample in settings.data.samples().items():

@@ -36,6 +36,34 @@ def _stopping_shorthand(value: Any) -> Any:
     return {"name": "none"} if value is False else name_shorthand(value)
 
 
+class InitialWeights(Section):
+    """Trained weights, from which round 0 starts."""
+
+    file: str | None = None
+    """A state dict, a checkpoint that holds one, or a safetensors file.
+
+    Without it, the model's own weights.
+    """
+    prefix: str | None = None
+    """What the names in the file start with. Needed only if it holds several models."""
+    skip: Annotated[list[str], BeforeValidator(as_list, json_schema_input_type=str | list[str])] = Field(
+        default_factory=list
+    )
+    """Layers that keep their initial values, by name or by pattern."""
+    keep_zeros: bool = False
+    """Hold the weights that are zero at zero."""
+
+    @model_validator(mode="after")
+    def _has_file(self) -> Self:
+        if not self.file and (self.skip or self.prefix or not self.keep_zeros):
+            raise fault("file", "this key is required. Name the file with the weights")
+        return self
+
+
+def _file_shorthand(value: Any) -> Any:
+    return ({"file": value} if value else None) if isinstance(value, str) else value
+
+
 class Search(Section):
     trials: Count | None = None
     """Trials in round 0. Default: the size of the grid, 8 without a grid, 1 with nothing to search."""
@@ -49,8 +77,14 @@ class Search(Section):
     mode: Mode | None = None
     time_budget: Positive | None = None
     """Seconds for each round. Once they are spent no trial starts, and running ones stop."""
-    initial_weights: str | None = None
-    """A state dict from which round 0 starts."""
+    initial_weights: Annotated[
+        InitialWeights | None,
+        BeforeValidator(_file_shorthand, json_schema_input_type=InitialWeights | str | None),
+    ] = None
+
+    @property
+    def weights_file(self) -> str | None:
+        return self.initial_weights.file if self.initial_weights else None
 
 
 class Pruning(Section):
@@ -71,6 +105,8 @@ class Pruning(Section):
     """With `structured`: the widths that are left are multiples of this."""
     exclude: Names | None = None
     """Layers to leave whole, by name or by pattern."""
+    recurrent: bool = True
+    """Prune the weights of RNN, LSTM and GRU layers too."""
     carryover: Literal["lr_rewind", "weight_rewind", "fine_tune"] = "lr_rewind"
     rewind_epoch: Whole = 1
     """For weight_rewind: the dense winner's epoch to go back to. 0 is its initialisation."""

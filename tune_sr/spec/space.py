@@ -51,6 +51,8 @@ def trial_count(settings: Settings, round_: int) -> int:
     if given is not None:
         return given[round_ - 1] if isinstance(given, list) else given
     tree = search_tree(settings, later_round=round_ > 0)
+    if isinstance(tree["training"], dict) and tree["training"].get("epochs") == 0:
+        tree = tree | {"training": {}}  # none of its values would make a difference
     found = list(dist.walk(tree))
     everything = settings.search.sampler == "grid"
     if everything or not found or any(isinstance(d, dist.Choice) and d.grid for d in found):

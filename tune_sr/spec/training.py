@@ -1,16 +1,19 @@
 """Settings of the `training` section, once its distributions are drawn."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, Tag, model_validator
 
-from tune_sr.spec.base import Count, Fraction, NonNegative, Positive, Section, fault
+from tune_sr.errors import suggest
+from tune_sr.spec.base import Count, Fraction, NonNegative, Positive, Section, Whole, fault, is_code
 from tune_sr.spec.data import name_shorthand
 from tune_sr.support.json_values import Json
 
+BuiltInOptimizer = Literal["adam", "adamw", "sgd"]
+
 
 class Optimizer(Section):
-    name: Literal["adam", "adamw", "sgd"]
+    name: BuiltInOptimizer
     momentum: Fraction = 0.9
     """SGD's momentum, or Adam's first beta."""
     beta2: Fraction = 0.999
@@ -25,13 +28,41 @@ class Optimizer(Section):
         return self
 
 
+class UserOptimizer(Section):
+    """One of torch.optim's, as in torch.optim:RMSprop, or your own.
+
+    The other keys are its keyword arguments.
+    """
+
+    model_config = ConfigDict(extra="allow")
+    name: str
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if not is_code(self.name):
+            advice = suggest(self.name, get_args(BuiltInOptimizer))
+            raise fault(
+                "name", f"unknown name {self.name!r}. {advice} Or name any, as in torch.optim:RMSprop"
+            )
+        if "lr" in (self.model_extra or {}):
+            raise fault("lr", "the schedule sets it. Move it to training.lr")
+        return self
+
+
+def _optimizer_kind(value: Any) -> str:
+    name = value.get("name") if isinstance(value, dict) else getattr(value, "name", None)
+    return "user" if isinstance(name, str) and name not in get_args(BuiltInOptimizer) else "built_in"
+
+
 class Training(Section):
-    epochs: Count = 12
+    epochs: Whole = 12
+    """0 leaves the weights as they are."""
     batch_size: Count | dict[Annotated[str, Field(pattern=r"^[1-9]\d*$")], Count] = 32
     """Events in a step, over all workers; or a mapping from the number of workers to that."""
     optimizer: Annotated[
-        Optimizer,
-        BeforeValidator(name_shorthand, json_schema_input_type=Optimizer | Literal["adam", "adamw", "sgd"]),
+        Annotated[Optimizer, Tag("built_in")] | Annotated[UserOptimizer, Tag("user")],
+        Discriminator(_optimizer_kind),
+        BeforeValidator(name_shorthand, json_schema_input_type=Optimizer | UserOptimizer | str),
     ] = Optimizer(name="adamw")
     lr: Positive = 0.003
     weight_decay: NonNegative = 0.0

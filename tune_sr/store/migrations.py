@@ -6,6 +6,17 @@ A run that was extended holds checkpoints of several formats, so each checkpoint
 from tune_sr.support.json_values import Json
 
 
+def upgraded_header(header: Json) -> Json:
+    """Format 1 pruned no recurrent weight, and its sparsities do not count them."""
+    if header.get("format_version") != 1:
+        return header
+    space = header.get("space", {})
+    pruning = space.get("pruning", {})
+    if not (pruning.get("sparsity") or pruning.get("rounds")):
+        return header
+    return header | {"space": space | {"pruning": pruning | {"recurrent": False}}}
+
+
 def upgraded_checkpoint(content: Json) -> Json:
     if "format_version" not in content:
         content = _checkpoint_1_to_2(content)

@@ -11,6 +11,7 @@ from tune_sr.spec.distributions import Point
 from tune_sr.spec.flat import flatten
 from tune_sr.spec.settings import Settings
 from tune_sr.spec.usercode import Bundle
+from tune_sr.store.migrations import upgraded_header
 from tune_sr.support.json_values import Json, Measured, Record
 
 FORMAT_VERSION = 2
@@ -30,6 +31,11 @@ class Header(Record):
     code: dict[str, Bundle]
     versions: dict[str, str]
     format_version: int = FORMAT_VERSION
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgraded(cls, values: Json) -> Json:
+        return upgraded_header(values)
 
 
 class Status(StrEnum):
@@ -119,6 +125,11 @@ class TrialRecord(Record):
     epochs: list[EpochRow] = Field(default_factory=list)
     checkpoints: list[CheckpointFile] = Field(default_factory=list)  # oldest first
 
+    @property
+    def trained_epochs(self) -> int:
+        """A trial that only evaluates its weights has one row, of epoch 0."""
+        return self.epochs[-1].epoch if self.epochs else 0
+
     def checkpoint(self, epoch: int) -> CheckpointFile | None:
         return next((one for one in self.checkpoints if (one.epoch, one.samples) == (epoch, 0)), None)
 
@@ -151,6 +162,7 @@ class Result(Scores):
     layers: dict[str, tuple[int, int]]  # the nonzero weights and all weights of each
     macs_dense: float
     macs_effective: float
+    unprunable: dict[str, int] | None = None  # the size of each matrix that pruning leaves alone
 
 
 class Cost(Record):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from tune_sr.compression.weights import matrices, nonzero, prunable, size
+from tune_sr.compression.weights import matrices, nonzero, size, spared, to_prune
 from tune_sr.data.batches import Loader
 from tune_sr.data.events import flatten
 from tune_sr.data.splits import Splits
@@ -55,7 +55,7 @@ class Assessor:
             record.config.model, read_checkpoint(experiment.run, checkpoint).model
         ).model
         unpruned = self.models.build(dense.result.config.model) if dense else model
-        total = size(prunable(unpruned, pruning.exclude).values())
+        total = size(to_prune(unpruned, pruning).values())
         with seeded(self.settings.seed):
             experiment.save_pictures(self._pictures(model))
             sample, _ = validation.take(next(validation.chunks(most=256)))
@@ -69,10 +69,11 @@ class Assessor:
             config=record.config,
             checkpoint=checkpoint,
             rewind_checkpoint=None if dense else record.checkpoint(pruning.kept_epoch),
-            sparsity=1 - nonzero(prunable(model, pruning.exclude).values()) / total if total else 0.0,
+            sparsity=1 - nonzero(to_prune(model, pruning).values()) / total if total else 0.0,
             nonzero_weights=nonzero(matrices(model).values()),
             parameters=size(model.parameters()),
             layers={name: (nonzero([weight]), weight.numel()) for name, weight in matrices(model).items()},
+            unprunable=spared(model, pruning),
             macs_dense=macs.dense,
             macs_effective=macs.effective,
         )

@@ -52,13 +52,19 @@ class Journal:
         self._display.say(text)
         self._run.log(text.strip())
 
+    def note(self, text: str) -> None:
+        """For the log alone."""
+        self._run.log(text)
+
     def warn(self, text: str) -> None:
         self.say(f"Warning: {text}")
 
-    def launched(self, *, resumed: bool) -> None:
+    def launched(self, warnings: list[str], *, resumed: bool) -> None:
         self.say(f"{'Resuming' if resumed else 'Starting'} the search in {self._run.location}")
         for line in describe_data(self._task, self._summary):
             self.say(line)
+        for warning in warnings:
+            self.warn(warning)
 
     def experiment_started(self, plan: Plan, records: list[TrialRecord]) -> None:
         experiment = plan.experiment
@@ -85,7 +91,7 @@ class Journal:
         board.add_report(experiment, record, report)
         best = self._metric.best_epoch(record.epochs)
         quality = self._quality(best.val[self._metric.name]) if best else ""
-        done: float = len(record.epochs)
+        done: float = record.trained_epochs
         if snapshot := report.snapshot:
             done = snapshot.samples / self._summary.events["train"]
             trial = f"{experiment.title}, trial {record.number}"
@@ -103,7 +109,8 @@ class Journal:
         drawn = [f"{key.partition('.')[2]}={_short(values[key])}" for key in self._searched if key in values]
         outcome = quality if record.status.succeeded else " ".join(str(record.reason).split())[:200]
         line = (
-            f"  trial {record.number:<3} {record.status:<8} {len(record.epochs):>3}/{record.config.epochs} "
+            f"  trial {record.number:<3} {record.status:<8} "
+            f"{record.trained_epochs:>3}/{record.config.epochs} "
             f"epochs {record.seconds:>4.0f} s  {outcome}  {' '.join(drawn)}"
         )
         return line.rstrip()

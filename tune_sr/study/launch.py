@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
     from tune_sr.training.problem import Problem
 
-_PACKAGES = ("tune-sr", "torch", "ray", "optuna", "numpy", "pandas", "uproot", "torch-pruning", "onnxruntime")
+_PACKAGES = ("tune-sr", "torch", "ray", "optuna", "numpy", "pandas", "uproot", "onnxruntime")
 
 
 def launch(space: Space, run: Run, backend: Backend, display: Display, *, publish: bool = True) -> None:
@@ -43,6 +43,7 @@ def launch(space: Space, run: Run, backend: Backend, display: Display, *, publis
     pairs = open_pairs(space.settings.data, task_named(space.settings.task).roles)
     digests = resume.content_digests(space.settings, pairs)
     if stored:
+        space = resume.continuing(space, stored)
         settings = space.settings
         if settings.task == stored.settings.task:
             settings = completed(space, stored.task.default_model(stored.summary))
@@ -54,16 +55,18 @@ def launch(space: Space, run: Run, backend: Backend, display: Display, *, publis
 
     with backend:
         from tune_sr.export.costs import timing_batch  # from here on torch is needed
+        from tune_sr.study.preflight import preflight
         from tune_sr.study.prepare import prepare
         from tune_sr.study.rounds import Rounds
 
         problem, splits = prepare(space, pairs, code, earlier.summary if earlier else None)
+        warnings = preflight(problem, splits, try_cut=not (stored and stored.winners)).warnings
         journal = Journal(run, problem.settings, problem.summary, display)
         with locked(run) as lease:
             if run.header() != earlier:
                 raise InputError(f"another launch has just changed {run.location}. Run the command again.")
             _record_start(run, earlier, problem, pairs, digests)
-            journal.launched(resumed=earlier is not None)
+            journal.launched(warnings, resumed=earlier is not None)
             run_trials = partial(backend.run_trials, problem, lease)
             with _noting_an_early_end(run, lease):
                 with closing(backend):  # before the lock is given up, and before latencies are measured

@@ -146,7 +146,8 @@ class Ledger:
     def _needed_epochs(self, record: TrialRecord, until: int) -> set[int]:
         """Those whose checkpoints a trial needs, had it trained for `until` epochs."""
         epochs = set()
-        if best := self._ranking.best_epoch(record, until):
+        best = self._ranking.best_epoch(record, until)
+        if best is not None:
             epochs.add(best)
         if 0 < self._rewind_epoch <= until:
             epochs.add(self._rewind_epoch)

@@ -4,6 +4,7 @@ A *chain* is the winners of one replicate's rounds so far, the dense one first.
 """
 
 import bisect
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from torch import nn
@@ -12,7 +13,7 @@ from tune_sr.compression import carryover
 from tune_sr.compression.carryover import KEEP_MASKS, Probe
 from tune_sr.compression.method import Gradients, MethodFactory
 from tune_sr.compression.state import CompressedModel, ModelState
-from tune_sr.compression.weights import matrices, prunable, size
+from tune_sr.compression.weights import matrices, size, to_prune
 from tune_sr.data.batches import Loader
 from tune_sr.data.splits import Split
 from tune_sr.models.factory import ModelFactory
@@ -21,14 +22,18 @@ from tune_sr.spec.distributions import map_options, parse
 from tune_sr.spec.settings import Settings
 from tune_sr.spec.space import search_tree, trial_count
 from tune_sr.spec.training import Training
+from tune_sr.store.records import Config
 from tune_sr.store.run import Experiment, Winner
 from tune_sr.study.initial_weights import initial_state
 from tune_sr.study.plan import Plan
+from tune_sr.support.generators import seeded
 from tune_sr.support.json_values import Json
 from tune_sr.tasks.scorer import Scorer
 from tune_sr.training.checkpoint import load_winner, read_checkpoint
 from tune_sr.training.evaluation import loss_gradients
 from tune_sr.training.job import Start
+
+_CHECKED_EVENTS = 16  # on which a cut is checked
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,7 @@ class Planner:
     models: ModelFactory
     scorer: Scorer
     train: Split
+    note: Callable[[str], None]  # gets what the log should say about a cut
 
     def plan(self, experiment: Experiment, chain: list[Winner]) -> Plan:
         """For a control, the chain ends with the round that it answers."""
@@ -47,14 +53,13 @@ class Planner:
         if chain:
             return self._pruning_round(experiment, chain)
         tree = search_tree(self.settings, later_round=False)
-        return Plan(Start(experiment, self._initial_state()), trial_count(self.settings, 0), tree)
+        return Plan(self._first_start(experiment), trial_count(self.settings, 0), tree)
 
     def _pruning_round(self, experiment: Experiment, chain: list[Winner]) -> Plan:
         dense, last, pruning = chain[0], chain[-1], self.settings.pruning
-        keep = self._weights_to_keep(experiment.round, dense)
-        start, methods = carryover.next_round(
-            load_winner(self.models, last), keep, pruning, self._probe(last)
-        )
+        keep = self.weights_to_keep(experiment.round, dense.result.config)
+        probe = self.probe(last.result.config, experiment.title)
+        start, methods = carryover.next_round(load_winner(self.models, last), keep, pruning, probe)
         if pruning.carryover == "weight_rewind":
             start = carryover.transplanted(start, self._dense_start(dense), self.models.example())
         return self._after(last, experiment, dense.result.config.model, start, methods)
@@ -65,7 +70,7 @@ class Planner:
         longer = map_options(self.settings.training, (), lambda own, _: own | {"epochs": epochs})
         tree = {"model": dense.model, "training": parse(longer, ("training",))}
         trials = trial_count(self.settings, experiment.round)
-        return Plan(Start(experiment, self._initial_state()), trials, tree, first=dense)
+        return Plan(self._first_start(experiment), trials, tree, first=dense)
 
     def _sparse_control(self, experiment: Experiment, chain: list[Winner]) -> Plan:
         """It gets the search of the round that it answers."""
@@ -81,10 +86,11 @@ class Planner:
             return replace(self._after(before, experiment, values, start), fine_tune_factor=None)
         weights = self._dense_start(dense)
         if experiment.control == "one_shot":
-            keep, trained = self._weights_to_keep(experiment.round, dense), load_winner(self.models, dense)
-            pattern = carryover.pruned(trained, keep, self.settings.pruning, self._probe(dense))
+            keep = self.weights_to_keep(experiment.round, dense.result.config)
+            probe = self.probe(dense.result.config, experiment.title)
+            pattern = carryover.pruned(load_winner(self.models, dense), keep, self.settings.pruning, probe)
         else:
-            pattern = carryover.randomised(load_winner(self.models, answered), weights, seed)
+            pattern = carryover.randomised(load_winner(self.models, answered), weights, example, seed)
         return self._after(before, experiment, values, carryover.transplanted(pattern, weights, example))
 
     def _after(
@@ -105,23 +111,32 @@ class Planner:
             fine_tune_factor=pruning.fine_tune_factor if pruning.carryover == "fine_tune" else None,
         )
 
-    def _initial_state(self) -> ModelState | None:
-        return initial_state(self.settings.search.initial_weights)
+    def _first_start(self, experiment: Experiment) -> Start:
+        state = self._initial_state()
+        return Start(experiment, state, KEEP_MASKS if state and state.masks else ())
 
-    def _weights_to_keep(self, round_: int, dense: Winner) -> int:
+    def _initial_state(self) -> ModelState | None:
+        settings = self.settings.search.initial_weights
+        model = next(self.models.some(self.settings.model), None) if settings else None
+        return None if model is None else initial_state(settings, model)
+
+    def weights_to_keep(self, round_: int, dense: Config) -> int:
         pruning = self.settings.pruning
-        total = size(prunable(self.models.build(dense.result.config.model), pruning.exclude).values())
+        total = size(to_prune(self.models.build(dense.model), pruning).values())
         return total - round(pruning.levels()[round_ - 1] * total)
 
-    def _probe(self, winner: Winner) -> Probe:
-        training = Training.model_validate(winner.result.config.training)
+    def probe(self, config: Config, title: str) -> Probe:
+        training = Training.model_validate(config.training)
         workers = self.settings.resources.workers
 
         def gradients(model: nn.Module) -> Gradients:
             trainee = self.scorer.trainee(model, training, Loader()).eval()
             return loss_gradients(trainee, self.train, max(1, training.global_batch(workers) // workers))
 
-        return Probe(self.models.example(), gradients)
+        sample = self.train.sample(_CHECKED_EVENTS)
+        with seeded(self.settings.seed):  # a Dataset may draw its events
+            events = sample.take(next(sample.chunks()))[0]
+        return Probe(events, gradients, lambda text: self.note(f"{title}: {text}"))
 
     def _dense_start(self, dense: Winner) -> nn.Module:
         """The dense winner's weights: for weight_rewind, those of the stated epoch."""
@@ -132,9 +147,9 @@ class Planner:
             assert result.rewind_checkpoint is not None
             checkpoint = read_checkpoint(dense.experiment.run, result.rewind_checkpoint)
             return self.models.restore(values, checkpoint.model).model
-        if state := self._initial_state():
-            return self.models.restore(values, state).model
-        return self.models.build(values, dense.experiment.seed(self.settings.seed, result.trial))
+        fresh = self.models.build(values, dense.experiment.seed(self.settings.seed, result.trial))
+        state = self._initial_state()
+        return CompressedModel.restore(fresh, state).model if state else fresh
 
     def _narrowed(self, values: Json, weights: int) -> Json:
         """The built-in model's values, with all widths scaled to come closest to this many weights."""

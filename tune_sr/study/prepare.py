@@ -1,17 +1,12 @@
 """From a space to a problem: everything that can be refused before Ray starts."""
 
-import itertools
-from collections.abc import Iterator
-
-from torch import nn
-
 from tune_sr.compression.criteria import CRITERIA
-from tune_sr.compression.weights import matches, prunable
+from tune_sr.compression.weights import matches, prunable, to_prune
 from tune_sr.data.pairs import Pair
 from tune_sr.data.splits import Splits, SplitSource
 from tune_sr.data.summary import DataSummary
 from tune_sr.data.survey import survey
-from tune_sr.errors import require, suggest
+from tune_sr.errors import InputError, suggest
 from tune_sr.spec import usercode
 from tune_sr.spec.code import mentions
 from tune_sr.spec.space import Space, draws
@@ -21,8 +16,6 @@ from tune_sr.study.space import completed
 from tune_sr.support.generators import seeded
 from tune_sr.tasks import task_named
 from tune_sr.training.problem import Problem
-
-_MODELS_TRIED = 12
 
 
 def prepare(
@@ -70,31 +63,20 @@ def _check_built_in_models(space: Space, problem: Problem) -> None:
             raise space.document.error(draw.locate(("name",)), objection)
 
 
-def _some_models(problem: Problem) -> Iterator[nn.Module]:
-    for draw in itertools.islice(draws(problem.settings.model, ("model",)), _MODELS_TRIED):
-        try:
-            yield problem.models.build(draw.values)
-        except Exception:  # a trial that draws these values will record the error
-            continue
-
-
 def _check_initial_weights(space: Space, problem: Problem) -> None:
-    state = initial_state(problem.settings.search.initial_weights)
-    if state is None:
+    settings = problem.settings.search.initial_weights
+    if settings is None:
         return
-    for model in _some_models(problem):
+    for model in problem.models.some(problem.settings.model):
         try:
-            model.load_state_dict(state.model)
-        except RuntimeError as error:
-            message = f"these weights do not fit the model. {' '.join(str(error).split())[:400]}"
-            raise space.document.error(("search", "initial_weights"), message) from None
+            initial_state(settings, model)
+        except InputError as error:
+            raise space.document.error(("search", "initial_weights"), str(error)) from None
 
 
 def _check_pruning(space: Space, problem: Problem) -> None:
     pruning = problem.settings.pruning
-    if pruning.structured:
-        require("torch_pruning", "structured", "Structured pruning")
-    models = list(_some_models(problem)) if pruning.levels() else []
+    models = list(problem.models.some(problem.settings.model)) if pruning.levels() else []
     if not models:
         return
     names = {name for model in models for name, _ in model.named_parameters(remove_duplicate=False)}
@@ -106,7 +88,7 @@ def _check_pruning(space: Space, problem: Problem) -> None:
             raise space.document.error(
                 ("pruning", "exclude"), f"no layer is named '{pattern}'. {suggest(pattern, layers)}"
             )
-    if not all(prunable(model, pruning.exclude) for model in models):
+    if not all(to_prune(model, pruning) for model in models):
         raise space.document.error(
-            ("pruning",), "the model has no Linear, convolution or attention weight left to prune."
+            ("pruning",), "the model has no Linear, convolution, recurrent or attention weight left to prune."
         )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from tune_sr.store.records import TrialRecord
+from tune_sr.store.records import EpochRow, TrialRecord
 from tune_sr.tasks.metric import Metric
 
 
@@ -20,7 +20,10 @@ class Ranking:
 
     def score_at(self, record: TrialRecord, epoch: int) -> float:
         """How a trial stood after this epoch. Until one of its epochs may win, the latest counts."""
-        row = record.epochs[(self.best_epoch(record, epoch) or epoch) - 1]
+        rows = record.epochs[:epoch]
+        return self._score_of(self._metric.best_epoch(rows) or rows[-1])
+
+    def _score_of(self, row: EpochRow) -> float:
         return self._metric.sign * row.val[self._metric.name]
 
     def score(self, record: TrialRecord) -> float | None:
@@ -28,8 +31,8 @@ class Ranking:
         if not record.status.succeeded:
             return None
         if record.number not in self._scores:
-            best = self.best_epoch(record)
-            self._scores[record.number] = self.score_at(record, best) if best else None
+            best = self._metric.best_epoch(record.epochs)
+            self._scores[record.number] = self._score_of(best) if best else None
         return self._scores[record.number]
 
     def forget(self, record: TrialRecord) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from dataclasses import replace
 from pathlib import Path
 
 from tune_sr.data.pairs import Pair
@@ -11,7 +12,7 @@ from tune_sr.spec.data import sample_key
 from tune_sr.spec.document import dotted
 from tune_sr.spec.flat import differing, flatten
 from tune_sr.spec.settings import Settings
-from tune_sr.spec.space import trial_counts
+from tune_sr.spec.space import Space, trial_counts
 from tune_sr.spec.usercode import Bundle
 
 _FREE = ("resources.", "search.concurrency")
@@ -25,9 +26,18 @@ def content_digests(settings: Settings, pairs: dict[str, Pair]) -> dict[str, str
         for name, pair in pairs.items()
         for side in ("inputs", "targets")
     }
-    if weights := settings.search.initial_weights:
+    if weights := settings.search.weights_file:
         digests["search.initial_weights"] = hashlib.sha256(Path(weights).read_bytes()).hexdigest()[:24]
     return digests
+
+
+def continuing(space: Space, stored: StoredRun) -> Space:
+    """A run that has left its recurrent weights whole goes on so, unless the space says otherwise."""
+    settings, old = space.settings, stored.settings.pruning
+    if (space.document.values.get("pruning") or {}).get("recurrent") is not None or not old.levels():
+        return space
+    pruning = settings.pruning.model_copy(update={"recurrent": old.recurrent})
+    return replace(space, settings=settings.model_copy(update={"pruning": pruning}))
 
 
 def is_finished(stored: StoredRun, settings: Settings) -> bool:
@@ -42,7 +52,8 @@ def refuse_changes(
     """Both sides have their defaults written out, so a key that the run's release lacked is no change."""
     old, old_digests = stored.settings, stored.header.digests
     started = max((experiment.round for experiment in stored.run.experiments()), default=0)
-    changes = _changed_settings(old, new, files=(*old_digests, *digests))
+    files = [key.replace("initial_weights", "initial_weights.file") for key in (*old_digests, *digests)]
+    changes = _changed_settings(old, new, files)
     changes += [f"{key} (its files hold other data)" for key in differing([old_digests, digests])]
     changes += _changed_rounds(old, new, started)
     if not old.pruning.levels() and new.pruning.kept_epoch not in (0, old.pruning.kept_epoch):
@@ -57,7 +68,7 @@ def refuse_changes(
         )
 
 
-def _changed_settings(old: Settings, new: Settings, files: tuple[str, ...]) -> list[str]:
+def _changed_settings(old: Settings, new: Settings, files: list[str]) -> list[str]:
     """`files` are the keys that count by their content."""
     free = (*_FREE, *_EXTENDABLE, *files)
     if not old.pruning.levels():  # a plain search may get its first pruning rounds

@@ -32,7 +32,7 @@ class Rounds:
             run_trials,
         )
         models, scorer = problem.models, problem.scorer
-        self._planner = Planner(problem.settings, models, scorer, splits.train)
+        self._planner = Planner(problem.settings, models, scorer, splits.train, journal.note)
         self._assessor = Assessor(problem.settings, models, scorer, splits)
         self._metric = scorer.search_metric
         self._baseline_name = problem.task.baseline_name

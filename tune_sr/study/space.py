@@ -8,7 +8,7 @@ from tune_sr.errors import InputError, suggest
 from tune_sr.models.settings import UserModelSettings, model_settings
 from tune_sr.spec import distributions as dist
 from tune_sr.spec.base import is_code, known_name, validate
-from tune_sr.spec.data import sample_key
+from tune_sr.spec.data import name_shorthand, sample_key
 from tune_sr.spec.document import Document, Key, Mistake, read_document
 from tune_sr.spec.paths import expand
 from tune_sr.spec.settings import Settings
@@ -70,7 +70,7 @@ def _check_draws(settings: Settings, task: Task) -> None:
         raise Mistake(("pruning", "training"), "must be a mapping of keys. Put the distributions under them.")
     _check_section(settings, task, ("model",), settings.model, _check_model)
     _check_section(settings, task, ("training",), settings.training, _check_dense_training)
-    _check_section(settings, task, ("pruning", "training"), settings.pruning.training, _check_training)
+    _check_section(settings, task, ("pruning", "training"), settings.pruning.training, _check_later_training)
 
 
 def _check_section(
@@ -103,9 +103,23 @@ def _check_training(settings: Settings, task: Task, values: Any) -> Training:
 
 
 def _check_dense_training(settings: Settings, task: Task, values: Any) -> None:
-    pruning = settings.pruning
-    if _check_training(settings, task, values).epochs < pruning.kept_epoch:
+    pruning, epochs = settings.pruning, _check_training(settings, task, values).epochs
+    if epochs < pruning.kept_epoch:
         raise Mistake(("epochs",), f"ends before pruning.rewind_epoch ({pruning.rewind_epoch}). Lower that.")
+    if epochs:
+        return
+    is_own = all(is_code(name_shorthand(one.values).get("name")) for one in draws(settings.model, ("model",)))
+    if not (is_own or settings.search.weights_file):
+        raise Mistake(
+            ("epochs",), "0 needs trained weights. Add search.initial_weights, or train for longer."
+        )
+    if pruning.gradual and pruning.training.get("epochs") is None:
+        raise Mistake(("epochs",), "pruning.gradual needs epochs to prune in. Set pruning.training.epochs.")
+
+
+def _check_later_training(settings: Settings, task: Task, values: Any) -> None:
+    if not _check_training(settings, task, values).epochs and settings.pruning.gradual:
+        raise Mistake(("epochs",), "pruning.gradual needs epochs to prune in. Give 1 or more.")
 
 
 def _check_colormap(settings: Settings) -> None:
@@ -130,6 +144,6 @@ def _with_absolute_paths(settings: Settings, document: Document) -> Settings:
         for side in ("inputs", "targets"):
             if sample[side] and sample[side]["files"]:
                 sample[side]["files"] = files(sample[side]["files"], (*sample_key(name), side, "files"))
-    if weights := settings.search.initial_weights:
-        values["search"]["initial_weights"] = files([weights], ("search", "initial_weights"))[0]
+    if weights := settings.search.weights_file:
+        values["search"]["initial_weights"]["file"] = files([weights], ("search", "initial_weights"))[0]
     return Settings.model_validate(values)

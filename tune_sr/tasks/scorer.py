@@ -31,7 +31,7 @@ class Scorer(ABC):
         self.settings = settings
         self.summary = summary
         self.search_metric = task.search_metric(settings)
-        self._code = code
+        self.code = code
 
     @abstractmethod
     def evaluator(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
@@ -77,11 +77,11 @@ class Scorer(ABC):
 
     @cached_property
     def own_metric(self) -> Callable[..., Any] | None:
-        return self._code(self.search_metric.code) if self.search_metric.code else None
+        return self.code(self.search_metric.code) if self.search_metric.code else None
 
     def own_loss(self, training: Training) -> Callable[..., Tensor] | None:
         """The user's loss. A class, such as torch.nn:SmoothL1Loss, is called without arguments to make it."""
         if not (training.loss and is_code(training.loss)):
             return None
-        loss = self._code(training.loss)
+        loss = self.code(training.loss)
         return loss() if isinstance(loss, type) else loss

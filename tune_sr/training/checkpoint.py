@@ -28,7 +28,7 @@ class Checkpoint:
     """It is saved as one flat mapping of tensors and plain values, which loads with weights_only=True."""
 
     model: ModelState
-    optimizer: list[dict[str, Tensor]]  # the state of each trainable parameter
+    optimizer: list[dict[str, Any]]  # the state of each trainable parameter, or the state dicts of a user's
     scaler: dict[str, float]
     compression: dict[str, dict[str, Tensor | float]]  # the state of each method, by its name
     position: Position

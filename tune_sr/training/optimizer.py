@@ -1,33 +1,110 @@
-"""torch's optimisers, made from the `training` section."""
+"""Optimisers, made from the `training` section: torch's own, or the user's."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
-from torch import Tensor
-from torch.optim import Optimizer
+from torch import Tensor, nn
 
-from tune_sr.spec.training import Training
+from tune_sr.errors import InputError, suggest
+from tune_sr.spec import training as spec
+from tune_sr.spec.usercode import Code
+
+State = list[dict[str, Any]]
 
 
-def make_optimizer(parameters: Sequence[Tensor], training: Training) -> Optimizer:
+class Optimizer:
+    """One of torch's, or several that share the parameters out. The schedule scales each group's own rate."""
+
+    couples_weights = (
+        True  # whether one weight's gradient may move another, so that a pruned one must have none
+    )
+
+    def __init__(self, parts: Sequence[Any], parameters: Sequence[Tensor], lr: float) -> None:
+        self.parts, self.parameters = parts, parameters
+        self._factors = [float(group["lr"]) / lr for group in self._groups()]
+        closure = inspect.signature(parts[0].step).parameters.get("closure")
+        self.needs_closure = closure is not None and closure.default is closure.empty  # as LBFGS does
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for part in self.parts for group in part.param_groups]
+
+    def set_learning_rate(self, lr: float) -> None:
+        for group, factor in zip(self._groups(), self._factors, strict=True):
+            group["lr"] = lr * factor
+
+    def densify_gradients(self) -> None:
+        """An embedding may give a sparse gradient, which clipping and most optimisers refuse."""
+        for parameter in self.parameters:
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.to_dense()
+
+    def step(self, scaler: torch.amp.GradScaler) -> None:
+        for part in self.parts:
+            if isinstance(part, torch.optim.SparseAdam):
+                _sparsify_gradients(self.parameters)
+            scaler.step(part)
+
+    def state(self) -> State:
+        return [_plain(part.state_dict()) for part in self.parts]
+
+    def load(self, state: State) -> None:
+        for part, own in zip(self.parts, state, strict=True):
+            part.load_state_dict(own)
+
+
+class _BuiltIn(Optimizer):
+    """Its state is by parameter, and so the same however they are grouped."""
+
+    couples_weights = False
+
+    def state(self) -> State:
+        return [dict(self.parts[0].state.get(parameter, {})) for parameter in self.parameters]
+
+    def load(self, state: State) -> None:
+        saved = dict(zip(self.parameters, state, strict=True))
+        grouped = [parameter for group in self._groups() for parameter in group["params"]]
+        by_index = {index: saved[parameter] for index, parameter in enumerate(grouped) if saved[parameter]}
+        self.parts[0].load_state_dict(self.parts[0].state_dict() | {"state": by_index})
+
+
+def make_optimizer(model: nn.Module, training: spec.Training, code: Code) -> Optimizer:
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not parameters and not training.epochs:
+        parameters = [nn.Parameter(torch.zeros(1))]  # torch refuses none, and no step will be taken
+    settings = training.optimizer
+    if isinstance(settings, spec.Optimizer):
+        return _BuiltIn([_built_in(parameters, settings, training)], parameters, training.lr)
+    make = code(settings.name)
+    arguments = _arguments(make, settings, training)
+    if make is torch.optim.Muon:  # it is for matrices, and is meant to be used with AdamW for the rest
+        rest = [parameter for parameter in parameters if parameter.ndim != 2]
+        parts: list[Any] = [make([parameter for parameter in parameters if parameter.ndim == 2], **arguments)]
+        parts += [torch.optim.AdamW(rest, training.lr, weight_decay=training.weight_decay)] if rest else []
+        return Optimizer(parts, parameters, training.lr)
+    takes_model = next(iter(inspect.signature(make).parameters), None) == "model"
+    made = make(model if takes_model else parameters, **arguments)
+    if not hasattr(made, "param_groups"):
+        raise InputError(f"{settings.name} returned {type(made).__name__}. It must return an optimiser.")
+    return Optimizer([made], parameters, training.lr)
+
+
+def _built_in(parameters: Sequence[Tensor], settings: spec.Optimizer, training: spec.Training) -> Any:
     """Fused kernels walk a tensor's memory in order, so only contiguous real parameters get them."""
     groups = []
     for fused in (True, False):
         members = [parameter for parameter in parameters if _can_be_fused(parameter) == fused]
         if members:
             groups.append({"params": members, "fused": fused})
-    settings, lr, decay = training.optimizer, training.lr, training.weight_decay
-    optimizer: Optimizer
-    if settings.name == "sgd":
-        optimizer = torch.optim.SGD(
-            groups, lr, settings.momentum, weight_decay=decay, nesterov=settings.nesterov
-        )
-        # The fused kernel cannot start one parameter's momentum later than the others'. Zero is the same.
-        for parameter in parameters:
-            optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-    else:
+    lr, decay = training.lr, training.weight_decay
+    if settings.name != "sgd":
         kind = torch.optim.AdamW if settings.name == "adamw" else torch.optim.Adam
-        optimizer = kind(groups, lr, (settings.momentum, settings.beta2), weight_decay=decay)
+        return kind(groups, lr, (settings.momentum, settings.beta2), weight_decay=decay)
+    optimizer = torch.optim.SGD(groups, lr, settings.momentum, weight_decay=decay, nesterov=settings.nesterov)
+    # The fused kernel cannot start one parameter's momentum later than the others'. Zero is the same.
+    for parameter in parameters:
+        optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     return optimizer
 
 
@@ -35,27 +112,45 @@ def _can_be_fused(parameter: Tensor) -> bool:
     return parameter.is_floating_point() and parameter.is_contiguous()
 
 
-def set_learning_rate(optimizer: Optimizer, lr: float) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] = lr
+def _arguments(
+    make: Callable[..., Any], settings: spec.UserOptimizer, training: spec.Training
+) -> dict[str, Any]:
+    """Its keyword arguments. The rate and the decay come from `training`."""
+    declared = inspect.signature(make).parameters
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared.values())
+    own = dict(settings.model_extra or {})
+    if "weight_decay" in own and training.weight_decay:
+        raise InputError("training.optimizer.weight_decay: training.weight_decay is set too. Keep one.")
+    arguments: dict[str, Any] = {"lr": training.lr}
+    if training.weight_decay or "weight_decay" in declared:
+        arguments["weight_decay"] = training.weight_decay
+    arguments |= {name: tuple(value) if isinstance(value, list) else value for name, value in own.items()}
+    for name in arguments:
+        if name not in declared and not takes_any:
+            key = f"training.optimizer.{name}" if name in own else f"training.{name}"
+            raise InputError(
+                f"{key}: {settings.name} takes no such argument. {suggest(name, list(declared)[1:])}"
+            )
+    return arguments
 
 
-def densify_gradients(parameters: Sequence[Tensor]) -> None:
-    """An embedding may give a sparse gradient, which most optimisers refuse."""
+def _sparsify_gradients(parameters: Sequence[Tensor]) -> None:
     for parameter in parameters:
-        if parameter.grad is not None and parameter.grad.is_sparse:
-            parameter.grad = parameter.grad.to_dense()
+        if parameter.grad is not None:
+            parameter.grad = parameter.grad.to_sparse()
 
 
-def optimizer_state(optimizer: Optimizer, parameters: Sequence[Tensor]) -> list[dict[str, Tensor]]:
-    """By parameter, and so the same however they are grouped. The groups follow from the settings."""
-    return [dict(optimizer.state.get(parameter, {})) for parameter in parameters]
-
-
-def load_optimizer_state(
-    optimizer: Optimizer, parameters: Sequence[Tensor], states: list[dict[str, Tensor]]
-) -> None:
-    saved = dict(zip(parameters, states, strict=True))
-    grouped = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    by_index = {index: saved[parameter] for index, parameter in enumerate(grouped) if saved[parameter]}
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": by_index})
+def _plain(value: Any) -> Any:
+    """In the types that a checkpoint can be read back with."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    if isinstance(value, Tensor) or type(value) in (int, float, bool, str, type(None), torch.dtype):
+        return value
+    if getattr(value, "shape", None) == ():  # a NumPy number
+        return value.item()
+    raise InputError(
+        f"training.optimizer: its state holds a {type(value).__name__}, which a checkpoint cannot keep. "
+        "Use tensors, numbers, lists and dicts."
+    )

@@ -26,7 +26,6 @@ from tune_sr.training.checkpoint import Checkpoint, Position
 from tune_sr.training.devices import describe
 from tune_sr.training.evaluation import evaluate, loss_gradients
 from tune_sr.training.job import Job, Report, Snapshot
-from tune_sr.training.optimizer import load_optimizer_state, optimizer_state
 from tune_sr.training.parallel import ProcessGroup
 from tune_sr.training.run_manager import RunManager
 from tune_sr.training.schedules import learning_rate
@@ -64,7 +63,7 @@ class Trial:
         self.methods = [make(compressed, self._gradients) for make in methods]
         self.trainee = scorer.trainee(model, job.training, loader).to(self.device)
         self.evaluator = scorer.evaluator(model, job.training, loader).to(self.device)
-        self.stepper = Stepper(self.trainee, job.training, self.methods, group)
+        self.stepper = Stepper(self.trainee, job.training, self.methods, group, scorer.code)
         self.manager = RunManager(f"val_{scorer.search_metric.name}", scorer.search_metric.mode)
         self.position = Position()
         self._lr = job.training.lr
@@ -72,7 +71,8 @@ class Trial:
 
     def advance(self, every_samples: int | None = None) -> Report:
         """Train to the end of the epoch, or to the next multiple of `every_samples` within it."""
-        at, events = self.position, len(self.splits.train)
+        at = self.position
+        events = len(self.splits.train) if self.job.training.epochs else 0  # an epoch 0 only evaluates
         stop = events
         if every_samples:
             stop = min(events, (at.samples // every_samples + 1) * every_samples)
@@ -97,7 +97,7 @@ class Trial:
     def checkpoint(self) -> Checkpoint:
         return Checkpoint(
             model=self.compressed.state(),
-            optimizer=optimizer_state(self.stepper.optimizer, self.stepper.parameters),
+            optimizer=self.stepper.optimizer.state(),
             scaler=self.stepper.scaler.state_dict(),
             compression={method.name: method.state_dict() for method in self.methods},
             position=self.position,
@@ -106,7 +106,7 @@ class Trial:
 
     def resume(self, checkpoint: Checkpoint) -> None:
         """The trial must have been made with this checkpoint's model."""
-        load_optimizer_state(self.stepper.optimizer, self.stepper.parameters, checkpoint.optimizer)
+        self.stepper.optimizer.load(checkpoint.optimizer)
         self.stepper.scaler.load_state_dict(checkpoint.scaler)
         for method in self.methods:
             method.load_state_dict(checkpoint.compression.get(method.name, {}))
@@ -177,8 +177,8 @@ class Trial:
             train_seconds=self.position.train_seconds,
             val_seconds=time.perf_counter() - started,
         )
-        row = EpochRow.model_validate(columns)
-        self.position = Position(self.position.epoch + 1)
+        self.position = Position(min(self.position.epoch + 1, self.job.training.epochs))
+        row = EpochRow.model_validate(columns | {"epoch": self.position.epoch})
         self._log.end_epoch(row, describe(self.device))
         return row
 

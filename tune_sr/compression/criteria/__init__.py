@@ -13,7 +13,7 @@ from collections.abc import Callable
 from torch import Tensor, nn
 
 from tune_sr.compression.method import Gradients
-from tune_sr.compression.weights import prunable
+from tune_sr.compression.weights import to_prune
 from tune_sr.errors import SearchError
 from tune_sr.spec.settings import Pruning
 
@@ -31,7 +31,7 @@ def weight_scores(
         return measured()[name]
 
     scores = {}
-    for name, weight in prunable(model, pruning.exclude).items():
+    for name, weight in to_prune(model, pruning).items():
         score = criterion(weight.detach(), functools.partial(gradient_of, name))
         if score.shape != weight.shape or (score < 0).any():
             raise SearchError(

@@ -5,7 +5,7 @@ of which event it holds. So views, and writes through them, need no rules of the
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,25 +17,10 @@ from torch.overrides import TorchFunctionMode
 from tune_sr.export.c import nodes
 from tune_sr.export.c.nodes import Node, UnsupportedError
 from tune_sr.export.c.operations import MOVEMENTS, OPERATIONS, QUERIES, Operand
+from tune_sr.support.nested import map_tensors, tensors_in
 
 EVENTS = 3  # in the traced batch
 _MIXES_EVENTS = "an operation across the events of a batch"
-
-
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)
-
-
-def _mapped(value: Any, change: Callable[[Tensor], Any]) -> Any:
-    if isinstance(value, dict):
-        return {key: _mapped(item, change) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_mapped(item, change) for item in value)
-    return change(value) if isinstance(value, Tensor) else value
 
 
 def _name(function: Callable[..., Any]) -> str:
@@ -119,7 +104,7 @@ class _Tracer(TorchFunctionMode):
 
     def _operate(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         given = {key: value for key, value in kwargs.items() if key != "inplace" and value is not None}
-        operands, options = _mapped((args, given), self._operand)
+        operands, options = map_tensors((args, given), self._operand)
         try:
             inspect.signature(OPERATIONS[name]).bind(*operands, **options)
         except TypeError:
@@ -136,11 +121,11 @@ class _Tracer(TorchFunctionMode):
         if not args or "out" in kwargs:
             raise UnsupportedError(f"{name} with these arguments")
         output = function(*args, **kwargs)
-        if all(self.traced(part) and part.dtype.itemsize >= 4 for part in _tensors(output)):
+        if all(self.traced(part) and part.dtype.itemsize >= 4 for part in tensors_in(output)):
             return output
         if not isinstance(output, Tensor):
             raise UnsupportedError(f"{name} with these arguments")
-        shadows = _mapped(args[0], self.shadow)
+        shadows = map_tensors(args[0], self.shadow)
         self.record(output, shadows if MOVEMENTS[name] else function(shadows, *args[1:], **kwargs))
         return output
 
@@ -149,7 +134,7 @@ class _Tracer(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         name = _name(func)
-        if name in QUERIES or not any(map(self.traced, _tensors((args, kwargs)))):
+        if name in QUERIES or not any(map(self.traced, tensors_in((args, kwargs)))):
             return func(*args, **kwargs)
         try:
             if name in MOVEMENTS:
@@ -184,5 +169,5 @@ def trace(
     finally:
         if tracer.refusal is not None:
             raise tracer.refusal
-    parts = [tracer.shadow(output).reshape(EVENTS, -1) for output in _tensors(outputs)]
+    parts = [tracer.shadow(output).reshape(EVENTS, -1) for output in tensors_in(outputs)]
     return tracer.node(torch.cat(parts, dim=1))

@@ -1,0 +1,153 @@
+"""Remove units, and check that the smaller network computes what the larger does with them switched off.
+
+A unit is switched off by zeroing the weights and biases that compute it. If it then gives a constant other
+than zero, as after a sigmoid, the smaller network has that constant in the biases of the layers that read it.
+"""
+
+import copy
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tune_sr.compression.state import Masks
+from tune_sr.compression.structured.sides import by_channel
+from tune_sr.compression.structured.units import Channels, Units
+from tune_sr.compression.structured.wiring import run_on_copy, use_branches
+from tune_sr.data.events import Images
+
+_TOLERANCE = 1e-4  # of the largest output
+
+
+class UnsoundCut(Exception):
+    pass
+
+
+def _affected(units: Units, removed: Tensor) -> Iterator[tuple[Channels, Tensor]]:
+    """Each side that loses channels, with a flag for each that goes."""
+    return ((one, removed[one.units]) for one in units.channels if removed[one.units].any())
+
+
+def _without(tensor: Tensor, channels: Channels, gone: Tensor, axis: int) -> Tensor:
+    kept = channels.side.places(~gone, tensor, axis)
+    return tensor.index_select(axis, kept.nonzero()[:, 0])
+
+
+@torch.no_grad()
+def remove(model: nn.Module, units: Units, removed: Tensor) -> None:
+    """In place. `removed` has a flag for each unit."""
+    for channels, gone in _affected(units, removed):
+        layer, side = model.get_submodule(channels.layer), channels.side
+        for name, axis in side.tensors:
+            tensor = getattr(layer, name)
+            tensor.data, tensor.grad = _without(tensor.data, channels, gone, axis), None
+        left, stated = int((~gone).sum()), getattr(layer, side.attribute)
+        setattr(layer, side.attribute, (left, *stated[1:]) if isinstance(stated, tuple) else left)
+        sides = units.layers[channels.layer]
+        if sides.blocks_attribute:
+            setattr(layer, sides.blocks_attribute, sides.blocks * left // side.width)
+
+
+def cut_masks(masks: Masks, units: Units, removed: Tensor) -> Masks:
+    masks = dict(masks)
+    for channels, gone in _affected(units, removed):
+        for name, axis in channels.tensors():
+            if name in masks:
+                masks[name] = _without(masks[name], channels, gone, axis)
+    return masks
+
+
+def checked_cut(model: nn.Module, units: Units, removed: Tensor, events: Images) -> nn.Module:
+    """A smaller copy, in eval mode. Raises UnsoundCut, which says why, unless it is right on these events."""
+    larger, smaller = copy.deepcopy(model).eval(), copy.deepcopy(model).eval()
+    _switch_off(larger, units, removed)
+    _fold_constants(larger, smaller, units, removed, events)
+    remove(smaller, units, removed)
+    for training in (False, True):
+        _compare(
+            use_branches(larger, training=training),
+            use_branches(smaller, training=training),
+            events,
+            training,
+        )
+    return smaller.eval()
+
+
+@torch.no_grad()
+def _switch_off(model: nn.Module, units: Units, removed: Tensor) -> None:
+    for channels, gone in _affected(units, removed):
+        for name, axis in channels.side.tensors:
+            if channels.is_output and name != "running_var":
+                tensor = getattr(model.get_submodule(channels.layer), name)
+                tensor.movedim(axis, 0)[channels.side.places(gone, tensor, axis)] = 0
+
+
+def _fold_constants(
+    larger: nn.Module, target: nn.Module, units: Units, removed: Tensor, events: Images
+) -> None:
+    constants: dict[str, Tensor] = {}
+
+    def note(channels: Channels, gone: Tensor, _: nn.Module, inputs: tuple[Any, ...]) -> None:
+        if inputs and isinstance(inputs[0], Tensor) and inputs[0].numel():
+            constants[channels.layer] = by_channel(inputs[0], channels.side, channels.side.axis)[:, 0] * gone
+
+    readers = [pair for pair in _affected(units, removed) if not pair[0].is_output]
+    hooks = [
+        larger.get_submodule(channels.layer).register_forward_pre_hook(partial(note, channels, gone))
+        for channels, gone in readers
+    ]
+    for training in (True, False):
+        try:
+            run_on_copy(use_branches(larger, training=training), events)
+        except Exception:  # the comparison runs it again, and reports what matters
+            continue
+    for hook in hooks:
+        hook.remove()
+    for channels, _ in readers:
+        layer = target.get_submodule(channels.layer)
+        if channels.layer not in constants or units.layers[channels.layer].blocks:
+            continue
+        for name, axis in channels.side.tensors:
+            weight, bias = getattr(layer, name), getattr(layer, name.replace("weight", "bias"), None)
+            if isinstance(bias, Tensor):
+                sums = weight.detach().movedim(axis, 1).reshape(len(bias), channels.side.width, -1).sum(2)
+                bias.data += sums @ constants[channels.layer].to(sums)
+
+
+def _compare(larger: nn.Module, smaller: nn.Module, events: Images, training: bool) -> None:
+    mode = " in training" if training else ""
+    try:
+        wanted = run_on_copy(larger, events)
+    except Exception as error:
+        if training:  # it may need what only its training step gives it
+            return
+        raise UnsoundCut(f"with some of its units at zero the model raises {_described(error)}") from None
+    try:
+        found = run_on_copy(smaller, events)
+    except Exception as error:
+        raise UnsoundCut(f"without some of its units the model raises{mode} {_described(error)}") from None
+    if [output.shape for output in found] != [output.shape for output in wanted]:
+        raise UnsoundCut(f"without some of its units the output{mode} has another shape")
+    if training and not _agree(wanted, run_on_copy(larger, events, seed=1)):
+        return  # noise of another shape has other values
+    if not _agree(wanted, found):
+        raise UnsoundCut(
+            f"without some of its units the model computes{mode} other than with them switched off"
+        )
+
+
+def _agree(wanted: list[Tensor], found: list[Tensor]) -> bool:
+    for reference, output in zip(wanted, found, strict=True):
+        finite = reference[reference.isfinite()].double().abs()
+        if reference.numel() and not finite.numel():
+            return False
+        allowed = _TOLERANCE * float(finite.max()) if finite.numel() else 0.0
+        if not torch.allclose(output.double(), reference.double(), rtol=0, atol=allowed, equal_nan=True):
+            return False
+    return True
+
+
+def _described(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:150]}"

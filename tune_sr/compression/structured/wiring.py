@@ -1,0 +1,185 @@
+"""Find which output channel of one layer reaches which input channel of another.
+
+The model runs once, and its layers' outputs are kept. It then runs again with the layers replaying those
+outputs, some channels set to NaN. Wherever NaN arrives, that channel is read. So whatever the model does
+between its layers needs no rule here: sums, concatenation, reshaping, pooling, attention.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tune_sr.compression.structured.sides import Sides, by_channel
+from tune_sr.data.events import Images, each
+from tune_sr.support.generators import seeded
+from tune_sr.support.nested import map_tensors, tensors_in
+
+OUTPUT = " output"  # stands for the model's output among the names of layers
+_MOST_PROBED_SINGLY = 2048
+_MIXED = "the model mixes its units with each other"
+
+Flags = dict[str, Tensor]  # by layer: a flag for each channel
+
+
+@dataclass(frozen=True)
+class Link:
+    """The writer's channel `written[n]` reaches the reader's channel `read[n]`."""
+
+    writer: str
+    reader: str
+    written: Tensor
+    read: Tensor
+
+
+@dataclass
+class Wiring:
+    links: list[Link] = field(default_factory=list)
+    lost: dict[str, str] = field(default_factory=dict)  # why these layers' outputs could not be followed
+
+
+def use_branches(model: nn.Module, *, training: bool) -> nn.Module:
+    """Its own code takes the branches of training or of evaluation. Dropout and statistics stay still."""
+    for module in model.eval().modules():
+        module.training = training and not type(module).__module__.startswith("torch.nn.")
+    return model
+
+
+def run_on_copy(model: nn.Module, inputs: Images, seed: int = 0) -> list[Tensor]:
+    """A model may change its inputs in place."""
+    with torch.no_grad(), seeded(seed):
+        return list(tensors_in(model(each(inputs, Tensor.clone))))
+
+
+class _Replay:
+    def __init__(self, model: nn.Module, layers: Mapping[str, Sides], example: Images) -> None:
+        self._model, self._layers, self._example = model, layers, example
+        self._recorded: dict[str, list[Any]] = defaultdict(list)
+        with self._intercepting(self._record):
+            run_on_copy(model, example)
+        self.writers = [name for name in self._recorded if layers[name].writes]
+
+    def reach(self, poisoned: Flags) -> Flags:
+        """The readers where NaN arrives from these output channels."""
+        self._poisoned, self._reached = poisoned, Flags()
+        self._waiting = {name: iter(outputs) for name, outputs in self._recorded.items()}
+        with self._intercepting(self._replay):
+            outputs = run_on_copy(self._model, self._example)
+        if any(output.isnan().any() for output in outputs):
+            self._reached[OUTPUT] = torch.ones(1, dtype=torch.bool)
+        return self._reached
+
+    @contextmanager
+    def _intercepting(self, forward: Any) -> Iterator[None]:
+        layers = {name: self._model.get_submodule(name) for name in self._layers}
+        # A hook keeps torch's transformer layers from their fused path, which calls no Linear layer.
+        hooks = [layer.register_forward_pre_hook(lambda *_: None) for layer in layers.values()]
+        for name, layer in layers.items():
+            vars(layer)["forward"] = partial(forward, name, layer)
+        try:
+            yield
+        finally:
+            for layer, hook in zip(layers.values(), hooks, strict=True):
+                del vars(layer)["forward"]
+                hook.remove()
+
+    def _record(self, name: str, layer: Any, *args: Any, **kwargs: Any) -> Any:
+        output = type(layer).forward(layer, *args, **kwargs)
+        self._recorded[name].append(map_tensors(output, Tensor.clone))
+        return output
+
+    def _replay(self, name: str, _: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if reads := self._layers[name].reads:
+            spoilt = next(tensors_in((args, kwargs))).isnan()
+            if spoilt.any():
+                self._reached[name] = by_channel(spoilt, reads, reads.axis).any(1) | self._reached.get(
+                    name, False
+                )
+        return map_tensors(next(self._waiting[name]), partial(self._poison, name))
+
+    def _poison(self, name: str, output: Tensor) -> Tensor:
+        output, writes = output.clone(), self._layers[name].writes
+        if name in self._poisoned and writes and output.is_floating_point():
+            places = writes.places(self._poisoned[name], output, writes.axis)
+            output.movedim(writes.axis, 0)[places] = torch.nan
+        return output
+
+
+def trace(model: nn.Module, layers: Mapping[str, Sides], example: Images) -> Wiring:
+    """Over the branches of both training and evaluation. It leaves the model in eval mode."""
+    wiring = Wiring()
+    widths = {name: sides.writes.width for name, sides in layers.items() if sides.writes}
+    for training in (True, False):
+        try:
+            replay = _Replay(use_branches(model, training=training), layers, example)
+        except Exception:
+            if training:  # it may need what only its training step gives it
+                continue
+            raise
+        for together in _with_separate_readers(replay, widths, wiring):
+            _follow(replay, together, widths, wiring)
+    return wiring
+
+
+def _with_separate_readers(
+    replay: _Replay, widths: Mapping[str, int], wiring: Wiring
+) -> list[dict[str, Flags]]:
+    """Each writer with all that it reaches, in sets that share no reader and can be probed at once."""
+    sets: list[dict[str, Flags]] = []
+    for name in replay.writers:
+        try:
+            reached = replay.reach({name: torch.ones(widths[name], dtype=torch.bool)})
+        except Exception as error:  # the model's own code may reject NaN
+            wiring.lost[name] = f"its units cannot be followed ({type(error).__name__})"
+            continue
+        for together in sets:
+            if not any(reached.keys() & others.keys() for others in together.values()):
+                together[name] = reached
+                break
+        else:
+            sets.append({name: reached})
+    return sets
+
+
+def _follow(replay: _Replay, together: dict[str, Flags], widths: Mapping[str, int], wiring: Wiring) -> None:
+    """Two probes for each bit of the channels' numbers: those that have it set, and those that have it clear."""
+    read = {reader: flags for reached in together.values() for reader, flags in reached.items()}
+    ones = {reader: torch.zeros(len(flags), dtype=torch.long) for reader, flags in read.items()}
+    zeros = {reader: torch.zeros(len(flags), dtype=torch.long) for reader, flags in read.items()}
+    for bit in range(max(widths[name] - 1 for name in together).bit_length()):
+        for value, codes in ((1, ones), (0, zeros)):
+            poisoned = {name: torch.arange(widths[name]) >> bit & 1 == value for name in together}
+            for reader, flags in replay.reach(poisoned).items():
+                codes[reader] |= flags.long() << bit
+    for name, reached in together.items():
+        mixed = {reader: ones[reader] & zeros[reader] != 0 for reader in reached if reader != OUTPUT}
+        if OUTPUT in reached:
+            wiring.lost[name] = OUTPUT
+        elif any(flags.any() for flags in mixed.values()):
+            _follow_singly(replay, name, widths[name], mixed, wiring)
+        else:
+            for reader, flags in reached.items():
+                wiring.links.append(Link(name, reader, ones[reader][flags], flags.nonzero()[:, 0]))
+
+
+def _follow_singly(replay: _Replay, name: str, width: int, mixed: Flags, wiring: Wiring) -> None:
+    """Several channels reach one, as in a gated unit or a pixel shuffle.
+
+    One that spreads ends the attempt.
+    """
+    links = []
+    for channel in range(width):
+        reached = replay.reach({name: torch.arange(width) == channel})
+        spreads = any((flags & mixed[reader]).sum() > 1 for reader, flags in reached.items())
+        if spreads or width > _MOST_PROBED_SINGLY:
+            wiring.lost[name] = _MIXED
+            return
+        for reader, flags in reached.items():
+            read = flags.nonzero()[:, 0]
+            links.append(Link(name, reader, torch.full_like(read, channel), read))
+    wiring.links += links

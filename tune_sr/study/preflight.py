@@ -1,0 +1,114 @@
+"""Try on round 0's starting weights what would otherwise show only after it has trained."""
+
+from dataclasses import dataclass, field
+
+from torch import nn
+
+from tune_sr.compression import carryover
+from tune_sr.compression.state import CompressedModel
+from tune_sr.compression.weights import matrices, nonzero, size, spared, to_prune
+from tune_sr.data.splits import Splits
+from tune_sr.errors import InputError
+from tune_sr.results.overview import unprunable_caution
+from tune_sr.spec.distributions import extremes, values_at
+from tune_sr.spec.settings import Settings
+from tune_sr.spec.space import search_tree
+from tune_sr.spec.training import Training, UserOptimizer
+from tune_sr.store.records import Config
+from tune_sr.store.run import Experiment, Run
+from tune_sr.study.plan import config_at
+from tune_sr.study.planning import Planner
+from tune_sr.training.job import Start
+from tune_sr.training.optimizer import make_optimizer
+from tune_sr.training.problem import Problem
+
+_MANY_ZEROS = 0.1  # of the prunable weights
+
+
+@dataclass
+class Preflight:
+    """Of the trial in the middle of the space."""
+
+    start: Start
+    config: Config
+    warnings: list[str] = field(default_factory=list)
+    first_cut: CompressedModel | None = None
+
+
+def preflight(problem: Problem, splits: Splits, *, try_cut: bool = True) -> Preflight:
+    """Raises InputError if the first cut cannot be made."""
+    settings, pruning, notes = problem.settings, problem.settings.pruning, list[str]()
+    planner = Planner(settings, problem.models, problem.scorer, splits.train, notes.append)
+    plan = planner.plan(Experiment(Run("."), 0), [])  # nothing is written to it
+    found = Preflight(plan.start, config_at(plan.tree, {}))
+    try:
+        fresh = problem.models.build(found.config.model, settings.seed)
+        dense = (
+            CompressedModel.restore(fresh, plan.start.state) if plan.start.state else CompressedModel(fresh)
+        )
+    except Exception:  # a trial that draws these values will record the error
+        return found
+    _check_optimizers(problem, fresh)
+    found.warnings += _zeros(dense, settings)
+    if pruning.levels():
+        found.warnings += unprunable_caution(spared(fresh, pruning), size(matrices(fresh).values()))
+    if pruning.levels() and pruning.structured and try_cut and _runs(dense, problem):
+        found.first_cut = _cut(planner, dense, found.config, 1)
+        found.warnings += notes
+        found.warnings += _last_cut(planner, dense, found.config)
+    return found
+
+
+def _check_optimizers(problem: Problem, model: nn.Module) -> None:
+    """Wrong arguments would fail every trial that draws them."""
+    for number in range(len(problem.settings.pruning.levels()[:1]) + 1):
+        tree = search_tree(problem.settings, later_round=number > 0)["training"]
+        for point in ({}, *extremes(tree)):
+            training = Training.model_validate(values_at(tree, point))
+            if isinstance(training.optimizer, UserOptimizer):
+                try:
+                    make_optimizer(model, training, problem.code.load)
+                except (ValueError, TypeError) as error:
+                    raise InputError(
+                        f"training.optimizer: {training.optimizer.name} raises {error!r}."
+                    ) from None
+
+
+def _runs(dense: CompressedModel, problem: Problem) -> bool:
+    """A model that raises is for its trials to report, with their tracebacks."""
+    try:
+        problem.models.try_out(dense.model)
+    except Exception:
+        return False
+    return True
+
+
+def _cut(planner: Planner, dense: CompressedModel, config: Config, round_: int) -> CompressedModel:
+    keep, probe = planner.weights_to_keep(round_, config), planner.probe(config, "structured pruning")
+    return carryover.pruned(dense, keep, planner.settings.pruning, probe)
+
+
+def _last_cut(planner: Planner, dense: CompressedModel, config: Config) -> list[str]:
+    last = len(planner.settings.pruning.levels())
+    try:
+        if last > 1:
+            _cut(planner, dense, config, last)
+    except InputError as error:
+        return [f"round {last} will be out of reach. {error}"]
+    return []
+
+
+def _zeros(dense: CompressedModel, settings: Settings) -> list[str]:
+    """A layer of zeros alone was initialised so, and is meant to grow."""
+    pruning = settings.pruning
+    weights = to_prune(dense.model, pruning).values()
+    partly = [weight for weight in weights if weight.any()]
+    sparsity = (size(partly) - nonzero(partly)) / max(size(weights), 1)
+    if not dense.masks and sparsity >= _MANY_ZEROS:
+        return [
+            f"{sparsity:.0%} of the initial weights are zeros, which training will fill in again. "
+            "To keep them, set search.initial_weights.keep_zeros: true."
+        ]
+    if dense.masks and not pruning.structured and pruning.levels() and pruning.levels()[0] < sparsity:
+        return [f"the initial weights are {sparsity:.1%} sparse already, so round 1 has none to remove."]
+    return []
