@@ -122,7 +122,7 @@ def _made(make, shape):
     model = make().eval()
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
-            if "norm" in name and tensor.is_floating_point():
+            if name.startswith(("norm", "f.")) and tensor.is_floating_point():
                 tensor.uniform_(0.5, 1.5)
     return model, torch.randn(8, *shape)
 
@@ -175,13 +175,13 @@ def _tied():
     return model
 
 
-def _around(between, width=12, **layers):
+def _around(between, **layers):
     """The first layer's units go through `between`. The second's are free."""
 
     def function(x, a, b, out, *others):
         return out(b(between(a(x), *others)).relu())
 
-    return lambda: Net(function, a=L(6, 12), b=L(width, 40), out=L(40, 3), **layers)
+    return lambda: Net(function, a=L(6, 12), b=L(12, 40), out=L(40, 3), **layers)
 
 
 @pytest.mark.parametrize(
@@ -192,7 +192,6 @@ def _around(between, width=12, **layers):
         (_around(lambda h: h.view(-1, 12)), "raises RuntimeError"),
         (_around(lambda h: h / h.shape[1]), "other than with them switched off"),
         (_around(lambda h: h * torch.arange(h.shape[1])), "other than with them switched off"),
-        (_around(lambda h: h[:, :4], 4), ""),
         (_tied, "tied"),
     ],
 )

@@ -147,7 +147,7 @@ def _with_separate_readers(
 
 
 def _follow(replay: _Replay, together: dict[str, Flags], widths: Mapping[str, int], wiring: Wiring) -> None:
-    """Two probes for each bit of the channels' numbers: those that have it set, and those that have it clear."""
+    """Two probes for each bit of the channels' numbers: the channels with it set, and the others."""
     read = {reader: flags for reached in together.values() for reader, flags in reached.items()}
     ones = {reader: torch.zeros(len(flags), dtype=torch.long) for reader, flags in read.items()}
     zeros = {reader: torch.zeros(len(flags), dtype=torch.long) for reader, flags in read.items()}
