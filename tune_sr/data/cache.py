@@ -16,10 +16,12 @@ import numpy as np
 from filelock import FileLock
 
 from tune_sr.data.decode import CHUNK_CELLS, Chunk, decode
+from tune_sr.data.hit_lists import Dropped
 from tune_sr.data.layout import Layout, coarsened, parents
 from tune_sr.data.select import Request, Selection
+from tune_sr.support import remote
 
-_FORMAT = 1
+_FORMAT = 2
 META = "meta.json"
 
 
@@ -60,6 +62,7 @@ class Cached:
         self.digest: str = meta["digest"]
         self.files: list[tuple[str, int]] = [(path, events) for path, events in meta["files"]]
         self.event_branch: str | None = meta["event_branch"]
+        self.dropped = Dropped(*meta["dropped"])
         self._arrays = {
             name: np.asarray(np.memmap(self.folder / name, kind, "r")) if size else np.zeros(0, kind)
             for name, (kind, size) in meta["arrays"].items()
@@ -72,6 +75,11 @@ class Cached:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Cached, (self.key, self.folder.parent)  # a DataLoader's workers map the files themselves
+
+    @property
+    def column(self) -> np.ndarray:
+        """All values of an entry with one exact value for each event."""
+        return self._arrays["dense"]
 
     def dense(self, indices: np.ndarray) -> np.ndarray:
         """A new array of (events, cells)."""
@@ -91,19 +99,41 @@ class Cached:
 
     def locate(self, index: int) -> str:
         """The file and the entry of an event, for messages."""
+        before = 0
         for path, events in self.files:
-            if index < events:
-                return f"{path}, entry {index}"
-            index -= events
+            if index < before + events:
+                entry = self._arrays["entries"][index] if "entries" in self._arrays else index - before
+                return f"{path}, entry {entry}"
+            before += events
         raise IndexError(index)
 
 
-def cached(request: Request) -> Cached:
-    """The source's events, decoded now unless the same files have been decoded in the same way."""
-    identities = [os.stat(path) for path in request.source.files or []]
-    stamps = [(stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for stat in identities]
-    key = _key(_FORMAT, request.source.model_dump(mode="json"), request.role, stamps)
-    return ensure(key, lambda folder: _write(folder, decode(request)))
+def cached(request: Request, kept: Cached | None = None) -> Cached:
+    """The source's events, decoded now unless the same files have been decoded in the same way.
+
+    `kept` has a flag for each event that passes the cut.
+    """
+    stamps = [_stamp(path) for path in request.source.files or []]
+    how = (request.source.model_dump(mode="json"), request.role, request.texts, request.lenient)
+    key = _key(_FORMAT, how, stamps, None if kept is None else kept.digest)
+    return ensure(key, lambda folder: _write(folder, decode(request, None if kept is None else kept.column)))
+
+
+def _stamp(path: str) -> list[Any]:
+    if remote.is_url(path):
+        return remote.stamp(path)
+    stat = os.stat(path)
+    return [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino]
+
+
+def cached_column(name: str, sources: Iterable[Cached], compute: Callable[[], Iterable[np.ndarray]]) -> Cached:
+    """One value for each event, computed in pieces from other entries. `name` says how."""
+    selection = Selection("", Layout((name,), ((),)), None)
+
+    def fill(folder: Path) -> None:
+        _write(folder, (Chunk("", selection, values[:, None], None) for values in compute()))
+
+    return ensure(_key(name, [source.key for source in sources]), fill)
 
 
 def cached_coarse(fine: Cached, block: list[Any]) -> Cached:
@@ -169,7 +199,7 @@ def _write(folder: Path, chunks: Iterable[Chunk]) -> None:
     files: dict[str, int] = {}
     kinds: dict[str, str] = {}
     streams: dict[str, Any] = {}
-    stored, numbered, sparse = 0, True, None
+    stored, numbered, sparse, dropped = 0, True, None, Dropped()
     with ExitStack() as stack:
 
         def append(name: str, array: np.ndarray) -> None:
@@ -198,14 +228,18 @@ def _write(folder: Path, chunks: Iterable[Chunk]) -> None:
             numbered &= chunk.numbers is not None
             if chunk.numbers is not None:
                 append("numbers", chunk.numbers)
+            if chunk.entries is not None:
+                append("entries", chunk.entries)
+            dropped += chunk.dropped
             files[chunk.path] = files.get(chunk.path, 0) + len(values)
     selection = chunk.selection
     meta = {
         "layout": selection.layout.to_json(),
         "tree": selection.tree,
         "event_branch": selection.event_branch if numbered else None,
+        "dropped": [dropped.outside, dropped.total],
         "files": list(files.items()),
-        "digest": _key(selection.layout.shapes, [digest.hexdigest() for digest in hashes]),
+        "digest": _key(selection.layout.shapes, [digest.hexdigest() for digest in hashes], *selection.layout.texts),
         "arrays": {name: (kind, (folder / name).stat().st_size) for name, kind in kinds.items()},
     }
     (folder / META).write_text(json.dumps(meta))

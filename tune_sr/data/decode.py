@@ -1,27 +1,32 @@
 """Decode a source's files in chunks of bounded size, refusing whatever could be misread."""
 
-import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
+from tune_sr.data.hit_lists import Dropped, HitList
+from tune_sr.data.labels import read_labels, text_codes
 from tune_sr.data.layout import Layout, Shape
-from tune_sr.data.readers import open_file, reading
+from tune_sr.data.readers import open_file
 from tune_sr.data.readers.base import Ragged, Tree
-from tune_sr.data.select import Request, Selection, regroups, select
-from tune_sr.errors import InputError
-from tune_sr.spec.data import Bins, Hits
+from tune_sr.data.select import Request, Selection, padded_length, regroups, select
+from tune_sr.data.span import Span
+from tune_sr.errors import InputError, listing
 
 CHUNK_CELLS = 2**22
+_MOST_ENTRIES = 2**17  # in a chunk
+_MOST_TEXTS = 10_000
 
 
 @dataclass(frozen=True)
 class Chunk:
     path: str
     selection: Selection
-    values: np.ndarray  # (events, cells): float32, or int64 for labels
+    values: np.ndarray  # (events, cells): float32; int64 for labels and texts; float64 for a column
     numbers: np.ndarray | None
+    entries: np.ndarray | None = None  # in the file, if a cut has removed others
+    dropped: Dropped = field(default_factory=Dropped)
 
 
 def is_empty(trees: dict[str, Tree]) -> bool:
@@ -30,124 +35,112 @@ def is_empty(trees: dict[str, Tree]) -> bool:
     return bool(entries) and not any(entries)
 
 
-def decode(request: Request) -> Iterator[Chunk]:
-    """All the events in file order. A file without events is passed over."""
+def spans(request: Request, kept: np.ndarray | None = None) -> Iterator[tuple[Span, Selection]]:
+    """All the events in file order. `kept` has a flag for each. A file without events is passed over."""
     first: tuple[str, Layout] | None = None
+    done = 0
     for path in request.source.files or []:
         with open_file(path) as trees:
             if is_empty(trees):
                 continue
             selection = select(trees, request, path)
             layout, tree = selection.layout, trees[selection.tree]
+            entries = tree.entries(selection.branches[0])
+            if not entries:
+                continue
             first = first or (path, layout)
-            if layout != first[1]:
+            if (layout, layout.texts) != (first[1], first[1].texts):
                 raise InputError(f"{path} holds {layout}, but {first[0]} holds {first[1]}. They must agree.")
-            entries, step = tree.entries(layout.names[0]), max(1, CHUNK_CELLS // layout.size)
-            for start in range(0, entries, step):
-                yield _Span(tree, request, path, start, min(start + step, entries)).chunk(selection)
+            flags = np.broadcast_to(True, entries) if kept is None else kept[done : done + entries]
+            done += entries
+            step = max(1, min(_MOST_ENTRIES, CHUNK_CELLS // layout.size))
+            for start in range(0, len(flags), step):
+                if flags[start : start + step].any():
+                    yield Span(tree, request, path, start, flags[start : start + step]), selection
+    files = listing(request.source.files or [], 3)
     if first is None:
-        raise InputError(f"{request.key}.files: no events in {', '.join(request.source.files or [])}.")
+        raise InputError(f"{request.key}.files: no events in {files}.")
+    if kept is not None and done != len(kept):
+        raise InputError(
+            f"{request.key}: {files} and the branches of data.cut differ in their numbers of events: "
+            f"{done} and {len(kept)}. Name files that hold the same events."
+        )
 
 
-@dataclass(frozen=True)
-class _Span:
-    """A range of one tree's entries."""
-
-    tree: Tree
-    request: Request
-    path: str
-    start: int
-    stop: int
-
-    def chunk(self, selection: Selection) -> Chunk:
-        layout = selection.layout
-        if self.request.role == "labels":
-            values = self._labels(layout.names[0])
-        elif hits := self.request.source.hits:
-            values = self._hit_images(hits, layout.shapes[0])
-        else:
-            parts = [self._images(*pair) for pair in zip(layout.names, layout.shapes, strict=True)]
-            values = np.concatenate(parts, axis=1) if len(parts) > 1 else parts[0]
-        numbers = np.asarray(self._read(selection.event_branch), np.int64) if selection.event_branch else None
-        return Chunk(self.path, selection, values, numbers)
-
-    def _read(self, branch: str) -> np.ndarray | Ragged:
-        with reading(f"{self.path}: branch {branch}, entries {self.start} to {self.stop - 1}"):
-            return self.tree.read(branch, self.start, self.stop)
-
-    def _refuse(self, branch: str, entry: int | np.integer, problem: str) -> InputError:
-        return InputError(f"{self.path}: branch {branch}, entry {self.start + entry}: {problem}")
-
-    def _finite(self, branch: str, values: np.ndarray) -> np.ndarray:
-        with np.errstate(over="ignore"):
-            values = np.ascontiguousarray(values, np.float32).reshape(self.stop - self.start, -1)
-        if not (finite := np.isfinite(values).all(axis=1)).all():
-            problem = "holds NaN or infinity (as float32). Mend or remove that event."
-            raise self._refuse(branch, finite.argmin(), problem)
-        return values
-
-    def _labels(self, branch: str) -> np.ndarray:
-        values = np.asarray(self._read(branch)).reshape(-1)
-        with np.errstate(invalid="ignore"):
-            labels = values.astype(np.int64)
-        if (wrong := labels != values).any():
-            problem = f"{values[wrong][0]} is not a whole number. Check {self.request.key}.branch."
-            raise self._refuse(branch, wrong.argmax(), problem)
-        return labels[:, None]
-
-    def _images(self, branch: str, shape: Shape) -> np.ndarray:
-        data = self._read(branch)
-        if not isinstance(data, Ragged):
-            return self._finite(branch, data)
-        owner = np.arange(self.stop - self.start)  # the entry of each list at the current depth
-        advice = f"Mend that event, or correct {self.request.key}.shape."
-        stored = tuple(int(lengths[0]) if len(lengths) else 0 for lengths in data.lengths)
-        if not regroups(stored, shape):
-            problem = f"has the shape {list(stored)}, not {list(shape)}. {advice}"
-            raise self._refuse(branch, 0, problem)
-        for lengths, expected in zip(data.lengths, stored, strict=True):
-            if (wrong := lengths != expected).any():
-                problem = f"has a list of {lengths[wrong][0]} values where {expected} are needed. {advice}"
-                raise self._refuse(branch, owner[wrong.argmax()], problem)
-            owner = np.repeat(owner, expected) if lengths is not data.lengths[-1] else owner
-        return self._finite(branch, data.values)
-
-    def _hit_list(self, branch: str) -> Ragged:
-        data = self._read(branch)
-        return data if isinstance(data, Ragged) else Ragged(data.ravel(), [np.full(len(data), data.shape[1])])
-
-    def _hit_images(self, hits: Hits, shape: Shape) -> np.ndarray:
-        energies, size = self._hit_list(hits.value), math.prod(shape)
-        owner = np.repeat(np.arange(self.stop - self.start), energies.lengths[0])
-        branches = hits.indices or hits.coordinates or []
-        cell, inside = np.zeros(len(owner), np.int64), np.ones(len(owner), bool)
-        lengths = shape if len(branches) > 1 else (size,)  # a lone branch holds flat indices
-        for axis, (branch, bins) in enumerate(zip(branches, lengths, strict=True)):
-            column = self._hit_list(branch)
-            if (uneven := column.lengths[0] != energies.lengths[0]).any():
-                raise self._refuse(
-                    branch, uneven.argmax(), f"differs in length from {hits.value}. Mend that event."
-                )
-            place = column.values.astype(np.float64)
-            if (wrong := ~np.isfinite(place) | (bool(hits.indices) & (place != np.floor(place)))).any():
-                problem = f"{place[wrong][0]} is not a valid {'index' if hits.indices else 'position'}."
-                raise self._refuse(branch, owner[wrong.argmax()], f"{problem} Check {self.request.key}.hits.")
-            index = _bin(place, hits.edges[axis]) if hits.edges else place
-            outside = (index < 0) | (index >= bins)
-            if outside.any() and hits.outside == "refuse":
-                problem = (
-                    f"a hit at {place[outside][0]:g} lies outside the {bins} cells of its axis. "
-                    f"Correct the shape or the edges, or set {self.request.key}.hits.outside: drop."
-                )
-                raise self._refuse(branch, owner[outside.argmax()], problem)
-            inside &= ~outside
-            cell = cell * bins + np.where(outside, 0, index).astype(np.int64)
-        events = self.stop - self.start
-        summed = np.bincount((owner * size + cell)[inside], energies.values[inside], minlength=events * size)
-        return self._finite(hits.value, summed)
+def decode(request: Request, kept: np.ndarray | None = None) -> Iterator[Chunk]:
+    for span, selection in spans(request, kept):
+        values, dropped = read_values(span, selection)
+        numbers = np.asarray(span.read(selection.event_branch), np.int64) if selection.event_branch else None
+        yield Chunk(span.path, selection, values, numbers, None if kept is None else span.entries, dropped)
 
 
-def _bin(positions: np.ndarray, axis: list[float] | Bins) -> np.ndarray:
-    """Each bin holds its lower edge, and the last one holds its upper edge too."""
-    edges = np.linspace(axis.low, axis.high, axis.bins + 1) if isinstance(axis, Bins) else np.array(axis)
-    return np.searchsorted(edges, positions, side="right") - 1 - (positions == edges[-1])
+def read_values(span: Span, selection: Selection) -> tuple[np.ndarray, Dropped]:
+    layout, request = selection.layout, span.request
+    if request.role == "labels":
+        return read_labels(span, selection.branches), Dropped()
+    if request.role == "column":
+        return _column(span, layout.names[0]), Dropped()
+    if request.source.hits:
+        return HitList(span, request.source.hits).images(layout.shapes[0])
+    parts = [_images(span, *pair) for pair in zip(layout.names, layout.shapes, strict=True)]
+    return np.concatenate(parts, axis=1) if len(parts) > 1 else parts[0], Dropped()
+
+
+def distinct_texts(request: Request) -> set[str]:
+    """None for a branch of numbers."""
+    found: set[str] = set()
+    for span, selection in spans(request):
+        branch = selection.branches[0]
+        if span.tree.columns[branch].kind != "text":
+            break
+        found.update(np.unique(np.asarray(span.read(branch))).tolist())
+        if len(found) > _MOST_TEXTS:
+            raise InputError(f"{span.path}: branch {branch} has over {_MOST_TEXTS:,} texts. Check {request.key}.")
+    return found
+
+
+def _column(span: Span, branch: str) -> np.ndarray:
+    values = np.asarray(span.read(branch)).reshape(-1, 1)
+    if values.dtype.kind == "U":
+        return text_codes(values, span.request.texts)
+    exact = values.astype(np.float64)
+    if values.dtype.kind in "iu" and np.abs(exact).max() >= 2**53:
+        raise span.refusal(branch, np.abs(exact).argmax(), "is too large a whole number to compute with.")
+    return exact
+
+
+def _images(span: Span, branch: str, shape: Shape) -> np.ndarray:
+    data, request = span.read(branch), span.request
+    if not isinstance(data, Ragged):
+        return span.finite(branch, data)
+    if span.tree.columns[branch].shape[0] is None and padded_length(request.source, branch):
+        return span.finite(branch, _padded(span, branch, data, shape))
+    advice = f"Mend that event, or correct {request.key}.shape."
+    if request.role == "features":
+        advice += f" To pad or cut lists of varying length, set {request.key}.length."
+    stored = tuple(int(lengths[0]) if len(lengths) else 0 for lengths in data.lengths)
+    if not regroups(stored, shape):
+        raise span.refusal(branch, 0, f"has the shape {list(stored)}, not {list(shape)}. {advice}")
+    _check_lengths(span, branch, data, stored, advice)
+    return span.finite(branch, data.values)
+
+
+def _check_lengths(span: Span, branch: str, data: Ragged, shape: tuple[int | None, ...], advice: str) -> None:
+    owner = np.arange(len(span))  # the event of each list at the current depth
+    for lengths, expected in zip(data.lengths, shape, strict=True):
+        wrong = lengths != (lengths if expected is None else expected)
+        if wrong.any():
+            problem = f"has a list of {lengths[wrong][0]} values where {expected} are needed. {advice}"
+            raise span.refusal(branch, owner[wrong.argmax()], problem)
+        if lengths is not data.lengths[-1]:
+            owner = np.repeat(owner, lengths)
+
+
+def _padded(span: Span, branch: str, data: Ragged, shape: Shape) -> np.ndarray:
+    """Each list's first items, and then the filling."""
+    _check_lengths(span, branch, data, (None, *shape[1:]), "Only the outermost list is padded.")
+    counts = data.lengths[0]
+    places = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+    padded = np.full((len(span), *shape), span.request.source.fill)
+    padded[np.arange(shape[0]) < counts[:, None]] = data.values.reshape(-1, *shape[1:])[places < shape[0]]
+    return padded

@@ -1,10 +1,11 @@
 """How one event's flat vector of cells divides into branches and layers, and how coarse maps onto fine."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from tune_sr.errors import InputError
 
@@ -15,6 +16,14 @@ Shape = tuple[int, ...]
 class Layout:
     names: tuple[str, ...]
     shapes: tuple[Shape, ...]
+    kinds: tuple[str, ...] = field(default=(), compare=False)  # of each branch as it is stored, if known
+    texts: tuple[str, ...] = field(default=(), compare=False)  # what the codes 0, 1, … stand for, if for texts
+    keyed: bool = field(default=False, compare=False)  # whether the user gave the branches as a dict
+
+    @property
+    def is_table(self) -> bool:
+        """Whether each branch is one number."""
+        return set(self.sizes) == {1}
 
     @property
     def sizes(self) -> list[int]:
@@ -56,14 +65,16 @@ class Layout:
     def __str__(self) -> str:
         shapes = ["×".join(map(str, shape)) or "one number" for shape in self.shapes]
         names = self.names[0] if len(self.names) == 1 else f"{self.names[0]} … {self.names[-1]}"
+        if len(self.names) > 1 and self.is_table:
+            return f"{names} ({len(self.names)} numbers)"
         return f"{names} ({', '.join(shapes)})"
 
-    def to_json(self) -> dict[str, list[Any]]:
-        return {"names": list(self.names), "shapes": [list(shape) for shape in self.shapes]}
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
 
     @classmethod
-    def from_json(cls, values: dict[str, list[Any]]) -> "Layout":
-        return cls(tuple(values["names"]), tuple(tuple(shape) for shape in values["shapes"]))
+    def from_json(cls, values: dict[str, Any]) -> "Layout":
+        return TypeAdapter(cls).validate_python(values)
 
 
 def blocks(coarse: Layout, fine: Layout) -> list[tuple[int, int, int]] | None:

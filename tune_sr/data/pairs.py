@@ -1,10 +1,12 @@
 """Inputs and targets side by side, and the checks that they belong together."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tune_sr.data.cache import Cached, cached, cached_coarse
+from tune_sr.data.decode import distinct_texts
+from tune_sr.data.derived import Branches
 from tune_sr.data.select import Request, Roles
 from tune_sr.errors import InputError, listing
 from tune_sr.spec.data import Data, Sample, sample_key
@@ -18,12 +20,23 @@ _ENOUGH_EVENTS = 10
 class Pair:
     inputs: Cached
     targets: Cached
+    weights: Cached | None = None
+    kept: Cached | None = None  # a flag for each entry of the files, if there is a cut
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """Of what a worker needs, in the order of the fields."""
+        return tuple(side.key for side in (self.inputs, self.targets, self.weights) if side is not None)
 
 
 def open_pairs(settings: Data, roles: Roles) -> dict[str, Pair]:
     """Decode and check the files of `data`, `data.validation` and `data.test`."""
-    samples = settings.samples().items()
-    pairs = {name: _open(sample, name, settings, roles) for name, sample in samples if not sample.dataset}
+    samples = {name: sample for name, sample in settings.samples().items() if not sample.dataset}
+    texts: set[str] = set()
+    if roles.targets == "labels":  # all samples must give a text the same code
+        for name, sample in samples.items():
+            texts |= distinct_texts(targets_request(sample, name, roles))
+    pairs = {name: _open(sample, name, settings, roles, tuple(sorted(texts))) for name, sample in samples.items()}
     seen: dict[str, str] = {}
     for name, pair in pairs.items():
         if (other := seen.setdefault(pair.inputs.digest, name)) != name:
@@ -47,15 +60,36 @@ def _key(name: str) -> str:
     return dotted(sample_key(name))
 
 
-def _open(sample: Sample, name: str, settings: Data, roles: Roles) -> Pair:
-    assert sample.inputs is not None and sample.targets is not None
-    key = _key(name)
-    if sample.inputs.coarsen and not roles.two_grids:
+def targets_request(sample: Sample, name: str, roles: Roles) -> Request:
+    assert sample.targets is not None
+    return Request(sample.targets, roles.targets, f"{_key(name)}.targets")
+
+
+def _open(sample: Sample, name: str, settings: Data, roles: Roles, texts: tuple[str, ...]) -> Pair:
+    assert sample.inputs is not None
+    key, coarsen = _key(name), sample.inputs.coarsen
+    if coarsen and not roles.two_grids:
         raise InputError(f"{key}.inputs.coarsen: applies to super-resolution only. Name the inputs' files.")
-    targets = cached(Request(sample.targets, roles.targets, f"{key}.targets"))
-    if sample.inputs.coarsen:
-        return Pair(cached_coarse(targets, sample.inputs.coarsen), targets)
-    inputs = cached(Request(sample.inputs, roles.inputs, f"{key}.inputs"))
+    for_inputs = Request(sample.inputs, roles.inputs, f"{key}.inputs")
+    for_targets = replace(targets_request(sample, name, roles), texts=texts)
+    branches = Branches([for_targets] if coarsen else [for_inputs, for_targets])
+    kept = branches.passing(settings.cut) if settings.cut else None
+    targets = cached(for_targets, kept)
+    inputs = cached_coarse(targets, coarsen) if coarsen else cached(for_inputs, kept)
+    if not coarsen:
+        _check_sides(inputs, targets, key, settings, roles)
+    weight = settings.weight if sample.weight is None else sample.weight
+    if not weight:
+        return Pair(inputs, targets, None, kept)
+    if sample.weight is None and not isinstance(weight, str):
+        raise InputError(f"{key}.weight: the training events have weights. Give these theirs, or write false.")
+    weights = branches.weights(weight, kept, f"{key}.weight")
+    if len(weights) != len(inputs):
+        raise InputError(f"{key}.weight: there are {len(weights)} weights for {len(inputs)} events.")
+    return Pair(inputs, targets, weights, kept)
+
+
+def _check_sides(inputs: Cached, targets: Cached, key: str, settings: Data, roles: Roles) -> None:
     both = (
         f"{_files(inputs)} (branch {inputs.layout.names[0]}) and {_files(targets)} (branch "
         f"{targets.layout.names[0]})"
@@ -73,7 +107,13 @@ def _open(sample: Sample, name: str, settings: Data, roles: Roles) -> Pair:
     _check_numbers(inputs, targets)
     if roles.two_grids and settings.check_alignment:
         _check_totals(inputs, targets, both)
-    return Pair(inputs, targets)
+    same_tree = (inputs.files, inputs.tree) == (targets.files, targets.tree)
+    given_away = [name for name in (*targets.layout.names, *targets.layout.texts) if name in inputs.layout.names]
+    if same_tree and given_away and not roles.two_grids:
+        raise InputError(
+            f"{key}.inputs: the target {given_away[0]} is among the inputs. Take it out, or name it in "
+            f"{key}.inputs.exclude."
+        )
 
 
 def _files(side: Cached) -> str:

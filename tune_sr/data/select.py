@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from itertools import accumulate
 from operator import mul
 from typing import Any, Literal
@@ -12,16 +13,19 @@ from tune_sr.data.readers import reading
 from tune_sr.data.readers.base import Ragged, Tree
 from tune_sr.errors import InputError, listing, suggest
 from tune_sr.spec.data import Bins, Source
+from tune_sr.spec.paths import natural
 
 MAX_CELLS = 2**24
 
 # How a source is read. "coarse" and "fine" are images of the same events on two grids, "features" are
-# numbers of any shape, and "labels" are one whole number for each event.
-Role = Literal["coarse", "fine", "features", "labels"]
+# numbers of any shape, "numbers" are a few to be predicted, and "labels" are one class for each event.
+# A "column" is one exact value for each event, as a cut needs it.
+Role = Literal["coarse", "fine", "features", "numbers", "labels", "column"]
 
 _LAYER = re.compile(r"(.+)_L(\d+)")
-_EVENT_NUMBER = re.compile(r"(event|evt)_?(number|num|no|id)?", re.IGNORECASE)
-_LABEL = re.compile(r"labels?|class(es)?|targets?|y|pdg_?(id)?|pid", re.IGNORECASE)
+EVENT_NUMBER = re.compile(r"(event|evt)_?(number|num|no|id)?", re.IGNORECASE)
+LABEL = re.compile(r"labels?|class(es)?|targets?|y|pdg_?(id)?|pid", re.IGNORECASE)
+_METADATA = re.compile(r".*meta_?(data|info)?.*|runs?|luminosityblocks|parametersets|parentage|config.*|sumweights|cutflow", re.IGNORECASE)
 _USUAL = {
     "coarse": ("cell_Energy", "inputs", "coarse"),
     "fine": ("cell_Energy", "showers", "targets", "fine"),
@@ -44,6 +48,8 @@ class Request:
     source: Source
     role: Role
     key: str  # where the source stands in the space, for messages
+    texts: tuple[str, ...] = ()  # all that a branch of texts holds, in the order of their codes
+    lenient: bool = False  # whether NaN and unclear labels are passed on
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,7 @@ class Selection:
     tree: str
     layout: Layout
     event_branch: str | None
+    branches: tuple[str, ...] = ()  # that are read
 
 
 def image_groups(tree: Tree) -> dict[str, list[list[str]]]:
@@ -67,9 +74,11 @@ def image_groups(tree: Tree) -> dict[str, list[list[str]]]:
 
 
 def label_branches(tree: Tree) -> list[str]:
-    scalars = [name for name, column in tree.columns.items() if column.shape in ((), (1,))]
-    scalars = [name for name in scalars if not _EVENT_NUMBER.fullmatch(name)]
-    return [name for name in scalars if _LABEL.fullmatch(name)] or scalars
+    scalars = [name for name, column in tree.columns.items() if column.is_scalar]
+    scalars = [name for name in scalars if not EVENT_NUMBER.fullmatch(name)]
+    named = [name for name in scalars if LABEL.fullmatch(name)]
+    named = named or [name for name, column in tree.columns.items() if LABEL.fullmatch(name)]  # one-hot rows
+    return named or [name for name in scalars if tree.columns[name].kind != "text"] or scalars
 
 
 def select(trees: dict[str, Tree], request: Request, path: str) -> Selection:
@@ -81,10 +90,13 @@ def select(trees: dict[str, Tree], request: Request, path: str) -> Selection:
         raise InputError(f"{path}: the branches differ in their numbers of events: {counts}.")
     if hits:
         layout = Layout((hits.value,), (_hit_shape(tree, branches, request, path),))
+    elif request.role in ("labels", "column"):
+        layout = _one_value(tree, branches, request, path)
     else:
         declared = _declared_shapes(request, len(branches))
         shapes = (_shape(tree, *pair, request, path) for pair in zip(branches, declared, strict=True))
-        layout = Layout(tuple(branches), tuple(shapes))
+        kinds = tuple(tree.columns[branch].kind for branch in branches)
+        layout = Layout(tuple(branches), tuple(shapes), kinds)
     if layout.size > MAX_CELLS:
         raise InputError(
             f"{path}: {layout} has {layout.size:,} cells in an event, over the limit of {MAX_CELLS:,}. "
@@ -93,11 +105,17 @@ def select(trees: dict[str, Tree], request: Request, path: str) -> Selection:
     numbers = [
         branch
         for branch, column in tree.columns.items()
-        if _EVENT_NUMBER.fullmatch(branch)
+        if EVENT_NUMBER.fullmatch(branch)
         and not column.shape
+        and column.kind != "text"
         and tree.entries(branch) == tree.entries(branches[0])
     ]
-    return Selection(name, layout, numbers[0] if numbers else None)
+    return Selection(name, layout, numbers[0] if numbers else None, tuple(branches))
+
+
+def is_metadata(tree: str) -> bool:
+    """Whether its entries are files or runs, going by the names that frameworks give such trees."""
+    return _METADATA.fullmatch(tree.rpartition("/")[2]) is not None
 
 
 def _choose_tree(trees: dict[str, Tree], request: Request, path: str) -> str:
@@ -119,6 +137,7 @@ def _choose_tree(trees: dict[str, Tree], request: Request, path: str) -> str:
                 raise
         else:
             fitting.append(name)
+    fitting = [name for name in fitting if not is_metadata(name)] or fitting
     if len(fitting) != 1:
         present = "; ".join(f"'{name}' ({listing(tree.columns, 12)})" for name, tree in trees.items())
         raise InputError(
@@ -130,18 +149,20 @@ def _choose_tree(trees: dict[str, Tree], request: Request, path: str) -> str:
 def _choose_branches(tree: Tree, request: Request, path: str) -> list[str]:
     source, groups = request.source, image_groups(tree)
     wanted = source.branch
-    if hits := source.hits:
-        wanted = [hits.value, *(hits.indices or hits.coordinates or [])]
-    if wanted and len(wanted) == 1 and wanted[0] not in tree.columns and wanted[0] in groups:
+    if source.hits:
+        return [_named(tree, name, f"{request.key}.hits", path) for name in source.hits.branches]
+    if wanted and len(wanted) == 1 and not tree.named(wanted[0]) and wanted[0] in groups:
         return _without_gaps(groups[wanted[0]][0], request, path)
     if wanted:
-        for name in wanted:
-            if name not in tree.columns:
-                key = f"{request.key}.{'hits' if hits else 'branch'}"
-                raise InputError(
-                    f"{path}: has no numeric branch '{name}' ({key}). {suggest(name, tree.columns)}"
-                )
-        return wanted
+        return _listed(tree, request, path)
+    if request.role == "numbers":
+        candidates = label_branches(tree)
+        if len(candidates) == 1:
+            return candidates
+        raise InputError(
+            f"{path}: cannot tell which branches are to be predicted. Set {request.key}.branch. "
+            f"The branches are: {listing(tree.columns)}."
+        )
     if request.role == "labels":
         candidates = label_branches(tree)
         if len(candidates) == 1:
@@ -158,6 +179,30 @@ def _choose_branches(tree: Tree, request: Request, path: str) -> list[str]:
         f"{path}: cannot tell which branch holds the {'labels' if request.role == 'labels' else 'images'}. "
         f"Set {request.key}.branch{advice}. The branches are: {listing(tree.columns)}."
     )
+
+
+def _named(tree: Tree, name: str, key: str, path: str) -> str:
+    found = tree.named(name)
+    if found is None:
+        raise InputError(f"{path}: has no numeric branch '{name}' ({key}). {suggest(name, tree.columns)}")
+    return found
+
+
+def _listed(tree: Tree, request: Request, path: str) -> list[str]:
+    """A pattern's branches come in natural order, so that files which order them otherwise give the same."""
+    source, key = request.source, f"{request.key}.branch"
+    numeric = sorted((name for name, column in tree.columns.items() if column.kind != "text"), key=natural)
+    free = [name for name in numeric if not any(fnmatchcase(name, pattern) for pattern in source.exclude or [])]
+    branches: list[str] = []
+    for name in source.branch or []:
+        if tree.named(name) or not set(name) & set("*?["):
+            branches.append(_named(tree, name, key, path))
+            continue
+        matched = [own for own in free if fnmatchcase(own, name)]
+        if not matched:
+            raise InputError(f"{path}: no numeric branch matches '{name}' ({key}). {suggest(name, numeric)}")
+        branches += [own for own in matched if own not in branches and own not in (source.branch or [])]
+    return branches
 
 
 def _without_gaps(branches: list[str], request: Request, path: str) -> list[str]:
@@ -196,6 +241,36 @@ def _hit_shape(tree: Tree, branches: list[str], request: Request, path: str) -> 
     return declared
 
 
+def _one_value(tree: Tree, branches: list[str], request: Request, path: str) -> Layout:
+    """A label may also be a flag for each class: in branches of their own, or in one row."""
+    columns = [tree.columns[branch] for branch in branches]
+    is_row = request.role == "labels" and len(columns) == 1 and len(columns[0].shape) == 1
+    for branch, column in zip(branches, columns, strict=True):
+        if not (column.is_scalar or is_row) or (column.kind == "text" and len(columns) > 1):
+            what = "label" if request.role == "labels" else "value"
+            raise InputError(f"{path}: branch {branch} is not one {what} for each event. Check {request.key}.")
+    if len(branches) > 1:
+        return Layout(("label",), ((),), texts=tuple(branches))
+    return Layout(tuple(branches), ((),), texts=request.texts)
+
+
+def padded_length(source: Source, branch: str) -> int | None:
+    if not isinstance(source.length, dict):
+        return source.length
+    fitting = (length for pattern, length in source.length.items() if fnmatchcase(branch, pattern))
+    return source.length.get(branch) or next(fitting, None)
+
+
+def _first_inner_shape(tree: Tree, branch: str, where: str) -> Shape:
+    """Of the items of a list, such as each track's features."""
+    with reading(where):
+        first = tree.read(branch, 0, min(1000, tree.entries(branch)))
+    assert isinstance(first, Ragged)
+    if not len(first.values):
+        raise InputError(f"{where} is empty in its first entries, so the shape of its items is not known.")
+    return tuple(int(lengths[0]) for lengths in first.lengths[1:])
+
+
 def regroups(stored: Shape, declared: Shape) -> bool:
     """Whether `declared` only splits the axes of `stored`. Any other reshaping would scramble the image."""
     same_size = math.prod(stored) == math.prod(declared)
@@ -205,10 +280,13 @@ def regroups(stored: Shape, declared: Shape) -> bool:
 def _shape(tree: Tree, branch: str, declared: Shape | None, request: Request, path: str) -> Shape:
     stored: Any = tree.columns[branch].shape
     where = f"{path}: branch {branch}"
-    if request.role == "labels":
-        if stored not in ((), (1,)):
-            raise InputError(f"{where} is not one label for each event. Check {request.key}.branch.")
-        return ()
+    if tree.columns[branch].kind == "text":
+        raise InputError(f"{where} holds texts, not numbers. Check {request.key}.branch.")
+    length = padded_length(request.source, branch) if stored[:1] == (None,) else None
+    if length:
+        if None in stored[1:]:
+            stored = (None, *_first_inner_shape(tree, branch, where))
+        return (length, *stored[1:])
     if declared:
         if None not in stored and not regroups(stored, declared):
             raise InputError(
@@ -220,7 +298,9 @@ def _shape(tree: Tree, branch: str, declared: Shape | None, request: Request, pa
             first = tree.read(branch, 0, 1)
         assert isinstance(first, Ragged)
         stored = tuple(int(lengths[0]) if len(lengths) else 0 for lengths in first.lengths)
-    if not math.prod(stored) or (len(stored) < 2 and request.role != "features"):
+    if not math.prod(stored) or (len(stored) < 2 and request.role in ("coarse", "fine")):
+        if request.role == "features":
+            raise InputError(f"{where} has lists of varying length. Set {request.key}.length.")
         raise InputError(
             f"{where} is a flat list of {math.prod(stored)} values, and the file does not say "
             "what image they "

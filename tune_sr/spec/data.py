@@ -3,9 +3,10 @@
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
+import numpy as np
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from tune_sr.spec.base import Count, Fraction, Number, Positive, Proper, Section, as_list, fault, is_code
+from tune_sr.spec.base import Count, Fraction, NonNegative, Number, Positive, Proper, Section, as_list, fault, is_code
 from tune_sr.spec.document import Key
 
 Names = Annotated[
@@ -22,6 +23,10 @@ class Bins(Section):
     bins: Annotated[Count, Field(le=1_000_000)]
 
 
+def edges_of(axis: list[float] | Bins) -> np.ndarray:
+    return np.linspace(axis.low, axis.high, axis.bins + 1) if isinstance(axis, Bins) else np.array(axis)
+
+
 class Hits(Section):
     """An image stored as a list of hits in each event."""
 
@@ -32,6 +37,10 @@ class Hits(Section):
     coordinates: Names | None = None
     """One branch of positions for each axis of `edges`."""
     edges: list[list[Number] | Bins] | None = None
+    position: Names | None = None
+    """The branches x, y and z, or NAME for NAME.x and so on. Then eta, phi and r can be coordinates."""
+    centre: Names | None = None
+    """The coordinates whose edges count from the centre of each event's energy."""
     outside: Literal["refuse", "drop"] = "refuse"
     """What to do about a hit outside the image."""
 
@@ -45,7 +54,25 @@ class Hits(Section):
             edges = [axis.low, axis.high] if isinstance(axis, Bins) else axis
             if len(edges) < 2 or any(a >= b for a, b in pairwise(edges)):
                 raise fault("edges", "each axis needs two or more edges, rising")
+        if self.position and (len(self.position) not in (1, 3) or self.indices):
+            raise fault("position", "name the three branches x, y and z, and use 'coordinates'")
+        if not set(self.centre or []) <= set(self.coordinates or []):
+            raise fault("centre", "name some of the 'coordinates'")
         return self
+
+    @property
+    def xyz(self) -> list[str]:
+        position = self.position or []
+        return [f"{position[0]}.{axis}" for axis in "xyz"] if len(position) == 1 else position
+
+    @property
+    def branches(self) -> list[str]:
+        """All that are read, the energies first."""
+        stored = [name for name in self.indices or self.coordinates or [] if not self.is_computed(name)]
+        return [self.value, *stored, *self.xyz]
+
+    def is_computed(self, coordinate: str) -> bool:
+        return bool(self.position) and coordinate in ("x", "y", "z", "r", "eta", "phi")
 
 
 class Source(Section):
@@ -55,7 +82,13 @@ class Source(Section):
     """A path, a glob or a list of them, relative to the space file."""
     tree: str | None = None
     branch: Names | None = None
-    """A branch, a list of layers, or NAME for the layers NAME_L1, NAME_L2 and so on."""
+    """A branch or a list of them, with * as a wildcard; or NAME for the layers NAME_L1, NAME_L2 and so on."""
+    exclude: Names | None = None
+    """Branches that a wildcard is not to take."""
+    length: Count | dict[str, Count] | None = None
+    """Lists of varying length are padded or cut to this: one length, or one for each name or pattern."""
+    fill: Number = 0.0
+    """What they are padded with."""
     shape: Shape | list[Shape] | None = None
     """The shape of one event; with several branches, one shape for all or one for each."""
     hits: Hits | None = None
@@ -111,6 +144,8 @@ class Sample(Section):
     inputs: _Source | None = None
     targets: _Source | None = None
     dataset: _Dataset | None = None
+    weight: str | Literal[False] | Source | None = None
+    """Each event's weight: a branch, an expression of branches, or a Dataset's key. false ignores a Dataset's."""
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -135,11 +170,17 @@ class Data(Sample):
     split: SplitFractions = SplitFractions()
     validation: Sample | None = None
     test: Sample | None = None
-    input_key: str = "img"
-    """The key of the inputs, where a Dataset's items are dicts."""
+    cut: str | None = None
+    """Only the events for which this expression of branches holds are used."""
+    input_key: str | Annotated[list[str], Field(min_length=1)] = "img"
+    """The key of the inputs, or their keys, where a Dataset's items are dicts."""
     target_key: str = "target"
     periodic: list[Literal["rows", "columns"]] = Field(default_factory=list)
     """The axes of a layer that wrap around, such as an angle."""
+    cylinder: list[NonNegative] | Bins | None = None
+    """The radii of the fine columns' edges, for a grid whose rows are angles."""
+    target_scaling: Literal["auto", "standard", "log", "none"] = "auto"
+    """For regression: what the network's outputs stand for."""
     check_alignment: bool = True
     """Refuse files whose inputs and targets have uncorrelated totals."""
     unit: str = "MeV"
@@ -152,6 +193,8 @@ class Data(Sample):
         held_out = (0 if self.validation else self.split.validation) + (0 if self.test else self.split.test)
         if held_out >= 1:
             raise fault("split", "validation and test leave nothing to train on. Lower them")
+        if self.cut and any(sample.dataset for sample in self.samples().values()):
+            raise fault("cut", "applies to files only. Leave the events out of the Dataset itself")
         return self
 
     def samples(self) -> dict[str, Sample]:

@@ -73,6 +73,8 @@ class Training(Section):
     """Scale the gradient down to this norm where it is larger."""
     loss: str | None = None
     """One of the task's losses, by default its first; or file.py:callable."""
+    class_weights: Literal["balanced"] | dict[str, NonNegative] | None = None
+    """A factor on the loss of each class, by its code or name. `balanced` makes all classes count alike."""
     huber_delta: Positive = 1.0
     flips: bool = False
     """Mirror the training images at random. Right only for a detector with that symmetry."""

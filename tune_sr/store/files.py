@@ -15,14 +15,9 @@ from pydantic import ValidationError
 
 from tune_sr.errors import InputError, SearchError
 from tune_sr.support.json_values import Record, finite
+from tune_sr.support.s3 import connect_to_s3
 
 R = TypeVar("R", bound=Record)
-
-S3_SECRETS = {
-    "access_key": "AWS_ACCESS_KEY_ID",
-    "secret_key": "AWS_SECRET_ACCESS_KEY",
-    "session_token": "AWS_SESSION_TOKEN",
-}
 
 
 class StorageError(SearchError):
@@ -166,18 +161,8 @@ class S3Files(Files):
 
     @property
     def _s3(self) -> Any:
-        from pyarrow import fs
-
         if self._connection is None:
-            environment = os.environ
-            # A region that is given keeps the AWS library from asking the cloud's metadata service for one.
-            region = environment.get("AWS_REGION") or environment.get("AWS_DEFAULT_REGION") or "us-east-1"
-            endpoint = environment.get("AWS_ENDPOINT_URL_S3") or environment.get("AWS_ENDPOINT_URL")
-            options = {"region": region, "endpoint_override": endpoint} | self._options
-            if environment.get("AWS_ACCESS_KEY_ID") and environment.get("AWS_SECRET_ACCESS_KEY"):
-                # Given outright, they keep working while they are hidden from Tune.
-                options |= {key: environment.get(name) for key, name in S3_SECRETS.items()}
-            self._connection = fs.S3FileSystem(connect_timeout=5, request_timeout=30, **options)
+            self._connection = connect_to_s3(self._options)
         return self._connection
 
     def _path(self, name: str) -> str:

@@ -14,6 +14,7 @@ from tune_sr.spec.paths import expand
 from tune_sr.spec.settings import Settings
 from tune_sr.spec.space import Space, draws, located
 from tune_sr.spec.training import Training
+from tune_sr.support.remote import is_url
 from tune_sr.tasks import task_named
 from tune_sr.tasks.base import Task
 from tune_sr.tasks.defaults import with_defaults
@@ -97,6 +98,8 @@ def _check_training(settings: Settings, task: Task, values: Any) -> Training:
     if training.loss is not None and training.loss not in task.losses and not is_code(training.loss):
         advice = f"{suggest(training.loss, task.losses)} Or name your own: file.py:callable."
         raise Mistake(("loss",), f"{training.loss!r} is not a loss for {settings.task}. {advice}")
+    if training.class_weights is not None and task.roles.targets != "labels":
+        raise Mistake(("class_weights",), "applies to classification only. Remove it.")
     if isinstance(training.batch_size, dict) and str(workers) not in training.batch_size:
         raise Mistake(("batch_size",), f"has no size for resources.workers = {workers}. Add one.")
     return training
@@ -141,9 +144,11 @@ def _with_absolute_paths(settings: Settings, document: Document) -> Settings:
 
     for name in settings.data.samples():
         sample = values["data"] if name == "main" else values["data"][name]
-        for side in ("inputs", "targets"):
-            if sample[side] and sample[side]["files"]:
+        for side in ("inputs", "targets", "weight"):
+            if isinstance(sample[side], dict) and sample[side]["files"]:
                 sample[side]["files"] = files(sample[side]["files"], (*sample_key(name), side, "files"))
     if weights := settings.search.weights_file:
+        if is_url(weights):
+            raise Mistake(("search", "initial_weights"), "must be a local file. Download it first.")
         values["search"]["initial_weights"]["file"] = files([weights], ("search", "initial_weights"))[0]
     return Settings.model_validate(values)

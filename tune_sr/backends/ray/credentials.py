@@ -2,8 +2,9 @@
 
 import os
 
-from tune_sr.store.files import S3_SECRETS, S3Files
+from tune_sr.store.files import S3Files
 from tune_sr.store.run import Run
+from tune_sr.support.s3 import S3_SECRETS
 
 _PLACE = ("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3")
 

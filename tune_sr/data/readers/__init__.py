@@ -1,4 +1,4 @@
-"""One reader for each file format. The format is told by a file's first bytes, not by its name."""
+"""One reader for each file format. The format is told by a file's first bytes. CSV has none, and goes by its name."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from tune_sr.data.readers import arrays, hdf5
 from tune_sr.data.readers.base import Tree
 from tune_sr.errors import InputError
+from tune_sr.support.remote import is_url, open_url
 
 
 @contextmanager
@@ -27,7 +28,7 @@ def open_file(path: str) -> Iterator[dict[str, Tree]]:
     """The file's trees, by name. A format without trees has one, named ''."""
     with ExitStack() as stack:
         with reading(path):
-            file = stack.enter_context(open(path, "rb"))
+            file = stack.enter_context(open_url(path) if is_url(path) else open(path, "rb"))
             magic = file.read(8)
             file.seek(0)
             if magic.startswith(b"root"):
@@ -35,7 +36,13 @@ def open_file(path: str) -> Iterator[dict[str, Tree]]:
 
                 trees = root.open_trees(file, stack)
             elif magic.startswith(b"\x89HDF") or path.endswith((".h5", ".hdf5")):
-                trees = hdf5.open_trees(file, stack)
+                trees = hdf5.open_trees(file, path, stack)
+            elif magic.startswith(b"PAR1"):
+                from tune_sr.data.readers import tables
+
+                trees = tables.open_parquet(file)
+            elif path.lower().endswith((".xlsx", ".xls", ".ods")):
+                raise InputError(f"{path} is a spreadsheet's own file. Save it as 'CSV UTF-8'.")
             elif magic.startswith(b"\x93NUMPY"):
                 trees = arrays.open_npy(file, stack)
             elif magic.startswith(b"PK"):
@@ -44,7 +51,11 @@ def open_file(path: str) -> Iterator[dict[str, Tree]]:
                 trees = arrays.open_gzipped_idx(file, stack)
             elif len(magic) == 8 and magic.startswith(b"\0\0") and magic[2] in arrays.IDX_TYPES:
                 trees = arrays.open_idx(file, stack)
+            elif magic and path.partition("?")[0].lower().endswith((".csv", ".tsv", ".txt")):
+                from tune_sr.data.readers import text
+
+                trees = text.open_csv(file, path)
             else:
-                state = "is not a ROOT, HDF5, NumPy or IDX file" if magic else "is empty (0 bytes)"
+                state = "is not a ROOT, HDF5, NumPy, IDX, Parquet or CSV file" if magic else "is empty (0 bytes)"
                 raise InputError(f"{path} {state}. Check the path, or copy the file again.")
         yield trees

@@ -10,7 +10,7 @@ from typing import IO, Any, BinaryIO
 
 import numpy as np
 
-from tune_sr.data.readers.base import Column, Tree
+from tune_sr.data.readers.base import KINDS, Column, Tree
 
 IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _ONLY = "values"  # the branch name of a file that holds one unnamed array
@@ -47,16 +47,17 @@ class _Arrays(Tree):
     def __init__(self, arrays: dict[str, _Array]) -> None:
         self._arrays = arrays
         self.columns = {
-            name: Column(array.shape[1:], array.dtype.kind != "f")
+            name: Column(array.shape[1:], KINDS[array.dtype.kind])
             for name, array in arrays.items()
-            if array.shape and array.dtype.kind in "biuf"
+            if array.shape and array.dtype.kind in KINDS and (array.dtype.kind in "biuf" or len(array.shape) == 1)
         }
 
     def entries(self, column: str) -> int:
         return self._arrays[column].shape[0]
 
     def read(self, column: str, start: int, stop: int) -> np.ndarray:
-        return self._arrays[column].read(start, stop)
+        values = self._arrays[column].read(start, stop)
+        return np.char.decode(values) if values.dtype.kind == "S" else values
 
 
 def _npy(stream: IO[bytes]) -> _Array:

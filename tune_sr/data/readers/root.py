@@ -1,6 +1,9 @@
 """ROOT files: TTree and RNTuple."""
 
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any, BinaryIO
 
 import awkward as ak
@@ -8,6 +11,7 @@ import numpy as np
 import uproot
 
 from tune_sr.data.readers.base import Column, Ragged, Tree
+from tune_sr.data.readers.nested import Fields, as_values, leaves
 
 _TREES = ("TTree", "TNtuple", "TNtupleD", "ROOT::RNTuple")
 
@@ -22,48 +26,72 @@ def open_trees(file: BinaryIO, stack: ExitStack) -> dict[str, Tree]:
     }
 
 
-def _column(form: Any) -> Column | None:
-    shape: list[int | None] = []
-    kind = form.type
-    while isinstance(kind, ak.types.RegularType | ak.types.ListType) and not kind.parameter("__array__"):
-        shape.append(getattr(kind, "size", None))
-        kind = kind.content
-    return (
-        Column(tuple(shape), "float" not in kind.primitive) if isinstance(kind, ak.types.NumpyType) else None
-    )
+@dataclass
+class _Leaf:
+    """It keeps the last baskets or clusters that it read, so that none is decompressed twice."""
+
+    branch: Any
+    fields: Fields
+    column: Column
+    first: int = 0
+    held: Any = ()
+
+    def read(self, start: int, stop: int, borders: np.ndarray) -> np.ndarray | Ragged:
+        end = self.first + len(self.held)
+        if start < self.first or stop > end:
+            reused = self.held[start - self.first :] if self.first <= start < end else ()
+            last = int(borders[min(borders.searchsorted(stop), len(borders) - 1)])
+            self.first, self.held = start, ()
+            fresh = self.branch.array(entry_start=start + len(reused), entry_stop=last)
+            for name in self.fields:
+                fresh = fresh[name]
+            self.held = ak.concatenate([reused, fresh]) if len(reused) else fresh
+        return as_values(self.held[start - self.first : stop - self.first], self.column)
+
+
+def _classic_leaves(tree: Any) -> Iterator[tuple[str, _Leaf]]:
+    for name, branch in tree.iteritems():
+        try:
+            found = [] if branch.branches else list(leaves(_form(branch).type))
+        except Exception:  # a C++ object that uproot cannot describe keeps no other branch from being read
+            continue
+        for fields, column in found:
+            yield ".".join([name, *fields]), _Leaf(branch, fields, column)
+
+
+def _form(branch: Any) -> Any:
+    interpretation = branch.interpretation
+    if isinstance(interpretation, uproot.AsDtype) and interpretation.to_dtype.base.names:  # a leaf list
+        return ak.from_numpy(np.zeros(1, interpretation.to_dtype), regulararray=True).layout.form
+    return interpretation.awkward_form(branch.file)
+
+
+def _ntuple_leaves(ntuple: Any) -> Iterator[tuple[str, _Leaf]]:
+    record = ntuple.to_akform()[0]
+    for name in record.fields:
+        for fields, column in leaves(record.content(name).type):
+            yield ".".join([name, *fields]), _Leaf(ntuple[name], fields, column)
 
 
 class _RootTree(Tree):
     def __init__(self, tree: Any) -> None:
         self._tree = tree
         self._classic = isinstance(tree, uproot.TTree)
-        found = {}
-        if self._classic:
-            for name, branch in tree.iteritems():
-                try:
-                    found[name] = _column(branch.interpretation.awkward_form(branch.file))
-                except (
-                    uproot.interpretation.objects.CannotBeAwkward,
-                    uproot.interpretation.identify.UnknownInterpretation,
-                ):
-                    continue  # a C++ object, which cannot be an image
-        else:
-            record = tree.to_akform()[0]
-            found = {name: _column(record.content(name)) for name in record.fields}
-        self.columns = {name: column for name, column in found.items() if column}
+        found = dict(_classic_leaves(tree) if self._classic else _ntuple_leaves(tree))
+        # A split object's branch is A/A.b, which ROOT's users call A.b.
+        short = {name: name.rpartition("/")[2] for name in found}
+        uses = Counter(short.values())
+        self.aliases = {name: own for name, own in short.items() if own != name and uses[own] == 1}
+        self._leaves = {self.aliases.get(name, name): leaf for name, leaf in found.items()}
+        self.columns = {name: leaf.column for name, leaf in self._leaves.items()}
 
     def entries(self, column: str) -> int:
-        return self._tree.num_entries
+        return int(self._tree.num_entries)  # Geant4's writer stores it as a double
 
     def read(self, column: str, start: int, stop: int) -> np.ndarray | Ragged:
-        shape, branch = self.columns[column].shape, self._tree[column]
-        if None not in shape and self._classic:
-            return branch.array(entry_start=start, entry_stop=stop, library="np")
-        array = branch.array(entry_start=start, entry_stop=stop)
-        if None not in shape:
-            return ak.to_numpy(array)
-        lengths = []
-        for _ in shape:
-            lengths.append(ak.to_numpy(ak.num(array, axis=1)))
-            array = ak.flatten(array, axis=1)
-        return Ragged(ak.to_numpy(array), lengths)
+        leaf = self._leaves[column]
+        if self._classic:
+            borders = leaf.branch.entry_offsets
+        else:
+            borders = [one.num_first_entry + one.num_entries for one in self._tree.cluster_summaries]
+        return leaf.read(start, stop, np.array(borders))

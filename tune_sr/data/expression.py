@@ -1,0 +1,141 @@
+"""Expressions of branches, as cuts and weights are written. Python's parser reads them; nothing is run as code."""
+
+import ast
+import functools
+import math
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from tune_sr.errors import InputError, suggest
+
+_MOST_CHARACTERS = 4000
+_FROM_ROOT = {"&&": " and ", "||": " or ", "!": " not ", "^": "**", "TMath::": "", "std::": "", "np.": ""}
+_TOKENS = re.compile(r"""`[^`]+`|"[^"]*"|'[^']*'|&&|\|\||!(?!=)|\^|\b(?:TMath::|std::|np\.)""")
+_CONSTANTS = {"pi": math.pi, "true": True, "false": False}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in ("abs", "sqrt", "exp", "log", "log10", "log1p", "floor", "ceil")},
+    **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "hypot", "sign")},
+    **{"fabs": np.abs, "min": np.minimum, "max": np.maximum, "atan2": np.arctan2, "atan": np.arctan},
+    **{"pow": np.float_power, "power": np.float_power, "isnan": np.isnan, "isfinite": np.isfinite},
+}
+
+
+def _on_bits(function: Callable[..., Any]) -> Callable[..., Any]:
+    def on_whole_numbers(*values: Any) -> Any:
+        if any(np.any(np.mod(value, 1)) for value in values):
+            raise TypeError
+        return function(*(np.asarray(value).astype(np.int64) for value in values))
+
+    return on_whole_numbers
+
+
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    **{ast.Add: np.add, ast.Sub: np.subtract, ast.Mult: np.multiply, ast.Div: np.true_divide},
+    **{ast.FloorDiv: np.floor_divide, ast.Mod: np.mod, ast.Pow: np.float_power, ast.RShift: _on_bits(np.right_shift)},
+    **{ast.BitAnd: _on_bits(np.bitwise_and), ast.BitOr: _on_bits(np.bitwise_or)},
+    **{ast.And: np.logical_and, ast.Or: np.logical_or},
+    **{ast.USub: np.negative, ast.UAdd: np.positive, ast.Not: np.logical_not, ast.Invert: np.logical_not},
+    **{ast.Eq: np.equal, ast.NotEq: np.not_equal, ast.Lt: np.less, ast.LtE: np.less_equal},
+    **{ast.Gt: np.greater, ast.GtE: np.greater_equal, ast.In: np.isin},
+    ast.NotIn: functools.partial(np.isin, invert=True),
+}
+
+Columns = Mapping[str, np.ndarray]
+
+
+class Expression:
+    def __init__(self, text: str, key: str) -> None:
+        self._key = key
+        self._quoted: dict[str, str] = {}  # the names in backticks, by what stands in for them
+        if len(text) > _MOST_CHARACTERS:
+            raise InputError(f"{key}: over the limit of {_MOST_CHARACTERS:,} characters.")
+        try:
+            self._root = ast.parse(f"({_TOKENS.sub(self._as_python, text)}\n)", mode="eval").body
+            self.names: list[str] = []
+            self._value(self._root, None)
+        except (SyntaxError, RecursionError, MemoryError) as error:
+            cause = getattr(error, "msg", "it is nested too deeply")
+            raise InputError(f"{key}: cannot read {text!r:.80} ({cause}). Write as in: pt > 20 and abs(eta) < 2.") from None
+
+    def _as_python(self, match: re.Match[str]) -> str:
+        if match[0].startswith("`"):
+            self._quoted[f"quoted_{len(self._quoted)}_"] = match[0].strip("`")
+            return list(self._quoted)[-1]
+        return _FROM_ROOT.get(match[0], match[0])
+
+    def __call__(self, columns: Columns) -> np.ndarray:
+        try:
+            with np.errstate(all="ignore"):
+                return np.asarray(self._value(self._root, columns))
+        except (TypeError, OverflowError):
+            raise InputError(
+                f"{self._key}: an operation does not suit its values. Texts can only be compared with texts, "
+                "and & and | join whole numbers or comparisons in brackets."
+            ) from None
+
+    def _value(self, node: ast.expr, columns: Columns | None) -> Any:
+        """Without columns, it only checks the node and notes its names."""
+
+        def apply(function: Callable[..., Any], *operands: ast.expr) -> Any:
+            values = [self._value(operand, columns) for operand in operands]
+            return None if columns is None else function(*map(_without_flags, values))
+
+        match node:
+            case ast.Constant(int() | float() | str()):
+                return node.value
+            case ast.Name() | ast.Attribute():
+                return self._named(node, columns)
+            case ast.UnaryOp(operator, operand):
+                return apply(_OPERATORS[type(operator)], operand)
+            case ast.BinOp(left, operator, right) if type(operator) in _OPERATORS:
+                return apply(_OPERATORS[type(operator)], left, right)
+            case ast.BoolOp(operator, operands):
+                return apply(lambda *values: functools.reduce(_OPERATORS[type(operator)], values), *operands)
+            case ast.Compare(left, operators, others) if all(type(one) in _OPERATORS for one in operators):
+                if any(isinstance(getattr(other, "op", None), ast.BitAnd | ast.BitOr) for other in others[:-1]):
+                    raise InputError(f"{self._key}: & and | bind before comparisons. Write 'and' and 'or'.")
+                return apply(functools.partial(_compared, operators), left, *others)
+            case ast.Tuple(items) | ast.List(items):
+                return apply(lambda *values: list(values), *items)
+            case ast.Call(ast.Name(name), arguments, []):
+                return apply(self._function(name, len(arguments)), *arguments)
+        raise self._unsupported(node)
+
+    def _unsupported(self, node: ast.expr) -> InputError:
+        return InputError(
+            f"{self._key}: {ast.unparse(node)!r:.80} is not allowed. Use branches with one value for each event, "
+            "numbers, arithmetic, comparisons, and, or, not, and functions such as abs."
+        )
+
+    def _function(self, name: str, arguments: int) -> Callable[..., Any]:
+        function: Any = _FUNCTIONS.get(name.lower())
+        if function is None:
+            raise InputError(f"{self._key}: there is no function '{name}'. {suggest(name, _FUNCTIONS)}")
+        if function.nin != arguments:
+            raise InputError(f"{self._key}: {name} takes {function.nin} arguments, not {arguments}.")
+        return function
+
+    def _named(self, node: ast.expr, columns: Columns | None) -> Any:
+        name = ast.unparse(node)
+        if not re.fullmatch(r"[\w.]+", name):
+            raise self._unsupported(node)
+        if name in _CONSTANTS:
+            return _CONSTANTS[name]
+        name = self._quoted.get(name, name)
+        if columns is None and name not in self.names:
+            self.names.append(name)
+        return None if columns is None else columns[name]
+
+
+def _without_flags(value: Any) -> Any:
+    """A comparison counts as 0 or 1, as in (a > 0) + (b > 0) >= 2."""
+    return value.astype(np.int64) if getattr(value, "dtype", None) == np.dtype(bool) else value
+
+
+def _compared(operators: list[ast.cmpop], *values: Any) -> Any:
+    """a < b < c is a < b and b < c."""
+    steps = [_OPERATORS[type(one)](values[n], values[n + 1]) for n, one in enumerate(operators)]
+    return functools.reduce(np.logical_and, steps)
