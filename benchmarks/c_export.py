@@ -64,9 +64,9 @@ def floor_job(compiler, flags, batches, outputs):
 def validation_cells(stored):
     settings = stored.settings
     pairs = open_pairs(settings.data, stored.task.roles)
-    keys = {name: (pair.inputs.key, pair.targets.key) for name, pair in pairs.items()}
+    keys = {name: pair.keys for name, pair in pairs.items()}
     return timing_batch(
-        SplitSource(settings.data, settings.seed, None, keys).open().validation, settings.seed
+        SplitSource(settings.data, settings.seed, None, keys).open(stored.summary).validation, settings.seed
     )
 
 

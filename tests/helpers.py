@@ -16,9 +16,8 @@ from tune_sr.cli.progress import Terminal
 from tune_sr.compression.carryover import Probe, pruned
 from tune_sr.compression.state import CompressedModel
 from tune_sr.data.pairs import open_pairs
-from tune_sr.spec.code import find_code
 from tune_sr.spec.settings import Pruning
-from tune_sr.store.code import UserCode
+from tune_sr.store.code import UserCode, find_code
 from tune_sr.store.run import Run
 from tune_sr.study.launch import launch
 from tune_sr.study.prepare import prepare

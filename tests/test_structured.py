@@ -236,7 +236,11 @@ def test_check_tries_the_first_cut_and_the_log_names_what_stays_whole(tmp_path, 
         return blobs(tmp_path, model=f"{__file__}:partly_normalised", search={"trials": 1}, pruning=pruning)
 
     printed = run_cli("check", write_space(tmp_path / "a.yaml", space(0.3, 0.9)))
-    assert "Cut:" in printed and "a stays whole" in printed and "round 2 will be out of reach" in printed
+    assert (
+        "the first cut leaves" in printed
+        and "a stays whole" in printed
+        and "round 2 will be out of reach" in printed
+    )
     assert "no fewer than" in run_cli("check", write_space(tmp_path / "b.yaml", space(0.9)), status=2)
     with pytest.raises(InputError, match="no fewer than"):
         search_serially(space(0.9), tmp_path / "refused")

@@ -25,7 +25,8 @@ def search(
     """Run, resume or extend a search.
 
     Args:
-        space: A YAML file, or a mapping with the same keys.
+        space: A YAML file, or a mapping with the same keys. That may hold classes, functions, modules,
+            Datasets, arrays and DataFrames in place of their names and files.
         out: The run's folder or s3:// URI. By default runs/<the space file's stem>.
         address: A Ray cluster's HOST:PORT, or "auto". By default RAY_ADDRESS, or a Ray of its own.
     """
@@ -60,8 +61,7 @@ def dataset(space: _Path | Mapping[str, Any]) -> "Events":
     """
     from tune_sr.data.pairs import open_pairs
     from tune_sr.data.splits import open_samples
-    from tune_sr.spec.code import find_code
-    from tune_sr.store.code import UserCode
+    from tune_sr.store.code import UserCode, find_code
     from tune_sr.study.space import load_space
     from tune_sr.tasks import task_named
 

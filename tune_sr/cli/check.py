@@ -10,16 +10,16 @@ import psutil
 import torch
 
 from tune_sr.compression.weights import size, to_prune
+from tune_sr.data.account import account
 from tune_sr.data.batches import Loader
 from tune_sr.data.pairs import open_pairs
 from tune_sr.data.splits import Splits
 from tune_sr.errors import printable
-from tune_sr.spec.code import find_code
 from tune_sr.spec.distributions import values_at
 from tune_sr.spec.settings import Resources, Settings
 from tune_sr.spec.space import search_tree, trial_counts
 from tune_sr.spec.training import Training
-from tune_sr.store.code import UserCode
+from tune_sr.store.code import UserCode, find_code
 from tune_sr.store.records import Config
 from tune_sr.study.journal import describe_data
 from tune_sr.study.preflight import preflight
@@ -42,7 +42,10 @@ def main(arguments: Namespace) -> None:
     code = UserCode(find_code(space))
     pairs = open_pairs(space.settings.data, task_named(space.settings.task).roles)
     problem, splits = prepare(space, pairs, code)
-    print(printable("\n".join(describe_data(problem.task, problem.summary))), flush=True)
+    lines = account(space.settings.data, problem.task.roles, pairs) + describe_data(
+        problem.task, problem.summary
+    )
+    print(printable("\n".join(lines)), flush=True)
     tried = preflight(problem, splits)
     trial = _trial(problem, splits, tried.start, tried.config)
     epoch, loss = _time_an_epoch(trial, splits)
@@ -57,7 +60,7 @@ def main(arguments: Namespace) -> None:
         smaller = _trial(problem, splits, replace(tried.start, state=tried.first_cut.state()), tried.config)
         _time_an_epoch(smaller, splits)
         left = size(to_prune(smaller.compressed.model, problem.settings.pruning).values())
-        print(f"Cut:     the first leaves {left:,} weights, computes what it should, and trains")
+        print(f"Units:   the first cut leaves {left:,} weights, computes what it should, and trains")
     _estimate(problem.settings, trial.job.training.epochs, epoch)
     for warning in tried.warnings:
         print(printable(f"Warning: {warning}"))

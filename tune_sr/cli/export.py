@@ -40,6 +40,8 @@ def main(arguments: Namespace) -> None:
         lines.append(
             made.written.usage or f"It holds {held:,} of the model's {winner.result.parameters:,} parameters."
         )
+    elif made.written.usage:
+        lines.append(made.written.usage)
     if made.deviation is not None:
         lines.append(
             "Checked on real events, a batch of one, an empty event and negative cells: "

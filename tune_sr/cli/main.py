@@ -27,6 +27,10 @@ def _parser() -> argparse.ArgumentParser:
 
     init = command("init", "write space.yaml here, for data files or for the bundled sample")
     init.add_argument("files", nargs="*", metavar="FILE")
+    init.add_argument(
+        "--target", nargs="+", action="extend", default=[], metavar="BRANCH", help="what is to be predicted"
+    )
+    init.add_argument("--task", help="with --target, where its values leave that open")
     check = command("check", "validate a space and its data, and try a training step")
     search = command("search", "run, resume or extend a search")
     for one in (check, search):
@@ -57,6 +61,9 @@ def _parser() -> argparse.ArgumentParser:
         one.add_argument("runs", nargs="+", metavar="RUN")
     predict = command("predict", "write a round's predictions for new events")
     predict.add_argument("--input", nargs="+", action="extend", required=True, metavar="FILE")
+    predict.add_argument(
+        "--keep", nargs="+", action="extend", default=[], metavar="BRANCH", help="copy these into the output"
+    )
     export = command("export", "write a round's network for use without this package")
     for one, kinds in (
         (predict, "a .root file"),

@@ -15,5 +15,14 @@ def main(arguments: Namespace) -> None:
     files = [file for pattern in arguments.input for file in expand([pattern], Path.cwd())]
     winner = stored.winner(arguments.round)
     output = checked_output(arguments.output, (".root",), [stored], files)
-    events = predict(stored, winner, files, output)
-    print(f"Wrote round {winner.experiment.round}'s predictions for {events:,} events to {output}")
+    tally = predict(stored, winner, files, output, arguments.keep)
+    print(f"Wrote round {winner.experiment.round}'s predictions for {tally.events:,} events to {output}")
+    if tally.undefined:
+        print(
+            f"{tally.undefined:,} of them have NaN or infinity among their inputs, "
+            "and NaN as their predictions."
+        )
+    if tally.dropped.outside:
+        print(
+            f"{100 * tally.dropped.outside / tally.dropped.total:.3g}% of the energy lies outside the image."
+        )

@@ -6,6 +6,7 @@ from argparse import Namespace
 
 from tune_sr.backends.ray.backend import RayBackend
 from tune_sr.cli.compare import show
+from tune_sr.cli.notebook import Notebook, in_notebook
 from tune_sr.cli.progress import Terminal
 from tune_sr.results.stored import StoredRun
 from tune_sr.results.tables import Tables
@@ -16,8 +17,9 @@ from tune_sr.study.space import load_space
 
 
 def search_on_ray(space: Space, run: Run, address: str | None) -> None:
-    with Terminal() as terminal:
-        launch(space, run, RayBackend(space.settings.resources, run, address), terminal)
+    display: Notebook | Terminal = Notebook() if in_notebook() else Terminal()
+    with display:
+        launch(space, run, RayBackend(space.settings.resources, run, address), display)
 
 
 def main(arguments: Namespace) -> None:

@@ -23,6 +23,10 @@ class CompressionAware(nn.Module):
         return self
 
 
+class OutputHook:
+    """A forward hook that only rescales what a whole model returns. It needs no layer to be called."""
+
+
 def transform_weight(layer: nn.Module, transform: Callable[[Tensor], Tensor]) -> None:
     """From now on the layer computes with `transform(weight)`, such as the weight rounded to a grid."""
     if _TRANSFORM not in vars(layer):
@@ -42,7 +46,7 @@ def can_bypass(model: nn.Module) -> bool:
     ours = (_show_transformed, _hide_transformed)
     for module in model.modules():
         hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-        if any(hook not in ours for hook in hooks):
+        if any(hook not in ours and not isinstance(hook, OutputHook) for hook in hooks):
             return False
     return True
 

@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tune_sr.data.events import Images, each
+from tune_sr.data.events import Batch, Images, each
 from tune_sr.data.splits import Split
+from tune_sr.support.nested import map_tensors
 
 CPU = torch.device("cpu")
 RESIDENT_BYTES = 512 * 2**20  # on a CPU: the most that one split's prepared batches may take
@@ -38,23 +39,21 @@ class Loader:
             split.resident[key] = prepare(split)
         return split.resident[key]
 
-    def batch(self, split: Split, positions: np.ndarray) -> tuple[Images, Images]:
-        """The inputs and the targets of these events, as dense tensors."""
+    def batch(self, split: Split, positions: np.ndarray) -> Batch:
+        """These events, as dense tensors."""
         whole = self.resident(split, "dense", self._whole)
         if whole is None:
-            return self._moved(split.take(positions))
+            return self._moved(split.batch(positions))
         index = torch.from_numpy(positions).to(self.device)
-        inputs, targets = (each(side, lambda tensor: tensor.index_select(0, index)) for side in whole)
-        return inputs, targets
+        return map_tensors(whole, lambda tensor: tensor.index_select(0, index))
 
-    def _whole(self, split: Split) -> tuple[Images, Images] | None:
+    def _whole(self, split: Split) -> Batch | None:
         if not self.fits(split, 4 * sum(layout.size for layout in split.events.layouts)):
             return None
-        return self._moved(split.take(np.arange(len(split))))
+        return self._moved(split.batch(np.arange(len(split))))
 
-    def _moved(self, pair: tuple[Images, Images]) -> tuple[Images, Images]:
-        inputs, targets = (each(side, lambda tensor: tensor.to(self.device)) for side in pair)
-        return inputs, targets
+    def _moved(self, batch: Batch) -> Batch:
+        return map_tensors(batch, lambda tensor: tensor.to(self.device))
 
 
 def mirrored(images: Images, flip: int) -> Images:

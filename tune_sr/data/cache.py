@@ -126,7 +126,9 @@ def _stamp(path: str) -> list[Any]:
     return [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino]
 
 
-def cached_column(name: str, sources: Iterable[Cached], compute: Callable[[], Iterable[np.ndarray]]) -> Cached:
+def cached_column(
+    name: str, sources: Iterable[Cached], compute: Callable[[], Iterable[np.ndarray]]
+) -> Cached:
     """One value for each event, computed in pieces from other entries. `name` says how."""
     selection = Selection("", Layout((name,), ((),)), None)
 
@@ -239,7 +241,9 @@ def _write(folder: Path, chunks: Iterable[Chunk]) -> None:
         "event_branch": selection.event_branch if numbered else None,
         "dropped": [dropped.outside, dropped.total],
         "files": list(files.items()),
-        "digest": _key(selection.layout.shapes, [digest.hexdigest() for digest in hashes], *selection.layout.texts),
+        "digest": _key(
+            selection.layout.shapes, [digest.hexdigest() for digest in hashes], *selection.layout.texts
+        ),
         "arrays": {name: (kind, (folder / name).stat().st_size) for name, kind in kinds.items()},
     }
     (folder / META).write_text(json.dumps(meta))

@@ -95,7 +95,9 @@ def distinct_texts(request: Request) -> set[str]:
             break
         found.update(np.unique(np.asarray(span.read(branch))).tolist())
         if len(found) > _MOST_TEXTS:
-            raise InputError(f"{span.path}: branch {branch} has over {_MOST_TEXTS:,} texts. Check {request.key}.")
+            raise InputError(
+                f"{span.path}: branch {branch} has over {_MOST_TEXTS:,} texts. Check {request.key}."
+            )
     return found
 
 

@@ -80,10 +80,14 @@ class Branches:
                 wrong = own & ~np.isfinite(piece)
                 if wrong.any():
                     place = first.locate(number * _STEP + int(wrong.argmax()))
-                    raise InputError(f"{key}: {place}, has the weight {piece[wrong][0]}. Remove it with data.cut.")
+                    raise InputError(
+                        f"{key}: {place}, has the weight {piece[wrong][0]}. Remove it with data.cut."
+                    )
                 yield piece[own]
 
-        return cached_column(f"weight {weight}", [*columns.values(), *([] if kept is None else [kept])], values)
+        return cached_column(
+            f"weight {weight}", [*columns.values(), *([] if kept is None else [kept])], values
+        )
 
 
 def _in_pieces(expression: Expression, columns: dict[str, Cached], key: str) -> Iterator[np.ndarray]:

@@ -1,4 +1,7 @@
-"""Expressions of branches, as cuts and weights are written. Python's parser reads them; nothing is run as code."""
+"""Expressions of branches, as cuts and weights are written.
+
+Python's parser reads them; nothing is run as code.
+"""
 
 import ast
 import functools
@@ -34,7 +37,12 @@ def _on_bits(function: Callable[..., Any]) -> Callable[..., Any]:
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
     **{ast.Add: np.add, ast.Sub: np.subtract, ast.Mult: np.multiply, ast.Div: np.true_divide},
-    **{ast.FloorDiv: np.floor_divide, ast.Mod: np.mod, ast.Pow: np.float_power, ast.RShift: _on_bits(np.right_shift)},
+    **{
+        ast.FloorDiv: np.floor_divide,
+        ast.Mod: np.mod,
+        ast.Pow: np.float_power,
+        ast.RShift: _on_bits(np.right_shift),
+    },
     **{ast.BitAnd: _on_bits(np.bitwise_and), ast.BitOr: _on_bits(np.bitwise_or)},
     **{ast.And: np.logical_and, ast.Or: np.logical_or},
     **{ast.USub: np.negative, ast.UAdd: np.positive, ast.Not: np.logical_not, ast.Invert: np.logical_not},
@@ -58,7 +66,9 @@ class Expression:
             self._value(self._root, None)
         except (SyntaxError, RecursionError, MemoryError) as error:
             cause = getattr(error, "msg", "it is nested too deeply")
-            raise InputError(f"{key}: cannot read {text!r:.80} ({cause}). Write as in: pt > 20 and abs(eta) < 2.") from None
+            raise InputError(
+                f"{key}: cannot read {text!r:.80} ({cause}). Write as in: pt > 20 and abs(eta) < 2."
+            ) from None
 
     def _as_python(self, match: re.Match[str]) -> str:
         if match[0].startswith("`"):
@@ -95,7 +105,9 @@ class Expression:
             case ast.BoolOp(operator, operands):
                 return apply(lambda *values: functools.reduce(_OPERATORS[type(operator)], values), *operands)
             case ast.Compare(left, operators, others) if all(type(one) in _OPERATORS for one in operators):
-                if any(isinstance(getattr(other, "op", None), ast.BitAnd | ast.BitOr) for other in others[:-1]):
+                if any(
+                    isinstance(getattr(other, "op", None), ast.BitAnd | ast.BitOr) for other in others[:-1]
+                ):
                     raise InputError(f"{self._key}: & and | bind before comparisons. Write 'and' and 'or'.")
                 return apply(functools.partial(_compared, operators), left, *others)
             case ast.Tuple(items) | ast.List(items):
@@ -106,7 +118,8 @@ class Expression:
 
     def _unsupported(self, node: ast.expr) -> InputError:
         return InputError(
-            f"{self._key}: {ast.unparse(node)!r:.80} is not allowed. Use branches with one value for each event, "
+            f"{self._key}: {ast.unparse(node)!r:.80} is not allowed. "
+            "Use branches with one value for each event, "
             "numbers, arithmetic, comparisons, and, or, not, and functions such as abs."
         )
 

@@ -38,17 +38,25 @@ class HitList:
         span, hits, column = self._span, self._hits, self._list(branch)
         uneven = column.lengths[0] != self._counts
         if uneven.any():
-            raise span.refusal(branch, uneven.argmax(), f"differs in length from {hits.value}. Mend that event.")
+            raise span.refusal(
+                branch, uneven.argmax(), f"differs in length from {hits.value}. Mend that event."
+            )
         place = column.values.astype(np.float64)
         wrong = ~np.isfinite(place) | (bool(hits.indices) & (place != np.floor(place)))
         if wrong.any():
             problem = f"{place[wrong][0]} is not a valid {'index' if hits.indices else 'position'}."
-            raise span.refusal(branch, self._owner[wrong.argmax()], f"{problem} Check {span.request.key}.hits.")
+            raise span.refusal(
+                branch, self._owner[wrong.argmax()], f"{problem} Check {span.request.key}.hits."
+            )
         return place
 
     def coordinate(self, name: str) -> np.ndarray:
         """Of each hit; from its event's centre, if this coordinate has one."""
-        place = _computed(name, *map(self._stored, self._hits.xyz)) if self._hits.is_computed(name) else self._stored(name)
+        place = (
+            _computed(name, *map(self._stored, self._hits.xyz))
+            if self._hits.is_computed(name)
+            else self._stored(name)
+        )
         if name not in (self._hits.centre or []):
             return place
         weights = np.maximum(self.energies, 0) * np.isfinite(place)

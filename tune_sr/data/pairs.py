@@ -36,7 +36,9 @@ def open_pairs(settings: Data, roles: Roles) -> dict[str, Pair]:
     if roles.targets == "labels":  # all samples must give a text the same code
         for name, sample in samples.items():
             texts |= distinct_texts(targets_request(sample, name, roles))
-    pairs = {name: _open(sample, name, settings, roles, tuple(sorted(texts))) for name, sample in samples.items()}
+    pairs = {
+        name: _open(sample, name, settings, roles, tuple(sorted(texts))) for name, sample in samples.items()
+    }
     seen: dict[str, str] = {}
     for name, pair in pairs.items():
         if (other := seen.setdefault(pair.inputs.digest, name)) != name:
@@ -82,7 +84,9 @@ def _open(sample: Sample, name: str, settings: Data, roles: Roles, texts: tuple[
     if not weight:
         return Pair(inputs, targets, None, kept)
     if sample.weight is None and not isinstance(weight, str):
-        raise InputError(f"{key}.weight: the training events have weights. Give these theirs, or write false.")
+        raise InputError(
+            f"{key}.weight: the training events have weights. Give these theirs, or write false."
+        )
     weights = branches.weights(weight, kept, f"{key}.weight")
     if len(weights) != len(inputs):
         raise InputError(f"{key}.weight: there are {len(weights)} weights for {len(inputs)} events.")
@@ -108,7 +112,9 @@ def _check_sides(inputs: Cached, targets: Cached, key: str, settings: Data, role
     if roles.two_grids and settings.check_alignment:
         _check_totals(inputs, targets, both)
     same_tree = (inputs.files, inputs.tree) == (targets.files, targets.tree)
-    given_away = [name for name in (*targets.layout.names, *targets.layout.texts) if name in inputs.layout.names]
+    given_away = [
+        name for name in (*targets.layout.names, *targets.layout.texts) if name in inputs.layout.names
+    ]
     if same_tree and given_away and not roles.two_grids:
         raise InputError(
             f"{key}.inputs: the target {given_away[0]} is among the inputs. Take it out, or name it in "

@@ -25,7 +25,10 @@ Role = Literal["coarse", "fine", "features", "numbers", "labels", "column"]
 _LAYER = re.compile(r"(.+)_L(\d+)")
 EVENT_NUMBER = re.compile(r"(event|evt)_?(number|num|no|id)?", re.IGNORECASE)
 LABEL = re.compile(r"labels?|class(es)?|targets?|y|pdg_?(id)?|pid", re.IGNORECASE)
-_METADATA = re.compile(r".*meta_?(data|info)?.*|runs?|luminosityblocks|parametersets|parentage|config.*|sumweights|cutflow", re.IGNORECASE)
+_METADATA = re.compile(
+    r".*meta_?(data|info)?.*|runs?|luminosityblocks|parametersets|parentage|config.*|sumweights|cutflow",
+    re.IGNORECASE,
+)
 _USUAL = {
     "coarse": ("cell_Energy", "inputs", "coarse"),
     "fine": ("cell_Energy", "showers", "targets", "fine"),
@@ -192,7 +195,9 @@ def _listed(tree: Tree, request: Request, path: str) -> list[str]:
     """A pattern's branches come in natural order, so that files which order them otherwise give the same."""
     source, key = request.source, f"{request.key}.branch"
     numeric = sorted((name for name, column in tree.columns.items() if column.kind != "text"), key=natural)
-    free = [name for name in numeric if not any(fnmatchcase(name, pattern) for pattern in source.exclude or [])]
+    free = [
+        name for name in numeric if not any(fnmatchcase(name, pattern) for pattern in source.exclude or [])
+    ]
     branches: list[str] = []
     for name in source.branch or []:
         if tree.named(name) or not set(name) & set("*?["):
@@ -248,7 +253,9 @@ def _one_value(tree: Tree, branches: list[str], request: Request, path: str) -> 
     for branch, column in zip(branches, columns, strict=True):
         if not (column.is_scalar or is_row) or (column.kind == "text" and len(columns) > 1):
             what = "label" if request.role == "labels" else "value"
-            raise InputError(f"{path}: branch {branch} is not one {what} for each event. Check {request.key}.")
+            raise InputError(
+                f"{path}: branch {branch} is not one {what} for each event. Check {request.key}."
+            )
     if len(branches) > 1:
         return Layout(("label",), ((),), texts=tuple(branches))
     return Layout(tuple(branches), ((),), texts=request.texts)

@@ -40,6 +40,8 @@ class Span:
             values = np.ascontiguousarray(values, np.float32).reshape(len(self), -1)
         finite = np.isfinite(values).all(axis=1)
         if not (finite.all() or self.request.lenient):
-            problem = "holds NaN or infinity (as float32), or nothing. Mend that event, or remove it with data.cut."
+            problem = (
+                "holds NaN or infinity (as float32), or nothing. Mend that event, or remove it with data.cut."
+            )
             raise self.refusal(branch, finite.argmin(), problem)
         return values

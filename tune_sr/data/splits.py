@@ -2,7 +2,7 @@
 
 import functools
 import hashlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,12 +11,14 @@ import numpy as np
 
 from tune_sr.data import cache
 from tune_sr.data.cache import Hits
+from tune_sr.data.datasets import DatasetEvents
 from tune_sr.data.decode import CHUNK_CELLS
-from tune_sr.data.events import DatasetEvents, Events, FileEvents, Images
+from tune_sr.data.events import Batch, Events, FileEvents, Images
 from tune_sr.data.pairs import Pair
+from tune_sr.data.summary import DataSummary
 from tune_sr.errors import InputError
 from tune_sr.spec.data import Data
-from tune_sr.spec.usercode import Code
+from tune_sr.spec.usercode import Code, with_objects
 from tune_sr.support.generators import seeded
 
 
@@ -38,6 +40,23 @@ class Split:
 
     def take(self, positions: np.ndarray) -> tuple[Images, Images]:
         return self.events._take(self.indices[positions])
+
+    def batch(self, positions: np.ndarray) -> Batch:
+        return self.events._batch(self.indices[positions])
+
+    @property
+    def is_weighted(self) -> bool:
+        return self.events._is_weighted
+
+    def weights(self, positions: np.ndarray) -> np.ndarray:
+        """Ones, if the events have none."""
+        return self.events._weights(self.indices[positions])
+
+    def all_labels(self) -> np.ndarray:
+        return np.concatenate([np.zeros(0, int), *map(self.labels, self.chunks(most=2**16))])
+
+    def all_weights(self) -> np.ndarray:
+        return np.concatenate([np.zeros(0), *map(self.weights, self.chunks(most=2**16))])
 
     def hits(self, positions: np.ndarray) -> tuple[Hits, Hits]:
         return self.events._hits(self.indices[positions])
@@ -68,6 +87,17 @@ class Splits(NamedTuple):
         chosen = [split.indices.astype("<i8").tobytes() for split in self]
         return hashlib.sha256(b"|".join(chosen)).hexdigest()[:16]
 
+    def swapped(self, swaps: Sequence[tuple[int, int]]) -> "Splits":
+        """With each of these pairs of the main sample's events changing places."""
+        changed = []
+        for split in self:
+            indices = split.indices.copy() if swaps else split.indices
+            for first, second in swaps if split.events is self.train.events else ():
+                is_first, is_second = indices == first, indices == second
+                indices[is_first], indices[is_second] = second, first
+            changed.append(Split(split.events, np.sort(indices)) if swaps else split)
+        return Splits(*changed)
+
 
 def open_samples(settings: Data, seed: int, pairs: dict[str, Pair], code: Code) -> dict[str, Events]:
     samples: dict[str, Events] = {}
@@ -75,7 +105,10 @@ def open_samples(settings: Data, seed: int, pairs: dict[str, Pair], code: Code) 
         if own := sample.dataset:
             make = code(own.name)
             with seeded(seed):  # a Dataset that draws its events must be the same in every process
-                samples[name] = DatasetEvents(make(**own.model_extra or {}), own.name, settings)
+                weight = settings.weight if sample.weight is None else sample.weight
+                is_made = hasattr(make, "__getitem__") and not isinstance(make, type)
+                dataset = make if is_made else make(**with_objects(own.model_extra or {}, code))
+                samples[name] = DatasetEvents(dataset, own.name, settings, weight)
         else:
             samples[name] = FileEvents(pairs[name])
     return samples
@@ -111,15 +144,16 @@ class SplitSource:
     settings: Data
     seed: int
     code: Code
-    cache_keys: dict[str, tuple[str, str]]  # of each sample's inputs and targets
+    cache_keys: dict[str, tuple[str, ...]]  # of each sample's `Pair`
     fetch: Callable[[str, Path], None] | None = None  # fills a cache entry that this node lacks
 
-    def open(self, digest: str | None = None) -> Splits:
-        """`digest` is that of the splits which the run started with."""
+    def open(self, summary: DataSummary | None = None) -> Splits:
+        """`summary` is that of a run which has started, and holds it to its splits."""
         pairs = {name: Pair(*map(self._cached, keys)) for name, keys in self.cache_keys.items()}
         samples = open_samples(self.settings, self.seed, pairs, self.code)
         splits = draw_splits(samples, self.settings, self.seed)
-        if digest and splits.digest != digest:
+        splits = splits.swapped(summary.swaps) if summary else splits
+        if summary and splits.digest != summary.split_digest:
             raise InputError(
                 "the events or their split differ from those that the run started with. "
                 "Restore the data and NumPy's version on every node, or choose another --out."

@@ -23,10 +23,26 @@ class DataSummary:
     moments: dict[str, list[float]]  # mean and spread of the inputs, after each transform
     faintest: float  # the smallest and the largest positive target cell
     brightest: float
+    branch_dtypes: list[str] = field(default_factory=list)  # where the inputs differ in type
+    tabular: bool = (
+        False  # whether some inputs are single numbers or padded lists, each with a scale of its own
+    )
+    mean_weight: float | None = None  # None if the events have no weights
+    swaps: list[tuple[int, int]] = field(default_factory=list)  # events that changed splits after the draw
     # The rest is for the task to fill in.
     classes: list[int] = field(default_factory=list)  # the sorted label codes
     mismatch: float | None = None  # Σ|input − sum of its fine cells| / Σ|target|, if the grids nest
     fitted: dict[str, list[float]] = field(default_factory=dict)  # any other numbers, by name
+
+    @property
+    def input_dtypes(self) -> list[str]:
+        return self.branch_dtypes or [self.input_dtype] * len(self.inputs.names)
+
+    @property
+    def class_names(self) -> list[int | str]:
+        """The codes, or the texts that they stand for."""
+        texts = self.targets.texts
+        return [texts[code] if texts else code for code in self.classes]
 
     @property
     def upscales(self) -> bool:

@@ -54,7 +54,7 @@ def describe(stored: StoredRun, winner: Winner, output_shapes: Sequence[Shape]) 
     return Description(
         inputs=tuple(Port(name, shape, _unit(task.roles.inputs, data)) for name, shape in inputs),
         outputs=tuple(Port(name, shape, _unit(task.roles.targets, data)) for name, shape in outputs),
-        classes=tuple(summary.classes),
+        classes=tuple(summary.class_names),
         task=stored.settings.task,
         round=winner.experiment.round,
         metrics=finite(metrics),
@@ -65,7 +65,7 @@ def describe(stored: StoredRun, winner: Winner, output_shapes: Sequence[Shape]) 
 def _unit(role: str, data: Data) -> str | None:
     """The default unit is a calorimeter image's. Features, such as pixels or ratios, need not be energies."""
     is_default = data.unit == Data.model_fields["unit"].default
-    if role == "labels" or (role == "features" and is_default):
+    if role == "labels" or (role in ("features", "numbers") and is_default):
         return None
     return data.unit
 

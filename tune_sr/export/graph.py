@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tune_sr.data.calling import call
+from tune_sr.data.events import Images
 from tune_sr.data.summary import DataSummary
 from tune_sr.tasks.base import Task
 
@@ -21,13 +23,13 @@ class Graph(nn.Module):
         self.eval()
 
     def forward(self, *branches: Tensor) -> tuple[Tensor, ...]:
-        if len(branches) == 1:
-            returned = self.model(branches[0])
-        elif len(set(self.summary.inputs.shapes)) == 1:
-            returned = self.model(torch.stack(branches, dim=1))
-        else:
-            returned = self.model(list(branches))
-        return self.task.outputs(self.summary, returned)
+        layout, parts = self.summary.inputs, list(branches)
+        inputs: Images = parts
+        if len(parts) == 1:
+            inputs = parts[0]
+        elif len(set(layout.shapes)) == 1 and not self.summary.branch_dtypes:
+            inputs = torch.stack(parts, dim=1)
+        return self.task.outputs(self.summary, call(self.model, inputs))
 
     @torch.no_grad()
     def run(self, branches: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -35,4 +37,5 @@ class Graph(nn.Module):
 
     def branches(self, cells: np.ndarray) -> list[np.ndarray]:
         """What `run` takes, from (events, cells)."""
-        return [np.ascontiguousarray(branch) for branch in self.summary.inputs.branches(cells)]
+        typed = zip(self.summary.inputs.branches(cells), self.summary.input_dtypes, strict=True)
+        return [np.ascontiguousarray(branch, dtype) for branch, dtype in typed]

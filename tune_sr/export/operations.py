@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from tune_sr.data.calling import call
 from tune_sr.data.events import Images, flatten
 from tune_sr.support.nested import tensors_in
 
@@ -76,6 +77,6 @@ def _is_parameter(tensor: Tensor) -> bool:
 @torch.no_grad()
 def multiply_accumulates(model: nn.Module, inputs: Images) -> Macs:
     with _Counter() as counter:
-        model(inputs)
+        call(model, inputs)
     events = len(flatten(inputs))
     return Macs(counter.dense / events, counter.effective / events)

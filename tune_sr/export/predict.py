@@ -1,17 +1,23 @@
 """Predict on new files, chunk by chunk, into a ROOT TTree."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+import awkward as ak
 import numpy as np
 import uproot
 
 from tune_sr.data.cache import Hits, block_sums
-from tune_sr.data.decode import CHUNK_CELLS, Chunk, decode, is_empty
+from tune_sr.data.decode import CHUNK_CELLS, is_empty, read_values, spans
+from tune_sr.data.hit_lists import Dropped
 from tune_sr.data.layout import parents
 from tune_sr.data.readers import open_file
-from tune_sr.data.select import Request
-from tune_sr.errors import InputError
+from tune_sr.data.readers.base import Ragged, Tree
+from tune_sr.data.select import Request, padded_length
+from tune_sr.data.span import Span
+from tune_sr.errors import InputError, suggest
 from tune_sr.export.graph import Graph
 from tune_sr.models.network import compacted
 from tune_sr.results.stored import StoredRun
@@ -22,62 +28,124 @@ from tune_sr.training.checkpoint import load_winner
 
 DEFAULT_TREE = "EventTree"
 
+Columns = dict[str, Any]  # NumPy's or Awkward's arrays
 
-def predict(stored: StoredRun, winner: Winner, files: list[str], output: Path) -> int:
-    """Returns the number of events. The output appears only once it is whole."""
-    summary, events = stored.summary, 0
-    graph = Graph(compacted(load_winner(stored.models, winner).model), stored.task, summary)
-    step = max(1, min(1024, CHUNK_CELLS // (summary.inputs.size + summary.targets.size)))
-    tree, types = None, dict[str, np.dtype]()
+
+@dataclass
+class Tally:
+    events: int = 0
+    undefined: int = 0  # with NaN among their inputs, and so as their predictions
+    dropped: Dropped = field(default_factory=Dropped)
+
+
+def predict(
+    stored: StoredRun, winner: Winner, files: list[str], output: Path, keep: Sequence[str] = ()
+) -> Tally:
+    """For every entry, whatever the run's cut. The output appears only once it is whole."""
+    graph = Graph(compacted(load_winner(stored.models, winner).model), stored.task, stored.summary)
+    tree, types, tally = None, Columns(), Tally()
     with replacing(output) as temporary, temporary.open("w+b") as handle, uproot.recreate(handle) as file:
-        for chunk, cells in _inputs(stored, files):
-            for start in range(0, len(cells), step):
-                batch = cells[start : start + step].astype(summary.input_dtype, copy=False)
-                columns = stored.task.predicted_branches(summary, graph.run(graph.branches(batch)))
-                number = chunk.selection.event_branch
-                if number and chunk.numbers is not None and (tree is None or number in types):
-                    columns.setdefault(number, chunk.numbers[start : start + step])
+        for span, number, cells in _inputs(stored, files, tally):
+            copied = {name: _spectator(span, name) for name in keep}
+            if number and number not in copied and (tree is None or number in types):
+                copied[number] = np.asarray(span.read(number), np.int64)
+            for columns in _batches(graph, cells, copied, tally):
                 if tree is None:
-                    types = {name: np.dtype((one.dtype, one.shape[1:])) for name, one in columns.items()}
+                    types = {name: _branch_type(values) for name, values in columns.items()}
                     tree = file.mktree(stored.header.trees["targets"] or DEFAULT_TREE, types)
                 if columns.keys() != types.keys():
                     raise InputError(
-                        f"{chunk.path} has no event numbers, unlike the files before it. Predict on it apart."
+                        f"{span.path} has no event numbers, unlike the files before it. Predict on it apart."
+                    )
+                if any(_branch_type(columns[name]) != types[name] for name in keep):
+                    raise InputError(
+                        f"--keep: a branch changes its type in {span.path}. Predict on that file apart."
                     )
                 tree.extend(columns)
-            events += len(cells)
         if tree is None:
             raise InputError(f"--input: no events in {', '.join(files)}.")
-    return events
+    return tally
 
 
-def _inputs(stored: StoredRun, files: list[str]) -> Iterator[tuple[Chunk, np.ndarray]]:
-    """Files are read as the run's own were. A run that made its inputs from fine images takes those too."""
+def _batches(graph: Graph, cells: np.ndarray, copied: Columns, tally: Tally) -> Iterator[Columns]:
+    summary = graph.summary
+    step = max(1, min(1024, CHUNK_CELLS // (summary.inputs.size + summary.targets.size)))
+    for start in range(0, len(cells), step):
+        batch = cells[start : start + step]
+        undefined = ~np.isfinite(batch).all(1)
+        outputs = graph.run(graph.branches(np.where(undefined[:, None], 0, batch)))
+        for output in outputs:
+            output[undefined] = np.nan
+        predicted = graph.task.predicted_branches(summary, outputs)
+        columns = {
+            f"predicted_{name}" if name in copied else name: _writable(own) for name, own in predicted.items()
+        }
+        tally.events += len(batch)
+        tally.undefined += int(undefined.sum())
+        yield columns | {name: values[start : start + step] for name, values in copied.items()}
+
+
+def _writable(values: np.ndarray) -> Any:
+    return ak.Array(values.tolist()) if values.dtype.kind == "U" else values
+
+
+def _branch_type(values: Any) -> Any:
+    return values.type.content if isinstance(values, ak.Array) else np.dtype((values.dtype, values.shape[1:]))
+
+
+def _spectator(span: Span, name: str) -> Any:
+    if not span.tree.named(name):
+        raise InputError(f"--keep: {span.path} has no branch '{name}'. {suggest(name, span.tree.columns)}")
+    values = span.read(name)
+    if not isinstance(values, Ragged):
+        return _writable(values.astype(values.dtype.newbyteorder("=")))
+    if len(values.lengths) > 1:
+        raise InputError(
+            f"--keep: {name} holds nested lists, which cannot be written to a TTree. Leave it out."
+        )
+    return ak.unflatten(values.values, values.lengths[0])
+
+
+def _inputs(
+    stored: StoredRun, files: list[str], tally: Tally
+) -> Iterator[tuple[Span, str | None, np.ndarray]]:
+    """With the branch of the event numbers. A run that made its inputs from fine images takes those too."""
     summary, inputs = stored.summary, stored.settings.data.inputs
     for path in files:
         with open_file(path) as trees:
             if is_empty(trees):
                 continue
-            branches = {name for tree in trees.values() for name in tree.columns if tree.entries(name)}
-        holds_fine = bool(inputs and inputs.coarsen and not branches.issuperset(summary.inputs.names))
-        request = _request(stored, "targets" if holds_fine else "inputs", path, set(trees), branches)
-        for chunk in decode(request):
-            cells = chunk.values
+            holds_fine = bool(inputs and inputs.coarsen and not _has(trees, summary.inputs.names))
+            request = _request(stored, "targets" if holds_fine else "inputs", path, trees)
+        for span, selection in spans(request):
+            cells, dropped = read_values(span, selection)
+            tally.dropped += dropped
             if holds_fine:
                 parent = parents(summary.inputs, summary.targets)[0]
                 cells = block_sums(Hits.of(cells), parent, len(cells), summary.inputs.size)
-            yield chunk, cells
+            yield span, selection.event_branch, cells
 
 
-def _request(stored: StoredRun, side: str, path: str, trees: set[str], branches: set[str]) -> Request:
+def _has(trees: dict[str, Tree], names: Sequence[str]) -> bool:
+    return any(all(tree.named(name) for name in names) for tree in trees.values())
+
+
+def _request(stored: StoredRun, side: str, path: str, trees: dict[str, Tree]) -> Request:
+    """A file is read as the run's own were."""
     data, layout, tree = stored.settings.data, getattr(stored.summary, side), stored.header.trees[side]
-    hits = getattr(getattr(data, side), "hits", None)
-    is_named = branches.issuperset(layout.names) or (len(branches) > 1 and not data.dataset)
+    own: Source | None = getattr(data, side)
+    hits = own.hits if own else None
+    branches = {name for one in trees.values() for name in one.columns if one.entries(name)}
+    is_named = _has(trees, layout.names) or (len(branches) > 1 and not data.dataset)
+    lengths = {name: length for name in layout.names if own and (length := padded_length(own, name))}
     source = Source(
         files=[path],
         tree=tree if tree and tree in trees else None,
         branch=list(layout.names) if is_named and not hits else None,
-        shape=[list(shape) for shape in layout.shapes],
+        shape=[list(shape) or [1] for shape in layout.shapes],
         hits=hits,
+        length=lengths or None,
+        fill=own.fill if own else 0,
     )
-    return Request(source, getattr(stored.task.roles, side), f"the run's data.{side}")
+    # A cut may have been what kept such events from the search.
+    return Request(source, getattr(stored.task.roles, side), f"the run's data.{side}", lenient=bool(data.cut))

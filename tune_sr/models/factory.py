@@ -1,18 +1,22 @@
 """Build a run's models, built-in or the user's own. That needs none of its events."""
 
+import copy
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
 from tune_sr.compression.state import CompressedModel, ModelState
-from tune_sr.data.events import Images
+from tune_sr.data.calling import Calling, call, candidates, typed
+from tune_sr.data.events import Images, flatten
 from tune_sr.errors import InputError
-from tune_sr.models.settings import BuiltIns, ModelContext, ModelSettings, model_settings
+from tune_sr.models.settings import BuiltIns, ModelContext, ModelSettings, UserModelSettings, model_settings
+from tune_sr.spec.base import is_object
+from tune_sr.spec.document import MODULE
 from tune_sr.spec.space import draws
-from tune_sr.spec.usercode import Code
+from tune_sr.spec.usercode import Code, with_objects
 from tune_sr.support.generators import seeded
 from tune_sr.support.json_values import Json
 
@@ -24,34 +28,77 @@ class ModelFactory:
     built_ins: BuiltIns
     context: ModelContext
     code: Code
+    # What the task does to every model that is built, such as scaling its outputs.
+    finish: Callable[[nn.Module], object] | None = None
 
     def example(self, events: int = 2) -> Images:
         """An input of the right shape, with every cell lit."""
         summary = self.context.summary
-        cells = torch.ones(events, summary.inputs.size, dtype=getattr(torch, summary.input_dtype))
-        return summary.inputs.shaped(cells)
+        return typed(summary, torch.ones(events, summary.inputs.size))
 
     def build(self, values: Json, seed: int = 0) -> nn.Module:
         """A model with fresh weights. `values` is a drawn `model` section."""
         settings = model_settings(self.built_ins, values)
         if isinstance(settings, ModelSettings):
             with seeded(seed):
-                return settings.build(self.context)
+                model: nn.Module = settings.build(self.context)
+        else:
+            model = self._users(settings, seed)
+        if self.finish:
+            self.finish(model)
+        return model
+
+    def reinitialised(self, values: Json, seed: int) -> nn.Module:
+        """With new random weights, also where the user has given a module that is built already."""
+        model = self.build(values, seed)
+        if is_object(values.get("name")) and values["name"].endswith(MODULE):
+            with seeded(seed):
+                for layer in model.modules():
+                    getattr(layer, "reset_parameters", getattr(layer, "_reset_parameters", lambda: None))()
+        return model
+
+    def _users(self, settings: UserModelSettings, seed: int) -> nn.Module:
         make = self.code(settings.name)
+        arguments = with_objects(settings.model_extra or {}, self.code)
         with seeded(seed):
-            model = make(**settings.model_extra or {})
+            model = copy.deepcopy(make) if isinstance(make, nn.Module) else make(**arguments)
             if not isinstance(model, nn.Module):
                 raise InputError(
                     f"{settings.name} returned {type(model).__name__}. It must return an nn.Module."
                 )
+            with seeded(seed):
+                self._attach_calling(model)
             if any(map(nn.parameter.is_lazy, model.state_dict(keep_vars=True).values())):
                 self.try_out(model)
         return model
 
+    def _attach_calling(self, model: nn.Module) -> None:
+        """The first way to call it that gives outputs of the right size. If none does, its trials say why."""
+        ways = list(candidates(self.context.summary.inputs))
+        if len(ways) == 1:
+            return
+        # As many events as no axis has, so that a model cannot take one axis for another.
+        lengths = {len(ways[0].layout.names), *itertools.chain(*ways[0].layout.shapes)}
+        events = next(count for count in itertools.count(2) if count not in lengths)
+        fitting = [way for way in ways if way.binds_to(model, self.example(events))] or ways
+        chosen = fitting[0]
+        if len(fitting) > 1:
+            chosen = next((way for way in fitting if self._serves(model, way, events)), chosen)
+        chosen.attach(model)
+
+    @torch.no_grad()
+    def _serves(self, model: nn.Module, way: Calling, events: int) -> bool:
+        try:
+            args, kwargs = way.arguments(self.example(events))
+            returned = flatten(copy.deepcopy(model).eval()(*args, **kwargs))
+        except Exception:  # whatever the model's code raises about types and shapes
+            return False
+        return len(returned) == events and returned.shape[1] in (1, self.context.outputs)
+
     @torch.no_grad()
     def try_out(self, model: nn.Module) -> None:
         """Run it once, and leave it in eval mode."""
-        model.eval()(self.example())
+        call(model.eval(), self.example())
 
     def some(self, section: Json) -> Iterator[nn.Module]:
         """Models from the middle and the corners of a `model` section."""

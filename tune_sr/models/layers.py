@@ -44,6 +44,48 @@ class Standardise(nn.Module):
         return ((size * cells.sign() if self.signed else size) - self.mean).mul_(1 / self.spread)
 
 
+class StandardiseEach(nn.Module):
+    """The same, with each input's own size, mean and spread."""
+
+    inverse_size: Tensor
+    mean: Tensor
+    inverse_spread: Tensor
+
+    def __init__(self, transform: str, inputs: int) -> None:
+        super().__init__()
+        self.transform = transform
+        self.register_buffer("inverse_size", torch.ones(inputs))
+        self.register_buffer("mean", torch.zeros(inputs))
+        self.register_buffer("inverse_spread", torch.ones(inputs))
+
+    @property
+    def is_fitted(self) -> bool:
+        return bool(self.mean.any() or (self.inverse_spread != 1).any())
+
+    def fit(self, cells: Tensor) -> None:
+        """The size is the geometric mean of the values that are not zero."""
+        lit = cells != 0
+        logs = cells.double().abs().log().where(lit, 0)
+        self.inverse_size.copy_((-logs.sum(0) / lit.sum(0).clamp(min=1)).exp().clamp(1e-30, 1e30))
+        values = self._compressed(cells.float()).double()
+        spread = values.std(0, correction=0)
+        self.mean.copy_(values.mean(0))
+        self.inverse_spread.copy_(1 / spread.where(spread > 1e-6 * self.mean.abs(), 1))
+
+    def keep(self, used: Tensor) -> None:
+        for name, buffer in list(self.named_buffers()):
+            setattr(self, name, buffer[used])
+
+    def _compressed(self, cells: Tensor) -> Tensor:
+        if self.transform == "linear":
+            return cells
+        size = cells.abs() * self.inverse_size
+        return (root(size) if self.transform == "sqrt" else torch.log1p(size)) * cells.sign()
+
+    def forward(self, cells: Tensor) -> Tensor:
+        return (self._compressed(cells.float()) - self.mean) * self.inverse_spread
+
+
 class Pad(nn.Module):
     """One cell on each side: from the far side on a periodic axis, zeros otherwise."""
 

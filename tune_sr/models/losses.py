@@ -1,7 +1,12 @@
 """A model joined to its loss: what the epoch loop trains and evaluates."""
 
+import copy
+import functools
+import inspect
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from tune_sr.data.batches import Loader
+from tune_sr.data.events import Batch, flatten
 from tune_sr.data.splits import Split
+from tune_sr.support.nested import map_tensors
 
 # Arrays with one entry for each event. Every metric is a function of these alone, so it is the same for any
 # batch size or number of workers, and the bootstrap only has to resample them.
@@ -22,10 +29,20 @@ class BatchLoss(NamedTuple):
 
 
 class ModelWithLoss(nn.Module, ABC):
-    def __init__(self, model: nn.Module, loader: Loader) -> None:
+    def __init__(self, model: nn.Module, loader: Loader, mean_weight: float | None = None) -> None:
+        """With the training events' `mean_weight`, events count by their weights."""
         super().__init__()
         self.model = model
         self.loader = loader
+        self.mean_weight = mean_weight
+
+    def dense_batch(self, split: Split, positions: np.ndarray) -> Batch:
+        """With weights whose mean is 1 on the training events, or with none."""
+        inputs, targets, weights = self.loader.batch(split, positions)
+        if self.mean_weight is None:
+            return Batch(inputs, targets)
+        weights = torch.ones(len(positions), device=self.loader.device) if weights is None else weights
+        return Batch(inputs, targets, weights / self.mean_weight)
 
     @abstractmethod
     def batch(self, split: Split, positions: np.ndarray, flip: int = 0) -> Any:
@@ -36,7 +53,35 @@ class ModelWithLoss(nn.Module, ABC):
 
     @abstractmethod
     def per_event(self, batch: Any) -> PerEvent:
-        """'loss', and whatever the task's metrics need."""
+        """'loss', and whatever the task's metrics need. With weights, `weight_column` too."""
+
+
+def weight_column(weights: Tensor | None) -> PerEvent:
+    return {} if weights is None else {"weight": weights.double().cpu().numpy()}
+
+
+def weights_of(events: PerEvent) -> np.ndarray | None:
+    if "weight" not in events:  # a resample fills its columns only when they are indexed
+        return None
+    return events["weight"]
+
+
+def mean_of(values: np.ndarray, weights: np.ndarray | None, where: np.ndarray | None = None) -> float:
+    """Over the events that `where` flags. NaN if their weights do not sum to more than zero."""
+    if where is not None:
+        values, weights = values[where], None if weights is None else weights[where]
+    if weights is None:
+        return float(values.mean()) if len(values) else np.nan
+    return float(values @ weights / weights.sum()) if weights.sum() > 0 else np.nan
+
+
+def spread_of(values: np.ndarray, weights: np.ndarray | None, where: np.ndarray | None = None) -> float:
+    """The standard deviation, likewise.
+
+    Negative weights can take a variance below zero, which counts as zero.
+    """
+    variance = mean_of(np.square(values - mean_of(values, weights, where)), weights, where)
+    return float(np.sqrt(np.maximum(variance, 0)))
 
 
 @dataclass(frozen=True)
@@ -56,3 +101,46 @@ class CellLoss:
         if self.name == "huber":
             return residual.clamp(-self.huber_delta, self.huber_delta)
         return residual.sign() if self.name == "l1" else 2 * residual
+
+
+class EventLoss(nn.Module):
+    """`loss(output, target)`, which gives a batch's mean or each event's, as a mean with the events' weights.
+
+    Weights are divided by the training events' mean, not by a batch's: that may be zero, and would differ
+    between workers.
+    """
+
+    def __init__(self, loss: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self._loss = self._unreduced = loss
+        if hasattr(loss, "reduction"):
+            self._unreduced = copy.copy(loss)
+            vars(self._unreduced)["reduction"] = "none"
+        elif inspect.isfunction(loss) and "reduction" in inspect.signature(loss).parameters:
+            self._unreduced = functools.partial(loss, reduction="none")
+
+    def mean(self, output: Any, target: Any, weights: Tensor | None) -> Tensor:
+        if weights is None:
+            return self._loss(output, target).mean()
+        return (self._each(output, target, len(weights)) * weights).mean()
+
+    def per_event(self, output: Any, target: Any, weights: Tensor | None) -> np.ndarray:
+        """Without weights, each event has the batch's mean."""
+        events = len(flatten(target))
+        if weights is None:
+            return np.full(events, float(self.mean(output, target, None)))
+        return self._each(output, target, events).double().cpu().numpy()
+
+    def _each(self, output: Any, target: Any, events: int) -> Tensor:
+        losses = self._unreduced(output, target)
+        if losses.shape[:1] == (events,):
+            return losses.reshape(events, -1).mean(1)
+        singly = (
+            self._loss(*map_tensors((output, target), itemgetter(slice(n, n + 1)))) for n in range(events)
+        )
+        return torch.stack([loss.mean() for loss in singly])
+
+
+def weighted(values: Tensor, weights: Tensor | None) -> Tensor:
+    """The mean of losses that are (events, outputs)."""
+    return values.mean() if weights is None else (values.mean(1) * weights).mean()

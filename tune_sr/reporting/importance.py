@@ -33,7 +33,7 @@ def importances(trials: pd.DataFrame, metric: Metric) -> dict[str, float]:
         study = optuna.create_study()
         for params, value in zip(scored[list(known)].to_dict("records"), scored[column], strict=True):
             study.add_trial(
-                optuna.trial.create_trial(params=params, distributions=known, value=metric.sign * value)
+                optuna.trial.create_trial(params=params, distributions=known, value=metric.score(value))
             )
         evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=max(0.1, 3 / len(scored)))
         return optuna.importance.get_param_importances(study, evaluator=evaluator)

@@ -138,8 +138,8 @@ def cautions(tables: Tables) -> list[str]:
         tally = ", ".join(f"{count} {status}" for status, count in counts.items()) or "none yet"
         found.append(f"This search is running or was interrupted. Its trials so far: {tally}.")
     if stored.baseline and len(tables.rounds):
-        best, column, sign = _recommended_row(tables), f"val_{stored.metric.name}", stored.metric.sign
-        if sign * best[column] >= sign * best[f"baseline_{column}"]:
+        best, column, score = _recommended_row(tables), f"val_{stored.metric.name}", stored.metric.score
+        if score(best[column]) >= score(best[f"baseline_{column}"]):
             found.append(
                 f"The recommended round is no better than the {stored.baseline.name} on validation data."
             )

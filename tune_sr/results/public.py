@@ -1,10 +1,12 @@
 """What `tune_sr.load` and `tune_sr.search` return."""
 
+import html
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 import pandas as pd
 
+from tune_sr.results import overview
 from tune_sr.results.stored import StoredRun
 from tune_sr.results.tables import Tables
 from tune_sr.store.run import Run
@@ -22,6 +24,12 @@ class Results:
 
     def __repr__(self) -> str:
         return f"<tune_sr results of {self._stored.run.location}>"
+
+    def _repr_html_(self) -> str:
+        """For notebooks."""
+        table = overview.rounds_table(self._tables, wide=True).to_html(index=False)
+        lines = [overview.verdict(self._tables), *overview.cautions(self._tables)]
+        return table + "".join(f"<p>{html.escape(line)}</p>" for line in lines)
 
     @cached_property
     def rounds(self) -> pd.DataFrame:

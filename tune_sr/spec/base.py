@@ -8,7 +8,7 @@ from pydantic_core import PydanticCustomError
 
 from tune_sr.errors import suggest
 from tune_sr.spec.distributions import is_distribution
-from tune_sr.spec.document import Key, Mistake
+from tune_sr.spec.document import OBJECT, Key, Mistake
 
 
 def _not_bool(value: Any) -> Any:
@@ -39,6 +39,11 @@ def fault(key: str, message: str) -> PydanticCustomError:
 def is_code(name: object) -> bool:
     """Whether this names users' code: file.py:callable or package.module:callable."""
     return isinstance(name, str) and re.fullmatch(r".+:[^\W\d][\w.]*", name) is not None
+
+
+def is_object(name: object) -> bool:
+    """Whether this stands for an object that a Python caller has put into the space."""
+    return isinstance(name, str) and name.startswith((OBJECT, "__main__:")) and is_code(name)
 
 
 def known_name(name: Any, valid: tuple[str, ...]) -> str:

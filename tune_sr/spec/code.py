@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
-from tune_sr.errors import InputError
-from tune_sr.spec import usercode
-from tune_sr.spec.base import is_code
+from tune_sr.spec.base import is_code, is_object
 from tune_sr.spec.data import name_shorthand, sample_key
 from tune_sr.spec.document import Key
 from tune_sr.spec.settings import Settings
-from tune_sr.spec.space import Space, draws, training_sections
+from tune_sr.spec.space import draws, training_sections
 from tune_sr.support.json_values import Json
 
 
@@ -41,13 +40,10 @@ def mentions(settings: Settings) -> Iterator[Mention]:
             yield Mention(key, sample.dataset.name, sample.dataset.model_extra or {})
 
 
-def find_code(space: Space) -> dict[str, usercode.Bundle]:
-    bundles = {}
-    for mention in mentions(space.settings):
-        if mention.name in bundles:
-            continue
-        try:
-            bundles[mention.name] = usercode.find(mention.name, space.document.folder(mention.key))
-        except InputError as error:
-            raise space.document.error(mention.key, str(error)) from None
-    return bundles
+def object_names(values: Any) -> Iterator[str]:
+    """Anywhere in these plain values, arguments included."""
+    if is_object(values):
+        yield values
+    elif isinstance(values, dict | list):
+        for item in values.values() if isinstance(values, dict) else values:
+            yield from object_names(item)

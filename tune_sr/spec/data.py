@@ -6,7 +6,18 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from tune_sr.spec.base import Count, Fraction, NonNegative, Number, Positive, Proper, Section, as_list, fault, is_code
+from tune_sr.spec.base import (
+    Count,
+    Fraction,
+    NonNegative,
+    Number,
+    Positive,
+    Proper,
+    Section,
+    as_list,
+    fault,
+    is_code,
+)
 from tune_sr.spec.document import Key
 
 Names = Annotated[
@@ -145,7 +156,7 @@ class Sample(Section):
     targets: _Source | None = None
     dataset: _Dataset | None = None
     weight: str | Literal[False] | Source | None = None
-    """Each event's weight: a branch, an expression of branches, or a Dataset's key. false ignores a Dataset's."""
+    """Each event's weight: a branch, an expression of branches, or a Dataset's key. false for none."""
 
     @model_validator(mode="after")
     def _complete(self) -> Self:

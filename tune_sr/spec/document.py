@@ -1,6 +1,10 @@
 """Read YAML into plain values, remembering where each one was written."""
 
+import functools
+import itertools
+import math
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +21,9 @@ from tune_sr.support.json_values import Json
 MAX_BYTES = 1_000_000
 MAX_VALUES = 20_000
 MAX_DEPTH = 30
+OBJECT = "object:"  # what the name of a Python caller's object starts with
+MODULE = ".module"  # and what it ends with, if it is a network that is built already
+_MOST_LISTED = 1000  # values of an array that becomes a list; a larger one stays an object
 
 Key = tuple[str | int, ...]
 
@@ -47,6 +54,7 @@ class _Place:
 class Document:
     values: Json
     places: dict[Key, _Place] = field(repr=False)
+    objects: dict[str, object] = field(default_factory=dict, repr=False)  # by the names that stand for them
 
     def _place(self, key: Key) -> _Place:
         return next(self.places[key[:n]] for n in range(len(key), -1, -1) if key[:n] in self.places)
@@ -86,7 +94,8 @@ class Document:
 
 def read_document(source: str | os.PathLike[str] | Mapping[str, Any]) -> Document:
     if isinstance(source, Mapping):
-        return Document(_plain(source), {(): _Place("the space", Path.cwd())})
+        objects: dict[str, object] = {}
+        return Document(_plain(source, objects), {(): _Place("the space", Path.cwd())}, objects)
     path = Path(source)
     parser = _Parser(str(path), path.absolute().parent)
     values = parser.parse(_read_bytes(path))
@@ -95,19 +104,37 @@ def read_document(source: str | os.PathLike[str] | Mapping[str, Any]) -> Documen
     return Document(values, parser.places | {(): _Place(str(path), parser.folder)})
 
 
-def _plain(value: Any) -> Any:
-    """A copy of a Python caller's space that holds only what YAML could hold."""
+def _plain(value: Any, objects: dict[str, object]) -> Any:
+    """A copy of a Python caller's space that holds only what YAML could hold.
+
+    Any other object gets a name.
+    """
     if isinstance(value, Mapping):
-        return {str(name): _plain(item) for name, item in value.items()}
+        return {str(name): _plain(item, objects) for name, item in value.items()}
     if isinstance(value, list | tuple | range):
-        return [_plain(item) for item in value]
+        return [_plain(item, objects) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if hasattr(value, "tolist"):
+    if (
+        hasattr(value, "tolist")
+        and not callable(value)
+        and math.prod(getattr(value, "shape", ())) <= _MOST_LISTED
+    ):
         return value.tolist()
     if value is None or isinstance(value, str | int | float):
         return value
-    raise InputError(f"the space holds {value!r}. Give plain values, and name code as 'file.py:callable'.")
+    return _named(value, objects)
+
+
+def _named(value: Any, objects: dict[str, object]) -> str:
+    inner = value.func if isinstance(value, functools.partial) else value
+    own = getattr(inner, "__name__", None) or type(inner).__name__
+    stem = OBJECT + re.sub(r"\W", "", own)
+    ending = MODULE if hasattr(value, "state_dict") and not isinstance(value, type) else ""
+    names = (f"{stem}{f'_{count}' if count > 1 else ''}{ending}" for count in itertools.count(1))
+    name = next(name for name in names if objects.get(name, value) is value)
+    objects[name] = value
+    return name
 
 
 def _read_bytes(path: Path) -> bytes:

@@ -18,7 +18,11 @@ def expand(patterns: list[str], folder: Path) -> list[str]:
     """Absolute paths and URLs, in the order of the list and in natural order within a glob."""
     files: list[str] = []
     for pattern in patterns:
-        found = sorted(remote.matching(pattern), key=natural) if remote.is_url(pattern) else _local(pattern, folder)
+        found = (
+            sorted(remote.matching(pattern), key=natural)
+            if remote.is_url(pattern)
+            else _local(pattern, folder)
+        )
         if not found:
             where = "" if remote.is_url(pattern) else f" (looked in {folder})"
             raise InputError(f"no file matches '{pattern}'{where}. Correct the path.")

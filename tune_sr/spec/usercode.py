@@ -1,6 +1,7 @@
 """Find, copy and import the code that a space names as file.py:callable or package.module:callable."""
 
 import ast
+import copy
 import functools
 import hashlib
 import importlib
@@ -16,6 +17,7 @@ from types import ModuleType
 from typing import Any
 
 from tune_sr.errors import InputError, suggest
+from tune_sr.spec.base import is_object
 from tune_sr.support.json_values import Json
 
 Code = Callable[[str], Callable[..., Any]]  # from a name in the space to what it names
@@ -31,6 +33,9 @@ class Bundle:
     module: str
     root: str | None = None
     files: dict[str, str] = field(default_factory=dict)  # path below the root -> SHA-256
+    # For a pickled object: what stays the same when it is made again, and the Python that can read it.
+    fingerprint: str | None = None
+    python: str | None = None
 
     @property
     def digest(self) -> str:
@@ -79,6 +84,15 @@ def load(name: str, bundle: Bundle, root: Path | None) -> Callable[..., Any]:
     return found
 
 
+def with_objects(arguments: Any, code: Code) -> Any:
+    """With each object in place of its name. A network gets a copy, which it may train."""
+    if isinstance(arguments, dict):
+        return {key: with_objects(value, code) for key, value in arguments.items()}
+    if isinstance(arguments, list):
+        return [with_objects(value, code) for value in arguments]
+    return copy.deepcopy(code(arguments)) if is_object(arguments) else arguments
+
+
 def unexpected_argument(function: Callable[..., Any], arguments: Json) -> tuple[str, str] | None:
     """The key that keeps `function(**arguments)` from being called, and why."""
     try:
@@ -97,7 +111,8 @@ def unexpected_argument(function: Callable[..., Any], arguments: Json) -> tuple[
 
 
 def _sha(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _module_files(module: str, root: Path) -> list[Path]:

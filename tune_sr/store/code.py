@@ -1,14 +1,22 @@
 """A run's user code. It runs from where it was written if it is unchanged, and else from the run's copy."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
 
 from tune_sr.data.cache import cache_root
+from tune_sr.errors import InputError
 from tune_sr.spec import usercode
+from tune_sr.spec.base import is_object
+from tune_sr.spec.code import mentions, object_names
+from tune_sr.spec.space import Space
+from tune_sr.store import objects
 from tune_sr.store.run import Run
 
 
@@ -19,6 +27,9 @@ class UserCode:
 
     def load(self, name: str) -> Callable[..., Any]:
         bundle = self.bundles[name]
+        if bundle.fingerprint:
+            value = objects.supplied(bundle)
+            return objects.unpickled(name, bundle, self._root(bundle) or Path()) if value is None else value
         return usercode.load(name, bundle, self._root(bundle))
 
     def _root(self, bundle: usercode.Bundle) -> Path | None:
@@ -32,3 +43,34 @@ class UserCode:
             if not bundle.is_at(copy):
                 self.run.fetch_code(bundle.digest, bundle.files, copy)
         return copy
+
+
+def find_code(
+    space: Space, stored: Mapping[str, usercode.Bundle] | None = None
+) -> dict[str, usercode.Bundle]:
+    """`stored` is the code of a run that is being resumed. It has the objects that a file cannot hold."""
+    names = dict.fromkeys(object_names(space.settings.model_dump()))
+    bundles = {name: _object(name, space, (stored or {}).get(name)) for name in names}
+    for mention in mentions(space.settings):
+        if mention.name in bundles or is_object(mention.name):
+            continue
+        try:
+            bundles[mention.name] = usercode.find(mention.name, space.document.folder(mention.key))
+        except InputError as error:
+            raise space.document.error(mention.key, str(error)) from None
+    return bundles
+
+
+def _object(name: str, space: Space, stored: usercode.Bundle | None) -> usercode.Bundle:
+    value = space.document.objects.get(name)
+    if name.startswith("__main__:"):
+        with suppress(AttributeError):
+            value = attrgetter(name.partition(":")[2])(sys.modules["__main__"])
+    if value is None and stored is None:
+        raise InputError(
+            f"{name} stands for an object of a script or a notebook, and this process has none of that name. "
+            "Pass the object to tune_sr.search there, or write file.py:callable."
+        )
+    bundle = stored if value is None else objects.bundle_object(name, value)
+    assert bundle is not None
+    return stored if stored and stored.fingerprint == bundle.fingerprint else bundle

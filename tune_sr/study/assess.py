@@ -34,6 +34,9 @@ class _Resampled(PerEvent):
     def __init__(self, events: PerEvent, indices: np.ndarray) -> None:
         self._events, self._indices = events, indices
 
+    def __contains__(self, name: object) -> bool:
+        return name in self._events
+
     def __missing__(self, name: str) -> np.ndarray:
         return self.setdefault(name, self._events[name][self._indices])
 

@@ -34,10 +34,12 @@ class Display(Protocol):
 
 def describe_data(task: Task, summary: DataSummary) -> list[str]:
     counts = ", ".join(f"{count:,} {name}" for name, count in summary.events.items())
+    lit = "" if summary.tabular else f", {summary.occupancy:.1%} of the cells lit"
     return [
         f"Events:  {counts}",
-        f"Inputs:  {summary.inputs}, {summary.occupancy:.1%} of the cells lit",
+        f"Inputs:  {summary.inputs}{lit}",
         f"Targets: {task.describe_targets(summary)}",
+        *(["Events count by their weights, in the loss and the metrics."] if summary.mean_weight else []),
     ]
 
 
@@ -59,9 +61,9 @@ class Journal:
     def warn(self, text: str) -> None:
         self.say(f"Warning: {text}")
 
-    def launched(self, warnings: list[str], *, resumed: bool) -> None:
+    def launched(self, account: list[str], warnings: list[str], *, resumed: bool) -> None:
         self.say(f"{'Resuming' if resumed else 'Starting'} the search in {self._run.location}")
-        for line in describe_data(self._task, self._summary):
+        for line in (*account, *describe_data(self._task, self._summary)):
             self.say(line)
         for warning in warnings:
             self.warn(warning)

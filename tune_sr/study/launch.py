@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING
 
 from ruamel.yaml import YAML
 
+from tune_sr.data.account import account
 from tune_sr.data.pairs import Pair, open_pairs
 from tune_sr.errors import InputError, listing
 from tune_sr.results.stored import StoredRun
 from tune_sr.results.tables import Tables
-from tune_sr.spec.code import find_code
 from tune_sr.spec.space import Space, trial_counts
-from tune_sr.store.code import UserCode
+from tune_sr.store.code import UserCode, find_code
 from tune_sr.store.files import StorageError
 from tune_sr.store.lock import Lease, locked
 from tune_sr.store.records import Header
@@ -39,7 +39,7 @@ _PACKAGES = ("tune-sr", "torch", "ray", "optuna", "numpy", "pandas", "uproot", "
 def launch(space: Space, run: Run, backend: Backend, display: Display, *, publish: bool = True) -> None:
     """Without `publish`, no export is timed and no report is written."""
     stored = _earlier_launch(run)
-    code = UserCode(find_code(space), run)
+    code = UserCode(find_code(space, stored.header.code if stored else None), run)
     pairs = open_pairs(space.settings.data, task_named(space.settings.task).roles)
     digests = resume.content_digests(space.settings, pairs)
     if stored:
@@ -66,7 +66,9 @@ def launch(space: Space, run: Run, backend: Backend, display: Display, *, publis
             if run.header() != earlier:
                 raise InputError(f"another launch has just changed {run.location}. Run the command again.")
             _record_start(run, earlier, problem, pairs, digests)
-            journal.launched(warnings, resumed=earlier is not None)
+            journal.launched(
+                account(space.settings.data, problem.task.roles, pairs), warnings, resumed=earlier is not None
+            )
             run_trials = partial(backend.run_trials, problem, lease)
             with _noting_an_early_end(run, lease):
                 with closing(backend):  # before the lock is given up, and before latencies are measured
@@ -135,7 +137,7 @@ def _record_start(
     run.reopen()
     run.save_header(header, text.getvalue())
     for bundle in header.code.values():
-        if bundle.root:
+        if bundle.root and bundle.is_at(Path(bundle.root)):  # else it has come from the run
             run.save_code(bundle.digest, Path(bundle.root), bundle.files)
     run.log(f"Launched with {', '.join(f'{name} {version}' for name, version in versions.items())}.")
 

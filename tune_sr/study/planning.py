@@ -81,7 +81,7 @@ class Planner:
             narrow = self._narrowed(values, answered.result.nonzero_weights)
             return replace(self._after(before, experiment, narrow, None), fine_tune_factor=None)
         if experiment.control == "reinit":
-            fresh = self.models.build(values, seed)
+            fresh = self.models.reinitialised(values, seed)
             start = carryover.transplanted(load_winner(self.models, answered), fresh, example)
             return replace(self._after(before, experiment, values, start), fine_tune_factor=None)
         weights = self._dense_start(dense)

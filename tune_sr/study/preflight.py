@@ -7,6 +7,7 @@ from torch import nn
 from tune_sr.compression import carryover
 from tune_sr.compression.state import CompressedModel
 from tune_sr.compression.weights import matrices, nonzero, size, spared, to_prune
+from tune_sr.data.batches import Loader
 from tune_sr.data.splits import Splits
 from tune_sr.errors import InputError
 from tune_sr.results.overview import unprunable_caution
@@ -18,6 +19,7 @@ from tune_sr.store.records import Config
 from tune_sr.store.run import Experiment, Run
 from tune_sr.study.plan import config_at
 from tune_sr.study.planning import Planner
+from tune_sr.tasks.scorer import takes_weights
 from tune_sr.training.job import Start
 from tune_sr.training.optimizer import make_optimizer
 from tune_sr.training.problem import Problem
@@ -40,7 +42,7 @@ def preflight(problem: Problem, splits: Splits, *, try_cut: bool = True) -> Pref
     settings, pruning, notes = problem.settings, problem.settings.pruning, list[str]()
     planner = Planner(settings, problem.models, problem.scorer, splits.train, notes.append)
     plan = planner.plan(Experiment(Run("."), 0), [])  # nothing is written to it
-    found = Preflight(plan.start, config_at(plan.tree, {}))
+    found = Preflight(plan.start, config_at(plan.tree, {}), _about_data(problem, splits))
     try:
         fresh = problem.models.build(found.config.model, settings.seed)
         dense = (
@@ -48,7 +50,7 @@ def preflight(problem: Problem, splits: Splits, *, try_cut: bool = True) -> Pref
         )
     except Exception:  # a trial that draws these values will record the error
         return found
-    _check_optimizers(problem, fresh)
+    _check_training(problem, fresh)
     found.warnings += _zeros(dense, settings)
     if pruning.levels():
         found.warnings += unprunable_caution(spared(fresh, pruning), size(matrices(fresh).values()))
@@ -59,12 +61,27 @@ def preflight(problem: Problem, splits: Splits, *, try_cut: bool = True) -> Pref
     return found
 
 
-def _check_optimizers(problem: Problem, model: nn.Module) -> None:
+def _about_data(problem: Problem, splits: Splits) -> list[str]:
+    found = problem.task.cautions(problem.summary)
+    found += dict.fromkeys(split.events._passed_over for split in splits if split.events._passed_over)
+    metric = problem.scorer.own_metric
+    if metric is not None and problem.summary.mean_weight is not None and not takes_weights(metric):
+        found.append(
+            "the events have weights. Your metric counts them only if it gives a value for each "
+            "event, or takes "
+            "an argument named 'weights'."
+        )
+    return found
+
+
+def _check_training(problem: Problem, model: nn.Module) -> None:
     """Wrong arguments would fail every trial that draws them."""
     for number in range(len(problem.settings.pruning.levels()[:1]) + 1):
         tree = search_tree(problem.settings, later_round=number > 0)["training"]
         for point in ({}, *extremes(tree)):
             training = Training.model_validate(values_at(tree, point))
+            if training.class_weights is not None:
+                problem.scorer.evaluator(model, training, Loader())
             if isinstance(training.optimizer, UserOptimizer):
                 try:
                     make_optimizer(model, training, problem.code.load)

@@ -1,8 +1,13 @@
 """From a space to a problem: everything that can be refused before Ray starts."""
 
+from dataclasses import replace
+
+from torch import nn
+
 from tune_sr.compression.criteria import CRITERIA
 from tune_sr.compression.weights import matches, prunable, to_prune
 from tune_sr.data.pairs import Pair
+from tune_sr.data.rare_classes import swaps_for_rare_classes
 from tune_sr.data.splits import Splits, SplitSource
 from tune_sr.data.summary import DataSummary
 from tune_sr.data.survey import survey
@@ -25,13 +30,16 @@ def prepare(
     settings, task = space.settings, task_named(space.settings.task)
     _check_criterion(space)
     _check_arguments(space, code)
-    keys = {name: (pair.inputs.key, pair.targets.key) for name, pair in pairs.items()}
+    keys = {name: pair.keys for name, pair in pairs.items()}
     fetch = code.run.fetch_staged if code.run else None
     source = SplitSource(settings.data, settings.seed, code.load, keys, fetch)
-    splits = source.open(summary.split_digest if summary else None)
+    splits = source.open(summary)
     if summary is None:
         with seeded(settings.seed):
-            summary = task.survey(splits, survey(splits))
+            has_classes = task.roles.targets == "labels" and splits.train.events.layouts[1].size == 1
+            swaps = swaps_for_rare_classes(splits) if has_classes else []
+            splits = splits.swapped(swaps)
+            summary = task.survey(splits, replace(survey(splits, settings.data), swaps=swaps), settings)
     problem = Problem(completed(space, task.default_model(summary)), summary, code, source)
     _check_built_in_models(space, problem)
     _check_initial_weights(space, problem)
@@ -49,7 +57,19 @@ def _check_criterion(space: Space) -> None:
 def _check_arguments(space: Space, code: UserCode) -> None:
     for mention in mentions(space.settings):
         function = code.load(mention.name)
+        is_dataset = mention.key[0] == "data" and hasattr(function, "__getitem__")
+        if not (callable(function) or is_dataset):
+            raise space.document.error(
+                mention.key, f"a {type(function).__name__} cannot be called. Give a class or a function."
+            )
         if mention.arguments is None:
+            continue
+        if isinstance(function, nn.Module) or not callable(function):
+            if mention.arguments:
+                extra = (*mention.key[:-1], next(iter(mention.arguments)))
+                raise space.document.error(
+                    extra, "an object that is built already takes no arguments. Give its class."
+                )
             continue
         if wrong := usercode.unexpected_argument(function, mention.arguments):
             key, message = wrong

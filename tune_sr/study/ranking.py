@@ -24,7 +24,7 @@ class Ranking:
         return self._score_of(self._metric.best_epoch(rows) or rows[-1])
 
     def _score_of(self, row: EpochRow) -> float:
-        return self._metric.sign * row.val[self._metric.name]
+        return self._metric.score(row.val[self._metric.name])
 
     def score(self, record: TrialRecord) -> float | None:
         """None for a trial that cannot win."""

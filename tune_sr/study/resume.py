@@ -26,6 +26,9 @@ def content_digests(settings: Settings, pairs: dict[str, Pair]) -> dict[str, str
         for name, pair in pairs.items()
         for side in ("inputs", "targets")
     }
+    for name, pair in pairs.items():
+        if pair.weights is not None:
+            digests[f"{dotted(sample_key(name))}.weight"] = pair.weights.digest
     if weights := settings.search.weights_file:
         digests["search.initial_weights"] = hashlib.sha256(Path(weights).read_bytes()).hexdigest()[:24]
     return digests

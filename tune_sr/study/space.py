@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from tune_sr.data.in_memory import with_arrays_as_files
 from tune_sr.errors import InputError, suggest
 from tune_sr.models.settings import UserModelSettings, model_settings
 from tune_sr.spec import distributions as dist
@@ -24,6 +25,8 @@ SpaceSource = str | os.PathLike[str] | Mapping[str, Any]
 
 def load_space(source: SpaceSource, assignments: Iterable[str] = ()) -> Space:
     """`assignments` are the KEY=VALUE of the command line."""
+    if isinstance(source, Mapping) and "data" in source:
+        source = {**source, "data": with_arrays_as_files(source["data"])}
     document = read_document(source)
     for assignment in assignments:
         document.set(assignment)

@@ -44,7 +44,9 @@ def _reaching(url: str) -> Iterator[None]:
         raise
     except Exception as error:  # each protocol has its own
         cause = " ".join(str(error.__cause__ or error).split())[:200]
-        raise InputError(f"{url}: cannot be reached ({type(error).__name__}: {cause}). Check the URL.") from None
+        raise InputError(
+            f"{url}: cannot be reached ({type(error).__name__}: {cause}). Check the URL."
+        ) from None
 
 
 def matching(url: str) -> list[str]:

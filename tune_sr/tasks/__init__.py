@@ -5,7 +5,7 @@ import importlib
 from tune_sr.errors import InputError, suggest
 from tune_sr.tasks.base import Task
 
-TASKS = ("super_resolution", "classification")  # the folders here, and the values of `task`
+TASKS = ("super_resolution", "classification", "regression")  # the folders here, and the values of `task`
 
 
 def task_named(name: str) -> Task:

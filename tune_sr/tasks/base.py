@@ -49,6 +49,7 @@ class Task(ABC):
     models: ClassVar[BuiltIns]
     losses: Sequence[str]  # the first is the default
     metrics: ClassVar[Mapping[str, Mode]]  # those that can be `search.metric`; the first is the default
+    ideals: ClassVar[Mapping[str, float]] = {}  # of the metrics that are best near a value; their mode is min
     baseline_name: str
     draws_baseline = True  # whether the baseline is close enough to the rounds to share their figure
 
@@ -62,9 +63,13 @@ class Task(ABC):
         """For `init`: how these files would serve this task."""
         return None
 
-    def survey(self, splits: "Splits", summary: DataSummary) -> DataSummary:
+    def survey(self, splits: "Splits", summary: DataSummary, settings: Settings) -> DataSummary:
         """Check the targets, and add what the task must know about them to the summary."""
         return summary
+
+    def cautions(self, summary: DataSummary) -> list[str]:
+        """What the user should know about the data before any trial runs."""
+        return []
 
     def describe_targets(self, summary: DataSummary) -> str:
         return str(summary.targets)
@@ -93,6 +98,10 @@ class Task(ABC):
     def describe_outputs(self, summary: DataSummary) -> str:
         return ", ".join(self.output_names(summary))
 
+    def describe_weights(self, summary: DataSummary) -> str | None:
+        """What someone must know who loads a state dict into a model of their own."""
+        return None
+
     def predicted_branches(self, summary: DataSummary, outputs: list[np.ndarray]) -> dict[str, np.ndarray]:
         return dict(zip(summary.targets.names, outputs, strict=True))
 
@@ -118,7 +127,7 @@ class Task(ABC):
         """A user's own metric has its callable's name, unless that is taken."""
         name = settings.search.metric or next(iter(self.metrics))
         if not is_code(name):
-            return Metric(name, self.metrics[name])
+            return Metric(name, self.metrics[name], ideal=self.ideals.get(name))
         assert settings.search.mode is not None
         own = name.rpartition(":")[2]
         return Metric(f"own_{own}" if own in self.metrics else own, settings.search.mode, code=name)

@@ -1,18 +1,21 @@
 """The part of a task that needs torch: its losses, its metrics and its baseline."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from tune_sr.data.batches import Loader
 from tune_sr.data.events import Images
 from tune_sr.data.splits import Split
 from tune_sr.data.summary import DataSummary
-from tune_sr.models.losses import ModelWithLoss, PerEvent
+from tune_sr.models.losses import ModelWithLoss, PerEvent, mean_of, weights_of
 from tune_sr.spec.base import is_code
 from tune_sr.spec.settings import Settings
 from tune_sr.spec.training import Training
@@ -20,6 +23,12 @@ from tune_sr.spec.usercode import Code
 from tune_sr.store.records import Metrics
 from tune_sr.support.json_values import Record
 from tune_sr.tasks.base import Task
+
+
+def takes_weights(metric: Callable[..., Any]) -> bool:
+    with suppress(ValueError):  # a function from a compiled library has no signature
+        return "weights" in inspect.signature(metric).parameters
+    return False
 
 
 class Scorer(ABC):
@@ -70,7 +79,7 @@ class Scorer(ABC):
 
     def value(self, name: str, events: PerEvent) -> float:
         """Any metric, the loss included."""
-        return float(events["loss"].mean()) if name == "loss" else self.metric(name, events)
+        return mean_of(events["loss"], weights_of(events)) if name == "loss" else self.metric(name, events)
 
     def is_own(self, name: str) -> bool:
         return self.search_metric.code is not None and name == self.search_metric.name
@@ -78,6 +87,17 @@ class Scorer(ABC):
     @cached_property
     def own_metric(self) -> Callable[..., Any] | None:
         return self.code(self.search_metric.code) if self.search_metric.code else None
+
+    def own_value(self, outputs: np.ndarray, targets: np.ndarray, weights: np.ndarray | None) -> float:
+        """The user's metric on a whole split. It may take `weights`, or return a value for each event."""
+        assert self.own_metric is not None
+        arguments = [torch.from_numpy(array) for array in (outputs, targets)]
+        if weights is not None and takes_weights(self.own_metric):
+            return float(self.own_metric(*arguments, weights=torch.from_numpy(weights)))
+        values = torch.as_tensor(self.own_metric(*arguments)).double()
+        if values.shape[:1] == (len(outputs),):
+            return mean_of(values.reshape(len(outputs), -1).mean(1).numpy(), weights)
+        return float(values.mean())
 
     def own_loss(self, training: Training) -> Callable[..., Tensor] | None:
         """The user's loss. A class, such as torch.nn:SmoothL1Loss, is called without arguments to make it."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tune_sr.errors import InputError, suggest
 from tune_sr.spec import training as spec
-from tune_sr.spec.usercode import Code
+from tune_sr.spec.usercode import Code, with_objects
 
 State = list[dict[str, Any]]
 
@@ -77,7 +77,7 @@ def make_optimizer(model: nn.Module, training: spec.Training, code: Code) -> Opt
     if isinstance(settings, spec.Optimizer):
         return _BuiltIn([_built_in(parameters, settings, training)], parameters, training.lr)
     make = code(settings.name)
-    arguments = _arguments(make, settings, training)
+    arguments = _arguments(make, settings, training, code)
     if make is torch.optim.Muon:  # it is for matrices, and is meant to be used with AdamW for the rest
         rest = [parameter for parameter in parameters if parameter.ndim != 2]
         parts: list[Any] = [make([parameter for parameter in parameters if parameter.ndim == 2], **arguments)]
@@ -113,12 +113,12 @@ def _can_be_fused(parameter: Tensor) -> bool:
 
 
 def _arguments(
-    make: Callable[..., Any], settings: spec.UserOptimizer, training: spec.Training
+    make: Callable[..., Any], settings: spec.UserOptimizer, training: spec.Training, code: Code
 ) -> dict[str, Any]:
     """Its keyword arguments. The rate and the decay come from `training`."""
     declared = inspect.signature(make).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared.values())
-    own = dict(settings.model_extra or {})
+    own = with_objects(settings.model_extra or {}, code)
     if "weight_decay" in own and training.weight_decay:
         raise InputError("training.optimizer.weight_decay: training.weight_decay is set too. Keep one.")
     arguments: dict[str, Any] = {"lr": training.lr}

@@ -34,4 +34,4 @@ class Problem:
         return self.task.scorer(self.settings, self.summary, self.code.load)
 
     def open_splits(self) -> Splits:
-        return self.source.open(self.summary.split_digest)
+        return self.source.open(self.summary)

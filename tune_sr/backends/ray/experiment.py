@@ -18,10 +18,10 @@ from tune_sr.backends.ray.context import Context
 from tune_sr.backends.ray.credentials import credentials
 from tune_sr.backends.ray.environment import python_environment
 from tune_sr.backends.ray.trainable import EpochTrainable
-from tune_sr.store.files import S3_SECRETS
 from tune_sr.study.ledger import Ledger
 from tune_sr.support.json_values import Json
 from tune_sr.support.processes import scratch_folder
+from tune_sr.support.s3 import S3_SECRETS
 from tune_sr.training.problem import Problem
 
 # Tune's own work on each step grows with the trials that it has seen, so a long round takes several Tuners.

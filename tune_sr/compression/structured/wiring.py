@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from tune_sr.compression.structured.sides import Sides, by_channel
+from tune_sr.data.calling import call
 from tune_sr.data.events import Images, each
 from tune_sr.support.generators import seeded
 from tune_sr.support.nested import map_tensors, tensors_in
@@ -53,7 +54,7 @@ def use_branches(model: nn.Module, *, training: bool) -> nn.Module:
 def run_on_copy(model: nn.Module, inputs: Images, seed: int = 0) -> list[Tensor]:
     """A model may change its inputs in place."""
     with torch.no_grad(), seeded(seed):
-        return list(tensors_in(model(each(inputs, Tensor.clone))))
+        return list(tensors_in(call(model, each(inputs, Tensor.clone))))
 
 
 class _Replay:

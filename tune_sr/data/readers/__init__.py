@@ -1,4 +1,7 @@
-"""One reader for each file format. The format is told by a file's first bytes. CSV has none, and goes by its name."""
+"""One reader for each file format.
+
+The format is told by a file's first bytes. CSV has none, and goes by its name.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -28,7 +31,7 @@ def open_file(path: str) -> Iterator[dict[str, Tree]]:
     """The file's trees, by name. A format without trees has one, named ''."""
     with ExitStack() as stack:
         with reading(path):
-            file = stack.enter_context(open_url(path) if is_url(path) else open(path, "rb"))
+            file = stack.enter_context(open_url(path) if is_url(path) else open(path, "rb"))  # noqa: SIM115
             magic = file.read(8)
             file.seek(0)
             if magic.startswith(b"root"):
@@ -56,6 +59,8 @@ def open_file(path: str) -> Iterator[dict[str, Tree]]:
 
                 trees = text.open_csv(file, path)
             else:
-                state = "is not a ROOT, HDF5, NumPy, IDX, Parquet or CSV file" if magic else "is empty (0 bytes)"
+                state = (
+                    "is not a ROOT, HDF5, NumPy, IDX, Parquet or CSV file" if magic else "is empty (0 bytes)"
+                )
                 raise InputError(f"{path} {state}. Check the path, or copy the file again.")
         yield trees

@@ -49,7 +49,9 @@ class _Arrays(Tree):
         self.columns = {
             name: Column(array.shape[1:], KINDS[array.dtype.kind])
             for name, array in arrays.items()
-            if array.shape and array.dtype.kind in KINDS and (array.dtype.kind in "biuf" or len(array.shape) == 1)
+            if array.shape
+            and array.dtype.kind in KINDS
+            and (array.dtype.kind in "biuf" or len(array.shape) == 1)
         }
 
     def entries(self, column: str) -> int:

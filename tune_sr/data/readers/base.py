@@ -41,7 +41,7 @@ class Ragged:
 
 
 class Tree(ABC):
-    """Named columns with one entry for each event: a ROOT tree, an HDF5 group, a table, an archive's arrays."""
+    """Named columns with one entry for each event: a ROOT tree, an HDF5 group, a table, an archive."""
 
     columns: dict[str, Column]
     aliases: Mapping[str, str] = MappingProxyType({})  # other names of columns

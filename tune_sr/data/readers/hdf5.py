@@ -35,7 +35,9 @@ class _Group(Tree):
                     key = f"{name}.{field}" if field else name
                     self._fields[key], self.columns[key] = (name, field), column
         fields = Counter(field for _, field in self._fields.values())
-        self.aliases = {field: key for key, (_, field) in self._fields.items() if field and fields[field] == 1}
+        self.aliases = {
+            field: key for key, (_, field) in self._fields.items() if field and fields[field] == 1
+        }
 
     def entries(self, column: str) -> int:
         return len(self._group[self._fields[column][0]])

@@ -11,7 +11,9 @@ from tune_sr.data.readers.base import KINDS, Column, Ragged
 Fields = tuple[str, ...]  # the way into nested records
 
 
-def leaves(kind: Any, fields: Fields = (), shape: tuple[int | None, ...] = ()) -> Iterator[tuple[Fields, Column]]:
+def leaves(
+    kind: Any, fields: Fields = (), shape: tuple[int | None, ...] = ()
+) -> Iterator[tuple[Fields, Column]]:
     """Those of an Awkward type that can be read."""
     if kind.parameter("__array__") in ("string", "bytestring"):
         if not shape:

@@ -40,7 +40,7 @@ class _Leaf:
         end = self.first + len(self.held)
         if start < self.first or stop > end:
             reused = self.held[start - self.first :] if self.first <= start < end else ()
-            last = int(borders[min(borders.searchsorted(stop), len(borders) - 1)])
+            last = int(borders[min(int(borders.searchsorted(stop)), len(borders) - 1)])
             self.first, self.held = start, ()
             fresh = self.branch.array(entry_start=start + len(reused), entry_stop=last)
             for name in self.fields:

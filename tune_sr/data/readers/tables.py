@@ -60,7 +60,9 @@ class _Parquet(Tree):
     def read(self, column: str, start: int, stop: int) -> np.ndarray | Ragged:
         fields = self._fields[column]
         rows = _ROWS if self.columns[column].shape else 64 * _ROWS
-        stream = self._streams.setdefault(fields[0], Stream(lambda: self._file.iter_batches(rows, columns=fields[:1])))
+        stream = self._streams.setdefault(
+            fields[0], Stream(lambda: self._file.iter_batches(rows, columns=fields[:1]))
+        )
         array = _awkward(stream.rows(start, stop).select(fields[:1]))
         for name in fields:
             array = array[name]

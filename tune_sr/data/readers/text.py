@@ -100,7 +100,8 @@ class _Csv(Tree):
         with_comma = [cell for cell in cells if "," in cell]
         if with_comma and all(re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", cell) for cell in with_comma):
             raise InputError(
-                f"{self._path}: the comma in '{with_comma[0]}' may be a decimal mark or a thousands separator. "
+                f"{self._path}: the comma in '{with_comma[0]}' may be a decimal mark or a "
+                "thousands separator. "
                 "Save the numbers with a decimal point, and without thousands separators."
             )
         return len(with_comma) > sum("." in cell for cell in cells)
@@ -126,7 +127,7 @@ class _Csv(Tree):
 
     @cached_property
     def _rows(self) -> int:
-        count, last = 0, []
+        count, last = 0, list[str]()
         try:
             for batch in self._batches():
                 count += len(batch)
@@ -137,7 +138,9 @@ class _Csv(Tree):
             raise InputError(f"{self._path}: {str(error)[:200]}. Mend or remove that row.") from None
         totals = [cell for cell in last if re.match(_TOTALS, cell, re.IGNORECASE)]
         if totals:
-            raise InputError(f"{self._path}: its last row, with '{totals[0]}', holds totals. Remove that row.")
+            raise InputError(
+                f"{self._path}: its last row, with '{totals[0]}', holds totals. Remove that row."
+            )
         return count
 
     def entries(self, column: str) -> int:
@@ -166,7 +169,8 @@ class _Csv(Tree):
         texts = numbers.fill_null("0").to_pylist()
         wrong = next((n for n, text in enumerate(texts) if "," in text or not _NUMBER.fullmatch(text)), 0)
         raise InputError(
-            f"{self._path}: column {column}, row {start + wrong + 1} below the header: '{cells[wrong]}' is not "
+            f"{self._path}: column {column}, row {start + wrong + 1} below the header: "
+            f"'{cells[wrong]}' is not "
             "a plain number. Save numbers without units, signs of currency or thousands separators."
         )
 

@@ -19,6 +19,8 @@ class PerceptronSettings(ModelSettings):
     dropout: Fraction = 0.0
     transform: Transform = "log"
     """Applied to the cells' values ahead of the standardisation."""
+    standardize: Literal["auto", "each", "all"] = "auto"
+    """One scale for each input, or one for all. `auto` is `each` for a table, and `all` for images."""
     activation: Activation = "relu"
 
     def build(self, context: ModelContext) -> "BuiltInModel":

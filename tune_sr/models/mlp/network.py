@@ -11,13 +11,14 @@ from tune_sr.compression.layers import can_bypass, weight_of
 from tune_sr.data.events import Images, flatten
 from tune_sr.data.splits import Split
 from tune_sr.models.compaction import at_least_one, compact_chain, keep_inputs, read_inputs
-from tune_sr.models.layers import Standardise, perceptron
+from tune_sr.models.layers import Standardise, StandardiseEach, perceptron
 from tune_sr.models.mlp import PerceptronSettings
 from tune_sr.models.mlp.sparse import WORTH_IT, Pattern, SparseProduct
 from tune_sr.models.network import BuiltInModel
 from tune_sr.models.settings import ModelContext
 
 _CENTRED_ON = 2000  # training events
+_SCALED_ON = 1_000_000  # values, for the scale of each input
 
 
 class Perceptron(BuiltInModel):
@@ -29,7 +30,9 @@ class Perceptron(BuiltInModel):
         cells = context.summary.inputs.size
         self.register_buffer("used", None, persistent=False)
         self.register_buffer("centre", torch.zeros(cells))
-        self.standardise = Standardise(settings.transform, context.summary)
+        self.standardise: Standardise | StandardiseEach = Standardise(settings.transform, context.summary)
+        if settings.standardize == "each" or (settings.standardize == "auto" and context.summary.tabular):
+            self.standardise, self.centre = StandardiseEach(settings.transform, cells), None
         self.net = perceptron(
             [cells, *settings.widths, context.outputs], settings.activation, settings.dropout
         )
@@ -38,6 +41,9 @@ class Perceptron(BuiltInModel):
 
     def fit(self, train: Split) -> None:
         """A unit that has lost most of its inputs trains better if each of the rest has the mean zero."""
+        if isinstance(self.standardise, StandardiseEach) and not self.standardise.is_fitted:
+            sample = train.sample(max(_CENTRED_ON, _SCALED_ON // len(self.standardise.mean)))
+            self.standardise.fit(torch.cat([flatten(sample.take(at)[0]) for at in sample.chunks()]))
         if self.centre is not None and not self.centre.any():
             sample = train.sample(_CENTRED_ON)
             sums = [self.standardise(flatten(sample.take(at)[0])).sum(0) for at in sample.chunks()]
@@ -89,3 +95,5 @@ class Perceptron(BuiltInModel):
         if used.float().mean() < 0.5:  # above that, gathering costs more than it saves
             self.used = used.nonzero()[:, 0]
             keep_inputs(first, used)
+            if isinstance(self.standardise, StandardiseEach):
+                self.standardise.keep(used)

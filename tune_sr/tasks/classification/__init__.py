@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from tune_sr.data.discover import Discovery
+from tune_sr.data.labels import UNCLEAR
 from tune_sr.data.select import Roles
 from tune_sr.data.summary import DataSummary
 from tune_sr.errors import InputError, listing
@@ -42,24 +43,42 @@ class Classification(Task):
         return ClassScorer(self, settings, summary, code)
 
     def propose(self, found: Discovery) -> Proposal | None:
-        return Proposal(found.images[0].source, found.labels) if found.labels else None
+        if found.inputs and found.target and found.target.has_classes:
+            return Proposal(found.inputs, found.target.source)
+        return None
 
-    def survey(self, splits: "Splits", summary: DataSummary) -> DataSummary:
+    def survey(self, splits: "Splits", summary: DataSummary, settings: Settings) -> DataSummary:
         """The label codes of all splits: a rare class may be missing from the training events."""
         layout = summary.targets
         if layout.size != 1:
             raise InputError(f"the targets {layout} are not one label for each event. Give integer codes.")
-        labels = [split.labels(chunk) for split in splits for chunk in split.chunks()]
+        labels = [split.all_labels() for split in splits]
         codes = np.unique(np.concatenate(labels))
         if not 2 <= len(codes) <= MAX_CLASSES or (codes != np.round(codes)).any():
             raise InputError(
                 f"the labels in {layout.names[0]} take the values {listing(codes, 5)}. A classifier needs "
                 f"2 to {MAX_CLASSES:,} integer codes. Check data.targets.branch."
             )
-        return replace(summary, classes=[int(code) for code in codes])
+        indices = [np.searchsorted(codes, own) for own in labels]
+        fitted = {
+            f"{name}_classes": np.bincount(own, minlength=len(codes)).tolist()
+            for name, own in zip(splits._fields, indices, strict=True)
+        }
+        sums = np.bincount(indices[0], splits.train.all_weights(), len(codes))
+        fitted["class_shares"] = (sums / sums.sum()).tolist()
+        return replace(summary, classes=[int(code) for code in codes], fitted=fitted)
+
+    def cautions(self, summary: DataSummary) -> list[str]:
+        found = []
+        for split, events in summary.events.items():
+            counts = zip(summary.class_names, summary.fitted.get(f"{split}_classes", []), strict=False)
+            absent = [name for name, count in counts if not count]
+            if events and absent:
+                found.append(f"the {split} split has no event of the class {listing(absent, 10)}.")
+        return found
 
     def describe_targets(self, summary: DataSummary) -> str:
-        return f"{summary.targets}, {len(summary.classes)} classes"
+        return f"{summary.targets}, {len(summary.classes)} classes: {listing(summary.class_names, 10)}"
 
     def output_size(self, summary: DataSummary) -> int:
         return len(summary.classes)
@@ -68,15 +87,18 @@ class Classification(Task):
         return ["probabilities"]
 
     def outputs(self, summary: DataSummary, returned: "Images") -> tuple["Tensor", ...]:
+        from tune_sr.tasks.classification.scoring import logits_of
+
         assert not isinstance(returned, list)
-        return (returned.softmax(1),)
+        return (logits_of(returned).softmax(1),)
 
     def describe_outputs(self, summary: DataSummary) -> str:
-        return f"probabilities of the classes {summary.classes}"
+        return f"probabilities of the classes {summary.class_names}"
 
     def predicted_branches(self, summary: DataSummary, outputs: list[np.ndarray]) -> dict[str, np.ndarray]:
         (probabilities,) = outputs
-        codes = np.array(summary.classes)[probabilities.argmax(1)]
+        codes = np.array(summary.class_names)[probabilities.argmax(1)]
+        codes[np.isnan(probabilities).any(1)] = "" if summary.targets.texts else UNCLEAR
         return {summary.targets.names[0]: codes, "probabilities": probabilities}
 
     def unit(self, metric: str, settings: Settings) -> str | None:

@@ -4,11 +4,11 @@ from tune_sr.support.json_values import Measured, Record
 
 
 class RocCurve(Record):
-    false: list[float]  # the rates of false and of true positives
-    true: list[float]
+    false: list[Measured]  # the rates of false and of true positives
+    true: list[Measured]
     auc: Measured
 
 
 class ClassDetails(Record):
-    confusion: list[list[int]]  # events, by true and by predicted class
+    confusion: list[list[Measured]]  # events with their weights, by true and by predicted class
     roc: dict[str, RocCurve]  # by class index, against the rest

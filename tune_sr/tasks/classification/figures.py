@@ -22,7 +22,7 @@ def _panels(outcome: Outcome) -> Iterator[Panel]:
     with np.errstate(invalid="ignore"):
         accuracy = confusions.diagonal(axis1=1, axis2=2) / confusions.sum(2)
     losing_most = np.argsort(np.nan_to_num(accuracy[-1] - accuracy[0]))[:_MOST_CLASSES]
-    shown = {index: outcome.summary.classes[index] for index in sorted(losing_most.tolist())}
+    shown = {index: outcome.summary.class_names[index] for index in sorted(losing_most.tolist())}
     yield _accuracy(accuracy, shown)
     yield _confusion(confusions[outcome.recommended], shown, outcome.recommended)
     for index, code in shown.items():
@@ -30,7 +30,7 @@ def _panels(outcome: Outcome) -> Iterator[Panel]:
             yield _roc(outcome, rounds, index, code)
 
 
-def _accuracy(accuracy: np.ndarray, shown: dict[int, int]) -> Panel:
+def _accuracy(accuracy: np.ndarray, shown: dict[int, int | str]) -> Panel:
     caption = "Accuracy of each class. Pruning often costs one class first."
     made, axes = panel("class_accuracy", caption, "round", "accuracy [fraction]")
     for index, code in shown.items():
@@ -40,7 +40,7 @@ def _accuracy(accuracy: np.ndarray, shown: dict[int, int]) -> Panel:
     return made
 
 
-def _confusion(confusion: np.ndarray, shown: dict[int, int], round_: int) -> Panel:
+def _confusion(confusion: np.ndarray, shown: dict[int, int | str], round_: int) -> Panel:
     caption = f"Confusion matrix of round {round_}, in events."
     made, axes = panel("confusion", caption, "predicted class", "true class")
     matrix = confusion[np.ix_(list(shown), list(shown))]
@@ -53,7 +53,7 @@ def _confusion(confusion: np.ndarray, shown: dict[int, int], round_: int) -> Pan
     return made
 
 
-def _roc(outcome: Outcome, rounds: list[ClassDetails], index: int, code: int) -> Panel:
+def _roc(outcome: Outcome, rounds: list[ClassDetails], index: int, code: int | str) -> Panel:
     caption = f"ROC curve of class {code} against the rest."
     made, axes = panel(
         f"roc_{index}", caption, "false positive rate [fraction]", "true positive rate [fraction]"

@@ -9,10 +9,20 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from tune_sr.data.batches import Loader, mirrored
+from tune_sr.data.calling import call
 from tune_sr.data.events import Images, flatten
 from tune_sr.data.splits import Split
-from tune_sr.errors import InputError
-from tune_sr.models.losses import BatchLoss, ModelWithLoss, PerEvent
+from tune_sr.data.summary import DataSummary
+from tune_sr.errors import InputError, suggest
+from tune_sr.models.losses import (
+    BatchLoss,
+    EventLoss,
+    ModelWithLoss,
+    PerEvent,
+    mean_of,
+    weight_column,
+    weights_of,
+)
 from tune_sr.spec.training import Training
 from tune_sr.tasks.classification.details import ClassDetails, RocCurve
 from tune_sr.tasks.scorer import Scorer
@@ -21,45 +31,95 @@ from tune_sr.tasks.scorer import Scorer
 class _Batch(NamedTuple):
     inputs: Images
     labels: Tensor  # class indices
+    weights: Tensor | None
 
 
 class ClassifierWithLoss(ModelWithLoss):
     def __init__(
-        self, model: nn.Module, loader: Loader, classes: list[int], loss: Callable[..., Tensor]
+        self,
+        model: nn.Module,
+        loader: Loader,
+        summary: DataSummary,
+        own_loss: Callable[..., Tensor] | None,
+        class_weights: np.ndarray | None,
     ) -> None:
-        super().__init__(model, loader)
-        self.codes = torch.tensor(classes, device=loader.device)
-        self.loss = loss
+        super().__init__(model, loader, summary.mean_weight)
+        self.codes = torch.tensor(summary.classes, device=loader.device)
+        self.loss, self.is_own = (
+            EventLoss(cross_entropy if own_loss is None else own_loss),
+            own_loss is not None,
+        )
+        self.factors = (
+            None if class_weights is None else torch.tensor(class_weights).float().to(loader.device)
+        )
 
     def batch(self, split: Split, positions: np.ndarray, flip: int = 0) -> _Batch:
-        inputs, codes = self.loader.batch(split, positions)
-        return _Batch(mirrored(inputs, flip), torch.searchsorted(self.codes, flatten(codes)[:, 0].long()))
+        inputs, codes, weights = self.dense_batch(split, positions)
+        labels = torch.searchsorted(self.codes, flatten(codes)[:, 0].long())
+        return _Batch(mirrored(inputs, flip), labels, weights)
 
-    def _logits(self, batch: _Batch) -> Tensor:
-        logits = self.model(batch.inputs)
-        wanted = (len(batch.labels), len(self.codes))
-        if not isinstance(logits, Tensor) or logits.shape != wanted:
-            found = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+    def _returned(self, batch: _Batch) -> Tensor:
+        returned, events, classes = call(self.model, batch.inputs), len(batch.labels), len(self.codes)
+        allowed = [(events, classes), (events, 1), (events,)] if classes == 2 else [(events, classes)]
+        if not isinstance(returned, Tensor) or returned.shape not in allowed:
+            found = list(returned.shape) if isinstance(returned, Tensor) else type(returned).__name__
             raise InputError(
-                f"the model returned {found}. It must return logits of {list(wanted)}: (events, classes)."
+                f"the model returned {found}. It must return logits of {[events, classes]}: "
+                "(events, classes)."
             )
-        return logits.float()
+        return returned.float()
+
+    def _for_loss(self, returned: Tensor, batch: _Batch) -> tuple[Tensor, Tensor]:
+        """A user's loss gets one logit as it is, with targets of its shape, as for BCEWithLogitsLoss."""
+        if self.is_own and is_one_logit(returned):
+            return returned, batch.labels.to(returned).view_as(returned)
+        return logits_of(returned), batch.labels
 
     def forward(self, batch: _Batch) -> BatchLoss:
-        logits = self._logits(batch)
-        return BatchLoss(self.loss(logits, batch.labels).mean(), (logits.argmax(1) == batch.labels).sum())
+        returned, weights = self._returned(batch), batch.weights
+        if self.factors is not None:
+            weights = self.factors[batch.labels] * (1 if weights is None else weights)
+        loss = self.loss.mean(*self._for_loss(returned, batch), weights)
+        return BatchLoss(loss, (logits_of(returned).argmax(1) == batch.labels).sum())
 
     def per_event(self, batch: _Batch) -> PerEvent:
-        logits = self._logits(batch)
-        loss = np.full(len(logits), float(self.loss(logits, batch.labels).mean()))
-        return {"loss": loss, "label": batch.labels.cpu().numpy(), "logits": logits.cpu().numpy()}
+        returned = self._returned(batch)
+        factors = None if self.factors is None else self.factors[batch.labels]
+        loss = self.loss.per_event(
+            *self._for_loss(returned, batch), batch.weights if factors is None else factors
+        )
+        events = {
+            "loss": loss if factors is None else loss * factors.cpu().numpy(),
+            "label": batch.labels.cpu().numpy(),
+            "logits": logits_of(returned).cpu().numpy(),
+        }
+        if is_one_logit(returned):
+            events["one_logit"] = returned.cpu().numpy()
+        return events | weight_column(batch.weights)
 
 
-def roc_auc(scores: np.ndarray, positive: np.ndarray) -> float:
+def is_one_logit(returned: Tensor) -> bool:
+    return returned.ndim == 1 or bool(returned.shape[1] == 1)
+
+
+def logits_of(returned: Tensor) -> Tensor:
+    """One for each class. A single logit is the second class's, against zero for the first."""
+    if not is_one_logit(returned):
+        return returned
+    column = returned.reshape(-1, 1)
+    return torch.cat([torch.zeros_like(column), column], dim=1)
+
+
+def roc_auc(scores: np.ndarray, positive: np.ndarray, weights: np.ndarray | None = None) -> float:
     """The chance that a positive outscores a negative. A tie counts half."""
-    negatives, positives = np.sort(scores[~positive]), scores[positive]
-    below = sum(np.searchsorted(negatives, positives, side).sum() for side in ("left", "right"))
-    return float(below / (2 * len(negatives) * len(positives)))
+    weights = np.ones(len(scores)) if weights is None else weights
+    order = np.argsort(scores)
+    scores, positive, weights = scores[order], positive[order], weights[order]
+    lower = np.concatenate([[0], np.cumsum(weights[~positive])])
+    below = sum(
+        lower[np.searchsorted(scores[~positive], scores[positive], side)] for side in ("left", "right")
+    )
+    return mean_of(below / (2 * lower[-1]), weights[positive]) if lower[-1] > 0 else np.nan
 
 
 def _against_the_rest(events: PerEvent) -> dict[int, tuple[np.ndarray, np.ndarray]]:
@@ -78,41 +138,67 @@ class _Prior(nn.Module):
         return self.logits.expand(len(flatten(images)), -1)
 
 
-def _roc_curve(scores: np.ndarray, member: np.ndarray) -> RocCurve:
+def _roc_curve(scores: np.ndarray, member: np.ndarray, weights: np.ndarray | None) -> RocCurve:
     """With more points at low false positive rates."""
     quantiles = 1 - np.linspace(0, 1, 41) ** 2
     cuts = np.unique(np.quantile(scores[~member], quantiles, method="lower"))[::-1]
 
     def passing(who: np.ndarray) -> list[float]:
-        return [0.0, *(scores[who][:, None] >= cuts).mean(0).round(5).tolist(), 1.0]
+        return [0.0, *(round(mean_of(scores >= cut, weights, who), 5) for cut in cuts), 1.0]
 
-    return RocCurve(false=passing(~member), true=passing(member), auc=roc_auc(scores, member))
+    return RocCurve(false=passing(~member), true=passing(member), auc=roc_auc(scores, member, weights))
 
 
 class ClassScorer(Scorer):
     tracked = ("accuracy", "correct", "roc_auc")
 
     def evaluator(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
-        own = self.own_loss(training)
-        return ClassifierWithLoss(model, loader, self.summary.classes, cross_entropy if own is None else own)
+        factors = self._class_factors(training)
+        return ClassifierWithLoss(model, loader, self.summary, self.own_loss(training), factors)
+
+    def _class_factors(self, training: Training) -> np.ndarray | None:
+        """With the mean 1 on the training events."""
+        given, names = training.class_weights, [str(name) for name in self.summary.class_names]
+        if given is None:
+            return None
+        if "class_shares" not in self.summary.fitted:
+            raise InputError("training.class_weights: this run did not count its classes. Start a new one.")
+        shares = np.array(self.summary.fitted["class_shares"])
+        if given == "balanced":
+            factors = np.divide(1, shares, out=np.zeros(len(shares)), where=shares > 0)
+        else:
+            for name in given.keys() - set(names):
+                raise InputError(
+                    f"training.class_weights: there is no class '{name}'. {suggest(name, names)}"
+                )
+            factors = np.array([given.get(name, 1.0) for name in names])
+        if not factors @ shares > 0:
+            raise InputError("training.class_weights: no training event is left with a weight. Raise one.")
+        return factors / (factors @ shares)
 
     def metric(self, name: str, events: PerEvent) -> float:
-        if self.own_metric and self.is_own(name):
-            value = self.own_metric(torch.from_numpy(events["logits"]), torch.from_numpy(events["label"]))
-            return float(torch.as_tensor(value).double().mean())
+        weights = weights_of(events)
+        if self.is_own(name):
+            returned = events["one_logit" if "one_logit" in events else "logits"]
+            labels = events["label"].reshape(returned.shape) if "one_logit" in events else events["label"]
+            return self.own_value(returned, labels, weights)
         if name == "roc_auc":
-            areas = [roc_auc(*pair) for pair in _against_the_rest(events).values()]
-            return float(np.mean(areas)) if areas else np.nan
+            areas = [roc_auc(*pair, weights) for pair in _against_the_rest(events).values()]
+            return mean_of(np.array(areas), None, np.isfinite(areas))
         hits = events["logits"].argmax(1) == events["label"]
-        return int(hits.sum()) if name == "correct" else float(hits.mean())
+        return int(hits.sum()) if name == "correct" else mean_of(hits, weights)
 
     def details(self, events: PerEvent) -> ClassDetails:
-        classes = len(self.summary.classes)
-        confusion = np.bincount(events["label"] * classes + events["logits"].argmax(1), minlength=classes**2)
-        curves = {str(index): _roc_curve(*pair) for index, pair in _against_the_rest(events).items()}
+        classes, weights = len(self.summary.classes), weights_of(events)
+        confusion: np.ndarray = np.bincount(
+            events["label"] * classes + events["logits"].argmax(1), weights, classes**2
+        )
+        curves = {str(index): _roc_curve(*pair, weights) for index, pair in _against_the_rest(events).items()}
         return ClassDetails(confusion=confusion.reshape(classes, classes).tolist(), roc=curves)
 
     def baseline(self, train: Split) -> nn.Module:
-        codes = self.summary.classes
-        labels = np.concatenate([train.labels(positions) for positions in train.chunks()])
-        return _Prior(np.bincount(np.searchsorted(codes, labels), minlength=len(codes)))
+        codes, weights = self.summary.classes, None
+        if self.summary.mean_weight is not None:
+            weights = train.all_weights() / self.summary.mean_weight
+        counts = np.bincount(np.searchsorted(codes, train.all_labels()), weights, len(codes))
+        return _Prior(counts.clip(0))

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar
 
+import numpy as np
+
 from tune_sr.data.discover import CALO_CHALLENGE, Discovery, ImageSet
 from tune_sr.data.layout import blocks
 from tune_sr.data.select import Roles
@@ -13,6 +15,7 @@ from tune_sr.errors import InputError
 from tune_sr.models.residual import ResidualSettings
 from tune_sr.models.settings import BuiltIns
 from tune_sr.models.shares import SharesSettings
+from tune_sr.spec.data import edges_of
 from tune_sr.spec.settings import Mode, Plots, Settings
 from tune_sr.spec.usercode import Code
 from tune_sr.store.records import Metrics
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
     from tune_sr.tasks.figures import BoardImage, Outcome, ReportSection
     from tune_sr.tasks.scorer import Scorer
 
+_CALO_CHALLENGE_RADIUS = 41.85  # mm
 _UNITS = {"misplaced_energy": "fraction", "centroid_error": "cells", "width_error": "cells"}
 
 
@@ -43,6 +47,8 @@ class SuperResolution(Task):
         return ImageScorer(self, settings, summary, code)
 
     def propose(self, found: Discovery) -> Proposal | None:
+        if found.target and found.target.is_stated:
+            return None
         if len(found.images) == 1:
             return _from_fine_images(found.images[0])
         if len(found.images) != 2:
@@ -55,8 +61,16 @@ class SuperResolution(Task):
             )
         return Proposal(coarse.source, fine.source)
 
-    def survey(self, splits: "Splits", summary: DataSummary) -> DataSummary:
+    def survey(self, splits: "Splits", summary: DataSummary, settings: Settings) -> DataSummary:
         from tune_sr.tasks.super_resolution.scoring import energy_mismatch
+
+        if settings.data.cylinder is not None:
+            radii, layers = edges_of(settings.data.cylinder), set(summary.targets.layers)
+            if len(layers) > 1 or layers.pop()[1] != len(radii) - 1 or (np.diff(radii) <= 0).any():
+                raise InputError(
+                    f"data.cylinder: needs rising edges for the columns of {summary.targets}, "
+                    "the same in all layers."
+                )
 
         return replace(summary, mismatch=energy_mismatch(splits.train))
 
@@ -64,6 +78,8 @@ class SuperResolution(Task):
         return "cnn" if SharesSettings.objection(summary) else "shares"
 
     def unit(self, metric: str, settings: Settings) -> str | None:
+        if settings.data.cylinder is not None and _UNITS.get(metric) == "cells":
+            return "mm"
         if metric != "loss":
             return _UNITS.get(metric)
         of_losses = {"l1": settings.data.unit, "mse": f"{settings.data.unit}²"}
@@ -86,10 +102,11 @@ class SuperResolution(Task):
 
 
 def _from_fine_images(fine: ImageSet) -> Proposal:
-    further = {}
+    further: Json = {}
     if fine.layout.size in CALO_CHALLENGE and "shape" in fine.source:
         block = CALO_CHALLENGE[fine.layout.size].coarsen
         further["periodic"] = ["rows"]  # the angle
+        further["cylinder"] = {"low": 0, "high": _CALO_CHALLENGE_RADIUS, "bins": fine.layout.layers[0][1]}
     else:
         block = [_smallest_factor(math.gcd(*axis)) for axis in zip(*fine.layout.layers, strict=True)]
     cells = "×".join(map(str, block))

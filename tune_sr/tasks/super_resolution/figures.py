@@ -30,7 +30,9 @@ def physics_section(outcome: Outcome, *, conserving: bool) -> ReportSection:
         "for disjoint ones. The outer bins hold the overflows. "
         f"A cell is occupied from {data.threshold or outcome.summary.faintest:g} {data.unit} on."
     )
-    return ReportSection("Physics", _physics_panels(lines, data.unit, free), note, _observables(lines, free))
+    length = "cells" if data.cylinder is None else "mm"
+    panels = _physics_panels(lines, data.unit, free, length)
+    return ReportSection("Physics", panels, note, _observables(lines, free, length))
 
 
 def events_section(outcome: Outcome) -> ReportSection:
@@ -45,27 +47,30 @@ def _by_construction(summary: DataSummary) -> set[str]:
     return free
 
 
-def _observables(lines: _Lines, free: set[str]) -> pd.DataFrame:
+def _observables(lines: _Lines, free: set[str], length: str) -> pd.DataFrame:
     numbers = pd.DataFrame({series.label: details.physics for details, series in lines})
     table = numbers.map(lambda value: "" if pd.isna(value) else f"{value:.3g}")
     for name in free:
         table.loc[name] = "by construction"
-    units = {"centroid_error": " [cells]", "width_error": " [cells]"}
+    units = {"centroid_error": f" [{length}]", "width_error": f" [{length}]"}
     table = table.rename(index=lambda name: name.replace("_", " ") + units.get(name, ""))
     return table.reset_index(names="observable")
 
 
-def _physics_panels(lines: _Lines, unit: str, free: set[str]) -> Iterator[Panel]:
+def _physics_panels(lines: _Lines, unit: str, free: set[str], length: str) -> Iterator[Panel]:
     labels = {"spectrum": f"cell energy [{unit}]", "occupancy": "occupied cells in an event [count]"}
     for what in ("width", "centroid"):
-        for axis in ("row", "column"):
-            labels[f"{what}_{axis}"] = f"shower {what} along the {axis} index [cells]"
+        for axis, on_cylinder in (("row", "y"), ("column", "x")):
+            direction = f"the {axis} index" if length == "cells" else on_cylinder
+            labels[f"{what}_{axis}"] = f"shower {what} along {direction} [{length}]"
     labels["energy"] = f"total energy [{unit}]"
     for name, label in labels.items():
         yield _histogram(lines, name, label, is_free=f"{name}_separation" in free)
     yield _layer_energy(lines, unit, is_free="layer_energy_error" in free)
     for name in ("centroid", "width"):
-        yield _residuals(lines, name, f"{name}, predicted − true [cells]", [f"{name}_row", f"{name}_column"])
+        yield _residuals(
+            lines, name, f"{name}, predicted − true [{length}]", [f"{name}_row", f"{name}_column"]
+        )
     if "response_error" not in free:
         yield _residuals(lines, "response", "energy, predicted / true [ratio]", ["response"])
 

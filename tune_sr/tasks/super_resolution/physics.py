@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tune_sr.data.layout import Layout
-from tune_sr.models.losses import PerEvent
+from tune_sr.models.losses import PerEvent, mean_of, spread_of, weights_of
 from tune_sr.tasks.super_resolution.details import (
     HISTOGRAMS,
     PHYSICS_METRICS,
@@ -31,14 +31,27 @@ def separation_power(first: np.ndarray, second: np.ndarray) -> float:
     return float(0.5 * (np.square(a - b)[a + b > 0] / (a + b)[a + b > 0]).sum())
 
 
-def _defined(values: np.ndarray) -> np.ndarray:
-    values = values[np.isfinite(values)]
-    return values if len(values) else np.array([np.nan])
+def _quantiles(values: np.ndarray, weights: np.ndarray | None) -> list[float]:
+    defined = np.isfinite(values)
+    if not defined.any():
+        return [np.nan] * len(QUANTILES)
+    if weights is None:
+        return np.quantile(values[defined], QUANTILES).tolist()
+    order = np.argsort(values[defined])
+    reached = np.maximum.accumulate(np.cumsum(weights[defined][order]))  # negative weights make it dip
+    places = np.searchsorted(reached, np.array(QUANTILES) * weights[defined].sum())
+    return values[defined][order][places.clip(max=len(order) - 1)].tolist()
 
 
-def _histogram(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    """The outer bins hold the overflows."""
-    return np.histogram(values[np.isfinite(values)].clip(edges[0], edges[-1]), edges)[0]
+def _histogram(values: np.ndarray, edges: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    """The outer bins hold the overflows. A bin whose weights sum to less than zero is empty."""
+    defined = np.isfinite(values)
+    own = None if weights is None else weights[defined]
+    return np.histogram(values[defined].clip(edges[0], edges[-1]), edges, weights=own)[0].clip(0)
+
+
+def _summed(rows: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
+    return rows.sum(0) if weights is None else weights @ rows
 
 
 @dataclass(frozen=True)
@@ -47,6 +60,8 @@ class Physics:
     threshold: float
     brightest: float
     periodic: tuple[str, ...] = ()
+    # The columns' edges on a cylinder, whose rows are angles. Then "column" stands for x, and "row" for y.
+    radii: tuple[float, ...] = ()
 
     @property
     def spectrum_edges(self) -> np.ndarray:
@@ -73,16 +88,30 @@ class Physics:
             "spectrum": spectrum,
         }
         positive = self.layout.images(np.maximum(cells, 0))
+        moments = self._moments_on_cylinder if self.radii else self._moments
         for name in _AXES:
-            found[f"centroid_{name}"], found[f"width_{name}"] = self._moments(positive, name)
+            found[f"centroid_{name}"], found[f"width_{name}"] = moments(positive, name)
         return found
 
     def _length(self, axis: str) -> int:
         return max(layer[_AXES[axis]] for layer in self.layout.layers)
 
     def _wrapped(self, distance: np.ndarray, axis: str) -> np.ndarray:
+        if self.radii or f"{axis}s" not in self.periodic:
+            return distance
         length = self._length(axis)
-        return (distance + length / 2) % length - length / 2 if f"{axis}s" in self.periodic else distance
+        return (distance + length / 2) % length - length / 2
+
+    def _moments_on_cylinder(self, images: list[np.ndarray], axis: str) -> tuple[np.ndarray, np.ndarray]:
+        """As CaloChallenge places its cells: at their middle radius, and at middle angles from −π to π."""
+        weights = np.sum(images, axis=0, dtype=np.float64)
+        rows, edges = weights.shape[1], np.array(self.radii)
+        angles = (np.arange(rows) + 0.5) * 2 * np.pi / rows - np.pi
+        places = np.outer(np.sin(angles) if axis == "row" else np.cos(angles), (edges[1:] + edges[:-1]) / 2)
+        with np.errstate(invalid="ignore"):
+            weights /= weights.sum((1, 2), keepdims=True)
+        mean = (weights * places).sum((1, 2))
+        return mean, np.sqrt((weights * (places - mean[:, None, None]) ** 2).sum((1, 2)))
 
     def _moments(self, images: list[np.ndarray], axis: str) -> tuple[np.ndarray, np.ndarray]:
         """The energy-weighted mean and spread along an axis, in cells of the finest layer."""
@@ -111,38 +140,38 @@ class Physics:
     def histograms(self, name: str, events: PerEvent) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Edges, and the model's and the true counts. The truth alone sets the edges."""
         model, truth = events[f"model_{name}"], events[f"truth_{name}"]
+        weights = weights_of(events)
         if name == "spectrum":
-            return self.spectrum_edges, model.sum(0), truth.sum(0)
+            return self.spectrum_edges, _summed(model, weights).clip(0), _summed(truth, weights).clip(0)
         edges = np.histogram_bin_edges(truth[np.isfinite(truth)], BINS)
-        return edges, _histogram(model, edges), _histogram(truth, edges)
+        return edges, _histogram(model, edges, weights), _histogram(truth, edges, weights)
 
     def metric(self, name: str, events: PerEvent) -> float:
+        weights = weights_of(events)
         if name.endswith("_separation"):
             return separation_power(*self.histograms(name.removesuffix("_separation"), events)[1:])
         if name in ("layer_energy_error", "occupancy_error"):
             observable = "layers" if name == "layer_energy_error" else "occupancy"
             model, truth = events[f"model_{observable}"], events[f"truth_{observable}"]
-            return float(np.abs(model - truth).sum() / np.abs(truth).sum()) if truth.any() else np.nan
+            error, total = (_summed(np.abs(rows), weights).sum() for rows in (model - truth, truth))
+            return float(error / total) if total > 0 else np.nan
         residuals = self.residuals(events)
         if name in ("centroid_error", "width_error"):
             squares = sum(residuals[f"{name.removesuffix('_error')}_{axis}"] ** 2 for axis in _AXES)
-            return float(np.sqrt(_defined(np.asarray(squares)).mean()))
-        response = _defined(residuals["response"])
-        return float(abs(response.mean() - 1) if name == "response_error" else response.std())
+            return float(np.sqrt(np.maximum(mean_of(np.asarray(squares), weights, np.isfinite(squares)), 0)))
+        response = (residuals["response"], weights, np.isfinite(residuals["response"]))
+        return abs(mean_of(*response) - 1) if name == "response_error" else spread_of(*response)
 
     def details(self, events: PerEvent) -> ShowerDetails:
         histograms = {}
         for name in HISTOGRAMS:
             edges, model, truth = self.histograms(name, events)
             histograms[name] = Histogram(edges=edges.tolist(), model=model.tolist(), truth=truth.tolist())
-        residuals = self.residuals(events)
+        residuals, weights = self.residuals(events), weights_of(events)
+        model, truth = (np.average(events[f"{side}_layers"], 0, weights) for side in ("model", "truth"))
         return ShowerDetails(
             physics={name: self.metric(name, events) for name in PHYSICS_METRICS},
             histograms=histograms,
-            residuals={
-                name: np.quantile(_defined(residuals[name]), QUANTILES).tolist() for name in residuals
-            },
-            layer_energy=Profile(
-                model=events["model_layers"].mean(0).tolist(), truth=events["truth_layers"].mean(0).tolist()
-            ),
+            residuals={name: _quantiles(values, weights) for name, values in residuals.items()},
+            layer_energy=Profile(model=model.tolist(), truth=truth.tolist()),
         )

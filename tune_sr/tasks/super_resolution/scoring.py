@@ -10,14 +10,26 @@ from torch import Tensor, nn
 
 from tune_sr.data.batches import Loader, mirrored
 from tune_sr.data.cache import block_sums
+from tune_sr.data.calling import call
 from tune_sr.data.events import Images, each, flatten
 from tune_sr.data.layout import blocks, parents
 from tune_sr.data.splits import Split
 from tune_sr.data.summary import DataSummary
 from tune_sr.errors import InputError
 from tune_sr.models.layers import even_split
-from tune_sr.models.losses import BatchLoss, CellLoss, ModelWithLoss, PerEvent
+from tune_sr.models.losses import (
+    BatchLoss,
+    CellLoss,
+    EventLoss,
+    ModelWithLoss,
+    PerEvent,
+    mean_of,
+    weight_column,
+    weighted,
+    weights_of,
+)
 from tune_sr.models.network import fast_path
+from tune_sr.spec.data import edges_of
 from tune_sr.spec.training import Training
 from tune_sr.tasks.scorer import Scorer
 from tune_sr.tasks.super_resolution.details import PHYSICS_METRICS, ShowerDetails
@@ -27,6 +39,7 @@ from tune_sr.tasks.super_resolution.physics import Physics
 class _Batch(NamedTuple):
     inputs: Images
     truth: Images
+    weights: Tensor | None
 
 
 class ImagesWithLoss(ModelWithLoss):
@@ -34,19 +47,20 @@ class ImagesWithLoss(ModelWithLoss):
         self,
         model: nn.Module,
         loader: Loader,
-        loss: CellLoss | Callable[..., Tensor],
+        mean_weight: float | None,
+        loss: CellLoss | EventLoss,
         own_metric: Callable[..., Any] | None = None,
         physics: Physics | None = None,
     ) -> None:
-        super().__init__(model, loader)
+        super().__init__(model, loader, mean_weight)
         self.loss, self.own_metric, self.physics = loss, own_metric, physics
 
     def batch(self, split: Split, positions: np.ndarray, flip: int = 0) -> _Batch:
-        inputs, truth = self.loader.batch(split, positions)
-        return _Batch(mirrored(inputs, flip), mirrored(each(truth, Tensor.float), flip))
+        inputs, truth, weights = self.dense_batch(split, positions)
+        return _Batch(mirrored(inputs, flip), mirrored(each(truth, Tensor.float), flip), weights)
 
     def _predict(self, batch: _Batch) -> Images:
-        predicted = self.model(batch.inputs)
+        predicted = call(self.model, batch.inputs)
         found, wanted = _shapes(predicted), _shapes(batch.truth)
         if found != wanted:  # broadcasting would hide this
             raise InputError(f"the model returned {found}, but the targets have the shape {wanted}.")
@@ -55,8 +69,8 @@ class ImagesWithLoss(ModelWithLoss):
     def forward(self, batch: _Batch) -> BatchLoss:
         predicted = self._predict(batch)
         if isinstance(self.loss, CellLoss):
-            return BatchLoss(self.loss.of(flatten(predicted) - flatten(batch.truth)).mean())
-        return BatchLoss(self.loss(predicted, batch.truth).mean())
+            return BatchLoss(weighted(self.loss.of(flatten(predicted) - flatten(batch.truth)), batch.weights))
+        return BatchLoss(self.loss.mean(predicted, batch.truth, batch.weights))
 
     def per_event(self, batch: _Batch) -> PerEvent:
         predicted = self._predict(batch)
@@ -65,7 +79,7 @@ class ImagesWithLoss(ModelWithLoss):
         if isinstance(self.loss, CellLoss):
             loss = self.loss.of(residual).mean(1)
         else:
-            loss = self.loss(predicted, batch.truth).mean().expand(len(cells))
+            loss = torch.from_numpy(self.loss.per_event(predicted, batch.truth, batch.weights))
         columns = {"loss": loss, "error": residual.abs().sum(1), "total": true_cells.abs().sum(1)}
         events = {name: column.double().cpu().numpy() for name, column in columns.items()}
         if self.own_metric:
@@ -75,7 +89,7 @@ class ImagesWithLoss(ModelWithLoss):
             events["own"] = np.array([float(torch.as_tensor(value).double().mean()) for value in values])
         if self.physics:
             events |= self.physics.per_event(cells.cpu().numpy(), true_cells.cpu().numpy())
-        return events
+        return events | weight_column(batch.weights)
 
 
 def _shapes(returned: Any) -> Any:
@@ -107,35 +121,42 @@ class ImageScorer(Scorer):
     def _physics(self) -> Physics:
         summary, data = self.summary, self.settings.data
         threshold = data.threshold or summary.faintest
-        return Physics(summary.targets, threshold, summary.brightest, tuple(data.periodic))
+        radii = () if data.cylinder is None else tuple(edges_of(data.cylinder).tolist())
+        return Physics(summary.targets, threshold, summary.brightest, tuple(data.periodic), radii)
 
-    def _loss(self, training: Training) -> CellLoss | Callable[..., Tensor]:
+    def _loss(self, training: Training) -> CellLoss | EventLoss:
         own = self.own_loss(training)
-        return CellLoss(training.loss or "l1", training.huber_delta) if own is None else own
+        return CellLoss(training.loss or "l1", training.huber_delta) if own is None else EventLoss(own)
 
     def trainee(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
-        loss = self._loss(training)
-        quicker = fast_path(model, loss, loader) if isinstance(loss, CellLoss) else None
-        return quicker or ImagesWithLoss(model, loader, loss)
+        loss, mean_weight = self._loss(training), self.summary.mean_weight
+        quicker = (
+            fast_path(model, loss, loader) if isinstance(loss, CellLoss) and mean_weight is None else None
+        )
+        return quicker or ImagesWithLoss(model, loader, mean_weight, loss)
 
     def evaluator(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
         """A fast path gives the loss and the misplaced energy. Other metrics need whole images."""
         if self.search_metric.name in PHYSICS_METRICS:
             return self.thorough_evaluator(model, training, loader)
         if self.own_metric:
-            return ImagesWithLoss(model, loader, self._loss(training), self.own_metric)
+            return ImagesWithLoss(
+                model, loader, self.summary.mean_weight, self._loss(training), self.own_metric
+            )
         return self.trainee(model, training, loader)
 
     def thorough_evaluator(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
-        return ImagesWithLoss(model, loader, self._loss(training), self.own_metric, self._physics)
+        loss, mean_weight = self._loss(training), self.summary.mean_weight
+        return ImagesWithLoss(model, loader, mean_weight, loss, self.own_metric, self._physics)
 
     def metric(self, name: str, events: PerEvent) -> float:
+        weights = weights_of(events)
         if self.is_own(name):
-            defined = events["own"][~np.isnan(events["own"])]
-            return float(defined.mean()) if len(defined) else np.nan
+            return mean_of(events["own"], weights, ~np.isnan(events["own"]))
         if name == "misplaced_energy":
-            total = events["total"].sum()
-            return float(events["error"].sum() / (2 * total)) if total else np.nan
+            factors = 1 if weights is None else weights
+            error, total = (events["error"] * factors).sum(), (events["total"] * factors).sum()
+            return float(error / (2 * total)) if total > 0 else np.nan
         return self._physics.metric(name, events)
 
     def details(self, events: PerEvent) -> ShowerDetails:
@@ -145,7 +166,7 @@ class ImageScorer(Scorer):
         drawn = self.settings.plots.events
         return {
             "truth": flatten(targets)[:drawn].numpy(),
-            "predicted": flatten(model(inputs))[:drawn].numpy(),
+            "predicted": flatten(call(model, inputs))[:drawn].numpy(),
         }
 
     def baseline(self, train: Split) -> nn.Module | None:

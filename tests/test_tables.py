@@ -1,0 +1,354 @@
+"""Ntuples: scalars, labels, lists, cuts, weights and `init`, from every format."""
+
+import awkward as ak
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import uproot
+from helpers import problem_of, search_serially, write_space
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tune_sr
+from tune_sr import InputError
+from tune_sr.data.expression import Expression
+from tune_sr.data.readers import open_file
+from tune_sr.tasks.classification.scoring import roc_auc
+
+GENERATOR = np.random.default_rng(0)
+KIND = GENERATOR.permutation(300) % 3
+TABLE = pd.DataFrame(
+    {
+        "event": np.arange(300),
+        "e_2": GENERATOR.uniform(1e3, 1e5, 300).round(2),
+        "e_10": GENERATOR.uniform(1e3, 1e5, 300).round(2),
+        "ratio": GENERATOR.normal(0.5 + 0.03 * KIND, 0.004).round(5),
+        "hits": GENERATOR.integers(50, size=300),
+        "weight": GENERATOR.normal(1, 0.7, 300).round(3),
+        "label": np.array(["pion", "e", "photon"])[KIND],
+    }
+)
+FEATURES = ["e_2", "e_10", "ratio", "hits"]
+CODES = np.array([2, 0, 1])[KIND]  # by the alphabet
+
+
+def columns_of(table):
+    return {
+        name: ak.Array(own.tolist()) if own.dtype == "str" else own.to_numpy() for name, own in table.items()
+    }
+
+
+def write_ttree(path, columns, name="events", step=10**9):
+    with uproot.recreate(path) as file:
+        file.mktree(
+            name,
+            {key: ak.Array(own).type.content for key, own in columns.items()},
+            field_name=lambda a, b: f"{a}.{b}",
+        )
+        for start in range(0, len(next(iter(columns.values()))), step):
+            file[name].extend({key: own[start : start + step] for key, own in columns.items()})
+    return path
+
+
+def write(path, table=TABLE):
+    if path.suffix == ".root":
+        write_ttree(path, columns_of(table), step=70)
+    elif path.suffix == ".rntuple":
+        with uproot.recreate(path) as file:
+            file["events"] = ak.Array(columns_of(table))
+    elif path.suffix == ".h5":
+        with h5py.File(path, "w") as file:
+            file["jets"] = table.to_records(index=False, column_dtypes={"label": "S8"})
+    elif path.suffix == ".parquet":
+        table.astype({"label": "category"}).to_parquet(path, row_group_size=70)
+    else:
+        table.to_csv(path, index=False)
+    return path
+
+
+def space_of(path, inputs=FEATURES, targets="label", sections=None, **data):
+    inputs = inputs if isinstance(inputs, dict) else {"branch": inputs}
+    sources = {"inputs": {"files": str(path)} | inputs, "targets": {"files": str(path), "branch": targets}}
+    training = {"epochs": 6, "lr": 0.02}
+    return {"task": "classification", "data": sources | data, "training": training} | (sections or {})
+
+
+def events_of(space):
+    inputs, targets = tune_sr.dataset(space)[:]
+    return inputs.flatten(1).numpy(), targets.numpy()
+
+
+def assert_table(space, kept=slice(None)):
+    inputs, labels = events_of(space)
+    np.testing.assert_array_equal(inputs, TABLE[FEATURES].to_numpy(np.float32)[kept])
+    np.testing.assert_array_equal(labels, CODES[kept])
+
+
+@pytest.mark.parametrize("suffix", [".root", ".rntuple", ".h5", ".parquet", ".csv"])
+def test_every_format_gives_the_same_events_in_any_chunks(tmp_path, monkeypatch, suffix):
+    monkeypatch.setattr("tune_sr.data.decode._MOST_ENTRIES", 32)
+    path = write(tmp_path / f"t{suffix}")
+    patterns = ["*e_*", "ratio", "hits"]
+    assert_table(space_of(path, patterns))
+    kept = (TABLE.hits > 9) & (TABLE.label != "e")
+    assert_table(space_of(path, patterns, cut='hits > 9 && label != "e"'), kept)
+
+
+def _semicolons(text):
+    return text.replace(",", ";").replace(".", ",")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        _semicolons,
+        lambda text: "\ufeff" + text.replace("\n", "\r\n"),
+        lambda text: "sep=;\n" + _semicolons(text),
+        lambda text: text.replace(",", "\t"),
+        lambda text: "Run 7, barrel,,,,,\n\n" + text.replace("\n1,", "\n,,,,,,\n\n1,") + ",,,,,,\n \n",
+        lambda text: text.replace(",", " , ").replace("ratio", "Ratio"),
+        lambda text: "".join('"' + line.replace(",", '","') + '",\n' for line in text.splitlines()),
+    ],
+)
+def test_a_spreadsheets_csv_gives_the_same_events(tmp_path, change):
+    (tmp_path / "t.csv").write_text(change(TABLE.to_csv(index=False)), newline="")
+    assert_table(space_of(tmp_path / "t.csv"))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b'a,label\n"1,200",x\n"3,400",y\n', "decimal mark or a thousands separator"),
+        (b'a,label\n1.5,x\n2.5,y\n"1,200.5",x\n', "row 3 below the header: '1,200.5'"),
+        (b"a;label\n1,5;x\n2,5;y\n1.200;x\n", "row 3 below the header: '1.200'"),
+        (b"a,label\n1,x\n,y\n", "entry 1: holds NaN"),
+        (b"a,label\n1,x\n2,y\n3,Total\n", "holds totals"),
+        (b"a,label\n1,x\n2,y,z\n3,x\n", "2,y,z"),
+        (b"a,a,label\n1,2,x\n", "'a' twice"),
+        (b"1.5,2\n3,4\n", "no header"),
+        ("a,label\n1,x\n".encode("utf-16"), "not UTF-8"),
+    ],
+)
+def test_a_csv_file_that_could_be_misread_is_refused_with_the_cause(tmp_path, content, message):
+    (tmp_path / "t.csv").write_bytes(content)
+    with pytest.raises(InputError, match=message):
+        events_of(space_of(tmp_path / "t.csv", ["a"]))
+
+
+def test_each_input_gets_its_own_scale_and_all_exports_and_predictions_have_it(tmp_path, run_cli):
+    path = write(tmp_path / "t.root")
+    space = space_of(path, cut="hits >= 10", sections={"pruning": {"sparsity": [0.99], "trials": 1}})
+    assert search_serially(space, tmp_path / "run").rounds["val_accuracy"][0] > 0.95
+    for suffix in (".onnx", ".pt2", ".c"):
+        assert "Checked" in run_cli(
+            "export", tmp_path / "run", "--output", tmp_path / f"m{suffix}", "--round", 1
+        )
+    broken = TABLE.assign(ratio=TABLE.ratio.where(TABLE.event != 5))
+    new = write_ttree(
+        tmp_path / "new.root", columns_of(broken) | {"list": ak.Array([[1.0] * k for k in KIND])}
+    )
+    arguments = (
+        "--input",
+        new,
+        "--output",
+        tmp_path / "p.root",
+        "--round",
+        0,
+        "--keep",
+        "label",
+        "weight",
+        "list",
+    )
+    assert "1 of them have NaN" in run_cli("predict", tmp_path / "run", *arguments)
+    found = uproot.open(tmp_path / "p.root")["events"].arrays()
+    assert found["label"].tolist() == TABLE.label.tolist() and ak.num(found["list"]).tolist() == KIND.tolist()
+    assert (found["weight"].tolist(), found["event"].tolist()) == (TABLE.weight.tolist(), list(range(300)))
+    assert ak.mean(found["predicted_label"] == found["label"]) > 0.95 and np.isnan(
+        found["probabilities"][5, 0]
+    )
+
+
+def test_flags_and_one_hot_rows_are_labels_and_must_be_clear(tmp_path):
+    rows = np.eye(3, dtype=np.float32)[KIND]
+    rows[7] = [1, 1, 0]
+    flags = {name: rows[:, n].astype(bool) for n, name in enumerate(["isB", "isC", "isL"])}
+    path = write_ttree(tmp_path / "t.root", columns_of(TABLE) | flags | {"rows": rows})
+    for targets in ("rows", list(flags)):
+        with pytest.raises(InputError, match=r"entry 7: .* exactly one class"):
+            events_of(space_of(path, targets=targets))
+        labels = events_of(space_of(path, targets=targets, cut="isB + isC + isL == 1"))[1]
+        np.testing.assert_array_equal(labels, np.delete(KIND, 7))
+
+
+def test_a_text_has_one_code_in_all_samples(tmp_path):
+    other = space_of(write(tmp_path / "b.csv", TABLE[TABLE.label != "e"].assign(hits=1)))["data"]
+    problem = problem_of(space_of(write(tmp_path / "a.csv"), test=other))
+    assert problem.summary.class_names == ["e", "photon", "pion"]
+    assert set(problem.open_splits().test.all_labels()) == {1, 2}
+    assert problem.task.cautions(problem.summary) == ["the test split has no event of the class e."]
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_a_rare_class_is_in_every_split_that_it_can_be_in(tmp_path, count):
+    path = write(
+        tmp_path / "t.csv",
+        TABLE.assign(label=TABLE.label.where(TABLE.event % 100 + TABLE.event // 100 // count > 0, "rare")),
+    )
+    for seed in range(8):
+        problem = problem_of(space_of(path, sections={"seed": seed}))
+        splits = problem.open_splits()
+        assert [int((split.all_labels() == 3).sum()) for split in splits] == [1] * count + [0] * (3 - count)
+        assert sorted(np.concatenate([split.indices for split in splits])) == list(range(300))
+        assert [len(split) for split in splits] == [210, 45, 45]
+        assert len(problem.task.cautions(problem.summary)) == 3 - count
+
+
+@pytest.mark.parametrize("suffix", [".root", ".parquet"])
+def test_lists_and_fields_of_records_are_padded_or_cut(tmp_path, suffix):
+    tracks = ak.Array([[{"pt": 1.0 + n, "hit": {"xy": [n, -n]}} for n in range(k * 2)] for k in KIND])
+    events, path = ak.Array({"tracks": tracks, "label": KIND}), tmp_path / f"t{suffix}"
+    if suffix == ".parquet":
+        ak.to_parquet(events, path, extensionarray=False)
+    else:
+        with uproot.recreate(path) as file:
+            file["events"] = events
+    source = {"branch": ["tracks.pt", "tracks.hit.xy"], "length": {"*.pt": 3, "*": 2}, "fill": -9}
+    (pt, xy), _ = tune_sr.dataset(space_of(path, source, cut="label < 5"))[:]
+    np.testing.assert_array_equal(pt, np.array([[-9, -9, -9], [1, 2, -9], [1, 2, 3]])[KIND])
+    np.testing.assert_array_equal(xy, np.array([[[-9, -9]] * 2, *[[[0, 0], [1, -1]]] * 2])[KIND])
+    with pytest.raises(InputError, match=r"data\.inputs\.length"):
+        events_of(space_of(path, "tracks.pt"))
+
+
+@pytest.mark.parametrize("suffix", [".root", ".rntuple"])
+def test_baskets_and_clusters_are_read_once(tmp_path, suffix):
+    with open_file(str(write(tmp_path / f"t{suffix}"))) as trees:
+        leaf, asked = trees["events"]._leaves["hits"], []
+        read = leaf.branch.array
+        leaf.branch.array = lambda **span: asked.append(tuple(span.values())) or read(**span)
+        found = [trees["events"].read("hits", start, start + 20) for start in range(0, 300, 20)]
+    assert np.concatenate(found).tolist() == TABLE.hits.tolist()
+    assert asked == (
+        [(0, 300)] if suffix == ".rntuple" else [(n, min(n + 70, 300)) for n in range(0, 300, 70)]
+    )
+
+
+COLUMNS = {"a": np.array([-3.0, 1, 2, 6]), "b.c": np.array([1.0, 0, 1, 0]), "x [mm]": np.arange(4.0)}
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ("a + 1 > 2 and abs(a) != 6", [0, 0, 1, 0]),
+        ("!(a > 1) && b.c || TMath::Abs(a) > 5", [1, 0, 0, 1]),
+        ("0 < a < 3", [0, 1, 1, 0]),
+        ("not a > 1", [1, 1, 0, 0]),
+        ("(a > 1) & ~(b.c == 1)", [0, 0, 0, 1]),
+        ("a^2 in (1, 9)", [1, 1, 0, 0]),
+        ("`x [mm]` & 2", [0, 0, 2, 2]),
+        ("(a > 0) + (a > 1) >= 2", [0, 0, 1, 1]),
+    ],
+)
+def test_expressions_mean_what_physicists_mean(text, wanted):
+    assert Expression(text, "data.cut")(COLUMNS).tolist() == wanted
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "__import__('os').getcwd()",
+        "a > 1 & a < 3",
+        "a[0] > 1",
+        "a = 1",
+        "open('f')",
+        "abs(a, a)",
+        "'x' * 999999 ** 9",
+        "[a for a in a]",
+        "-" * 3999 + "a",
+    ],
+    ids=lambda text: text[:20],
+)
+def test_anything_else_is_refused(text):
+    with pytest.raises(InputError, match=r"data\.cut"):
+        Expression(text, "data.cut")(COLUMNS)
+
+
+def test_check_counts_the_events_around_the_cut_by_class(tmp_path, run_cli):
+    path = write(tmp_path / "t.root")
+    printed = run_cli(
+        "check", write_space(tmp_path / "s.yaml", space_of(path, cut="hits < 40", weight="weight"))
+    )
+    after = TABLE[TABLE.hits < 40]
+    assert (
+        f"300 events before, {len(after)} after" in printed and f"sum to {after.weight.sum():.6g}" in printed
+    )
+    assert f"class pion: 100 before, {(after.label == 'pion').sum()} after" in printed
+    for data, message in (
+        ({"cut": "hit < 4"}, "Did you mean 'hits'"),
+        ({"cut": "hits < 0"}, "none of the 300"),
+        ({"weight": "-weight"}, "above zero"),
+        ({"weight": "1 / hits"}, "has the weight inf"),
+    ):
+        with pytest.raises(InputError, match=message):
+            problem_of(space_of(path, **data))
+    with pytest.raises(InputError, match="target hits is among the inputs"):
+        problem_of(space_of(path, ["*_*", "h*"], "hits"))
+
+
+def test_weights_count_in_the_loss_the_metrics_and_the_bootstrap(tmp_path):
+    sections = {"training": {"epochs": 1, "lr": 0.001, "class_weights": {"e": 3}}}
+    space = space_of(write(tmp_path / "t.root"), weight="weight", sections=sections)
+    results, (train, _, test) = search_serially(space, tmp_path / "run"), problem_of(space).open_splits()
+    row, weights, labels = results.rounds.iloc[0], TABLE.weight.to_numpy(), CODES[test.indices]
+    logits = results.model()(test.take(np.arange(45))[0]).detach()
+    right, own = logits.argmax(1).numpy() == labels, weights[test.indices]
+    assert row["test_accuracy"] == pytest.approx(np.average(right, weights=own)) != right.mean()
+    factors = np.array([3, 1, 1]) / np.average(
+        np.array([3, 1, 1])[CODES[train.indices]], weights=weights[train.indices]
+    )
+    losses = torch.nn.functional.cross_entropy(logits, torch.tensor(labels), reduction="none").numpy()
+    assert row["test_loss"] == pytest.approx(np.average(losses * factors[labels], weights=own), rel=1e-5)
+    generator = np.random.RandomState(0)
+    draws = [generator.randint(45, size=45) for _ in range(1000)]
+    low = np.quantile([np.average(right[draw], weights=own[draw]) for draw in draws], 0.025)
+    assert row["test_accuracy_low"] == pytest.approx(low, abs=1e-5)
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.booleans(), st.integers(1, 3)), max_size=12))
+def test_a_whole_weight_counts_as_that_many_events_in_the_auc(events):
+    scores, positive, weights = map(np.array, zip(*events, (1, True, 1), (2, False, 1), strict=True))
+    repeated = roc_auc(scores.repeat(weights), positive.repeat(weights))
+    assert roc_auc(scores, positive, weights) == pytest.approx(repeated)
+
+
+def test_init_tells_features_from_numbers_weights_and_truth(tmp_path, monkeypatch, run_cli):
+    monkeypatch.chdir(tmp_path)
+    further = {
+        "runNumber": KIND * 0,
+        "true_energy": TABLE.e_2.to_numpy() + 1,
+        "pt": ak.Array([[1.0] * k for k in KIND]),
+    }
+    write_ttree(tmp_path / "t.root", columns_of(TABLE) | further)
+    with uproot.update("t.root") as file:
+        file.mktree("metadata", {"version": np.arange(1), "label": np.arange(1)})
+    run_cli("init", "t.root")
+    text = (tmp_path / "space.yaml").read_text()
+    for remark in (
+        "metadata is taken",
+        "event numbers: event, runNumber",
+        "truth: true_energy",
+        'weight: "weight"',
+    ):
+        assert remark in text
+    assert tune_sr.dataset("space.yaml").layouts[0].names == (*FEATURES, "pt") and "ready" in run_cli(
+        "check", "space.yaml"
+    )
+
+    (tmp_path / "space.yaml").unlink()
+    write(tmp_path / "t.csv", TABLE.drop(columns="label"))
+    assert "--target BRANCH" in run_cli("init", "t.csv", status=2)
+    assert "Did you mean 'ratio'" in run_cli("init", "t.csv", "--target", "ration", status=2)
+    assert "Task: regression" in run_cli("init", "t.csv", "--target", "ratio")
+    assert tune_sr.dataset("space.yaml").layouts[0].names == ("e_2", "e_10", "hits")

@@ -1,0 +1,62 @@
+"""A running search in a notebook: one output, which is updated in place."""
+
+import sys
+import time
+from collections import deque
+from typing import Any, Self
+
+from tune_sr.errors import printable
+
+_LINES = 60
+_SECONDS = 0.5  # between two updates of the bars
+_BAR = 20
+
+
+def in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
+
+
+class Notebook:
+    def __init__(self) -> None:
+        self._lines: deque[str] = deque(maxlen=_LINES)
+        self._warnings: list[str] = []  # they never scroll away
+        self._bars: dict[int, str] = {}
+        self._handle: Any = None
+        self._shown = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.experiment_ended()
+
+    def say(self, text: str) -> None:
+        (self._warnings if text.startswith("Warning") else self._lines).append(text)
+        self._show()
+
+    def experiment_started(self, title: str, trials: int, done: int) -> None:
+        """The line that names it has been said."""
+
+    def trial_progressed(self, number: int, epochs: int, done: float, note: str) -> None:
+        bar = ("█" * round(_BAR * done / max(epochs, 1))).ljust(_BAR, "·")
+        self._bars[number] = f"  trial {number:<3} {bar} {int(done)}/{epochs} epochs  {note}"
+        if time.monotonic() - self._shown > _SECONDS:
+            self._show()
+
+    def trial_ended(self, number: int) -> None:
+        del self._bars[number]
+
+    def experiment_ended(self) -> None:
+        self._bars.clear()
+        self._show()
+
+    def _show(self) -> None:
+        from IPython.display import display
+
+        content = {"text/plain": printable("\n".join([*self._warnings, *self._lines, *self._bars.values()]))}
+        if self._handle is None:
+            self._handle = display(content, raw=True, display_id=True)
+        else:
+            self._handle.update(content, raw=True)
+        self._shown = time.monotonic()

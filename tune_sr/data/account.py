@@ -1,0 +1,46 @@
+"""What became of the files' events on their way in, in lines for the user."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from tune_sr.data.cache import cached
+from tune_sr.data.labels import UNCLEAR
+from tune_sr.data.pairs import Pair, targets_request
+from tune_sr.data.select import Request, Roles
+from tune_sr.spec.data import Data
+
+_MOST_CLASSES = 20
+
+
+def account(settings: Data, roles: Roles, pairs: dict[str, Pair]) -> list[str]:
+    lines = []
+    for name, pair in pairs.items():
+        sample = "" if name == "main" else f" of data.{name}"
+        if pair.kept is not None:
+            lines.append(f"Cut:     {len(pair.kept):,} events{sample} before, {len(pair.inputs):,} after")
+        if pair.kept is not None and roles.targets == "labels":
+            lines += _by_class(targets_request(settings.samples()[name], name, roles), pair)
+        if pair.weights is not None:
+            weights = pair.weights.column
+            effective = weights.sum() ** 2 / max(weights @ weights, 1e-300)
+            lines.append(
+                f"Weights: those{sample} sum to {weights.sum():.6g}, "
+                f"{np.mean(weights < 0):.1%} are negative, "
+                f"and they are worth {effective:,.0f} unweighted events"
+            )
+        for side, events in (("inputs", pair.inputs), ("targets", pair.targets)):
+            if events.dropped.outside:
+                share = f"{100 * events.dropped.outside / events.dropped.total:.3g}%"
+                lines.append(f"Dropped: {share} of the energy of the {side}{sample} lies outside the image")
+    return lines
+
+
+def _by_class(request: Request, pair: Pair) -> list[str]:
+    texts = pair.targets.layout.texts
+    labels = cached(replace(request, texts=texts, lenient=True)).column
+    lines = []
+    for code, count in list(zip(*np.unique(labels, return_counts=True), strict=True))[:_MOST_CLASSES]:
+        title = "no class" if code == UNCLEAR else f"class {texts[code] if texts else code}"
+        lines.append(f"         {title}: {count:,} before, {np.sum(pair.targets.column == code):,} after")
+    return lines

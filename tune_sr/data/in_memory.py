@@ -1,0 +1,110 @@
+"""Arrays and DataFrames in a Python caller's space.
+
+Each becomes a file in the cache, named after its content.
+"""
+
+import hashlib
+import os
+import tempfile
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tune_sr.data.cache import cache_root
+from tune_sr.errors import InputError
+from tune_sr.spec.data import Source
+
+_MOST_ARRAYS = 64
+
+
+def with_arrays_as_files(sample: Any, key: str = "data") -> Any:
+    """A copy of the `data` section. What is no array is left for its validation."""
+    if not isinstance(sample, Mapping):
+        return sample
+    changed = dict(sample)
+    for name, value in sample.items():
+        if name in ("validation", "test"):
+            changed[name] = with_arrays_as_files(value, f"{key}.{name}")
+        elif name in ("inputs", "targets", "weight"):
+            changed[name] = _source(value, name, f"{key}.{name}")
+    return changed
+
+
+def _source(value: Any, side: str, key: str) -> Any:
+    if isinstance(value, Mapping) and "files" in value:
+        stored = _stored(value["files"], side, key)
+        if stored is None:
+            return value
+        return ({} if "hits" in value else stored) | dict(value) | {"files": stored["files"]}
+    if isinstance(value, Mapping) and value.keys() <= Source.model_fields.keys():
+        return value
+    return _stored(value, side, key) or value
+
+
+def _stored(value: Any, side: str, key: str) -> dict[str, Any] | None:
+    """The source of these arrays; None for paths and the like."""
+    if hasattr(value, "to_parquet"):
+        frame = value.rename(columns=str)
+        if frame.columns.has_duplicates:
+            raise InputError(f"{key}: two columns of the DataFrame have one name. Rename one.")
+        path = _kept(lambda file: frame.to_parquet(file, index=False), ".parquet")
+        return {"files": path, "branch": list(frame.columns)}
+    if isinstance(value, Mapping) and value and all(map(_is_array, value.values())):
+        arrays = {str(name): _as_numpy(part, key) for name, part in value.items()}
+    elif isinstance(value, list | tuple) and value and all(getattr(part, "ndim", 0) for part in value[:2]):
+        arrays = {f"{side}_{n + 1}": _as_numpy(part, key) for n, part in enumerate(value)}
+    elif _is_array(value):
+        name = getattr(value, "name", None)  # of a Series
+        arrays = {name if isinstance(name, str) else side: _as_numpy(value, key)}
+    else:
+        return None
+    if isinstance(value, list | tuple) and len(arrays) > _MOST_ARRAYS:
+        raise InputError(f"{key}: a list stands for several inputs. Stack the events into one array.")
+    return {"files": _kept(lambda file: _write_archive(file, arrays), ".npz"), "branch": list(arrays)}
+
+
+def _is_array(value: Any) -> bool:
+    """A list of texts, or an array of existing paths, names files."""
+    if isinstance(value, list | tuple):
+        return bool(value) and not isinstance(value[0], str | os.PathLike)
+    if isinstance(value, str) or not hasattr(value, "__array__"):
+        return False
+    first = next(iter(value), None) if np.ndim(value) == 1 else None
+    return not (isinstance(first, str | os.PathLike) and os.path.isfile(first))
+
+
+def _as_numpy(value: Any, key: str) -> np.ndarray:
+    try:
+        array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{key}: is no regular array ({str(error)[:120]}). Pad it to one shape.") from None
+    if array.dtype.hasobject and all(isinstance(item, str) for item in array.flat):
+        array = array.astype(str)
+    if array.dtype.hasobject or not array.ndim:
+        raise InputError(f"{key}: must hold numbers, or one text, for each event, and none may be missing.")
+    return array
+
+
+def _write_archive(file: Any, arrays: dict[str, np.ndarray]) -> None:
+    """As numpy.savez, but without the time, so that equal arrays give equal bytes."""
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                np.save(member, np.ascontiguousarray(array), allow_pickle=False)
+
+
+def _kept(write: Any, suffix: str) -> str:
+    folder = cache_root() / "arrays"
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        written = Path(scratch, "array")
+        with written.open("w+b") as file:
+            write(file)
+            file.seek(0)
+            path = folder / (hashlib.file_digest(file, "sha256").hexdigest()[:24] + suffix)
+        if not path.exists():
+            written.replace(path)
+    return str(path)

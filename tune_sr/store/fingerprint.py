@@ -1,0 +1,127 @@
+"""A digest of what an object is and does.
+
+Unlike its pickle, it is the same when a script or a cell runs again.
+"""
+
+import dis
+import hashlib
+import sys
+import sysconfig
+import types
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+_INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
+# What Python and pickle note in a class, and what says only where it was written.
+_INCIDENTAL = {
+    *("__dict__", "__weakref__", "__module__", "__doc__", "__firstlineno__", "__slotnames__", "_abc_impl"),
+    *("__annotations__", "__dataclass_fields__", "__dataclass_params__", "__parameters__", "__orig_bases__"),
+}
+
+
+def is_users(module: object) -> bool:
+    """Whether other processes may lack it: a script, a notebook, or a file that is not installed."""
+    name, file = getattr(module, "__name__", ""), getattr(module, "__file__", None)
+    if name == "__main__":
+        return True
+    if not isinstance(file, str) or not file.endswith(".py") or name.partition(".")[0] == "tune_sr":
+        return False
+    return not file.startswith(_INSTALLED) and not {"site-packages", "dist-packages"} & set(Path(file).parts)
+
+
+def fingerprint(value: object) -> str:
+    digest, waiting = hashlib.sha256(), [value]
+    seen: dict[int, tuple[int, object]] = {}  # holding each, so that no id is used twice
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, bytes | memoryview):
+            digest.update(item)
+        elif item is None or item is Ellipsis or isinstance(item, str | int | float | complex):
+            digest.update(repr(item).encode(errors="backslashreplace") + b",")
+        elif id(item) in seen:
+            waiting.append(f"as {seen[id(item)][0]}")
+        else:
+            if not isinstance(item, tuple | frozenset):  # which equal constants are shared is up to Python
+                seen[id(item)] = len(seen), item
+            parts = list(_parts(item))
+            waiting += [*parts, len(parts), type(item).__name__]
+    return digest.hexdigest()[:24]
+
+
+def _parts(item: Any) -> Iterator[object]:
+    torch = sys.modules.get("torch")
+    if isinstance(item, types.ModuleType):
+        yield item.__name__
+        yield (
+            Path(item.__file__ or "").read_bytes() if is_users(item) and item.__name__ != "__main__" else None
+        )
+    elif isinstance(item, type | types.FunctionType):
+        yield from _definition(item)
+    elif isinstance(item, types.CodeType):
+        yield from (item.co_code, item.co_consts, item.co_names, item.co_varnames)
+    elif torch and isinstance(item, torch.Tensor):
+        if not torch.nn.parameter.is_lazy(item):
+            flat = item.detach().cpu().to_dense().flatten().contiguous()
+            yield from (
+                str(item.dtype),
+                tuple(item.shape),
+                item.requires_grad,
+                flat.view(torch.uint8).numpy(),
+            )
+    elif isinstance(item, np.ndarray) and not item.dtype.hasobject:
+        yield from (item.dtype.str, item.shape, np.ascontiguousarray(item).reshape(-1).view(np.uint8).data)
+    elif isinstance(item, dict):
+        for key, value in item.items():
+            yield from (None if _is_hook_table(item) else key, value)
+    elif isinstance(item, list | tuple):
+        yield from item
+    elif isinstance(item, set | frozenset):
+        yield from sorted(map(fingerprint, item))
+    else:
+        yield from _state(item)
+
+
+def _is_hook_table(table: dict[Any, Any]) -> bool:
+    """torch numbers a module's hooks with a counter of the whole process."""
+    key, value = next(iter(table.items()))
+    return isinstance(key, int) and callable(value)
+
+
+def _definition(item: Any) -> Iterator[object]:
+    module = sys.modules.get(item.__module__)
+    yield item.__qualname__
+    if module is not None and not is_users(module):
+        yield item.__module__
+    elif isinstance(item, type):
+        yield item.__bases__
+        yield {name: value for name, value in vars(item).items() if name not in _INCIDENTAL}
+    else:
+        yield from (item.__code__, item.__defaults__, item.__kwdefaults__, item.__closure__)
+        yield [item.__globals__[name] for name in _names(item.__code__) if name in item.__globals__]
+
+
+def _names(code: types.CodeType) -> Iterator[str]:
+    """The globals that it reads. An attribute of the same name as one is none."""
+    yield from (
+        step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")
+    )
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _names(constant)
+
+
+def _state(item: Any) -> Iterator[object]:
+    """What it wraps, or what pickle would keep of it."""
+    for name in ("__func__", "fget", "cell_contents"):
+        if isinstance(item, staticmethod | classmethod | property | types.CellType) and hasattr(item, name):
+            yield getattr(item, name)
+            return
+    try:
+        reduced = item.__reduce_ex__(4)
+    except TypeError:  # cloudpickle has its own way with a few such types, which hold no values
+        return
+    for part in [reduced] if isinstance(reduced, str) else reduced:
+        yield list(part) if isinstance(part, Iterator) else part

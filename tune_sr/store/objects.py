@@ -1,0 +1,119 @@
+"""Objects from a Python caller's space, pickled so that other processes and nodes can use them."""
+
+import copy
+import functools
+import hashlib
+import pickle
+import sys
+import tempfile
+from collections import OrderedDict
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+
+from tune_sr.data.cache import cache_root
+from tune_sr.errors import InputError
+from tune_sr.spec.usercode import Bundle
+from tune_sr.store.fingerprint import fingerprint, is_users
+
+_FILE = "object.pickle"
+_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+_MOST_REMEMBERED = 16
+
+# What this process has supplied, by fingerprint. So a run's models are of the caller's own classes.
+_supplied: OrderedDict[str, object] = OrderedDict()
+
+
+def bundle_object(name: str, value: object) -> Bundle:
+    """Pickled into the cache."""
+    try:
+        value = _plain_copy(value) if hasattr(value, "state_dict") and not isinstance(value, type) else value
+        mark = fingerprint(value)
+        cache_root().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=cache_root()) as folder:
+            path = Path(folder, _FILE)
+            _dump(value, path)
+            with path.open("rb") as file:
+                files = {_FILE: hashlib.file_digest(file, "sha256").hexdigest()}
+            root = cache_root() / f"code-{Bundle('', None, files).digest}"
+            root.mkdir(exist_ok=True)
+            path.replace(root / _FILE)
+    except (pickle.PicklingError, TypeError, RuntimeError, ValueError, AttributeError) as error:
+        raise InputError(
+            f"{name} cannot be sent to the workers ({error}). Keep open files, "
+            "locks and the like out of it and "
+            "out of the globals that it uses, or give a function that makes it."
+        ) from None
+    if callable(value):
+        _supplied[mark] = value
+        while len(_supplied) > _MOST_REMEMBERED:
+            _supplied.popitem(last=False)
+    return Bundle("", str(root), files, mark, _PYTHON)
+
+
+def _plain_copy(module: Any) -> Any:
+    """On the CPU and without its wrappers and torch's own masks. The caller's module is left as it is."""
+    from torch import Tensor, nn
+    from torch.nn.utils import prune
+
+    if not isinstance(module, nn.Module):
+        return module
+    while hasattr(module, "_orig_mod") or isinstance(
+        module, nn.DataParallel | nn.parallel.DistributedDataParallel
+    ):
+        module = module._orig_mod if hasattr(module, "_orig_mod") else module.module
+    # A weight that a hook has computed carries its graph, which cannot be copied.
+    computed = [
+        value for layer in module.modules() for value in vars(layer).values() if isinstance(value, Tensor)
+    ]
+    plain = copy.deepcopy(module, {id(value): value.detach().clone() for value in computed})
+    for layer in plain.modules():
+        for name, _ in list(layer.named_parameters(recurse=False)):
+            if name.endswith("_orig") and prune.is_pruned(layer):
+                prune.remove(layer, name.removesuffix("_orig"))
+    plain.zero_grad()
+    return plain.cpu().eval()
+
+
+def _dump(value: object, path: Path) -> None:
+    """The user's own modules go by value, as cloudpickle does by itself for a script or a notebook."""
+    registered = cloudpickle.list_registry_pickle_by_value()
+    with ExitStack() as stack, path.open("wb") as file:
+        for name, module in list(sys.modules.items()):
+            if is_users(module) and name == module.__name__ and name not in ("__main__", *registered):
+                cloudpickle.register_pickle_by_value(module)
+                stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        cloudpickle.dump(value, file)
+
+
+def supplied(bundle: Bundle) -> Any:
+    """The caller's own object, if this process supplied it and it has not changed since. Else None."""
+    value = _supplied.get(bundle.fingerprint or "")
+    return value if value is not None and fingerprint(value) == bundle.fingerprint else None
+
+
+def unpickled(name: str, bundle: Bundle, root: Path) -> Any:
+    if bundle.python != _PYTHON:
+        raise InputError(
+            f"{name} was stored by Python {bundle.python}, and this is Python {_PYTHON}. "
+            "Use that version here."
+        )
+    return _load(root / _FILE)
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        """cloudpickle would find a class again by an id, and overwrite the methods of the caller's own."""
+        found = super().find_class(module, name)
+        if (module.partition(".")[0], name) != ("cloudpickle", "_make_skeleton_class"):
+            return found
+        return lambda *arguments: found(*arguments[:4], None, *arguments[5:])
+
+
+@functools.lru_cache(_MOST_REMEMBERED)
+def _load(path: Path) -> Any:
+    """The path holds the digest of its content."""
+    with path.open("rb") as file:
+        return _Unpickler(file).load()

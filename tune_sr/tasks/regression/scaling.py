@@ -1,0 +1,103 @@
+"""A network learns targets of the size 1. Its model returns them in their own units."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tune_sr.compression.layers import OutputHook
+from tune_sr.data.events import flatten
+from tune_sr.data.splits import Split, Splits
+from tune_sr.data.summary import DataSummary
+from tune_sr.errors import InputError
+from tune_sr.models.losses import mean_of
+from tune_sr.spec.base import is_code, is_object
+from tune_sr.spec.distributions import values_at
+from tune_sr.spec.document import MODULE
+from tune_sr.spec.settings import Settings
+from tune_sr.spec.space import search_tree
+
+MOST_TARGETS = 100
+_FITTED_ON = 20_000  # training events
+_RELATIVE = ("relative_error", "response", "resolution")
+
+
+@dataclass(frozen=True)
+class Scaling(OutputHook):
+    """With no means, it changes nothing."""
+
+    mean: tuple[float, ...] = ()
+    spread: tuple[float, ...] = ()
+    is_log: bool = False
+
+    @classmethod
+    def of(cls, summary: DataSummary) -> "Scaling":
+        fitted = summary.fitted
+        if "target_mean" not in fitted:
+            return cls()
+        return cls(
+            tuple(fitted["target_mean"]), tuple(fitted["target_spread"]), bool(fitted["target_is_log"][0])
+        )
+
+    def attach(self, model: nn.Module) -> None:
+        if self.mean:
+            model.register_forward_hook(self)
+
+    def __call__(self, model: nn.Module, inputs: object, output: Any) -> Any:
+        if not isinstance(output, Tensor) or not output.ndim or flatten(output).shape[1] != len(self.mean):
+            return output  # for the loss to refuse
+        rows = flatten(output).float()
+        rows = rows * rows.new_tensor(self.spread) + rows.new_tensor(self.mean)
+        return (rows.exp() if self.is_log else rows).reshape(output.shape)
+
+    def scaled(self, values: Tensor) -> Tensor:
+        """Of (events, targets) in their own units."""
+        if not self.mean:
+            return values
+        values = values.log() if self.is_log else values
+        return (values - values.new_tensor(self.mean)) / values.new_tensor(self.spread)
+
+
+def _targets(split: Split) -> np.ndarray:
+    pieces = [flatten(split.take(positions)[1]) for positions in split.chunks(most=2**16)]
+    return torch.cat(pieces).double().numpy()
+
+
+def _is_trained(settings: Settings) -> bool:
+    """Whether the user's model comes with a last layer that gives the targets' own units already."""
+    values, weights = values_at(search_tree(settings, later_round=False), {}), settings.search.initial_weights
+    name = values["model"].get("name") if isinstance(values["model"], dict) else values["model"]
+    is_given = bool(weights and not weights.skip) or values["training"].get("epochs") == 0
+    return is_code(name) and (is_given or (is_object(name) and str(name).endswith(MODULE)))
+
+
+def fit_scaling(splits: Splits, settings: Settings, metric: str) -> dict[str, list[float]]:
+    layout = splits.train.events.layouts[1]
+    if layout.size > MOST_TARGETS:
+        raise InputError(
+            f"the targets {layout} are over {MOST_TARGETS} numbers. For images, use super-resolution."
+        )
+    sample = splits.train.sample(_FITTED_ON)
+    targets, weights = _targets(sample), sample.all_weights()
+    fitted = {"baseline": [mean_of(column, weights) for column in targets.T]}
+    kind = settings.data.target_scaling
+    if kind == "auto" and _is_trained(settings):
+        kind = "none"
+    if kind == "log" or (kind == "auto" and metric in _RELATIVE):
+        is_positive = all((_targets(split) > 0).all() for split in splits if len(split))
+        if kind == "log" and not is_positive:
+            raise InputError(
+                "data.target_scaling: log needs targets above zero. Use standard, or add data.cut."
+            )
+        kind = "log" if is_positive else "standard"
+    if kind == "none":
+        return fitted
+    targets = np.log(targets) if kind == "log" else targets
+    spreads = [float(spread) or 1.0 for spread in targets.std(0)]
+    return fitted | {
+        "target_mean": targets.mean(0).tolist(),
+        "target_spread": spreads,
+        "target_is_log": [float(kind == "log")],
+    }

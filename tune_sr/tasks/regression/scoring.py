@@ -1,0 +1,151 @@
+"""A regressor's losses, metrics and baseline."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tune_sr.data.batches import Loader, mirrored
+from tune_sr.data.calling import call
+from tune_sr.data.events import Batch, Images, flatten
+from tune_sr.data.splits import Split
+from tune_sr.data.summary import DataSummary
+from tune_sr.errors import InputError
+from tune_sr.models.losses import (
+    BatchLoss,
+    CellLoss,
+    EventLoss,
+    ModelWithLoss,
+    PerEvent,
+    mean_of,
+    spread_of,
+    weight_column,
+    weighted,
+    weights_of,
+)
+from tune_sr.spec.training import Training
+from tune_sr.tasks.regression.details import METRICS, Bin, RegressionDetails, TargetDetails
+from tune_sr.tasks.regression.scaling import Scaling
+from tune_sr.tasks.scorer import Scorer
+
+_MOST_BINS, _EVENTS_IN_A_BIN = 10, 30
+
+
+class RegressorWithLoss(ModelWithLoss):
+    """Our losses see scaled targets, so that all count alike. A user's sees their own units."""
+
+    def __init__(
+        self, model: nn.Module, loader: Loader, summary: DataSummary, loss: CellLoss | EventLoss
+    ) -> None:
+        super().__init__(model, loader, summary.mean_weight)
+        self.loss, self.scaling = loss, Scaling.of(summary)
+
+    def batch(self, split: Split, positions: np.ndarray, flip: int = 0) -> Batch:
+        inputs, targets, weights = self.dense_batch(split, positions)
+        return Batch(mirrored(inputs, flip), flatten(targets).float(), weights)
+
+    def _predict(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """With the truth, both as (events, targets)."""
+        returned, truth = call(self.model, batch.inputs), flatten(batch.targets)
+        if not isinstance(returned, Tensor) or not returned.ndim or flatten(returned).shape != truth.shape:
+            found = list(returned.shape) if isinstance(returned, Tensor) else type(returned).__name__
+            raise InputError(
+                f"the model returned {found}. It must return {list(truth.shape)}: (events, targets)."
+            )
+        return flatten(returned).float(), truth
+
+    def forward(self, batch: Batch) -> BatchLoss:
+        predicted, truth = self._predict(batch)
+        if isinstance(self.loss, EventLoss):
+            return BatchLoss(self.loss.mean(predicted, truth, batch.weights))
+        residual = self.scaling.scaled(predicted) - self.scaling.scaled(truth)
+        return BatchLoss(weighted(self.loss.of(residual), batch.weights))
+
+    def per_event(self, batch: Batch) -> PerEvent:
+        predicted, truth = self._predict(batch)
+        if isinstance(self.loss, EventLoss):
+            loss = self.loss.per_event(predicted, truth, batch.weights)
+        else:
+            residual = self.scaling.scaled(predicted) - self.scaling.scaled(truth)
+            loss = self.loss.of(residual).mean(1).double().cpu().numpy()
+        events = {"loss": loss, "predicted": predicted.cpu().numpy(), "truth": truth.cpu().numpy()}
+        return events | weight_column(batch.weights)
+
+
+def measured(name: str, predicted: np.ndarray, truth: np.ndarray, weights: np.ndarray | None) -> float:
+    """Of one target. An event whose true value is zero has no ratio, and is left out of those."""
+    predicted, truth = predicted.astype(np.float64), truth.astype(np.float64)
+    if name == "mae":
+        return mean_of(np.abs(predicted - truth), weights)
+    if name == "rmse":
+        return float(np.sqrt(np.maximum(mean_of(np.square(predicted - truth), weights), 0)))
+    has_ratio = truth != 0
+    ratio = predicted / np.where(has_ratio, truth, 1)
+    if name == "resolution":
+        return spread_of(ratio, weights, has_ratio)
+    return mean_of(ratio if name == "response" else np.abs(ratio - 1), weights, has_ratio)
+
+
+def _target_details(predicted: np.ndarray, truth: np.ndarray, weights: np.ndarray | None) -> TargetDetails:
+    is_relative = bool((truth > 0).all())
+    values = predicted / truth if is_relative else predicted - truth
+    count = int(np.clip(len(truth) // _EVENTS_IN_A_BIN, 1, _MOST_BINS))
+    place = np.searchsorted(np.quantile(truth, np.arange(1, count) / count), truth, side="right")
+    bins = []
+    for number in np.unique(place):
+        inside = place == number
+        own = np.ones(inside.sum()) if weights is None else weights[inside]
+        bins.append(
+            Bin(
+                truth=mean_of(truth, weights, inside),
+                mean=mean_of(values, weights, inside),
+                spread=spread_of(values, weights, inside),
+                events=float(own.sum() ** 2 / max(own @ own, 1e-300)),
+            )
+        )
+    metrics = {name: measured(name, predicted, truth, weights) for name in METRICS}
+    return TargetDetails(metrics=metrics, is_relative=is_relative, bins=bins)
+
+
+class _Constant(nn.Module):
+    def __init__(self, values: list[float]) -> None:
+        super().__init__()
+        self.values = torch.tensor(values)
+
+    def forward(self, images: Images) -> Tensor:
+        return self.values.expand(len(flatten(images)), -1)
+
+
+class NumberScorer(Scorer):
+    tracked = METRICS
+
+    def evaluator(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
+        own = self.own_loss(training)
+        loss = CellLoss(training.loss or "l1", training.huber_delta) if own is None else EventLoss(own)
+        return RegressorWithLoss(model, loader, self.summary, loss)
+
+    def metric(self, name: str, events: PerEvent) -> float:
+        """The mean over the targets."""
+        predicted, truth, weights = events["predicted"], events["truth"], weights_of(events)
+        if self.is_own(name):
+            return self.own_value(predicted, truth, weights)
+        return float(
+            np.mean(
+                [measured(name, own, true, weights) for own, true in zip(predicted.T, truth.T, strict=True)]
+            )
+        )
+
+    def details(self, events: PerEvent) -> RegressionDetails:
+        layout = self.summary.targets
+        names = [
+            name if size == 1 else f"{name}_{place}"
+            for name, size in zip(layout.names, layout.sizes, strict=True)
+            for place in range(size)
+        ]
+        columns = zip(names, events["predicted"].T, events["truth"].T, strict=True)
+        weights = weights_of(events)
+        return RegressionDetails(
+            targets={name: _target_details(own, true, weights) for name, own, true in columns}
+        )
+
+    def baseline(self, train: Split) -> nn.Module:
+        return _Constant(self.summary.fitted["baseline"])
