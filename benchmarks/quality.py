@@ -24,6 +24,8 @@ JOBS = {
     "example": [ROOT / "runs/example.yaml"],
     "calorimeter": [SPACES / "calorimeter.yaml", *ON_PAIRS, "--set=replicates=3"],
     "calorimeter_structured": [SPACES / "calorimeter.yaml", *ON_PAIRS, *STRUCTURED],
+    "trigger": [SPACES / "trigger.yaml"],
+    "energy": [SPACES / "energy.yaml"],
     "singles": [SPACES / "singles.yaml"],
     "fashion_mnist": [SPACES / "fashion_mnist.yaml", "--set=replicates=3"],
     "fashion_mnist_abrupt": [SPACES / "fashion_mnist.yaml", "--set=pruning.gradual=0"],
@@ -39,6 +41,8 @@ def main(name: str) -> None:
     table = results.replicates
     if "test_accuracy" in table:
         table = table.assign(val=100 * table["val_accuracy"], test=100 * table["test_accuracy"])
+    elif "test_relative_error" in table:
+        table = table.assign(val=table["val_relative_error"], test=table["test_relative_error"])
     else:  # as ratios to the even split on the same events
         table = table.assign(
             **{

@@ -83,7 +83,7 @@ def test_a_cut_or_interrupted_entry_never_looks_whole(tmp_path):
 def test_concurrent_decodes_make_one_entry(tmp_path, monkeypatch):
     np.save(tmp_path / "x.npy", np.ones((2000, 30, 30)))
     decodes, sums = [], []
-    monkeypatch.setattr(cache, "decode", lambda request: decodes.append(1) or decode.decode(request))
+    monkeypatch.setattr(cache, "decode", lambda *how: decodes.append(1) or decode.decode(*how))
     threads = [
         threading.Thread(target=lambda: sums.append(cached(tmp_path / "x.npy").totals.sum()))
         for _ in range(4)

@@ -106,7 +106,7 @@ def test_the_fast_path_equals_whole_images(tmp_path, monkeypatch, loss, flip, re
         )
         lit, whole = (
             model.fast_path(CellLoss(loss), Loader()),
-            ImagesWithLoss(model, Loader(), CellLoss(loss)),
+            ImagesWithLoss(model, Loader(), None, CellLoss(loss)),
         )
         prepared = [one.batch(part, positions, flip) for one in (lit, whole)]
         assert_same_with_gradients(model, lit(prepared[0])[0], whole(prepared[1])[0])

@@ -130,9 +130,13 @@ space = {{
     "task": "classification",
     "data": {{"dataset": torch.utils.data.TensorDataset(cells, (cells[:, 0] > 0.5).long())}},
     "model": "__main__:Net",
-    "training": {{"epochs": 3, "lr": 0.1, "loss": lambda output, target: nn.functional.cross_entropy(output,
-    target)}}, }} try: search_serially(space, "cut", stop_after={stop}) search_serially(space, "whole") except
-    Interrupted: pass
+    "training": {{"epochs": 3, "lr": 0.1, "loss": lambda *pair: nn.functional.cross_entropy(*pair)}},
+}}
+try:
+    search_serially(space, "cut", stop_after={stop})
+    search_serially(space, "whole")
+except Interrupted:
+    pass
 """
 
 

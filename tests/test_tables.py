@@ -342,7 +342,7 @@ def test_init_tells_features_from_numbers_weights_and_truth(tmp_path, monkeypatc
         'weight: "weight"',
     ):
         assert remark in text
-    assert tune_sr.dataset("space.yaml").layouts[0].names == (*FEATURES, "pt") and "ready" in run_cli(
+    assert tune_sr.dataset("space.yaml").layouts[0].names == (*FEATURES, "npt", "pt") and "ready" in run_cli(
         "check", "space.yaml"
     )
 

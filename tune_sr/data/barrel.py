@@ -43,6 +43,6 @@ def window(tree: Tree, collection: str, path: str) -> Json:
     for name in hits["centre"]:
         distances = np.nan_to_num(np.abs(listed.coordinate(name)))
         reach = np.quantile(distances, _CONTAINED, weights=np.abs(listed.energies), method="inverted_cdf")
-        reach = float(f"{max(reach, 1e-3):.2g}")
+        reach = float(f"{max(1.1 * reach, 1e-3):.2g}")
         edges.append({"low": -reach, "high": reach, "bins": _CELLS})
     return hits | {"edges": edges, "outside": "drop"}

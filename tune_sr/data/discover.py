@@ -80,7 +80,7 @@ def discover(files: list[str], say: Say, targets: Sequence[str] = ()) -> Discove
     """`targets` are the branches that the user wants predicted."""
     found = Discovery()
     images: dict[tuple[str, tuple[str, ...], object], list[str]] = defaultdict(list)
-    tables: dict[tuple[str, frozenset[str]], _Table] = {}
+    tables: dict[tuple[str, frozenset[object]], _Table] = {}
     for path in files:
         with open_file(path) as trees:
             say(relative(path))
@@ -89,7 +89,7 @@ def discover(files: list[str], say: Say, targets: Sequence[str] = ()) -> Discove
             for name, tree in trees.items():
                 _describe(name, tree, say)
             for name, tree in _with_events(trees, found).items():
-                key = (name, frozenset(tree.columns))
+                key = (name, frozenset((branch, column.shape) for branch, column in tree.columns.items()))
                 tables[key] = tables.get(key) or _table(name, tree, path, targets, found)
                 tables[key].paths.append(path)
                 for branches in _image_candidates(tree, [*targets, *_one_hot_labels(tree, tables[key])]):

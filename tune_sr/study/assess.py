@@ -21,7 +21,7 @@ from tune_sr.store.run import Winner
 from tune_sr.study.plan import Plan
 from tune_sr.support.generators import seeded
 from tune_sr.tasks.scorer import Scorer
-from tune_sr.training.checkpoint import read_checkpoint
+from tune_sr.training.checkpoint import load_winner, read_checkpoint
 from tune_sr.training.evaluation import evaluate
 
 RESAMPLES = 1000
@@ -82,9 +82,11 @@ class Assessor:
         )
         return Winner(experiment, result)
 
-    def baseline(self, name: str, config: Config) -> Baseline | None:
-        """`config` gives the loss."""
-        model = self.scorer.baseline(self.splits.train)
+    def baseline(self, name: str, winner: Winner) -> Baseline | None:
+        """With this winner's loss."""
+        config = winner.result.config
+        with seeded(self.settings.seed):
+            model = self.scorer.baseline_beside(load_winner(self.models, winner).model, self.splits.train)
         if model is None:
             return None
         with seeded(self.settings.seed):

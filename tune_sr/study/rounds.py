@@ -72,7 +72,7 @@ class Rounds:
         record = self._best_trial(plan)
         winner = self._assessor.winner(plan, record, chain[0] if chain else None)
         if self._run.baseline() is None:
-            baseline = self._assessor.baseline(self._baseline_name, record.config)
+            baseline = self._assessor.baseline(self._baseline_name, winner)
             if baseline:
                 self._run.save_baseline(baseline)
         self._journal.winner_chosen(winner)

@@ -54,6 +54,10 @@ class Scorer(ABC):
     def baseline(self, train: Split) -> nn.Module | None:
         """What can be had without training."""
 
+    def baseline_beside(self, model: nn.Module, train: Split) -> nn.Module | None:
+        """The baseline, with outputs of the form that this model has, since a user's loss may rely on it."""
+        return self.baseline(train)
+
     def trainee(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
         """For the training steps. It need not serve the metrics, and may be quicker for it."""
         return self.evaluator(model, training, loader)

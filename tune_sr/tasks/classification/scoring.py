@@ -135,7 +135,7 @@ class _Prior(nn.Module):
         self.logits = torch.tensor(counts + 0.5).log().float()
 
     def forward(self, images: Images) -> Tensor:
-        return self.logits.expand(len(flatten(images)), -1)
+        return self.logits.expand(len(flatten(images)), *self.logits.shape)
 
 
 def _roc_curve(scores: np.ndarray, member: np.ndarray, weights: np.ndarray | None) -> RocCurve:
@@ -196,9 +196,16 @@ class ClassScorer(Scorer):
         curves = {str(index): _roc_curve(*pair, weights) for index, pair in _against_the_rest(events).items()}
         return ClassDetails(confusion=confusion.reshape(classes, classes).tolist(), roc=curves)
 
-    def baseline(self, train: Split) -> nn.Module:
+    def baseline(self, train: Split) -> _Prior:
         codes, weights = self.summary.classes, None
         if self.summary.mean_weight is not None:
             weights = train.all_weights() / self.summary.mean_weight
         counts = np.bincount(np.searchsorted(codes, train.all_labels()), weights, len(codes))
         return _Prior(counts.clip(0))
+
+    @torch.no_grad()
+    def baseline_beside(self, model: nn.Module, train: Split) -> nn.Module:
+        prior, returned = self.baseline(train), call(model, train.take(np.zeros(2, int))[0])
+        if is_one_logit(returned):
+            prior.logits = (prior.logits[1] - prior.logits[0]).reshape(returned.shape[1:])
+        return prior
