@@ -213,4 +213,7 @@ def test_the_shipped_spaces_are_valid(tmp_path):
         f"data.{key}.files={tmp_path / 'x'}" for key in ("inputs", "targets", "test.inputs", "test.targets")
     ]
     for path in (ROOT / "search_spaces").glob("*.yaml"):
-        assert load_space(path, elsewhere if "fashion" in path.name else []).settings.pruning.levels()
+        changes = elsewhere if "fashion" in path.read_text() else []
+        if "initial_weights" in path.read_text():
+            changes = [*changes, f"search.initial_weights.file={tmp_path / 'x'}"]
+        assert load_space(path, changes).settings.pruning.levels()

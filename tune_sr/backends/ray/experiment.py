@@ -6,6 +6,7 @@ a new Tuner in a scratch folder.
 
 import os
 import pickle
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -108,6 +109,16 @@ class _LedgerScheduler(FIFOScheduler):
             bridge.guarded(lambda: bridge.ledger.lost(number, cause))
 
 
+class _Silent(tune.ProgressReporter):
+    """In a notebook, Tune draws a table of its own whatever the verbosity."""
+
+    def should_report(self, trials: Any, done: bool = False) -> bool:
+        return False
+
+    def report(self, trials: Any, done: bool, *sys_info: str) -> None:
+        pass
+
+
 class _Checker(tune.Callback):
     def __init__(self, bridge: _Bridge) -> None:
         self._bridge = bridge
@@ -147,6 +158,7 @@ def run_trials(problem: Problem, ledger: Ledger, keep_going: Callable[[], None])
                 name=ledger.plan.experiment.name,
                 storage_path=scratch,
                 verbose=0,
+                progress_reporter=_Silent() if "IPython" in sys.modules else None,
                 callbacks=[_Checker(bridge)],
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
