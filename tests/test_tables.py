@@ -107,6 +107,7 @@ def _semicolons(text):
         lambda text: "\ufeff" + text.replace("\n", "\r\n"),
         lambda text: "sep=;\n" + _semicolons(text),
         lambda text: text.replace(",", "\t"),
+        lambda text: text.replace("label\n", "label\n-,MeV,MeV,-,-,-,-\n"),
         lambda text: "Run 7, barrel,,,,,\n\n" + text.replace("\n1,", "\n,,,,,,\n\n1,") + ",,,,,,\n \n",
         lambda text: text.replace(",", " , ").replace("ratio", "Ratio"),
         lambda text: "".join('"' + line.replace(",", '","') + '",\n' for line in text.splitlines()),
@@ -180,6 +181,12 @@ def test_flags_and_one_hot_rows_are_labels_and_must_be_clear(tmp_path):
             events_of(space_of(path, targets=targets))
         labels = events_of(space_of(path, targets=targets, cut="isB + isC + isL == 1"))[1]
         np.testing.assert_array_equal(labels, np.delete(KIND, 7))
+
+
+def test_labels_that_are_spelt_nearly_alike_are_warned_of(tmp_path):
+    path = write(tmp_path / "t.csv", TABLE.assign(label=TABLE.label.where(TABLE.event > 20, "Pion.")))
+    problem = problem_of(space_of(path))
+    assert "'Pion.', 'pion' are spelt nearly alike" in problem.task.cautions(problem.summary)[0]
 
 
 def test_a_text_has_one_code_in_all_samples(tmp_path):

@@ -30,13 +30,16 @@ _TOTALS = r"^(grand |sub)?(totals?|sum)\b"
 @dataclass(frozen=True)
 class _Head:
     separator: str
-    lines: int  # up to and with the header
+    lines: int  # above the first row of values
     names: list[str]
     rows: list[list[str]]  # the first few below the header
 
 
 def _head(text: str, separator: str) -> _Head | None:
-    """The header is the last row above the first one of numbers. Titles and notes may stand above it."""
+    """The header is the fullest row above the first one with numbers.
+
+    Titles and units may stand beside it.
+    """
     reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
     rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
     if not rows:
@@ -46,8 +49,9 @@ def _head(text: str, separator: str) -> _Head | None:
     usual = Counter(sum(map(bool, cells)) for _, cells in reversed(rows)).most_common(1)[0][0]
     full = [n for n, (_, cells) in enumerate(rows) if 2 * sum(map(bool, cells)) > usual]
     numeric = next((n for n in full if any(map(_NUMBER.fullmatch, rows[n][1]))), len(rows))
-    place = full[0] if numeric in (full[0], len(rows)) else max(n for n in full if n < numeric)
-    return _Head(separator, rows[place][0], rows[place][1], [cells for _, cells in rows[place + 1 :]])
+    above = full[:1] if numeric in (full[0], len(rows)) else [n for n in full if n < numeric]
+    header = max((rows[n][1] for n in above), key=lambda cells: len(set(cells) - {""}))
+    return _Head(separator, rows[above[-1]][0], header, [cells for _, cells in rows[above[-1] + 1 :]])
 
 
 def _numbers_in(head: _Head) -> tuple[bool, int]:

@@ -1,5 +1,7 @@
 """Classification. Models, losses and metrics see class indices; users' codes come back in predictions."""
 
+import unicodedata
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar
@@ -75,6 +77,15 @@ class Classification(Task):
             absent = [name for name, count in counts if not count]
             if events and absent:
                 found.append(f"the {split} split has no event of the class {listing(absent, 10)}.")
+        spellings = defaultdict(list)
+        for name in map(str, summary.class_names):
+            spellings[unicodedata.normalize("NFKC", name).casefold().strip(" .")].append(name)
+        for names in spellings.values():
+            if len(names) > 1:
+                found.append(
+                    f"the labels {listing(map(ascii, names))} are spelt nearly alike, "
+                    "and count as different classes."
+                )
         return found
 
     def describe_targets(self, summary: DataSummary) -> str:
