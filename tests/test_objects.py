@@ -12,13 +12,14 @@ import onnxruntime
 import pandas as pd
 import pytest
 import torch
-from helpers import ROOT, assert_same_run, search_serially
+from helpers import ROOT, assert_same_run, problem_of, search_serially
 from torch import nn
 from torch.nn.utils import prune as torch_prune
 from torch.utils.data import TensorDataset
 
 import tune_sr
-from tune_sr import InputError
+from tune_sr import InputError, SearchError
+from tune_sr.data.calling import call
 from tune_sr.store.fingerprint import fingerprint
 
 GENERATOR = torch.Generator().manual_seed(0)
@@ -66,6 +67,7 @@ class Items:
         {"inputs": CELLS.numpy(), "targets": LABELS.numpy()},
         {"inputs": CELLS, "targets": LABELS.tolist()},
         {"inputs": pd.DataFrame(CELLS.numpy()), "targets": pd.Series(["a", "b"] * 100, dtype="category")},
+        {"inputs": CELLS, "targets": ["a", "b"] * 100},
         {"dataset": TensorDataset(CELLS, LABELS)},
         {"dataset": functools.partial(TensorDataset, CELLS, LABELS)},
     ],
@@ -110,12 +112,17 @@ def test_a_trained_module_is_round_0_and_is_left_as_it_is(tmp_path):
 
 
 SCRIPT = """
-import sys
+import functools
 import torch
 from torch import nn
+import helper
 from helpers import Interrupted, search_serially
 {padding}
-GAIN = {gain}
+helper.inner.GAIN = {gain}
+
+@functools.cache
+def gain():
+    return helper.inner.GAIN
 
 class Net(nn.Module):
     def __init__(self):
@@ -123,7 +130,11 @@ class Net(nn.Module):
         self.layer = nn.Linear(4, 2)
 
     def forward(self, x):
-        return GAIN * self.layer(x)
+        return self.gain * self.layer(x)
+
+    @functools.cached_property
+    def gain(self):
+        return gain()
 
 cells = torch.rand(60, 4, generator=torch.Generator().manual_seed(0))
 space = {{
@@ -145,6 +156,8 @@ def test_a_scripts_run_resumes_opens_elsewhere_and_notices_other_code(tmp_path, 
         (tmp_path / "script.py").write_text(SCRIPT.format(**values))
         return subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True)
 
+    (tmp_path / "helper.py").write_text("import inner")
+    (tmp_path / "inner.py").write_text("GAIN = 1")
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
     assert launch(padding="", gain=2, stop=1).returncode == 0
     assert "__main__:Net (its code has changed" in launch(padding="", gain=3, stop=None).stderr
@@ -263,6 +276,96 @@ def test_one_logit_serves_two_classes(tmp_path, run_cli, loss, flat):
     (found,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"inputs": CELLS.numpy()})
     second = results.model()(CELLS).detach().flatten().sigmoid()
     np.testing.assert_allclose(found, torch.stack([1 - second, second], 1), atol=1e-6)
+
+
+class Masked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.each = nn.Linear(1, 2)
+
+    def forward(self, pt, mask=None):
+        pt = pt.flatten(1)
+        return (self.each(pt[..., None]) * (1 if mask is None else mask[..., None])).sum(1)
+
+
+class WithCode(TwoInputs):
+    def forward(self, noise, code):
+        return self.both(torch.stack([code] * 4, 1), torch.cat([noise, self.embedding(code)], 1))
+
+
+def test_inputs_go_to_the_arguments_of_their_names(tmp_path):
+    module, mask = Masked(), NOISE.round()
+    space = space_of(
+        {"inputs": {"mask": mask, "pt": CELLS}, "targets": LABELS}, module, training={"epochs": 0}
+    )
+    problem = problem_of(space)
+    found = call(problem.models.build(problem.settings.model), problem.open_splits().train.events[:][0])
+    torch.testing.assert_close(found, module(CELLS, mask))
+    crossed = {"inputs": {"noise": TYPES, "other": NOISE}, "targets": LABELS}
+    with pytest.raises(SearchError, match="argument"):
+        search_serially(space_of(crossed, ByArguments), tmp_path / "crossed")
+    learnt(
+        space_of({"inputs": {"noise": NOISE, "code": TYPES[:, 0]}, "targets": LABELS}, WithCode),
+        tmp_path / "run",
+    )
+
+
+def test_tables_that_do_not_belong_together_are_refused():
+    frame = pd.DataFrame({"a": CELLS[:, 0], "b": NOISE[:, 0], "label": LABELS})
+    for inputs, message in (
+        (frame, "label is among the inputs"),
+        (frame[["a", "b"]].sort_values("b"), "different orders"),
+        (frame.assign(label=[1, "a"] * 100), "one plain type"),
+    ):
+        with pytest.raises(InputError, match=message):
+            problem_of(space_of({"inputs": inputs, "targets": frame["label"]}, "mlp"))
+
+
+class Squeezed(Net):
+    def forward(self, x):
+        return self.layers(x).squeeze()
+
+
+class TwoHeads(Net):
+    def forward(self, x):
+        return (self.layers(x), x @ self.layers[0].weight.T) if self.training else self.layers(x)
+
+
+@pytest.mark.parametrize(
+    ("task", "outputs"), [("classification", 1), ("classification", 2), ("regression", 1)]
+)
+def test_a_model_that_squeezes_serves_a_lone_event(tmp_path, run_cli, task, outputs):
+    data, model = {"inputs": CELLS, "targets": LABELS}, {"name": Squeezed, "outputs": outputs}
+    search_serially(space_of(data, model, task=task, training={"batch_size": 139}), tmp_path / "run")
+    for suffix in (".onnx", ".c", ".pt2"):
+        assert "Checked" in run_cli("export", tmp_path / "run", "--output", tmp_path / f"m{suffix}")
+
+
+def test_a_users_loss_gets_the_further_heads_of_training(tmp_path):
+    def loss(output, target):
+        logits, hidden = output if isinstance(output, tuple) else (output, torch.zeros(1))
+        return nn.functional.cross_entropy(logits, target) + 0.01 * hidden.square().mean()
+
+    learnt(space_of({"inputs": CELLS, "targets": LABELS}, TwoHeads, training={"loss": loss}), tmp_path)
+
+
+def test_probabilities_are_not_taken_for_logits_in_silence(tmp_path):
+    data = {"inputs": CELLS, "targets": LABELS}
+    with pytest.raises(InputError, match="ends in a sigmoid"):
+        search_serially(
+            space_of(data, nn.Sequential(Net(outputs=1), nn.Sigmoid(), nn.Flatten(0))), tmp_path / "a"
+        )
+    search_serially(space_of(data, nn.Sequential(Net(), nn.Softmax(1))), tmp_path / "b")
+    assert "returns probabilities" in (tmp_path / "b/log.txt").read_text()
+
+
+def test_a_loss_that_is_no_mean_over_events_cannot_take_weights(tmp_path):
+    def loss(output, target):
+        return nn.functional.cross_entropy(output, target, weight=torch.tensor([1.0, 9.0]))
+
+    data = {"inputs": CELLS, "targets": LABELS, "weight": torch.ones(200)}
+    with pytest.raises(SearchError, match="no plain mean"):
+        search_serially(space_of(data, Net, training={"loss": loss}), tmp_path)
 
 
 TRUSTED = torch.arange(200) % 3 == 0

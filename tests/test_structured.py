@@ -193,6 +193,7 @@ def _around(between, **layers):
         (_around(lambda h: h / h.shape[1]), "other than with them switched off"),
         (_around(lambda h: h * torch.arange(h.shape[1])), "other than with them switched off"),
         (_tied, "tied"),
+        (_around(lambda h, rare: rare(h) if h.max() > 99 else h, rare=L(12, 12)), "rare was not called"),
     ],
 )
 def test_a_group_that_fails_stays_whole_and_says_why(make, why):

@@ -242,7 +242,12 @@ def test_baskets_and_clusters_are_read_once(tmp_path, suffix):
     )
 
 
-COLUMNS = {"a": np.array([-3.0, 1, 2, 6]), "b.c": np.array([1.0, 0, 1, 0]), "x [mm]": np.arange(4.0)}
+COLUMNS = {
+    "single": np.float32([0.1, 0.3] * 2).astype(float),
+    "a": np.array([-3.0, 1, 2, 6]),
+    "b.c": np.array([1.0, 0, 1, 0]),
+    "x [mm]": np.arange(4.0),
+}
 
 
 @pytest.mark.parametrize(
@@ -255,6 +260,8 @@ COLUMNS = {"a": np.array([-3.0, 1, 2, 6]), "b.c": np.array([1.0, 0, 1, 0]), "x [
         ("(a > 1) & ~(b.c == 1)", [0, 0, 0, 1]),
         ("a^2 in (1, 9)", [1, 1, 0, 0]),
         ("`x [mm]` & 2", [0, 0, 2, 2]),
+        ("(a & ~4) == 2 and (a & (1 << 1)) > 0", [0, 0, 1, 1]),
+        ("single <= 0.1", [1, 0, 1, 0]),
         ("(a > 0) + (a > 1) >= 2", [0, 0, 1, 1]),
     ],
 )
@@ -267,6 +274,9 @@ def test_expressions_mean_what_physicists_mean(text, wanted):
     [
         "__import__('os').getcwd()",
         "a > 1 & a < 3",
+        "a > 1 & b.c",
+        "(b.c | a == 1)",
+        "~a",
         "a[0] > 1",
         "a = 1",
         "open('f')",

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import shutil
+from collections import defaultdict
 
 import numpy as np
 import pytest
@@ -72,6 +73,8 @@ BESIDE = {
         lambda w: {"state_dict": prefixed("model.net.", w) | {"loss.weight": torch.ones(3)}} | BESIDE,
         lambda w: {"net": w, "optimizer": {"state": {0: {"step": torch.ones(())}}}},
         lambda w: w | {"epoch": 3},
+        lambda w: prefixed("module.", w) | {"n_averaged": torch.tensor(4)},
+        lambda w: {"model": w, "history": defaultdict(list, loss=[0.5])},
     ],
 )
 def test_prefixes_and_what_lies_beside_the_weights_do_not_matter(tmp_path, wrap):
@@ -89,6 +92,18 @@ def test_safetensors_load_under_any_name_with_their_tied_weights(tmp_path):
     safetensors.torch.save_model(model, str(tmp_path / "w.bin"))
     found = initial_state(InitialWeights(file=str(tmp_path / "w.bin")), tied()).model
     torch.testing.assert_close(found, model.state_dict())
+
+
+def test_a_modules_extra_state_loads_under_a_prefix_too(tmp_path):
+    class Scaled(nn.Linear):
+        def get_extra_state(self):
+            return {"scale": 1.0}
+
+        def set_extra_state(self, state):
+            pass
+
+    weights = Scaled(2, 2).state_dict() | {"_extra_state": {"scale": 7.0}}
+    assert loaded(tmp_path, prefixed("module.", weights), Scaled(2, 2))["_extra_state"] == {"scale": 7.0}
 
 
 def test_torchs_own_masks_are_applied(tmp_path):

@@ -1,7 +1,7 @@
 """Hand a batch to a model in the form that its `forward` takes."""
 
 import inspect
-from collections.abc import Iterator
+import itertools
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from tune_sr.data.events import Images, flatten, joined
 from tune_sr.data.layout import Layout
 from tune_sr.data.summary import DataSummary
+from tune_sr.support.nested import tensors_in
 
 Form = Literal["joined", "table", "list", "arguments", "dict", "keywords"]
 _ATTRIBUTE = "_tune_sr_calling"
@@ -24,11 +25,12 @@ class Calling:
     as_stored: bool = (
         False  # whole numbers and flags in their own types, rather than as the floats of the cache
     )
+    squeezed: bool = False  # a branch of single numbers as (events,), rather than as (events, 1)
 
     def arguments(self, images: Images) -> tuple[tuple[Any, ...], dict[str, Any]]:
         if self.form == "table":
             return (flatten(images),), {}
-        if self.form == "joined" and not self.as_stored and isinstance(images, Tensor):
+        if self.form == "joined" and not (self.as_stored or self.squeezed) and isinstance(images, Tensor):
             return (images,), {}
         parts = self._parts(images)
         if self.form == "joined":
@@ -43,6 +45,11 @@ class Calling:
         parts = images
         if isinstance(parts, Tensor):
             parts = list(parts.unbind(1)) if len(self.layout.names) > 1 or self.layout.stacked else [parts]
+        if self.squeezed:
+            parts = [
+                part[:, 0] if shape == (1,) else part
+                for part, shape in zip(parts, self.layout.shapes, strict=True)
+            ]
         if not self.as_stored:
             return parts
         return [
@@ -64,28 +71,43 @@ class Calling:
         vars(model)[_ATTRIBUTE] = self
 
 
-def candidates(layout: Layout) -> Iterator[Calling]:
+def candidates(layout: Layout, model: nn.Module) -> list[Calling]:
     """The ways in which a user's model may want these inputs, the likeliest first."""
-    forms: list[Form] = ["joined"]
+    stored = (False, True) if set(layout.kinds) & set(_STORED_TYPES) else (False,)
+    squeezed = (False, True) if (1,) in layout.shapes and layout.kinds and len(layout.names) > 1 else (False,)
+    ways = itertools.product(_forms(layout, _parameters(model)), stored, squeezed)
+    return [Calling(layout, *way) for way in ways if way[0] != "table" or not any(way[1:])]
+
+
+def _parameters(model: nn.Module) -> list[str]:
+    try:
+        return list(inspect.signature(model.forward).parameters)
+    except ValueError:  # TorchScript has no signature
+        return []
+
+
+def _forms(layout: Layout, parameters: list[str]) -> list[Form]:
+    names = layout.names
+    if len(names) > 1 and set(names) <= set(parameters):
+        return ["keywords"]
     if layout.keyed:  # never by position, which could swap two inputs in silence
-        forms = ["dict", "keywords", "joined"] if len(layout.names) == 1 else ["dict", "keywords"]
-    elif len(layout.names) > 1:
-        forms = ["joined", "keywords", "arguments", "list", "dict"]
-    elif layout.stacked:
-        forms = ["joined", "arguments", "list"]
-    if layout.is_table and len(layout.names) > 1:
-        forms.insert(1, "table")
-    yield from (Calling(layout, form) for form in forms)
-    if set(layout.kinds) & set(_STORED_TYPES):
-        yield from (Calling(layout, form, as_stored=True) for form in forms if form != "table")
+        return ["dict", "keywords", "joined"] if len(names) == 1 else ["dict", "keywords"]
+    if len(names) == 1:
+        return ["joined", "arguments", "list"] if layout.stacked else ["joined"]
+    forms: list[Form] = ["joined", "table"] if layout.is_table else ["joined"]
+    if all(parameters.index(name) == place for place, name in enumerate(names) if name in parameters):
+        forms.append("arguments")
+    return [*forms, "keywords", "list", "dict"]
 
 
 def call(model: nn.Module, images: Images) -> Any:
+    """A model that ends in `squeeze()` gets the axis of a lone event back."""
     calling = vars(model).get(_ATTRIBUTE)
-    if calling is None:
-        return model(images)
-    args, kwargs = calling.arguments(images)
-    return model(*args, **kwargs)
+    args, kwargs = calling.arguments(images) if calling else ((images,), {})
+    returned = model(*args, **kwargs)
+    if isinstance(returned, Tensor) and next(tensors_in(images)).shape[0] == 1 and returned.shape[:1] != (1,):
+        return returned[None]
+    return returned
 
 
 def typed(summary: DataSummary, cells: Tensor) -> Images:

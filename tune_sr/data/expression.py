@@ -35,6 +35,13 @@ def _on_bits(function: Callable[..., Any]) -> Callable[..., Any]:
     return on_whole_numbers
 
 
+def _negated_flags(values: Any) -> Any:
+    """On other numbers, ~ may mean "not" or every bit flipped."""
+    if not np.isin(values, (0, 1)).all():
+        raise TypeError
+    return np.logical_not(values)
+
+
 _OPERATORS: dict[type, Callable[..., Any]] = {
     **{ast.Add: np.add, ast.Sub: np.subtract, ast.Mult: np.multiply, ast.Div: np.true_divide},
     **{
@@ -42,10 +49,11 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
         ast.Mod: np.mod,
         ast.Pow: np.float_power,
         ast.RShift: _on_bits(np.right_shift),
+        ast.LShift: _on_bits(np.left_shift),
     },
     **{ast.BitAnd: _on_bits(np.bitwise_and), ast.BitOr: _on_bits(np.bitwise_or)},
     **{ast.And: np.logical_and, ast.Or: np.logical_or},
-    **{ast.USub: np.negative, ast.UAdd: np.positive, ast.Not: np.logical_not, ast.Invert: np.logical_not},
+    **{ast.USub: np.negative, ast.UAdd: np.positive, ast.Not: np.logical_not, ast.Invert: _negated_flags},
     **{ast.Eq: np.equal, ast.NotEq: np.not_equal, ast.Lt: np.less, ast.LtE: np.less_equal},
     **{ast.Gt: np.greater, ast.GtE: np.greater_equal, ast.In: np.isin},
     ast.NotIn: functools.partial(np.isin, invert=True),
@@ -61,7 +69,8 @@ class Expression:
         if len(text) > _MOST_CHARACTERS:
             raise InputError(f"{key}: over the limit of {_MOST_CHARACTERS:,} characters.")
         try:
-            self._root = ast.parse(f"({_TOKENS.sub(self._as_python, text)}\n)", mode="eval").body
+            self._source = " ".join(_TOKENS.sub(self._as_python, text).splitlines()).strip()
+            self._root = ast.parse(self._source, mode="eval").body
             self.names: list[str] = []
             self._value(self._root, None)
         except (SyntaxError, RecursionError, MemoryError) as error:
@@ -83,7 +92,7 @@ class Expression:
         except (TypeError, OverflowError):
             raise InputError(
                 f"{self._key}: an operation does not suit its values. Texts can only be compared with texts, "
-                "and & and | join whole numbers or comparisons in brackets."
+                "& and | join whole numbers or comparisons in brackets, and ~ negates 0 and 1."
             ) from None
 
     def _value(self, node: ast.expr, columns: Columns | None) -> Any:
@@ -98,6 +107,8 @@ class Expression:
                 return node.value
             case ast.Name() | ast.Attribute():
                 return self._named(node, columns)
+            case ast.UnaryOp(ast.Invert(), ast.Constant() | ast.BinOp(op=ast.LShift()) as mask):
+                return apply(_on_bits(np.invert), mask)
             case ast.UnaryOp(operator, operand):
                 return apply(_OPERATORS[type(operator)], operand)
             case ast.BinOp(left, operator, right) if type(operator) in _OPERATORS:
@@ -105,16 +116,25 @@ class Expression:
             case ast.BoolOp(operator, operands):
                 return apply(lambda *values: functools.reduce(_OPERATORS[type(operator)], values), *operands)
             case ast.Compare(left, operators, others) if all(type(one) in _OPERATORS for one in operators):
-                if any(
-                    isinstance(getattr(other, "op", None), ast.BitAnd | ast.BitOr) for other in others[:-1]
-                ):
-                    raise InputError(f"{self._key}: & and | bind before comparisons. Write 'and' and 'or'.")
+                if any(map(self._is_bare_bit_operation, (left, *others))):
+                    raise InputError(
+                        f"{self._key}: & or | beside a comparison is ambiguous. Write 'and' and 'or', "
+                        "or add brackets."
+                    )
                 return apply(functools.partial(_compared, operators), left, *others)
             case ast.Tuple(items) | ast.List(items):
                 return apply(lambda *values: list(values), *items)
             case ast.Call(ast.Name(name), arguments, []):
                 return apply(self._function(name, len(arguments)), *arguments)
         raise self._unsupported(node)
+
+    def _is_bare_bit_operation(self, node: ast.expr) -> bool:
+        """Beside a comparison, Python and C read one differently, and neither as it is usually meant."""
+        if not isinstance(getattr(node, "op", None), ast.BitAnd | ast.BitOr):
+            return False
+        source = self._source.encode()
+        before, after = source[: node.col_offset].rstrip(), source[node.end_col_offset :].lstrip()
+        return not (before.endswith(b"(") and after.startswith(b")"))
 
     def _unsupported(self, node: ast.expr) -> InputError:
         return InputError(
@@ -148,7 +168,18 @@ def _without_flags(value: Any) -> Any:
     return value.astype(np.int64) if getattr(value, "dtype", None) == np.dtype(bool) else value
 
 
+def _as_typed(values: Any, beside: Any) -> Any:
+    """A branch of float32 that holds 0.1 equals the 0.1 that it is compared with."""
+    for number in beside if isinstance(beside, list) else [beside]:
+        if isinstance(number, float) and isinstance(values, np.ndarray) and not number.is_integer():
+            values = np.where(values == float(np.float32(number)), number, values)
+    return values
+
+
 def _compared(operators: list[ast.cmpop], *values: Any) -> Any:
     """a < b < c is a < b and b < c."""
-    steps = [_OPERATORS[type(one)](values[n], values[n + 1]) for n, one in enumerate(operators)]
+    steps = [
+        _OPERATORS[type(one)](_as_typed(values[n], values[n + 1]), _as_typed(values[n + 1], values[n]))
+        for n, one in enumerate(operators)
+    ]
     return functools.reduce(np.logical_and, steps)

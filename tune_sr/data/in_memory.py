@@ -24,6 +24,7 @@ def with_arrays_as_files(sample: Any, key: str = "data") -> Any:
     """A copy of the `data` section. What is no array is left for its validation."""
     if not isinstance(sample, Mapping):
         return sample
+    _check_order(sample, key)
     changed = dict(sample)
     for name, value in sample.items():
         if name in ("validation", "test"):
@@ -31,6 +32,20 @@ def with_arrays_as_files(sample: Any, key: str = "data") -> Any:
         elif name in ("inputs", "targets", "weight"):
             changed[name] = _source(value, name, f"{key}.{name}")
     return changed
+
+
+def _check_order(sample: Mapping[str, Any], key: str) -> None:
+    """Rows are paired by position. pandas would pair them by their index."""
+    indexes = [
+        sample[side].index for side in ("inputs", "targets", "weight") if hasattr(sample.get(side), "iloc")
+    ]
+    for other in indexes[1:]:
+        if not other.equals(indexes[0]) and other.isin(indexes[0]).all() and len(other) == len(indexes[0]):
+            raise InputError(
+                f"{key}: its tables have the same index in different orders. "
+                "Put them in one order with .loc, or "
+                "drop the index if their rows belong together as they are."
+            )
 
 
 def _source(value: Any, side: str, key: str) -> Any:
@@ -50,7 +65,10 @@ def _stored(value: Any, side: str, key: str) -> dict[str, Any] | None:
         frame = value.rename(columns=str)
         if frame.columns.has_duplicates:
             raise InputError(f"{key}: two columns of the DataFrame have one name. Rename one.")
-        path = _kept(lambda file: frame.to_parquet(file, index=False), ".parquet")
+        try:
+            path = _kept(lambda file: frame.to_parquet(file, index=False), ".parquet")
+        except (TypeError, ValueError, NotImplementedError) as error:
+            raise InputError(f"{key}: {str(error)[:200]}. Give each column one plain type.") from None
         return {"files": path, "branch": list(frame.columns)}
     if isinstance(value, Mapping) and value and all(map(_is_array, value.values())):
         arrays = {str(name): _as_numpy(part, key) for name, part in value.items()}
@@ -67,9 +85,11 @@ def _stored(value: Any, side: str, key: str) -> dict[str, Any] | None:
 
 
 def _is_array(value: Any) -> bool:
-    """A list of texts, or an array of existing paths, names files."""
+    """A list of different texts, or an array of existing paths, names files."""
+    if isinstance(value, list | tuple) and value and not isinstance(value[0], str | os.PathLike):
+        return True
     if isinstance(value, list | tuple):
-        return bool(value) and not isinstance(value[0], str | os.PathLike)
+        return 2 * len(set(map(str, value))) < len(value) and not os.path.isfile(value[0])
     if isinstance(value, str) or not hasattr(value, "__array__"):
         return False
     first = next(iter(value), None) if np.ndim(value) == 1 else None

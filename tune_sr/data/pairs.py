@@ -14,6 +14,7 @@ from tune_sr.spec.document import dotted
 
 MIN_CORRELATION = 0.5
 _ENOUGH_EVENTS = 10
+_COMPARED = 100  # events
 
 
 @dataclass(frozen=True)
@@ -115,11 +116,23 @@ def _check_sides(inputs: Cached, targets: Cached, key: str, settings: Data, role
     given_away = [
         name for name in (*targets.layout.names, *targets.layout.texts) if name in inputs.layout.names
     ]
-    if same_tree and given_away and not roles.two_grids:
+    given_away = [name for name in given_away if same_tree or _hold_the_same(name, inputs, targets)]
+    if given_away and not roles.two_grids:
         raise InputError(
             f"{key}.inputs: the target {given_away[0]} is among the inputs. Take it out, or name it in "
             f"{key}.inputs.exclude."
         )
+
+
+def _hold_the_same(branch: str, inputs: Cached, targets: Cached) -> bool:
+    """Such as a DataFrame, and one of its columns."""
+    if branch not in targets.layout.names:
+        return False
+    first = np.arange(min(len(inputs), _COMPARED))
+    one, other = (
+        side.layout.branches(side.dense(first))[side.layout.names.index(branch)] for side in (inputs, targets)
+    )
+    return np.array_equal(one.ravel(), other.ravel())
 
 
 def _files(side: Cached) -> str:

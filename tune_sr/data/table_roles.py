@@ -25,9 +25,10 @@ _NUMBERING = _pattern(
 _WEIGHT = _pattern(r".*(weight|wgt)s?([._].*|\d*)", r"w", r"x_?sec(tion)?")
 _MAIN_WEIGHT = _pattern(r"((event|evt|total)_?)?(weight|wgt)s?")
 _LABEL = _pattern(LABEL.pattern, r"(is_?)?sig(nal)?|particle(_?type)?|(.*_)?(label|target)|category")
+_TRUTH_WORD = r"(?i:true|truth|gen|mc)"
 _TRUTH = re.compile(
-    r"((?i:true|truth|gen|mc|sim|incident|beam|primary)([._A-Z].*)?|.*[._](?i:true|truth|gen|mc)([._].*)?"
-    r"|.*[a-z](True|Truth|Gen|MC)|.*(?i:flavou?r|pdg_?(id)?))"
+    rf"(.*[._])?{_TRUTH_WORD}([._A-Z].*)?|(?i:sim|incident|beam|primary)([._A-Z].*)?"
+    r"|.*[a-z](True|Truth|Gen|MC)([._A-Z].*)?|.*(?i:flavou?r|pdg_?(id)?)"
 )
 _OF_THE_PARTICLE = _pattern(r"e|energy|ekin|p|momentum")  # beside its code, these are the simulation's truth
 _FLAG = re.compile(r"(.*_)?is[A-Z_].*|(?i:label|class|y|j)_.*")

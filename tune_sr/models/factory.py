@@ -74,8 +74,8 @@ class ModelFactory:
 
     def _attach_calling(self, model: nn.Module) -> None:
         """The first way to call it that gives outputs of the right size. If none does, its trials say why."""
-        ways = list(candidates(self.context.summary.inputs))
-        if len(ways) == 1:
+        ways = candidates(self.context.summary.inputs, model)
+        if [way.form for way in ways] == ["joined"] and len(ways[0].layout.names) == 1:
             return
         # As many events as no axis has, so that a model cannot take one axis for another.
         lengths = {len(ways[0].layout.names), *itertools.chain(*ways[0].layout.shapes)}

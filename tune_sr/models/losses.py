@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from tune_sr.data.batches import Loader
 from tune_sr.data.events import Batch, flatten
 from tune_sr.data.splits import Split
+from tune_sr.errors import InputError
 from tune_sr.support.nested import map_tensors
 
 # Arrays with one entry for each event. Every metric is a function of these alone, so it is the same for any
@@ -138,7 +139,13 @@ class EventLoss(nn.Module):
         singly = (
             self._loss(*map_tensors((output, target), itemgetter(slice(n, n + 1)))) for n in range(events)
         )
-        return torch.stack([loss.mean() for loss in singly])
+        each = torch.stack([loss.mean() for loss in singly])
+        if each.isfinite().all() and not torch.isclose(each.mean(), losses.mean(), rtol=1e-2, atol=1e-6):
+            raise InputError(
+                "training.loss: the events have weights, and this loss is no plain mean over them. "
+                "Let it return one value for each event."
+            )
+        return each
 
 
 def weighted(values: Tensor, weights: Tensor | None) -> Tensor:

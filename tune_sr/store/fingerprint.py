@@ -4,11 +4,13 @@ Unlike its pickle, it is the same when a script or a cell runs again.
 """
 
 import dis
+import functools
 import hashlib
 import sys
 import sysconfig
 import types
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,10 @@ _INCIDENTAL = {
     *("__dict__", "__weakref__", "__module__", "__doc__", "__firstlineno__", "__slotnames__", "_abc_impl"),
     *("__annotations__", "__dataclass_fields__", "__dataclass_params__", "__parameters__", "__orig_bases__"),
 }
+
+
+CACHED_FUNCTION = type(functools.cache(int))
+_WRAPPERS = (staticmethod, classmethod, property, functools.cached_property, CACHED_FUNCTION)
 
 
 def is_users(module: object) -> bool:
@@ -55,9 +61,8 @@ def _parts(item: Any) -> Iterator[object]:
     torch = sys.modules.get("torch")
     if isinstance(item, types.ModuleType):
         yield item.__name__
-        yield (
-            Path(item.__file__ or "").read_bytes() if is_users(item) and item.__name__ != "__main__" else None
-        )
+        if is_users(item) and item.__name__ != "__main__":  # it is pickled with all that it holds
+            yield {name: value for name, value in vars(item).items() if not name.startswith("__")}
     elif isinstance(item, type | types.FunctionType):
         yield from _definition(item)
     elif isinstance(item, types.CodeType):
@@ -115,10 +120,13 @@ def _names(code: types.CodeType) -> Iterator[str]:
 
 def _state(item: Any) -> Iterator[object]:
     """What it wraps, or what pickle would keep of it."""
-    for name in ("__func__", "fget", "cell_contents"):
-        if isinstance(item, staticmethod | classmethod | property | types.CellType) and hasattr(item, name):
-            yield getattr(item, name)
-            return
+    if isinstance(item, _WRAPPERS):
+        yield [getattr(item, name, None) for name in ("__wrapped__", "fget", "func")]
+        return
+    if isinstance(item, types.CellType):
+        with suppress(ValueError):  # it is empty
+            yield item.cell_contents
+        return
     try:
         reduced = item.__reduce_ex__(4)
     except TypeError:  # cloudpickle has its own way with a few such types, which hold no values

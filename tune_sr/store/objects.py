@@ -16,7 +16,7 @@ import cloudpickle
 from tune_sr.data.cache import cache_root
 from tune_sr.errors import InputError
 from tune_sr.spec.usercode import Bundle
-from tune_sr.store.fingerprint import fingerprint, is_users
+from tune_sr.store.fingerprint import CACHED_FUNCTION, fingerprint, is_users
 
 _FILE = "object.pickle"
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -77,6 +77,20 @@ def _plain_copy(module: Any) -> Any:
     return plain.cpu().eval()
 
 
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """cloudpickle stores a cached function by its name alone, and fails on a cached property."""
+        if isinstance(value, CACHED_FUNCTION) and is_users(sys.modules.get(value.__module__)):
+            return _cached, (value.__wrapped__, value.cache_parameters())
+        if isinstance(value, functools.cached_property):
+            return functools.cached_property, (value.func,), {"attrname": value.attrname}
+        return super().reducer_override(value)
+
+
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
 def _dump(value: object, path: Path) -> None:
     """The user's own modules go by value, as cloudpickle does by itself for a script or a notebook."""
     registered = cloudpickle.list_registry_pickle_by_value()
@@ -85,7 +99,7 @@ def _dump(value: object, path: Path) -> None:
             if is_users(module) and name == module.__name__ and name not in ("__main__", *registered):
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        cloudpickle.dump(value, file)
+        _Pickler(file).dump(value)
 
 
 def supplied(bundle: Bundle) -> Any:

@@ -17,6 +17,12 @@ from tune_sr.study.weight_files import read_weights
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model")
 _WRAPPERS = ("_orig_mod", "module")  # of torch.compile, and of DataParallel and its kin
 
+_EXTRA_STATE = "_extra_state"  # what a module saves beside its tensors, of any type
+_COUNTERS = (
+    "num_batches_tracked",
+    "n_averaged",
+)  # of batch normalisation and AveragedModel; either side may lack them
+
 Weights = dict[str, Tensor]
 
 
@@ -50,10 +56,12 @@ def _fitted(settings: InitialWeights, model: nn.Module) -> Weights:
     return _checked(_renamed(tensors, wanted, settings), wanted, settings.skip)
 
 
-def _flat(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
+def _flat(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
     """A nested key is one more prefix."""
     if isinstance(value, Tensor) and name:
         yield name, value.detach()
+    elif name.endswith(_EXTRA_STATE):
+        yield name, value
     elif isinstance(value, Mapping):
         for key, item in value.items():
             yield from _flat(item, f"{name}.{key}" if name else str(key))
@@ -114,17 +122,19 @@ def _checked(given: Weights, wanted: Weights, skip: list[str]) -> Weights:
     given, wanted = _without(given, skip), _without(wanted, skip)
     if not wanted:
         raise InputError("skip: names every layer, so no weight would be loaded. Skip fewer.")
-    same_memory = {wanted[name].data_ptr(): given[name] for name in wanted if name in given}
-    for name, tensor in wanted.items():  # safetensors holds a tied weight once
+    given = {name: value for name, value in given.items() if name in wanted or not name.endswith(_COUNTERS)}
+    tensors = {name: value for name, value in wanted.items() if isinstance(value, Tensor)}
+    same_memory = {tensor.data_ptr(): given[name] for name, tensor in tensors.items() if name in given}
+    for name, tensor in tensors.items():  # safetensors holds a tied weight once
         if tensor.data_ptr() in same_memory:
             given.setdefault(name, same_memory[tensor.data_ptr()])
-    missing = [name for name in wanted if name not in given and not name.endswith("num_batches_tracked")]
-    unequal = [name for name in wanted if name in given and given[name].shape != wanted[name].shape]
+    missing = [name for name in wanted if name not in given and not name.endswith(_COUNTERS)]
+    unequal = [name for name in tensors if name in given and _shape(given[name]) != _shape(wanted[name])]
     faults = {
-        "Not in the file": [f"{name} {list(wanted[name].shape)}" for name in missing],
-        "Not in the model": [f"{name} {list(given[name].shape)}" for name in given if name not in wanted],
+        "Not in the file": [f"{name} {_shape(wanted[name])}" for name in missing],
+        "Not in the model": [f"{name} {_shape(given[name])}" for name in given if name not in wanted],
         "Of another shape": [
-            f"{name} {list(given[name].shape)} in the file and {list(wanted[name].shape)} in the model"
+            f"{name} {_shape(given[name])} in the file and {_shape(wanted[name])} in the model"
             for name in unequal
         ],
     }
@@ -136,9 +146,13 @@ def _checked(given: Weights, wanted: Weights, skip: list[str]) -> Weights:
     return given
 
 
+def _shape(value: Any) -> list[int]:
+    return list(getattr(value, "shape", ()))
+
+
 def _without(weights: Weights, skip: list[str]) -> Weights:
     return {
         name: tensor
         for name, tensor in weights.items()
-        if isinstance(tensor, Tensor) and not any(matches(name, pattern) for pattern in skip)
+        if not any(matches(name, pattern) for pattern in skip)
     }

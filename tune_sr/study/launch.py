@@ -60,7 +60,7 @@ def launch(space: Space, run: Run, backend: Backend, display: Display, *, publis
         from tune_sr.study.rounds import Rounds
 
         problem, splits = prepare(space, pairs, code, earlier.summary if earlier else None)
-        warnings = preflight(problem, splits, try_cut=not (stored and stored.winners)).warnings
+        warnings = preflight(problem, splits, is_first_launch=not (stored and stored.winners)).warnings
         journal = Journal(run, problem.settings, problem.summary, display)
         with locked(run) as lease:
             if run.header() != earlier:

@@ -37,7 +37,7 @@ class Preflight:
     first_cut: CompressedModel | None = None
 
 
-def preflight(problem: Problem, splits: Splits, *, try_cut: bool = True) -> Preflight:
+def preflight(problem: Problem, splits: Splits, *, is_first_launch: bool = True) -> Preflight:
     """Raises InputError if the first cut cannot be made."""
     settings, pruning, notes = problem.settings, problem.settings.pruning, list[str]()
     planner = Planner(settings, problem.models, problem.scorer, splits.train, notes.append)
@@ -54,7 +54,12 @@ def preflight(problem: Problem, splits: Splits, *, try_cut: bool = True) -> Pref
     found.warnings += _zeros(dense, settings)
     if pruning.levels():
         found.warnings += unprunable_caution(spared(fresh, pruning), size(matrices(fresh).values()))
-    if pruning.levels() and pruning.structured and try_cut and _runs(dense, problem):
+    if not (is_first_launch and _runs(dense, problem)):
+        return found
+    found.warnings += problem.scorer.examine(
+        problem.models.build(found.config.model).eval(), problem.models.example()
+    )
+    if pruning.levels() and pruning.structured:
         found.first_cut = _cut(planner, dense, found.config, 1)
         found.warnings += notes
         found.warnings += _last_cut(planner, dense, found.config)

@@ -16,6 +16,7 @@ _PASSED_OVER = (
     *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
     *("numpy.dtype", "numpy.ndarray", "argparse.Namespace", "types.SimpleNamespace", "builtins.range"),
     *(f"{module}.{name}Path" for module in ("pathlib", "pathlib._local") for name in ("Posix", "Windows")),
+    *("builtins.list", "builtins.dict", "builtins.int", "builtins.float"),  # a defaultdict's factory
     *("datetime.datetime", "datetime.date", "datetime.timedelta", "torch.torch_version.TorchVersion"),
 )
 
@@ -28,6 +29,15 @@ class _Placeholder:
         pass
 
 
+def _plain_dict(*arguments: object) -> dict[object, object]:
+    return {}
+
+
+_STAND_INS: list[Any] = [(_Placeholder, name) for name in _PASSED_OVER] + [
+    (_plain_dict, "collections.defaultdict")
+]
+
+
 def read_weights(path: str) -> Any:
     """A safetensors file, or what `torch.save` wrote."""
     with Path(path).open("rb") as file:
@@ -35,7 +45,7 @@ def read_weights(path: str) -> Any:
     try:
         if is_safetensors:
             return safetensors.torch.load_file(path)
-        with torch.serialization.safe_globals([(_Placeholder, name) for name in _PASSED_OVER]):
+        with torch.serialization.safe_globals(_STAND_INS):
             return from_bytes(Path(path).read_bytes())
     except Exception as error:  # the libraries raise errors of every type
         raise InputError(f"{path} {_cause(path, error)}") from None
@@ -46,7 +56,7 @@ def _cause(path: str, error: Exception) -> str:
     if isinstance(error, pickle.UnpicklingError):
         with suppress(Exception):
             found = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-            objects = sorted(set(found) - set(_PASSED_OVER))
+            objects = sorted(set(found) - {name for _, name in _STAND_INS})
     what = (
         f"it holds {listing(objects, 3)}, and unpickling could run code" if objects else type(error).__name__
     )

@@ -58,6 +58,10 @@ class Scorer(ABC):
         """The baseline, with outputs of the form that this model has, since a user's loss may rely on it."""
         return self.baseline(train)
 
+    def examine(self, model: nn.Module, inputs: Images) -> list[str]:
+        """Cautions about a model that runs, which it may change. Raises InputError if it would be misread."""
+        return []
+
     def trainee(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
         """For the training steps. It need not serve the metrics, and may be quicker for it."""
         return self.evaluator(model, training, loader)

@@ -110,8 +110,25 @@ def _groups(
         first = next((name for name in wholly_inside if name in with_weights), None)
         if first is not None:
             members = tuple(one for one in channels if torch.isin(one.units, units).any())
-            obstacle = _obstacle(model, members, len(units), wiring)
+            obstacle = _obstacle(model, members, len(units), wiring) or _unseen_reader(
+                layers, members, wiring
+            )
             yield Group(first, units, makers[first].units, members, obstacle)
+
+
+def _unseen_reader(layers: Mapping[str, Sides], members: tuple[Channels, ...], wiring: Wiring) -> str | None:
+    """A layer in a branch that few events take may read any units of its width."""
+    widths = {one.side.width for one in members}
+    for name, sides in layers.items():
+        is_attentions_own = name.endswith(".out_proj")  # which uses its weights without calling it
+        if (
+            name not in wiring.called
+            and sides.reads
+            and sides.reads.width in widths
+            and not is_attentions_own
+        ):
+            return f"{name} was not called for the events that were tried, and may read it"
+    return None
 
 
 def _obstacle(model: nn.Module, members: tuple[Channels, ...], units: int, wiring: Wiring) -> str | None:

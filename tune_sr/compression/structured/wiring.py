@@ -42,6 +42,7 @@ class Link:
 class Wiring:
     links: list[Link] = field(default_factory=list)
     lost: dict[str, str] = field(default_factory=dict)  # why these layers' outputs could not be followed
+    called: set[str] = field(default_factory=set)
 
 
 def use_branches(model: nn.Module, *, training: bool) -> nn.Module:
@@ -63,6 +64,7 @@ class _Replay:
         self._recorded: dict[str, list[Any]] = defaultdict(list)
         with self._intercepting(self._record):
             run_on_copy(model, example)
+        self.called = set(self._recorded)
         self.writers = [name for name in self._recorded if layers[name].writes]
 
     def reach(self, poisoned: Flags) -> Flags:
@@ -122,6 +124,7 @@ def trace(model: nn.Module, layers: Mapping[str, Sides], example: Images) -> Wir
             if training:  # it may need what only its training step gives it
                 continue
             raise
+        wiring.called |= replay.called
         for together in _with_separate_readers(replay, widths, wiring):
             _follow(replay, together, widths, wiring)
     return wiring

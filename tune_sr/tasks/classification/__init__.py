@@ -101,7 +101,8 @@ class Classification(Task):
         from tune_sr.tasks.classification.scoring import logits_of
 
         assert not isinstance(returned, list)
-        return (logits_of(returned).softmax(1),)
+        # The reshaping is for a model that squeezes away the axis of a lone event.
+        return (logits_of(returned).reshape(-1, len(summary.classes)).softmax(1),)
 
     def describe_outputs(self, summary: DataSummary) -> str:
         return f"probabilities of the classes {summary.class_names}"

@@ -1,7 +1,7 @@
 """A classifier's loss, metrics and baseline."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,6 +26,8 @@ from tune_sr.models.losses import (
 from tune_sr.spec.training import Training
 from tune_sr.tasks.classification.details import ClassDetails, RocCurve
 from tune_sr.tasks.scorer import Scorer
+
+_RESHAPING = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Select", "Slice", "Clone")
 
 
 class _Batch(NamedTuple):
@@ -58,8 +60,8 @@ class ClassifierWithLoss(ModelWithLoss):
         labels = torch.searchsorted(self.codes, flatten(codes)[:, 0].long())
         return _Batch(mirrored(inputs, flip), labels, weights)
 
-    def _returned(self, batch: _Batch) -> Tensor:
-        returned, events, classes = call(self.model, batch.inputs), len(batch.labels), len(self.codes)
+    def _checked(self, returned: Any, batch: _Batch) -> Tensor:
+        events, classes = len(batch.labels), len(self.codes)
         allowed = [(events, classes), (events, 1), (events,)] if classes == 2 else [(events, classes)]
         if not isinstance(returned, Tensor) or returned.shape not in allowed:
             found = list(returned.shape) if isinstance(returned, Tensor) else type(returned).__name__
@@ -76,14 +78,17 @@ class ClassifierWithLoss(ModelWithLoss):
         return logits_of(returned), batch.labels
 
     def forward(self, batch: _Batch) -> BatchLoss:
-        returned, weights = self._returned(batch), batch.weights
+        whole, weights = call(self.model, batch.inputs), batch.weights
+        has_further_heads = self.is_own and isinstance(whole, tuple)
+        returned = self._checked(whole[0] if has_further_heads else whole, batch)
         if self.factors is not None:
             weights = self.factors[batch.labels] * (1 if weights is None else weights)
-        loss = self.loss.mean(*self._for_loss(returned, batch), weights)
+        output, target = self._for_loss(returned, batch)
+        loss = self.loss.mean(whole if has_further_heads else output, target, weights)
         return BatchLoss(loss, (logits_of(returned).argmax(1) == batch.labels).sum())
 
     def per_event(self, batch: _Batch) -> PerEvent:
-        returned = self._returned(batch)
+        returned = self._checked(call(self.model, batch.inputs), batch)
         factors = None if self.factors is None else self.factors[batch.labels]
         loss = self.loss.per_event(
             *self._for_loss(returned, batch), batch.weights if factors is None else factors
@@ -209,3 +214,24 @@ class ClassScorer(Scorer):
         if is_one_logit(returned):
             prior.logits = (prior.logits[1] - prior.logits[0]).reshape(returned.shape[1:])
         return prior
+
+    @torch.enable_grad()
+    def examine(self, model: nn.Module, inputs: Images) -> list[str]:
+        for parameter in model.parameters():
+            parameter.requires_grad_(parameter.is_floating_point())
+        returned = call(model, inputs)
+        last = getattr(returned, "grad_fn", None)
+        while last is not None and last.name().startswith(_RESHAPING):
+            last = last.next_functions[0][0]
+        operation = "" if last is None else last.name()
+        if operation.startswith("Sigmoid") and is_one_logit(returned):
+            raise InputError(
+                "the model ends in a sigmoid, but must return the logit. Remove the sigmoid, and use "
+                "BCEWithLogitsLoss in place of BCELoss. "
+                "Predictions and exports are probabilities all the same."
+            )
+        if operation.startswith(("Sigmoid", "Softmax")):
+            return [
+                "the model returns probabilities, which will be taken for logits. Remove its last activation."
+            ]
+        return []

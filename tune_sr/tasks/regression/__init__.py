@@ -73,9 +73,8 @@ class Regression(Task):
         return f"These weights give scaled targets. The prediction is {prediction}."
 
     def outputs(self, summary: DataSummary, returned: "Images") -> tuple["Tensor", ...]:
-        from tune_sr.data.events import flatten
-
-        return tuple(summary.targets.branches(flatten(returned)))
+        assert not isinstance(returned, list)
+        return tuple(summary.targets.branches(returned.reshape(-1, summary.targets.size)))
 
     def predicted_branches(self, summary: DataSummary, outputs: list[np.ndarray]) -> dict[str, np.ndarray]:
         plain = [output.reshape(-1) if output[0].size == 1 else output for output in outputs]

@@ -46,11 +46,11 @@ class Scaling(OutputHook):
             model.register_forward_hook(self)
 
     def __call__(self, model: nn.Module, inputs: object, output: Any) -> Any:
-        if not isinstance(output, Tensor) or not output.ndim or flatten(output).shape[1] != len(self.mean):
+        if not isinstance(output, Tensor) or output.numel() % len(self.mean):
             return output  # for the loss to refuse
-        rows = flatten(output).float()
+        rows = output.reshape(-1, len(self.mean)).float()
         rows = rows * rows.new_tensor(self.spread) + rows.new_tensor(self.mean)
-        return (rows.exp() if self.is_log else rows).reshape(output.shape)
+        return (rows.exp() if self.is_log else rows).reshape_as(output)
 
     def scaled(self, values: Tensor) -> Tensor:
         """Of (events, targets) in their own units."""
