@@ -98,6 +98,7 @@ class ClassifierWithLoss(ModelWithLoss):
             "label": batch.labels.cpu().numpy(),
             "logits": logits_of(returned).cpu().numpy(),
         }
+        events["is_right"] = events["logits"].argmax(1) == events["label"]
         if is_one_logit(returned):
             events["one_logit"] = returned.cpu().numpy()
         return events | weight_column(batch.weights)
@@ -190,7 +191,7 @@ class ClassScorer(Scorer):
         if name == "roc_auc":
             areas = [roc_auc(*pair, weights) for pair in _against_the_rest(events).values()]
             return mean_of(np.array(areas), None, np.isfinite(areas))
-        hits = events["logits"].argmax(1) == events["label"]
+        hits = events["is_right"]
         return int(hits.sum()) if name == "correct" else mean_of(hits, weights)
 
     def details(self, events: PerEvent) -> ClassDetails:
