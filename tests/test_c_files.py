@@ -275,11 +275,15 @@ def test_each_round_is_timed_in_four_ways(shower_run, run_cli):
 
 
 @pytest.mark.parametrize(("low", "warned"), [(14, True), (9, False)])
-def test_a_round_that_is_slower_than_the_dense_one_beyond_the_noise_is_warned_of(shower_run, tmp_path, run_cli, low, warned):
+def test_a_round_that_is_slower_than_the_dense_one_beyond_the_noise_is_warned_of(
+    shower_run, tmp_path, run_cli, low, warned
+):
     path = shutil.copytree(shower_run[1], tmp_path / "run") / "costs.json"
     costs = json.loads(path.read_text())
     for name, cost in costs["experiments"].items():
         times = (15, low, 16) if name == "round_1" else (10, 9, 11)
         cost.update(zip(("latency_us", "latency_us_low", "latency_us_high"), times, strict=True))
     path.write_text(json.dumps(costs))
-    assert ("Round 1 is slower than the dense round in onnxruntime" in run_cli("compare", tmp_path / "run")) == warned
+    assert (
+        "Round 1 is slower than the dense round in onnxruntime" in run_cli("compare", tmp_path / "run")
+    ) == warned

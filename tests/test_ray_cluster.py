@@ -213,3 +213,30 @@ def test_a_killed_nodes_trial_goes_on_elsewhere_and_a_new_node_is_used(nodes, tm
     log = (out / f"experiments/round_0/logs/trial_{number:04}.txt").read_text()
     assert log.count("peak memory") == 150  # no recorded epoch ran twice
     assert len(list(nodes.folder.glob("cache_3/*/meta.json"))) == 2  # the inputs and the labels, once
+
+
+FROM_A_SCRIPT = """
+import sys
+import numpy as np
+from torch import nn
+import tune_sr
+
+class Net(nn.Linear):
+    pass
+
+x = np.random.default_rng(0).normal(size=(200, 3))
+space = {
+    "task": "regression",
+    "data": {"inputs": x, "targets": x.sum(1), "weight": x[:, 0] ** 2},
+    "model": Net(3, 1),
+    "training": {"epochs": 5, "lr": 0.3, "loss": lambda output, target: (output - target) ** 2},
+}
+assert type(tune_sr.search(space, "run", address=sys.argv[1]).model()) is Net
+"""
+
+
+def test_a_scripts_objects_and_arrays_reach_the_nodes(nodes, tmp_path):
+    script = [sys.executable, "-c", FROM_A_SCRIPT, nodes.address]
+    subprocess.run(script, cwd=tmp_path, env=nodes.env, check=True, timeout=300)
+    weight = tune_sr.load(tmp_path / "run").model().weight
+    torch.testing.assert_close(weight, torch.ones(1, 3), atol=0.3, rtol=0)
