@@ -1,8 +1,11 @@
 """A running search in a notebook: one output, which is updated in place."""
 
+import logging
 import sys
 import time
+import warnings
 from collections import deque
+from contextlib import ExitStack
 from typing import Any, Self
 
 from tune_sr.errors import printable
@@ -24,11 +27,19 @@ class Notebook:
         self._bars: dict[int, str] = {}
         self._handle: Any = None
         self._shown = 0.0
+        self._stack = ExitStack()
 
     def __enter__(self) -> Self:
+        """Ray and Optuna would each ask for ipywidgets, which nothing here uses."""
+        self._stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", message="IProgress not found")
+        logger = logging.getLogger("ray.widgets.util")
+        self._stack.callback(logger.setLevel, logger.level)
+        logger.setLevel(logging.WARNING)
         return self
 
     def __exit__(self, *error: object) -> None:
+        self._stack.close()
         self.experiment_ended()
 
     def say(self, text: str) -> None:
