@@ -23,6 +23,4 @@ def main(arguments: Namespace) -> None:
             "and NaN as their predictions."
         )
     if tally.dropped.outside:
-        print(
-            f"{100 * tally.dropped.outside / tally.dropped.total:.3g}% of the energy lies outside the image."
-        )
+        print(f"{tally.dropped.percentage} of the energy lies outside the image.")

@@ -31,7 +31,7 @@ def account(settings: Data, roles: Roles, pairs: dict[str, Pair]) -> list[str]:
             )
         for side, events in (("inputs", pair.inputs), ("targets", pair.targets)):
             if events.dropped.outside:
-                share = f"{100 * events.dropped.outside / events.dropped.total:.3g}%"
+                share = events.dropped.percentage
                 lines.append(f"Dropped: {share} of the energy of the {side}{sample} lies outside the image")
     return lines
 

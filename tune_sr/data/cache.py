@@ -9,13 +9,14 @@ import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from filelock import FileLock
 
-from tune_sr.data.decode import CHUNK_CELLS, Chunk, decode
+from tune_sr.data.decode import CHUNK_CELLS, Chunk, decode, distinct_texts
 from tune_sr.data.hit_lists import Dropped
 from tune_sr.data.layout import Layout, coarsened, parents
 from tune_sr.data.select import Request, Selection
@@ -117,6 +118,11 @@ def cached(request: Request, kept: Cached | None = None) -> Cached:
     how = (request.source.model_dump(mode="json"), request.role, request.texts, request.lenient)
     key = _key(_FORMAT, how, stamps, None if kept is None else kept.digest)
     return ensure(key, lambda folder: _write(folder, decode(request, None if kept is None else kept.column)))
+
+
+def cached_with_texts(request: Request) -> Cached:
+    """For a branch by itself. If it holds texts, their codes need agree with no other sample's."""
+    return cached(replace(request, texts=tuple(sorted(distinct_texts(request)))))
 
 
 def _stamp(path: str) -> list[Any]:

@@ -22,9 +22,8 @@ _STORED_TYPES = {"integer": torch.int64, "flag": torch.bool}
 class Calling:
     layout: Layout
     form: Form = "joined"
-    as_stored: bool = (
-        False  # whole numbers and flags in their own types, rather than as the floats of the cache
-    )
+    # whole numbers and flags in their own types, rather than as the floats of the cache
+    as_stored: bool = False
     squeezed: bool = False  # a branch of single numbers as (events,), rather than as (events, 1)
 
     def arguments(self, images: Images) -> tuple[tuple[Any, ...], dict[str, Any]]:

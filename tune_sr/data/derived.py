@@ -1,13 +1,12 @@
 """What is computed from a sample's branches: which events pass the cut, and their weights."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
-from tune_sr.data.cache import Cached, cached, cached_column
-from tune_sr.data.decode import distinct_texts, spans
+from tune_sr.data.cache import Cached, cached_column, cached_with_texts
+from tune_sr.data.decode import spans
 from tune_sr.data.expression import Expression
 from tune_sr.data.readers.base import Tree
 from tune_sr.data.select import Request
@@ -36,7 +35,7 @@ class Branches:
         for source, tree in self._trees:
             if tree.named(name):
                 request = Request(source.model_copy(update={"branch": [name]}), "column", key)
-                return cached(replace(request, texts=tuple(sorted(distinct_texts(request)))))
+                return cached_with_texts(request)
         names = dict.fromkeys(name for _, tree in self._trees for name in tree.columns)
         raise InputError(f"{key}: there is no branch '{name}'. {suggest(name, names)}")
 

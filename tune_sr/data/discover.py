@@ -4,15 +4,15 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from tune_sr.data import barrel
-from tune_sr.data.cache import cached
-from tune_sr.data.decode import decode, distinct_texts, is_empty
+from tune_sr.data.cache import cached, cached_with_texts
+from tune_sr.data.decode import decode, is_empty
 from tune_sr.data.layout import Layout
 from tune_sr.data.readers import open_file
 from tune_sr.data.readers.base import Ragged, Tree
@@ -236,7 +236,7 @@ def _examined(table: _Table, branches: list[str], say: Say, *, is_stated: bool) 
     source = _source(table.paths, table.name) | {"branch": branches}
     request = _request(source, "labels")
     try:
-        labels = cached(replace(request, texts=tuple(sorted(distinct_texts(request)))))
+        labels = cached_with_texts(request)
     except InputError:  # neither whole numbers, nor flags, nor texts
         return Target(source, has_classes=False, is_stated=is_stated)
     codes, texts = np.unique(labels.totals).astype(int), labels.layout.texts

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -17,6 +18,10 @@ class Dropped:
 
     outside: float = 0.0
     total: float = 0.0
+
+    @property
+    def percentage(self) -> str:
+        return f"{100 * self.outside / self.total:.3g}%"
 
     def __add__(self, other: "Dropped") -> "Dropped":
         return Dropped(self.outside + other.outside, self.total + other.total)
@@ -50,13 +55,13 @@ class HitList:
             )
         return place
 
+    @cached_property
+    def _position(self) -> list[np.ndarray]:
+        return [self._stored(branch) for branch in self._hits.xyz]
+
     def coordinate(self, name: str) -> np.ndarray:
         """Of each hit; from its event's centre, if this coordinate has one."""
-        place = (
-            _computed(name, *map(self._stored, self._hits.xyz))
-            if self._hits.is_computed(name)
-            else self._stored(name)
-        )
+        place = _computed(name, *self._position) if self._hits.is_computed(name) else self._stored(name)
         if name not in (self._hits.centre or []):
             return place
         weights = np.maximum(self.energies, 0) * np.isfinite(place)

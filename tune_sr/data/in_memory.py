@@ -3,7 +3,6 @@
 Each becomes a file in the cache, named after its content.
 """
 
-import hashlib
 import os
 import tempfile
 import zipfile
@@ -16,6 +15,7 @@ import numpy as np
 from tune_sr.data.cache import cache_root
 from tune_sr.errors import InputError
 from tune_sr.spec.data import Source
+from tune_sr.spec.usercode import sha256_of
 
 _MOST_ARRAYS = 64
 
@@ -121,10 +121,9 @@ def _kept(write: Any, suffix: str) -> str:
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         written = Path(scratch, "array")
-        with written.open("w+b") as file:
+        with written.open("wb") as file:
             write(file)
-            file.seek(0)
-            path = folder / (hashlib.file_digest(file, "sha256").hexdigest()[:24] + suffix)
+        path = folder / (sha256_of(written)[:24] + suffix)
         if not path.exists():
             written.replace(path)
     return str(path)

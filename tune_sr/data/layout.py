@@ -17,9 +17,7 @@ class Layout:
     names: tuple[str, ...]
     shapes: tuple[Shape, ...]
     kinds: tuple[str, ...] = field(default=(), compare=False)  # of each branch as it is stored, if known
-    texts: tuple[str, ...] = field(
-        default=(), compare=False
-    )  # what the codes 0, 1, … stand for, if for texts
+    texts: tuple[str, ...] = field(default=(), compare=False)  # that the codes 0, 1, … stand for
     keyed: bool = field(default=False, compare=False)  # whether the user gave the branches as a dict
     stacked: int = field(default=0, compare=False)  # the parts of a Dataset's item that its one branch stacks
 

@@ -81,7 +81,7 @@ def _open(sample: Sample, name: str, settings: Data, roles: Roles, texts: tuple[
     inputs = cached_coarse(targets, coarsen) if coarsen else cached(for_inputs, kept)
     if not coarsen:
         _check_sides(inputs, targets, key, settings, roles)
-    weight = settings.weight if sample.weight is None else sample.weight
+    weight = settings.weight_of(sample)
     if not weight:
         return Pair(inputs, targets, None, kept)
     if sample.weight is None and not isinstance(weight, str):
@@ -112,12 +112,17 @@ def _check_sides(inputs: Cached, targets: Cached, key: str, settings: Data, role
     _check_numbers(inputs, targets)
     if roles.two_grids and settings.check_alignment:
         _check_totals(inputs, targets, both)
+    if not roles.two_grids:
+        _check_not_given_away(inputs, targets, key)
+
+
+def _check_not_given_away(inputs: Cached, targets: Cached, key: str) -> None:
     same_tree = (inputs.files, inputs.tree) == (targets.files, targets.tree)
     given_away = [
         name for name in (*targets.layout.names, *targets.layout.texts) if name in inputs.layout.names
     ]
     given_away = [name for name in given_away if same_tree or _hold_the_same(name, inputs, targets)]
-    if given_away and not roles.two_grids:
+    if given_away:
         raise InputError(
             f"{key}.inputs: the target {given_away[0]} is among the inputs. Take it out, or name it in "
             f"{key}.inputs.exclude."

@@ -89,13 +89,16 @@ class Splits(NamedTuple):
 
     def swapped(self, swaps: Sequence[tuple[int, int]]) -> "Splits":
         """With each of these pairs of the main sample's events changing places."""
+        if not swaps:
+            return self
         changed = []
         for split in self:
-            indices = split.indices.copy() if swaps else split.indices
-            for first, second in swaps if split.events is self.train.events else ():
-                is_first, is_second = indices == first, indices == second
-                indices[is_first], indices[is_second] = second, first
-            changed.append(Split(split.events, np.sort(indices)) if swaps else split)
+            indices = split.indices.copy()
+            if split.events is self.train.events:
+                for first, second in swaps:
+                    is_first, is_second = indices == first, indices == second
+                    indices[is_first], indices[is_second] = second, first
+            changed.append(Split(split.events, np.sort(indices)))
         return Splits(*changed)
 
 
@@ -105,10 +108,9 @@ def open_samples(settings: Data, seed: int, pairs: dict[str, Pair], code: Code) 
         if own := sample.dataset:
             make = code(own.name)
             with seeded(seed):  # a Dataset that draws its events must be the same in every process
-                weight = settings.weight if sample.weight is None else sample.weight
                 is_made = hasattr(make, "__getitem__") and not isinstance(make, type)
                 dataset = make if is_made else make(**with_objects(own.model_extra or {}, code))
-                samples[name] = DatasetEvents(dataset, own.name, settings, weight)
+                samples[name] = DatasetEvents(dataset, own.name, settings, settings.weight_of(sample))
         else:
             samples[name] = FileEvents(pairs[name])
     return samples

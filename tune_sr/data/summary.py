@@ -24,9 +24,8 @@ class DataSummary:
     faintest: float  # the smallest and the largest positive target cell
     brightest: float
     branch_dtypes: list[str] = field(default_factory=list)  # where the inputs differ in type
-    tabular: bool = (
-        False  # whether some inputs are single numbers or padded lists, each with a scale of its own
-    )
+    # whether some inputs are single numbers or padded lists, each with a scale of its own
+    tabular: bool = False
     mean_weight: float | None = None  # None if the events have no weights
     swaps: list[tuple[int, int]] = field(default_factory=list)  # events that changed splits after the draw
     # The rest is for the task to fill in.

@@ -7,12 +7,11 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from importlib import metadata
 
+from tune_sr.data.layout import Shape
 from tune_sr.results.stored import StoredRun
 from tune_sr.spec.data import Data
 from tune_sr.store.run import Winner
 from tune_sr.support.json_values import finite
-
-Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -63,11 +62,9 @@ def describe(stored: StoredRun, winner: Winner, output_shapes: Sequence[Shape]) 
 
 
 def _unit(role: str, data: Data) -> str | None:
-    """The default unit is a calorimeter image's. Features, such as pixels or ratios, need not be energies."""
-    is_default = data.unit == Data.model_fields["unit"].default
-    if role == "labels" or (role in ("features", "numbers") and is_default):
+    if role == "labels":
         return None
-    return data.unit
+    return data.stated_unit if role in ("features", "numbers") else data.unit
 
 
 def _version() -> str:

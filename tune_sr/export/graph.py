@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tune_sr.data.calling import call
-from tune_sr.data.events import Images
+from tune_sr.data.events import joined
 from tune_sr.data.summary import DataSummary
 from tune_sr.tasks.base import Task
 
@@ -23,13 +23,7 @@ class Graph(nn.Module):
         self.eval()
 
     def forward(self, *branches: Tensor) -> tuple[Tensor, ...]:
-        layout, parts = self.summary.inputs, list(branches)
-        inputs: Images = parts
-        if len(parts) == 1:
-            inputs = parts[0]
-        elif len(set(layout.shapes)) == 1 and not self.summary.branch_dtypes:
-            inputs = torch.stack(parts, dim=1)
-        return self.task.outputs(self.summary, call(self.model, inputs))
+        return self.task.outputs(self.summary, call(self.model, joined(list(branches))))
 
     @torch.no_grad()
     def run(self, branches: Sequence[np.ndarray]) -> list[np.ndarray]:

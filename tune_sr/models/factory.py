@@ -13,8 +13,7 @@ from tune_sr.data.calling import Calling, call, candidates, typed
 from tune_sr.data.events import Images, flatten
 from tune_sr.errors import InputError
 from tune_sr.models.settings import BuiltIns, ModelContext, ModelSettings, UserModelSettings, model_settings
-from tune_sr.spec.base import is_object
-from tune_sr.spec.document import MODULE
+from tune_sr.spec.base import is_built_module
 from tune_sr.spec.space import draws
 from tune_sr.spec.usercode import Code, with_objects
 from tune_sr.support.generators import seeded
@@ -51,7 +50,7 @@ class ModelFactory:
     def reinitialised(self, values: Json, seed: int) -> nn.Module:
         """With new random weights, also where the user has given a module that is built already."""
         model = self.build(values, seed)
-        if is_object(values.get("name")) and values["name"].endswith(MODULE):
+        if is_built_module(values.get("name")):
             with seeded(seed):
                 for layer in model.modules():
                     getattr(layer, "reset_parameters", getattr(layer, "_reset_parameters", lambda: None))()

@@ -8,7 +8,7 @@ from pydantic_core import PydanticCustomError
 
 from tune_sr.errors import suggest
 from tune_sr.spec.distributions import is_distribution
-from tune_sr.spec.document import OBJECT, Key, Mistake
+from tune_sr.spec.document import MODULE, OBJECT, Key, Mistake
 
 
 def _not_bool(value: Any) -> Any:
@@ -44,6 +44,11 @@ def is_code(name: object) -> bool:
 def is_object(name: object) -> bool:
     """Whether this stands for an object that a Python caller has put into the space."""
     return isinstance(name, str) and name.startswith((OBJECT, "__main__:")) and is_code(name)
+
+
+def is_built_module(name: object) -> bool:
+    """Whether this stands for a network that a Python caller has given with its weights."""
+    return is_object(name) and str(name).endswith(MODULE)
 
 
 def known_name(name: Any, valid: tuple[str, ...]) -> str:

@@ -208,6 +208,15 @@ class Data(Sample):
             raise fault("cut", "applies to files only. Leave the events out of the Dataset itself")
         return self
 
+    @property
+    def stated_unit(self) -> str | None:
+        """None for the default, which is a calorimeter image's. Other numbers need not be energies."""
+        return None if self.unit == Data.model_fields["unit"].default else self.unit
+
+    def weight_of(self, sample: Sample) -> str | Literal[False] | Source | None:
+        """A sample that says nothing has the training events' setting."""
+        return self.weight if sample.weight is None else sample.weight
+
     def samples(self) -> dict[str, Sample]:
         named = {"main": self, "validation": self.validation, "test": self.test}
         return {name: sample for name, sample in named.items() if sample is not None}

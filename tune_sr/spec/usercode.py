@@ -42,7 +42,9 @@ class Bundle:
         return hashlib.sha256(repr(sorted(self.files.items())).encode()).hexdigest()[:16]
 
     def is_at(self, root: Path) -> bool:
-        return all((root / name).is_file() and _sha(root / name) == sha for name, sha in self.files.items())
+        return all(
+            (root / name).is_file() and sha256_of(root / name) == sha for name, sha in self.files.items()
+        )
 
 
 def find(name: str, folder: Path) -> Bundle:
@@ -110,7 +112,7 @@ def unexpected_argument(function: Callable[..., Any], arguments: Json) -> tuple[
     return None
 
 
-def _sha(path: Path) -> str:
+def sha256_of(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -147,7 +149,7 @@ def _bundle(module: str, root: Path, path: Path) -> Bundle:
         file = waiting.pop()
         if not file.is_relative_to(root) or (name := file.relative_to(root).as_posix()) in files:
             continue
-        files[name] = _sha(file)
+        files[name] = sha256_of(file)
         if name.startswith("tune_sr/"):  # a space beside a clone of this package
             del files[name]
             continue

@@ -10,7 +10,6 @@ from typing import Any
 
 from filelock import FileLock
 
-from tune_sr.data.cache import cache_root
 from tune_sr.errors import InputError
 from tune_sr.spec import usercode
 from tune_sr.spec.base import is_object
@@ -37,7 +36,7 @@ class UserCode:
             return None
         if self.run is None or bundle.is_at(Path(bundle.root)):
             return Path(bundle.root)
-        copy = cache_root() / f"code-{bundle.digest}"
+        copy = objects.folder_in_cache(bundle)
         copy.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{copy}.lock"):
             if not bundle.is_at(copy):

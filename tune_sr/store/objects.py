@@ -2,12 +2,12 @@
 
 import copy
 import functools
-import hashlib
 import pickle
 import sys
 import tempfile
 from collections import OrderedDict
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ import cloudpickle
 
 from tune_sr.data.cache import cache_root
 from tune_sr.errors import InputError
-from tune_sr.spec.usercode import Bundle
+from tune_sr.spec.usercode import Bundle, sha256_of
 from tune_sr.store.fingerprint import CACHED_FUNCTION, fingerprint, is_users
 
 _FILE = "object.pickle"
@@ -24,6 +24,10 @@ _MOST_REMEMBERED = 16
 
 # What this process has supplied, by fingerprint. So a run's models are of the caller's own classes.
 _supplied: OrderedDict[str, object] = OrderedDict()
+
+
+def folder_in_cache(bundle: Bundle) -> Path:
+    return cache_root() / f"code-{bundle.digest}"
 
 
 def bundle_object(name: str, value: object) -> Bundle:
@@ -35,9 +39,8 @@ def bundle_object(name: str, value: object) -> Bundle:
         with tempfile.TemporaryDirectory(dir=cache_root()) as folder:
             path = Path(folder, _FILE)
             _dump(value, path)
-            with path.open("rb") as file:
-                files = {_FILE: hashlib.file_digest(file, "sha256").hexdigest()}
-            root = cache_root() / f"code-{Bundle('', None, files).digest}"
+            bundle = Bundle("", None, {_FILE: sha256_of(path)}, mark, _PYTHON)
+            root = folder_in_cache(bundle)
             root.mkdir(exist_ok=True)
             path.replace(root / _FILE)
     except (pickle.PicklingError, TypeError, RuntimeError, ValueError, AttributeError) as error:
@@ -50,7 +53,7 @@ def bundle_object(name: str, value: object) -> Bundle:
         _supplied[mark] = value
         while len(_supplied) > _MOST_REMEMBERED:
             _supplied.popitem(last=False)
-    return Bundle("", str(root), files, mark, _PYTHON)
+    return replace(bundle, root=str(root))
 
 
 def _plain_copy(module: Any) -> Any:

@@ -15,7 +15,7 @@ from tune_sr.data.batches import Loader
 from tune_sr.data.events import Images
 from tune_sr.data.splits import Split
 from tune_sr.data.summary import DataSummary
-from tune_sr.models.losses import ModelWithLoss, PerEvent, mean_of, weights_of
+from tune_sr.models.losses import CellLoss, EventLoss, ModelWithLoss, PerEvent, mean_of, weights_of
 from tune_sr.spec.base import is_code
 from tune_sr.spec.settings import Settings
 from tune_sr.spec.training import Training
@@ -106,6 +106,11 @@ class Scorer(ABC):
         if values.shape[:1] == (len(outputs),):
             return mean_of(values.reshape(len(outputs), -1).mean(1).numpy(), weights)
         return float(values.mean())
+
+    def residual_loss(self, training: Training) -> CellLoss | EventLoss:
+        """For a task that predicts numbers: l1, mse or huber, or the user's own."""
+        own = self.own_loss(training)
+        return CellLoss(training.loss or "l1", training.huber_delta) if own is None else EventLoss(own)
 
     def own_loss(self, training: Training) -> Callable[..., Tensor] | None:
         """The user's loss. A class, such as torch.nn:SmoothL1Loss, is called without arguments to make it."""

@@ -17,9 +17,8 @@ State = list[dict[str, Any]]
 class Optimizer:
     """One of torch's, or several that share the parameters out. The schedule scales each group's own rate."""
 
-    couples_weights = (
-        True  # whether one weight's gradient may move another, so that a pruned one must have none
-    )
+    # whether one weight's gradient may move another, so that a pruned one must have none
+    couples_weights = True
 
     def __init__(self, parts: Sequence[Any], parameters: Sequence[Tensor], lr: float) -> None:
         self.parts, self.parameters = parts, parameters

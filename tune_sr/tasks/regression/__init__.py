@@ -12,7 +12,6 @@ from tune_sr.data.summary import DataSummary
 from tune_sr.models.conv import ConvNetSettings
 from tune_sr.models.mlp import PerceptronSettings
 from tune_sr.models.settings import BuiltIns
-from tune_sr.spec.data import Data
 from tune_sr.spec.settings import Mode, Settings
 from tune_sr.spec.usercode import Code
 from tune_sr.store.records import Metrics
@@ -82,8 +81,7 @@ class Regression(Task):
 
     def unit(self, metric: str, settings: Settings) -> str | None:
         if metric in ("mae", "rmse"):
-            is_stated = settings.data.unit != Data.model_fields["unit"].default
-            return settings.data.unit if is_stated else "the target's unit"
+            return settings.data.stated_unit or "the target's unit"
         return "ratio" if metric in METRICS else None
 
     def further_metrics(self, details: Json) -> Metrics:

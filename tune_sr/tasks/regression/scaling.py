@@ -13,9 +13,8 @@ from tune_sr.data.splits import Split, Splits
 from tune_sr.data.summary import DataSummary
 from tune_sr.errors import InputError
 from tune_sr.models.losses import mean_of
-from tune_sr.spec.base import is_code, is_object
+from tune_sr.spec.base import is_built_module, is_code
 from tune_sr.spec.distributions import values_at
-from tune_sr.spec.document import MODULE
 from tune_sr.spec.settings import Settings
 from tune_sr.spec.space import search_tree
 
@@ -70,7 +69,7 @@ def _is_trained(settings: Settings) -> bool:
     values, weights = values_at(search_tree(settings, later_round=False), {}), settings.search.initial_weights
     name = values["model"].get("name") if isinstance(values["model"], dict) else values["model"]
     is_given = bool(weights and not weights.skip) or values["training"].get("epochs") == 0
-    return is_code(name) and (is_given or (is_object(name) and str(name).endswith(MODULE)))
+    return is_code(name) and (is_given or is_built_module(name))
 
 
 def fit_scaling(splits: Splits, settings: Settings, metric: str) -> dict[str, list[float]]:

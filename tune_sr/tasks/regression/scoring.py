@@ -119,9 +119,7 @@ class NumberScorer(Scorer):
     tracked = METRICS
 
     def evaluator(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
-        own = self.own_loss(training)
-        loss = CellLoss(training.loss or "l1", training.huber_delta) if own is None else EventLoss(own)
-        return RegressorWithLoss(model, loader, self.summary, loss)
+        return RegressorWithLoss(model, loader, self.summary, self.residual_loss(training))
 
     def metric(self, name: str, events: PerEvent) -> float:
         """The mean over the targets."""

@@ -124,12 +124,8 @@ class ImageScorer(Scorer):
         radii = () if data.cylinder is None else tuple(edges_of(data.cylinder).tolist())
         return Physics(summary.targets, threshold, summary.brightest, tuple(data.periodic), radii)
 
-    def _loss(self, training: Training) -> CellLoss | EventLoss:
-        own = self.own_loss(training)
-        return CellLoss(training.loss or "l1", training.huber_delta) if own is None else EventLoss(own)
-
     def trainee(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
-        loss, mean_weight = self._loss(training), self.summary.mean_weight
+        loss, mean_weight = self.residual_loss(training), self.summary.mean_weight
         quicker = (
             fast_path(model, loss, loader) if isinstance(loss, CellLoss) and mean_weight is None else None
         )
@@ -141,12 +137,12 @@ class ImageScorer(Scorer):
             return self.thorough_evaluator(model, training, loader)
         if self.own_metric:
             return ImagesWithLoss(
-                model, loader, self.summary.mean_weight, self._loss(training), self.own_metric
+                model, loader, self.summary.mean_weight, self.residual_loss(training), self.own_metric
             )
         return self.trainee(model, training, loader)
 
     def thorough_evaluator(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
-        loss, mean_weight = self._loss(training), self.summary.mean_weight
+        loss, mean_weight = self.residual_loss(training), self.summary.mean_weight
         return ImagesWithLoss(model, loader, mean_weight, loss, self.own_metric, self._physics)
 
     def metric(self, name: str, events: PerEvent) -> float:
