@@ -13,7 +13,7 @@ import awkward as ak
 import boto3
 import numpy as np
 import pytest
-from helpers import FORMS, showers, write_space
+from helpers import FORMS, ROOT, showers, write_space
 from moto.server import ThreadedMotoServer
 from test_tables import write_ttree
 
@@ -82,6 +82,18 @@ def test_init_finds_the_barrel(barrel, run_cli, tmp_path, monkeypatch):
     assert "Task: classification" in run_cli("init", barrel)
     images = tune_sr.dataset("space.yaml")[:][0]
     assert images.shape == (40, 4, 32, 32) and (images.sum((1, 2, 3)) >= 18).all()
+
+
+def test_split_objects_and_leaf_lists_are_read_beside_a_branch_of_histograms():
+    """ROOT 6.40 wrote it.
+
+    Event n has rec.a = n + 0.5, rec.b = 2n, and hits with the energies 1 to 3 + n % 2.
+    """
+    path = ROOT / "tests/data/split_objects.root"
+    space = _space(path, [[-1, 1], [-1, 1]])
+    assert tune_sr.dataset(space)[:][0].sum((1, 2, 3)).tolist() == [6, 10] * 20
+    space["data"]["inputs"] = {"files": str(path), "branch": ["rec.a", "rec.b"]}
+    assert tune_sr.dataset(space)[3][0].flatten().tolist() == [3.5, 6]
 
 
 def test_on_a_cylinder_centres_and_widths_are_in_x_and_y():
