@@ -67,8 +67,8 @@ def job_of(problem: Any, seed: int = 0, **training: Any) -> Any:
     from tune_sr.study.plan import config_at
     from tune_sr.training.job import Job
 
-    config = config_at(search_tree(problem.settings, later_round=False), {})
-    return Job(seed, config.model, Training(**config.training | training), seed)
+    config = config_at(search_tree(problem.settings, 0), {})
+    return Job(seed, config.model, Training(**config.training | training), seed, widths=config.widths)
 
 
 def trial_of(problem: Any, out: Path, **training: Any) -> Any:

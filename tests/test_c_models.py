@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
 
-from tune_sr.export.c.nodes import UnsupportedError
 from tune_sr.export.checked import export
+from tune_sr.export.trace.nodes import UnsupportedError
 from tune_sr.export.trained import load_trained
 
 ACTIVATIONS = [

@@ -108,7 +108,7 @@ def rounded(weight):
 def test_it_trains_on_the_weights_that_compression_gives_it(case):
     compressed = case.pruned(size(prunable(case.build()).values()) // 10)
     model, baked = compressed.model, copy.deepcopy(compressed.model)
-    Masking(compressed, gradients=None)
+    Masking(compressed, loop=None)
     in_float, keys = case.training_loss(model), list(model.state_dict())
     for layer, twin in zip(layers(model), layers(baked), strict=True):
         transform_weight(layer, rounded)
@@ -129,7 +129,7 @@ def test_it_trains_on_the_weights_that_compression_gives_it(case):
 def test_no_fast_path_skips_a_hook_on_a_layer(case):
     compressed = case.pruned(size(prunable(case.build()).values()) // 10)
     model = compressed.model
-    Masking(compressed, gradients=None)
+    Masking(compressed, loop=None)
     without = case.training_loss(model)
     for layer in layers(model):
         layer.register_forward_hook(lambda layer, inputs, output: rounded(output))

@@ -163,6 +163,18 @@ def test_several_workers_match_one(nodes, tmp_path, workers):
         )
 
 
+def test_several_workers_learn_the_widths_that_one_does(nodes, tmp_path):
+    space = blobs(
+        tmp_path, training={"epochs": 3, "batch_size": 28, "optimizer": "sgd"}, quantization="learned"
+    )
+    space["model"] = {"name": "mlp", "widths": [8]}
+    nodes.search(tmp_path, merged(space, {"resources": {"workers": 2, "cpus": 0.5}}))
+    team, alone = tune_sr.load(tmp_path / "runs/s"), search_serially(space, tmp_path / "alone")
+    pd.testing.assert_frame_equal(
+        *(one.epochs.drop(columns="train_seconds") for one in (team, alone)), rtol=0.02
+    )
+
+
 def test_a_killed_nodes_trial_goes_on_elsewhere_and_a_new_node_is_used(nodes, tmp_path):
     """Each worker trains slowly until the test has seen three nodes at work."""
     (tmp_path / "slow.py").write_text(

@@ -23,9 +23,7 @@ UNUSED = {"lr": 0, "nonzero_weights": 0, "train_seconds": 0, "val_seconds": 0, "
 def ledger_of(folder, first=None, **changes):
     problem, run = problem_of(showers(**changes)), Run(folder)
     settings = problem.settings
-    plan = Plan(
-        Start(Experiment(run, 0)), trial_count(settings, 0), search_tree(settings, later_round=False), first
-    )
+    plan = Plan(Start(Experiment(run, 0)), trial_count(settings, 0), search_tree(settings, 0), first)
     journal = Journal(run, settings, problem.summary, Terminal())
     return Ledger(settings, plan, Ranking(problem.scorer.search_metric), journal)
 
@@ -109,9 +107,7 @@ def test_a_grid_starts_at_the_previous_winner_and_repeats_nothing(tmp_path):
 
 def test_a_conditional_space_draws_only_the_active_values():
     optimizer = {"choice": ["adam", {"name": "sgd", "momentum": {"uniform": [0.8, 0.99]}}]}
-    tree = search_tree(
-        problem_of(showers(training={"optimizer": optimizer, "lr": 1})).settings, later_round=True
-    )
+    tree = search_tree(problem_of(showers(training={"optimizer": optimizer, "lr": 1})).settings, 1)
     points = [sampler.suggest(tree, {}, [], "tpe", seed) for seed in range(12)]
     assert {(point["training.optimizer"], len(point)) for point in points} == {(0, 1), (1, 2)}
 

@@ -121,7 +121,7 @@ def test_the_number_of_trials_follows_the_grid():
     )
     settings = completed(space, "shares")
     assert [trial_count(settings, number) for number in (0, 1)] == [18, 9]
-    tree = search_tree(settings, later_round=False)
+    tree = search_tree(settings, 0)
     assert len({json.dumps(dist.values_at(tree, dist.grid_point(tree, n, False))) for n in range(18)}) == 18
 
 

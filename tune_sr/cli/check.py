@@ -27,7 +27,6 @@ from tune_sr.study.prepare import prepare
 from tune_sr.study.space import load_space
 from tune_sr.tasks import task_named
 from tune_sr.training.devices import claim
-from tune_sr.training.evaluation import evaluate
 from tune_sr.training.job import Job, Start
 from tune_sr.training.problem import Problem
 from tune_sr.training.trial import Trial
@@ -72,7 +71,13 @@ def _trial(problem: Problem, splits: Splits, start: Start, config: Config) -> Tr
     settings = problem.settings
     training = Training.model_validate(config.training)
     batch_size = training.global_batch(settings.resources.workers)
-    job = Job(0, config.model, training.model_copy(update={"batch_size": batch_size}), settings.seed)
+    job = Job(
+        0,
+        config.model,
+        training.model_copy(update={"batch_size": batch_size}),
+        settings.seed,
+        widths=config.widths,
+    )
     node = Node(splits, Loader(claim(_resources_here(settings.resources))))
     return begin_trial(problem, node, start, job)
 
@@ -95,7 +100,7 @@ def _time_an_epoch(trial: Trial, splits: Splits) -> tuple[float, float]:
         times.append(time.perf_counter() - started)
         lr = 0.0  # the further steps are for the clock alone
     trial.scorer.metrics(
-        evaluate(trial.evaluator, splits.validation.first(trial.batch_size), trial.batch_size)
+        trial.evaluate(trial.compressed.deployed(), splits.validation.first(trial.batch_size))
     )
     events = len(splits.train) + len(splits.validation) / 3  # a forward pass is a third of a step
     return float(np.median(times[1:] or times)) * events / len(batch), loss
@@ -103,7 +108,7 @@ def _time_an_epoch(trial: Trial, splits: Splits) -> tuple[float, float]:
 
 def _estimate(settings: Settings, dense_epochs: int, epoch_seconds: float) -> None:
     counts = trial_counts(settings)
-    later = Training.model_validate(values_at(search_tree(settings, later_round=True), {})["training"]).epochs
+    later = Training.model_validate(values_at(search_tree(settings, 1), {})["training"]).epochs
     experiments = [(counts[0], dense_epochs)]  # the trials and the epochs of each
     for number in range(1, len(counts)):
         experiments.append((counts[number], later))

@@ -6,11 +6,12 @@ from argparse import Namespace
 from contextlib import ExitStack
 from pathlib import Path
 
+from tune_sr.cli.export_project import DEFAULT, export_project
 from tune_sr.cli.output import make_folder_for, permitted_output
 from tune_sr.compression.weights import size
 from tune_sr.errors import InputError, printable
 from tune_sr.export.checked import export
-from tune_sr.export.formats import FORMATS, format_for
+from tune_sr.export.formats import FORMATS, NAMED_FORMATS, format_for
 from tune_sr.export.trained import load_trained
 from tune_sr.results.stored import StoredRun
 from tune_sr.store.files import replacing
@@ -20,9 +21,16 @@ from tune_sr.store.run import Run
 def main(arguments: Namespace) -> None:
     stored = StoredRun(Run(arguments.run))
     winner = stored.winner(arguments.round)
-    output = permitted_output(arguments.output, list(FORMATS), [stored])
+    if arguments.format == "hls4ml":
+        export_project(load_trained(stored, winner), arguments)
+        return
+    if any(getattr(arguments, name) is not None for name in vars(DEFAULT)):
+        raise InputError("--part, --clock-period and --reuse-factor apply to --format hls4ml alone.")
+    suffixes = [NAMED_FORMATS[arguments.format]] if arguments.format else list(FORMATS)
+    output = permitted_output(arguments.output, suffixes, [stored])
+    kind = arguments.format or output.suffix
     trained = load_trained(stored, winner)
-    made = export(trained, output.suffix, output.stem)
+    made = export(trained, kind, output.stem)
     companions = {output.with_suffix(suffix): content for suffix, content in made.written.companions.items()}
     for path, content in companions.items():
         _refuse_to_replace_a_stranger(path, content)
@@ -32,7 +40,7 @@ def main(arguments: Namespace) -> None:
 
     names = " and ".join(f"{path} ({len(content):,} bytes)" for path, content in files.items())
     lines = [f"Wrote round {winner.experiment.round} to {names}."]
-    if format_for(output.suffix).holds_graph:
+    if format_for(kind).holds_graph:
         lines.append(
             f"It takes {stored.summary.inputs}, and returns {stored.task.describe_outputs(stored.summary)}."
         )

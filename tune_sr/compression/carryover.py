@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -40,7 +40,7 @@ def next_round(
     weights = to_prune(last.model, pruning)
     whole = {name: torch.ones_like(weight, dtype=torch.bool) for name, weight in weights.items()}
     gradual = partial(GradualPruning, pruning=pruning, keep=keep)
-    return CompressedModel(last.model, whole | last.masks), (gradual,)
+    return replace(last, masks=whole | last.masks), (gradual,)
 
 
 def pruned(compressed: CompressedModel, keep: int, pruning: Pruning, probe: Probe) -> CompressedModel:
@@ -48,13 +48,16 @@ def pruned(compressed: CompressedModel, keep: int, pruning: Pruning, probe: Prob
     model = compressed.model
     scores = weight_scores(model, pruning, partial(probe.gradients, model))
     if pruning.structured:
-        return cut_to(compressed, scores, keep, pruning, probe.events, probe.say)
-    return _masked_copy(model, top_masks(scores, compressed.masks, keep, pruning.method), [])
+        smaller = cut_to(compressed, scores, keep, pruning, probe.events, probe.say)
+    else:
+        smaller = _masked_copy(model, top_masks(scores, compressed.masks, keep, pruning.method), [])
+    return replace(smaller, grids=compressed.grids)
 
 
 def transplanted(pattern: CompressedModel, dense: nn.Module, example: Images) -> CompressedModel:
-    """The pattern's masks and removed units, on the weights and buffers of a dense model."""
-    return _masked_copy(replayed(dense, pattern.cuts, example), pattern.masks, pattern.cuts)
+    """The pattern's masks, grids and removed units, on the weights and buffers of a dense model."""
+    moved = _masked_copy(replayed(dense, pattern.cuts, example), pattern.masks, pattern.cuts)
+    return replace(moved, grids=pattern.grids)
 
 
 def randomised(pattern: CompressedModel, dense: nn.Module, example: Images, seed: int) -> CompressedModel:

@@ -1,12 +1,10 @@
 """Prune in many small steps while a trial trains."""
 
-from collections.abc import Callable
-
 from torch import Tensor
 
 from tune_sr.compression.criteria import weight_scores
 from tune_sr.compression.masks import Masking, kept_count, top_masks
-from tune_sr.compression.method import Gradients, Progress
+from tune_sr.compression.method import Loop, Progress
 from tune_sr.compression.state import CompressedModel
 from tune_sr.compression.weights import to_prune
 from tune_sr.spec.settings import Pruning
@@ -24,10 +22,8 @@ class GradualPruning(Masking):
 
     name = "gradual_pruning"
 
-    def __init__(
-        self, compressed: CompressedModel, gradients: Callable[[], Gradients], *, pruning: Pruning, keep: int
-    ) -> None:
-        super().__init__(compressed, gradients)
+    def __init__(self, compressed: CompressedModel, loop: Loop, *, pruning: Pruning, keep: int) -> None:
+        super().__init__(compressed, loop)
         self._pruning = pruning
         self._names = list(to_prune(compressed.model, pruning))
         self._start = self._kept()
@@ -38,7 +34,7 @@ class GradualPruning(Masking):
         if stage == self._stage(progress.start):
             return
         left = cubic_ramp(self._start, self._keep, stage / _STAGES)
-        scores = weight_scores(self.compressed.model, self._pruning, self.gradients)
+        scores = weight_scores(self.compressed.model, self._pruning, self.loop.gradients)
         self.use_masks(top_masks(scores, self.compressed.masks, left, self._pruning.method))
 
     def _stage(self, progress: float) -> int:

@@ -1,15 +1,18 @@
 """How compression changes what a layer computes, and how a model's fast path keeps up with that.
 
 A fast path computes a layer without calling it. So it takes each weight from `weight_of`, and is used only
-if `can_bypass` allows it. Parameters stay plain, and a state dict keeps its keys.
+if `can_bypass` allows it; one that can also call its layers asks `only_layers_are_changed`. Parameters stay
+plain, and a state dict keeps its keys.
 """
 
+import copy
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 _TRANSFORM = "_weight_transform"
+_INPUT_TRANSFORM = "_input_transform"
 
 
 class CompressionAware(nn.Module):
@@ -21,6 +24,9 @@ class CompressionAware(nn.Module):
     def traceable(self) -> nn.Module:
         """A module that calls the same layers, in a way that structured pruning can follow."""
         return self
+
+    def prepare_inputs_in_double(self) -> None:
+        """From now on, whatever comes ahead of its first layers is computed in float64."""
 
 
 class OutputHook:
@@ -35,6 +41,38 @@ def transform_weight(layer: nn.Module, transform: Callable[[Tensor], Tensor]) ->
     vars(layer)[_TRANSFORM] = transform
 
 
+def transform_input(layer: nn.Module, transform: Callable[[Tensor], Tensor]) -> None:
+    """From now on the layer reads `transform(input)`."""
+    if _INPUT_TRANSFORM not in vars(layer):
+        layer.register_forward_pre_hook(_transformed_input)
+    vars(layer)[_INPUT_TRANSFORM] = transform
+
+
+def untransformed_copy(model: nn.Module) -> nn.Module:
+    """A copy whose layers compute with their parameters and their inputs as they are."""
+    own = [vars(module) for module in model.modules()]
+    left_out: dict[int, Any] = {
+        id(attributes[key]): None
+        for attributes in own
+        for key in (_TRANSFORM, _INPUT_TRANSFORM)
+        if key in attributes
+    }
+    # The older weight_norm keeps a computed weight, with its graph, which could not be copied.
+    left_out |= {
+        id(value): value.detach() for one in own for value in one.values() if isinstance(value, Tensor)
+    }
+    plain = copy.deepcopy(model, left_out)
+    for module in plain.modules():
+        vars(module).pop(_TRANSFORM, None)
+        vars(module).pop(_INPUT_TRANSFORM, None)
+        for hooks in (module._forward_pre_hooks, module._forward_hooks):
+            for key, hook in list(hooks.items()):
+                if hook in (_show_transformed, _hide_transformed, _transformed_input):
+                    del hooks[key]
+                    module._forward_hooks_always_called.pop(key, None)
+    return plain
+
+
 def weight_of(layer: Any) -> Tensor:
     """The weight that the layer computes with."""
     transform = vars(layer).get(_TRANSFORM)
@@ -43,7 +81,15 @@ def weight_of(layer: Any) -> Tensor:
 
 def can_bypass(model: nn.Module) -> bool:
     """False if a hook, such as one that rounds activations, needs the layers to be called."""
-    ours = (_show_transformed, _hide_transformed)
+    return _has_no_hooks_but(model, _show_transformed, _hide_transformed)
+
+
+def only_layers_are_changed(model: nn.Module) -> bool:
+    """Whether a path that calls each Linear and Conv layer, and nothing around them, misses no hook."""
+    return _has_no_hooks_but(model, _show_transformed, _hide_transformed, _transformed_input)
+
+
+def _has_no_hooks_but(model: nn.Module, *ours: object) -> bool:
     for module in model.modules():
         hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
         if any(hook not in ours and not isinstance(hook, OutputHook) for hook in hooks):
@@ -62,3 +108,7 @@ def _show_transformed(layer: nn.Module, inputs: object) -> None:
 
 def _hide_transformed(layer: nn.Module, inputs: object, output: object) -> None:
     vars(layer).pop("weight", None)
+
+
+def _transformed_input(layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (vars(layer)[_INPUT_TRANSFORM](inputs[0]), *inputs[1:])

@@ -1,13 +1,13 @@
 """Masks of single weights. They are kept apart from the weights, which stay plain parameters."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
 from tune_sr.compression.allocation import comparable
 from tune_sr.compression.layers import CompressionAware
-from tune_sr.compression.method import Gradients, Method
+from tune_sr.compression.method import Loop, Method
 from tune_sr.compression.state import CompressedModel, Masks
 from tune_sr.errors import InputError
 
@@ -65,8 +65,8 @@ class Masking(Method):
 
     name = "masking"
 
-    def __init__(self, compressed: CompressedModel, gradients: Callable[[], Gradients]) -> None:
-        super().__init__(compressed, gradients)
+    def __init__(self, compressed: CompressedModel, loop: Loop) -> None:
+        super().__init__(compressed, loop)
         self.use_masks(compressed.masks)
 
     def use_masks(self, masks: Masks) -> None:

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Protocol, TypeVar
 
 from torch import Tensor
 
 from tune_sr.compression.state import CompressedModel
+from tune_sr.data.events import Images
 
 Gradients = dict[str, Tensor]  # of the training loss, by parameter name
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -18,19 +21,36 @@ class Progress:
     end: float
 
 
+class Workers(Protocol):
+    """Those of one trial. All must make the same calls."""
+
+    def first(self, value: T) -> T: ...
+
+    def mean(self, values: Tensor) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Loop:
+    """What the epoch loop offers a method."""
+
+    gradients: Callable[[], Gradients]  # of the model as it is then, on a fixed sample of training events
+    sample: Callable[[], Images]  # the inputs of such a sample, on the model's device
+    workers: Workers
+    steps: int  # of the whole trial
+
+
 class Method:
     """The loop makes one at the start of each trial, before the optimiser, and calls it at set points.
 
-    It may change the model's weights and masks, or transform its weights through `compression.layers`.
+    It may change the model's weights, masks and grids, or what a layer computes through `compression.layers`.
     With several workers, each has its own, and all must come to the same decisions.
     """
 
     name: str  # of its state in a checkpoint
 
-    def __init__(self, compressed: CompressedModel, gradients: Callable[[], Gradients]) -> None:
-        """`gradients` measures the model as it is then, on a fixed sample of training events."""
+    def __init__(self, compressed: CompressedModel, loop: Loop) -> None:
         self.compressed = compressed
-        self.gradients = gradients
+        self.loop = loop
 
     def before_step(self, progress: Progress) -> None:
         """Ahead of the forward pass."""
@@ -57,4 +77,4 @@ class Method:
 
 
 # A class, or a `functools.partial` of one with its settings. It is pickled on its way to the workers.
-MethodFactory = Callable[[CompressedModel, Callable[[], Gradients]], Method]
+MethodFactory = Callable[[CompressedModel, Loop], Method]

@@ -1,12 +1,16 @@
-"""A model with its masks and the record of its removed units."""
+"""A model with its masks, its fixed-point grids and the record of its removed units."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
 
+from tune_sr.compression.fixed_point.deployment import deploy
+from tune_sr.compression.fixed_point.quantized import Quantized
+
 Masks = dict[str, Tensor]  # by parameter name, on the CPU; True keeps the weight
 Cut = dict[str, list[int]]  # by layer name: the output units that one round removed
+Grids = dict[str, Any]  # `layers` holds each `Quantized`, as it is stored; `double_inputs` is for `deploy`
 Sizes = dict[str, int | tuple[int, ...]]
 
 # The attributes in which torch's layers repeat their parameters' shapes.
@@ -25,6 +29,7 @@ class ModelState:
     masks: Masks = field(default_factory=dict)
     cuts: list[Cut] = field(default_factory=list)
     sizes: dict[str, Sizes] = field(default_factory=dict)  # of each module, if units were removed
+    grids: Grids | None = None
 
     def weights_for(self, fresh: nn.Module) -> dict[str, Any]:
         return self.model
@@ -45,10 +50,25 @@ class CompressedModel:
     model: nn.Module
     masks: Masks = field(default_factory=dict)
     cuts: list[Cut] = field(default_factory=list)  # one for each structured round so far
+    grids: Grids | None = None  # if it is quantised; `model` holds the weights that training moves
+
+    def deployed(self) -> nn.Module:
+        """What is validated, handed out and exported: the model itself, unless it is quantised."""
+        if self.grids is None:
+            return self.model
+        return deploy(self.model, self._quantized(self.grids), double_inputs=self.grids["double_inputs"])
+
+    def bops(self) -> float | None:
+        """The bit operations for one event, if it is quantised."""
+        return sum(layer.bops(self.model) for layer in self._quantized(self.grids)) if self.grids else None
+
+    def _quantized(self, grids: Grids) -> list[Quantized]:
+        device = next(self.model.parameters()).device
+        return [Quantized.restored(layer, device) for layer in grids["layers"]]
 
     def state(self) -> ModelState:
         sizes = {name: _sizes(module) for name, module in self.model.named_modules()} if self.cuts else {}
-        return ModelState(self.model.state_dict(), self.masks, self.cuts, sizes)
+        return ModelState(self.model.state_dict(), self.masks, self.cuts, sizes, self.grids)
 
     @classmethod
     def restore(cls, fresh: nn.Module, state: ModelState) -> "CompressedModel":
@@ -60,7 +80,7 @@ class CompressedModel:
                 if isinstance(tensor, Tensor):
                     tensor.data = tensor.new_empty(state.model[name].shape)
         fresh.load_state_dict(state.weights_for(fresh))
-        return cls(fresh, state.masks, state.cuts)
+        return cls(fresh, state.masks, state.cuts, state.grids)
 
 
 def _sizes(module: nn.Module) -> Sizes:

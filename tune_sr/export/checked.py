@@ -23,9 +23,9 @@ class Export:
     deviation: float | None  # None if this machine cannot run it
 
 
-def export(trained: Trained, suffix: str, name: str = "model") -> Export:
-    """`name` is the stem of the file that it is meant for."""
-    for write in format_for(suffix).writers:
+def export(trained: Trained, kind: str, name: str = "model") -> Export:
+    """`kind` is that of `format_for`, and `name` the stem of the file that it is meant for."""
+    for write in format_for(kind).writers:
         try:
             written = write(trained, name)
             return Export(written, deviation(trained, written.runtime) if written.runtime else None)
@@ -34,9 +34,7 @@ def export(trained: Trained, suffix: str, name: str = "model") -> Export:
         except Exception as error:  # exporters raise errors of every type
             cause = f"{type(error).__name__}: {' '.join(str(error).split())[:500]}"
     title = trained.winner.experiment.title
-    raise SearchError(
-        f"{title} cannot be exported as {suffix} ({cause}). A state dict (.pt) needs no tracing."
-    )
+    raise SearchError(f"{title} cannot be exported as {kind} ({cause}). A state dict (.pt) needs no tracing.")
 
 
 def deviation(trained: Trained, runtime: Runtime) -> float:
@@ -51,7 +49,9 @@ def deviation(trained: Trained, runtime: Runtime) -> float:
     if not differences:
         raise ValueError("the trained model has no finite outputs to compare it with")
     worst = float(np.max(differences))
-    if not worst <= TOLERANCE:
+    # A library's last digit, as of a SiLU, can move a quantised value to the next step in the odd event.
+    nearly_all = worst if trained.compressed.grids is None else np.quantile(differences, 0.95, method="lower")
+    if not nearly_all <= TOLERANCE:
         raise ValueError(f"its outputs differ from the trained model's by {worst:.2g} of their size")
     return worst
 

@@ -14,11 +14,11 @@ from tune_sr.data.splits import Split
 from tune_sr.errors import InputError, SearchError
 from tune_sr.export.c.compiler import NO_COMPILER, find_compiler
 from tune_sr.export.c.library import Library, build
-from tune_sr.export.c.nodes import UnsupportedError
 from tune_sr.export.checked import deviation, export
 from tune_sr.export.formats.base import Written
 from tune_sr.export.formats.c import sources_of
 from tune_sr.export.timing import Batch, TimedJob, c_job, one_by_one, runtime_job, taking_turns
+from tune_sr.export.trace.nodes import UnsupportedError
 from tune_sr.export.trained import Trained, load_trained
 from tune_sr.results.stored import StoredRun
 from tune_sr.store.records import Cost, Costs

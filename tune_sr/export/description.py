@@ -48,6 +48,8 @@ def describe(stored: StoredRun, winner: Winner, output_shapes: Sequence[Shape]) 
     inputs = zip(summary.inputs.names, summary.inputs.shapes, strict=True)
     outputs = zip(task.output_names(summary), output_shapes, strict=True)
     metrics = {"sparsity": result.sparsity, "nonzero_weights": result.nonzero_weights}
+    if result.bops is not None:
+        metrics["bops"] = result.bops
     metrics |= {f"val_{name}": value for name, value in result.val.items()}
     metrics |= {f"test_{name}": value for name, value in result.test.items()}
     return Description(

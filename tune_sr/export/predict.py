@@ -42,7 +42,7 @@ def predict(
     stored: StoredRun, winner: Winner, files: list[str], output: Path, keep: Sequence[str] = ()
 ) -> Tally:
     """For every entry, whatever the run's cut. The output appears only once it is whole."""
-    graph = Graph(compacted(load_winner(stored.models, winner).model), stored.task, stored.summary)
+    graph = Graph(compacted(load_winner(stored.models, winner).deployed()), stored.task, stored.summary)
     tree, types, tally = None, Columns(), Tally()
     with replacing(output) as temporary, temporary.open("w+b") as handle, uproot.recreate(handle) as file:
         for span, number, cells in _inputs(stored, files, tally):

@@ -21,9 +21,18 @@ class Trained:
     stored: StoredRun
     winner: Winner
     compressed: CompressedModel  # as the checkpoint holds it
-    reference: Graph  # of that model: what every export must agree with
+    reference: Graph  # of that model as it is deployed: what every export must agree with
     graph: Graph  # without dead units and unused inputs
     events: np.ndarray  # a few validation inputs, as (events, cells)
+    bench: np.ndarray | None = None  # more of them, if it is quantised
+
+    def require_quantized(self, kind: str) -> None:
+        if self.compressed.grids is None:
+            raise InputError(
+                f"--format {kind} needs a network that was trained in fixed point, and "
+                f"{self.winner.experiment.title} is in float. Search with `quantization` in the space, or "
+                "choose a quantised round with --round."
+            )
 
     @property
     def example(self) -> list[np.ndarray]:
@@ -44,11 +53,13 @@ def load_trained(stored: StoredRun, winner: Winner) -> Trained:
             f"{experiment.run.location} lacks the events of {experiment.title}. Copy the whole run."
         )
     compressed = load_winner(stored.models, winner)
+    model, arrays = compressed.deployed(), np.load(io.BytesIO(pictures))
     return Trained(
         stored,
         winner,
         compressed,
-        reference=Graph(compressed.model, stored.task, stored.summary),
-        graph=Graph(compacted(compressed.model), stored.task, stored.summary),
-        events=np.load(io.BytesIO(pictures))["inputs"],
+        reference=Graph(model, stored.task, stored.summary),
+        graph=Graph(compacted(model), stored.task, stored.summary),
+        events=arrays["inputs"],
+        bench=arrays.get("bench"),
     )

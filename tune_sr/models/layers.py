@@ -27,7 +27,13 @@ def root(values: Tensor) -> Tensor:
     return (values if torch.jit.is_tracing() else values + 1e-24).sqrt()
 
 
-class Standardise(nn.Module):
+class Preparation(nn.Module):
+    """What comes ahead of a built-in network's first layer."""
+
+    dtype = torch.float32  # that it computes in
+
+
+class Standardise(Preparation):
     """Compresses the cells' range, then gives them the mean 0 and the spread 1 on the training events."""
 
     def __init__(self, transform: str, summary: DataSummary) -> None:
@@ -36,7 +42,7 @@ class Standardise(nn.Module):
         self.mean, self.spread = summary.moments[transform]
 
     def forward(self, cells: Tensor) -> Tensor:
-        cells = cells.float()
+        cells = cells.to(self.dtype)
         if self.transform == "linear":
             return (cells - self.mean).mul_(1 / self.spread)
         size = cells.abs()
@@ -44,7 +50,7 @@ class Standardise(nn.Module):
         return ((size * cells.sign() if self.signed else size) - self.mean).mul_(1 / self.spread)
 
 
-class StandardiseEach(nn.Module):
+class StandardiseEach(Preparation):
     """The same, with each input's own size, mean and spread."""
 
     inverse_size: Tensor
@@ -83,7 +89,7 @@ class StandardiseEach(nn.Module):
         return (root(size) if self.transform == "sqrt" else torch.log1p(size)) * cells.sign()
 
     def forward(self, cells: Tensor) -> Tensor:
-        return (self._compressed(cells.float()) - self.mean) * self.inverse_spread
+        return (self._compressed(cells.to(self.dtype)) - self.mean) * self.inverse_spread
 
 
 class Pad(nn.Module):

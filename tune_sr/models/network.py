@@ -5,9 +5,10 @@ import copy
 import torch
 from torch import nn
 
-from tune_sr.compression.layers import CompressionAware, can_bypass, is_plain
+from tune_sr.compression.layers import CompressionAware, is_plain, only_layers_are_changed
 from tune_sr.data.batches import Loader
 from tune_sr.data.splits import Split
+from tune_sr.models.layers import Preparation
 from tune_sr.models.losses import CellLoss, ModelWithLoss
 from tune_sr.models.program import LitProgram
 
@@ -17,8 +18,13 @@ class BuiltInModel(CompressionAware):
         """Learn from the training events, ahead of the first step. Trained weights keep what they have."""
 
     def fast_path(self, loss: CellLoss, loader: Loader) -> ModelWithLoss | None:
-        """A quicker way to exactly this loss. It takes its weights from `compression.layers.weight_of`."""
+        """A quicker way to exactly this loss. `compression.layers` says how it follows compression."""
         return None
+
+    def prepare_inputs_in_double(self) -> None:
+        for module in self.modules():
+            if isinstance(module, Preparation):
+                module.dtype = torch.float64
 
     def compact(self) -> None:
         """Drop dead units and unused inputs. The outputs stay the same, but it can no longer be trained."""
@@ -34,7 +40,7 @@ def fit(model: nn.Module, train: Split) -> None:
 
 
 def fast_path(model: nn.Module, loss: CellLoss, loader: Loader) -> ModelWithLoss | None:
-    if isinstance(model, BuiltInModel) and can_bypass(model):
+    if isinstance(model, BuiltInModel) and only_layers_are_changed(model):
         return model.fast_path(loss, loader)
     return None
 

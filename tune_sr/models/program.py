@@ -45,6 +45,12 @@ class Splitter:
     windows: tuple[Window, ...]
     neighbours: np.ndarray  # for each other feature: its window, and its row and column within that
     logits: Callable[[Tensor], Tensor]
+    # The same neighbours as tables. For the cell in row r and column c, seen_by_row[r] + seen_by_column[c]
+    # are
+    # their places among the event's cells. A place past the last one is outside the image.
+    seen_by_row: np.ndarray
+    seen_by_column: np.ndarray
+    first_cell: int  # of this layer
 
 
 @dataclass(frozen=True)

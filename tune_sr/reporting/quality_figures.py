@@ -13,7 +13,10 @@ from tune_sr.results.stored import StoredRun
 from tune_sr.results.tables import Tables
 from tune_sr.support.canvas import GREY, Panel, legend, logarithmic, panel
 
-_COSTS = {"nonzero_weights": "nonzero weights [count]"}
+_COSTS = {
+    "nonzero_weights": "nonzero weights [count]",
+    "bops": "bit operations, an estimate of hardware cost [per event]",
+}
 _LATENCIES = {  # for each figure: its columns, by the style of their line
     "in batches": {"-": "latency_c_us", "--": "latency_us"},
     "one event at a time": {"-": "latency_c_single_us", "--": "latency_single_us"},
@@ -108,7 +111,9 @@ def _draw_run(axes: Axes, tables: Tables, x: str, y: str, number: int, label: st
 
 def _points(axes: Axes, table: pd.DataFrame, x: str, y: str, **style: Any) -> None:
     """With replicates, their mean and spread; otherwise the bootstrap interval."""
-    groups = table.groupby("round")
+    groups = table.dropna(subset=x).groupby("round")  # a round in float has no bit operations
+    if not len(groups):
+        return
     middle = groups[y].mean()
     if groups.size().max() > 1:
         errors = groups[y].std().fillna(0).to_numpy()

@@ -29,7 +29,9 @@ def _with_interval(row: pd.Series, name: str, sign: str = "") -> str:
     return f"{value} [{low}, {high}]"
 
 
-def _round_line(row: pd.Series, metric: str, *, wide: bool, unprunable: bool) -> dict[str, str]:
+def _round_line(
+    row: pd.Series, metric: str, *, wide: bool, unprunable: bool, quantized: bool
+) -> dict[str, str]:
     val, test = f"val_{metric}", f"test_{metric}"
     line = {
         "round": f"{row['round']}{'*' if row['recommended'] else ''}",
@@ -38,6 +40,8 @@ def _round_line(row: pd.Series, metric: str, *, wide: bool, unprunable: bool) ->
     }
     if unprunable:
         line["unprunable"] = number(row["unprunable_weights"], ",.0f")
+    if quantized:
+        line["bops"] = number(row["bops"], ",.0f")
     line[val] = metric_value(row[val])
     line[test] = _with_interval(row, test) if wide else metric_value(row[test])
     if f"{test}_mean" in row:
@@ -59,7 +63,10 @@ def rounds_table(tables: Tables, *, wide: bool) -> pd.DataFrame:
     metric, baseline = tables.stored.metric.name, tables.stored.baseline
     unprunable = bool(_unprunable(tables))
     lines = [
-        _round_line(row, metric, wide=wide, unprunable=unprunable) for _, row in tables.rounds.iterrows()
+        _round_line(
+            row, metric, wide=wide, unprunable=unprunable, quantized=bool(tables.stored.settings.quantization)
+        )
+        for _, row in tables.rounds.iterrows()
     ]
     if lines and baseline:
         line = dict.fromkeys(lines[0], "") | {"round": baseline.name, "nonzero weights": "0"}
@@ -104,6 +111,8 @@ def verdict(tables: Tables) -> str:
     if stored.baseline and pd.notna(best[f"baseline_{column}"]):
         others.append(f"{metric_value(best[f'baseline_{column}'])} for the {stored.baseline.name}")
     size = f"{best['sparsity']:.1%} sparse" if best["round"] else "dense"
+    if pd.notna(best["bops"]):
+        size += f", an estimated {best['bops']:,.0f} bit operations"
     against = f", against {' and '.join(others)}" if others else ""
     lead = "Recommended" if stored.finished else "Recommended so far"
     return (

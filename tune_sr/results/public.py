@@ -64,10 +64,12 @@ class Results:
     def model(self, round: int | None = None) -> "nn.Module":
         """A round's winner: a plain module in eval mode, with its zeros in place.
 
+        A quantised one has its weights on their grids, and hooks that round what each layer reads.
+
         Args:
             round: Counted from 0, the dense network. By default the recommended round.
         """
         from tune_sr.training.checkpoint import load_winner
 
         winner = self._stored.winner(round)
-        return load_winner(self._stored.models, winner).model
+        return load_winner(self._stored.models, winner).deployed()

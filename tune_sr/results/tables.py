@@ -123,6 +123,7 @@ class Tables:
         row |= _interval(self._test, np.array(result.resampled, float))
         row |= self._difference(f"{self._test}_diff", result, dense)
         row |= {name: getattr(result, name) for name in ("parameters", "macs_dense", "macs_effective")}
+        row["bops"] = np.nan if result.bops is None else result.bops
         row["unprunable_weights"] = np.nan if result.unprunable is None else sum(result.unprunable.values())
         row |= {name: getattr(cost, name) if cost else np.nan for name in _COSTS}
         row |= {f"val_{name}": value for name, value in result.val.items()}

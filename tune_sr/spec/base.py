@@ -105,7 +105,10 @@ def _wording(item: Any) -> str:
     if item["type"] in ("at_key", "value_error"):
         return item["msg"].removeprefix("Value error, ").rstrip(".") + "."
     if is_distribution(given):
-        return "a distribution is not allowed here. Only values under 'model' and 'training' are searched."
+        return (
+            "a distribution is not allowed here. Only values under 'model' and 'training', "
+            "and the widths under 'quantization', are searched."
+        )
     if item["type"] == "literal_error":
         return f"unknown name {given!r}. " + suggest(given, re.findall(r"'([^']*)'", item["ctx"]["expected"]))
     if item["type"] in ("model_type", "dict_type"):

@@ -18,10 +18,12 @@ from tune_sr.spec.base import (
     fault,
 )
 from tune_sr.spec.data import Data, Names, name_shorthand
+from tune_sr.spec.quantization import Quantization, Width, bits_shorthand
 from tune_sr.support.json_values import Json
 
 Mode = Literal["min", "max"]
 Control = Literal["dense_longer", "one_shot", "random_mask", "reinit", "narrow"]
+_GIVE_ROUNDS = "give either 'sparsity' (a list), or 'rounds' with 'amount'"
 
 
 class Asha(Section):
@@ -124,12 +126,10 @@ class Pruning(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if (self.sparsity is None) == (self.rounds is None):
-            raise ValueError("give either 'sparsity' (a list), or 'rounds' with 'amount'")
+        if self.sparsity is not None and self.rounds is not None:
+            raise ValueError(_GIVE_ROUNDS)
         if any(a >= b for a, b in pairwise(self.sparsity or [])):
             raise fault("sparsity", "the values are cumulative, so each must be above the last")
-        if isinstance(self.trials, list) and len(self.trials) != len(self.levels()):
-            raise fault("trials", f"give one number, or one for each of the {len(self.levels())} rounds")
         if self.multiple_of > 1 and not self.structured:
             raise fault("multiple_of", "applies to structured pruning only. Add structured: true")
         if self.gradual and self.structured:
@@ -213,6 +213,10 @@ class Settings(Section):
     training: Json = Field(default_factory=dict)
     search: Search = Search()
     pruning: Pruning = Pruning(rounds=0)
+    quantization: Annotated[
+        Quantization | None,
+        BeforeValidator(bits_shorthand, json_schema_input_type=Quantization | Width | None),
+    ] = None
     controls: Annotated[
         Controls, BeforeValidator(_kinds_shorthand, json_schema_input_type=Controls | list[Control])
     ] = Controls()
@@ -224,7 +228,25 @@ class Settings(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        rounds = len(self.pruning.levels())
+        rounds, pruning = self.rounds, self.pruning
+        if pruning.sparsity is None and pruning.rounds is None and not self.quantization:
+            raise fault("pruning", _GIVE_ROUNDS)
+        if isinstance(pruning.trials, list) and len(pruning.trials) != rounds:
+            raise fault("pruning.trials", f"give one number, or one for each of the {rounds} rounds")
         if self.controls.kinds and max(self.controls.rounds or [1]) > rounds:
             raise fault("controls", f"controls answer pruning rounds, and this space has {rounds}")
         return self
+
+    @property
+    def rounds(self) -> int:
+        """Those after round 0."""
+        return max(len(self.pruning.levels()), self.quantization.rounds if self.quantization else 0)
+
+    def sparsity_of(self, round_: int) -> float:
+        """The last level holds for the rounds that only `quantization` asks for."""
+        return [0.0, *self.pruning.levels()[:round_]][-1]
+
+    def bops_of(self, round_: int) -> float | None:
+        """The stated limit, likewise."""
+        limits = (self.quantization.bops or [])[:round_] if self.quantization else []
+        return limits[-1] if limits else None

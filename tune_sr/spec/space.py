@@ -37,20 +37,22 @@ def located(document: Document) -> Iterator[None]:
         raise document.error(mistake.key, str(mistake)) from None
 
 
-def search_tree(settings: Settings, *, later_round: bool) -> Json:
-    """What a round searches: everything in round 0, the training values after it."""
-    if not later_round:
-        return {name: dist.parse(getattr(settings, name), (name,)) for name in ("model", "training")}
-    changes = without_nulls(settings.pruning.training)
-    replaced = dist.map_options(settings.training, (), lambda own, _: own | changes)
-    return {"training": dist.parse(replaced, ("training",))}
+def search_tree(settings: Settings, round_: int) -> Json:
+    """What a round searches: everything in round 0, and all but the model after it."""
+    sections = {"model": settings.model, "training": settings.training}
+    if round_:
+        changes = without_nulls(settings.pruning.training)
+        sections = {"training": dist.map_options(settings.training, (), lambda own, _: own | changes)}
+    if settings.quantization:
+        sections["quantization"] = settings.quantization.of_round(round_)
+    return {name: dist.parse(section, (name,)) for name, section in sections.items()}
 
 
 def trial_count(settings: Settings, round_: int) -> int:
     given = settings.pruning.trials if round_ else settings.search.trials
     if given is not None:
         return given[round_ - 1] if isinstance(given, list) else given
-    tree = search_tree(settings, later_round=round_ > 0)
+    tree = search_tree(settings, round_)
     if isinstance(tree["training"], dict) and tree["training"].get("epochs") == 0:
         tree = tree | {"training": {}}  # none of its values would make a difference
     found = list(dist.walk(tree))
@@ -62,7 +64,7 @@ def trial_count(settings: Settings, round_: int) -> int:
 
 def trial_counts(settings: Settings) -> list[int]:
     """The trials of each round: all that may grow between launches."""
-    return [trial_count(settings, number) for number in range(len(settings.pruning.levels()) + 1)]
+    return [trial_count(settings, number) for number in range(settings.rounds + 1)]
 
 
 def draws(section: Any, root: Key) -> Iterator[Draw]:

@@ -1,6 +1,7 @@
 """What a run holds, apart from its checkpoints. docs/run-folder.md says where each record is kept."""
 
 import math
+import operator
 from enum import StrEnum
 from typing import Any
 
@@ -9,6 +10,7 @@ from pydantic import ConfigDict, Field, model_serializer, model_validator
 from tune_sr.data.summary import DataSummary
 from tune_sr.spec.distributions import Point
 from tune_sr.spec.flat import flatten
+from tune_sr.spec.quantization import FLOAT, Widths
 from tune_sr.spec.settings import Settings
 from tune_sr.spec.usercode import Bundle
 from tune_sr.store.migrations import upgraded_header
@@ -59,6 +61,13 @@ class Config(Record):
 
     model: Json
     training: Json
+    quantization: Json = Field(default_factory=dict, exclude_if=operator.not_)
+
+    @property
+    def widths(self) -> Widths | None:
+        """None for a trial in float."""
+        widths = Widths.model_validate(self.quantization)
+        return widths if self.quantization and widths.bits != FLOAT else None
 
     @property
     def epochs(self) -> int:
@@ -87,6 +96,7 @@ class EpochRow(Record):
     train_seconds: float
     val_seconds: float
     epoch_seconds: float
+    bops: float | None = None  # if it is quantised
 
     @model_validator(mode="before")
     @classmethod
@@ -102,7 +112,9 @@ class EpochRow(Record):
 
     @model_serializer
     def flat(self) -> dict[str, Any]:
-        rest = {key: value for key, value in self if key not in ("epoch", "train", "val")}
+        rest = {
+            key: value for key, value in self if key not in ("epoch", "train", "val") and value is not None
+        }
         return {"epoch": self.epoch} | self.metrics() | rest
 
     def metrics(self) -> Metrics:
@@ -163,6 +175,7 @@ class Result(Scores):
     macs_dense: float
     macs_effective: float
     unprunable: dict[str, int] | None = None  # the size of each matrix that pruning leaves alone
+    bops: float | None = None  # if it is quantised
 
 
 class Cost(Record):

@@ -26,6 +26,8 @@ from tune_sr.training.evaluation import evaluate
 
 RESAMPLES = 1000
 _KEPT_INPUTS = 8  # validation events that stay with a run, to check its exports on
+_BENCH_EVENTS = 1000  # and for the test bench of a quantised winner, as far as they fit in so many cells
+_BENCH_CELLS = 2**19
 
 
 class _Resampled(PerEvent):
@@ -54,13 +56,14 @@ class Assessor:
         row = self.scorer.search_metric.best_epoch(record.epochs)
         checkpoint = record.checkpoint(row.epoch) if row else None
         assert row is not None and checkpoint is not None
-        model = self.models.restore(
+        compressed = self.models.restore(
             record.config.model, read_checkpoint(experiment.run, checkpoint).model
-        ).model
+        )
+        model = compressed.deployed()
         unpruned = self.models.build(dense.result.config.model) if dense else model
         total = size(to_prune(unpruned, pruning).values())
         with seeded(self.settings.seed):
-            experiment.save_pictures(self._pictures(model))
+            experiment.save_pictures(self._pictures(model, with_bench=compressed.grids is not None))
             sample, _ = validation.take(next(validation.chunks(most=256)))
             scores = self._scores(model, record.config, row.val)
         macs = multiply_accumulates(model, sample)
@@ -79,6 +82,7 @@ class Assessor:
             unprunable=spared(model, pruning),
             macs_dense=macs.dense,
             macs_effective=macs.effective,
+            bops=compressed.bops(),
         )
         return Winner(experiment, result)
 
@@ -116,11 +120,14 @@ class Assessor:
         return values
 
     @torch.no_grad()
-    def _pictures(self, model: nn.Module) -> bytes:
+    def _pictures(self, model: nn.Module, *, with_bench: bool) -> bytes:
         validation = self.splits.validation
         count = min(len(validation), max(self.settings.plots.events, _KEPT_INPUTS))
         inputs, targets = validation.take(np.arange(count))
         arrays = {"inputs": flatten(inputs).numpy().copy()} | self.scorer.pictures(model, inputs, targets)
+        if with_bench:
+            count = min(len(validation), _BENCH_EVENTS, max(count, _BENCH_CELLS // arrays["inputs"].shape[1]))
+            arrays["bench"] = flatten(validation.take(np.arange(count))[0]).numpy()
         buffer = io.BytesIO()
         np.savez_compressed(buffer, allow_pickle=False, **arrays)
         return buffer.getvalue()

@@ -82,7 +82,10 @@ class Journal:
             board.rewrite_trial(experiment, record)
 
     def _goal(self, round_: int) -> str:
-        return f"{self._settings.pruning.levels()[round_ - 1]:.1%} sparse" if round_ else "dense"
+        sparsity, bops = self._settings.sparsity_of(round_), self._settings.bops_of(round_)
+        goals = [f"{sparsity:.1%} sparse"] if sparsity else []
+        goals += [f"within {bops:,.0f} bit operations"] if bops else []
+        return ", ".join(goals) or "dense"
 
     def trial_reopened(self, experiment: Experiment, record: TrialRecord) -> None:
         board.rewrite_trial(experiment, record)

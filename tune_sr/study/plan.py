@@ -34,10 +34,15 @@ class Plan:
             training=training,
             seed=self.experiment.seed(seed, record.number),
             resume=record.checkpoints[-1] if record.checkpoints else None,
+            widths=record.config.widths,
         )
 
 
 def config_at(tree: Json, point: Point) -> Config:
     """Where the point is silent, it takes the first option or the middle of a range."""
     values = values_at(tree, point)
-    return Config(model=values["model"], training=with_numbers(values["training"]))
+    return Config(
+        model=values["model"],
+        training=with_numbers(values["training"]),
+        quantization=values.get("quantization", {}),
+    )

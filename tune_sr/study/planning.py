@@ -11,6 +11,7 @@ from torch import nn
 
 from tune_sr.compression import carryover
 from tune_sr.compression.carryover import KEEP_MASKS, Probe
+from tune_sr.compression.fixed_point.learning import GENEROUS_BOPS
 from tune_sr.compression.method import Gradients, MethodFactory
 from tune_sr.compression.state import CompressedModel, ModelState
 from tune_sr.compression.weights import matrices, size, to_prune
@@ -52,29 +53,42 @@ class Planner:
             return self._sparse_control(experiment, chain)
         if chain:
             return self._pruning_round(experiment, chain)
-        tree = search_tree(self.settings, later_round=False)
+        tree = search_tree(self.settings, 0)
         return Plan(self._first_start(experiment), trial_count(self.settings, 0), tree)
 
     def _pruning_round(self, experiment: Experiment, chain: list[Winner]) -> Plan:
         dense, last, pruning = chain[0], chain[-1], self.settings.pruning
         keep = self.weights_to_keep(experiment.round, dense.result.config)
         probe = self.probe(last.result.config, experiment.title)
-        start, methods = carryover.next_round(load_winner(self.models, last), keep, pruning, probe)
+        start = load_winner(self.models, last)
+        methods = KEEP_MASKS
+        if self._prunes(experiment.round):
+            start, methods = carryover.next_round(start, keep, pruning, probe)
         if pruning.carryover == "weight_rewind":
             start = carryover.transplanted(start, self._dense_start(dense), self.models.example())
-        return self._after(last, experiment, dense.result.config.model, start, methods)
+        return self._after(chain, experiment, dense.result.config.model, start, methods)
+
+    def _prunes(self, round_: int) -> bool:
+        """A round may only take bits away."""
+        return self.settings.sparsity_of(round_) > self.settings.sparsity_of(round_ - 1)
+
+    def _bops_limit(self, round_: int, chain: list[Winner]) -> float | None:
+        """Unless it is stated, the same share of round 0's bit operations stays as of its weights."""
+        stated, dense = self.settings.bops_of(round_), chain[0].result
+        first = GENEROUS_BOPS * dense.macs_effective if dense.bops is None else dense.bops
+        return stated or first * (1 - self.settings.sparsity_of(round_))
 
     def _dense_longer(self, experiment: Experiment, chain: list[Winner]) -> Plan:
         dense = chain[0].result.config
         epochs = sum(winner.result.config.epochs for winner in chain)
         longer = map_options(self.settings.training, (), lambda own, _: own | {"epochs": epochs})
-        tree = {"model": dense.model, "training": parse(longer, ("training",))}
+        tree = dense.model_dump() | {"training": parse(longer, ("training",))}
         trials = trial_count(self.settings, experiment.round)
         return Plan(self._first_start(experiment), trials, tree, first=dense)
 
     def _sparse_control(self, experiment: Experiment, chain: list[Winner]) -> Plan:
         """It gets the search of the round that it answers."""
-        dense, before, answered = chain[0], chain[-2], chain[-1]
+        dense, before, answered = chain[0], chain[:-1], chain[-1]
         values, example = dense.result.config.model, self.models.example()
         seed = experiment.seed(self.settings.seed, -1)
         if experiment.control == "narrow":
@@ -88,26 +102,33 @@ class Planner:
         if experiment.control == "one_shot":
             keep = self.weights_to_keep(experiment.round, dense.result.config)
             probe = self.probe(dense.result.config, experiment.title)
-            pattern = carryover.pruned(load_winner(self.models, dense), keep, self.settings.pruning, probe)
+            pattern = load_winner(self.models, dense)
+            if self.settings.sparsity_of(experiment.round):
+                pattern = carryover.pruned(pattern, keep, self.settings.pruning, probe)
         else:
             pattern = carryover.randomised(load_winner(self.models, answered), weights, example, seed)
         return self._after(before, experiment, values, carryover.transplanted(pattern, weights, example))
 
     def _after(
         self,
-        previous: Winner,
+        chain: list[Winner],
         experiment: Experiment,
         model: Json,
         start: CompressedModel | None,
         methods: tuple[MethodFactory, ...] = KEEP_MASKS,
     ) -> Plan:
-        """A search of the training values alone, which tries the previous winner's first."""
+        """A search of all but the model's values, which tries those of the chain's last winner first."""
         pruning = self.settings.pruning
         return Plan(
-            Start(experiment, start.state() if start else None, methods),
+            Start(
+                experiment,
+                start.state() if start else None,
+                methods,
+                self._bops_limit(experiment.round, chain),
+            ),
             trial_count(self.settings, experiment.round),
-            {"model": model} | search_tree(self.settings, later_round=True),
-            first=previous.result.config,
+            {"model": model} | search_tree(self.settings, experiment.round),
+            first=chain[-1].result.config,
             fine_tune_factor=pruning.fine_tune_factor if pruning.carryover == "fine_tune" else None,
         )
 
@@ -123,7 +144,7 @@ class Planner:
     def weights_to_keep(self, round_: int, dense: Config) -> int:
         pruning = self.settings.pruning
         total = size(to_prune(self.models.build(dense.model), pruning).values())
-        return total - round(pruning.levels()[round_ - 1] * total)
+        return total - round(self.settings.sparsity_of(round_) * total)
 
     def probe(self, config: Config, title: str) -> Probe:
         training = Training.model_validate(config.training)

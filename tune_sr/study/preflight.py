@@ -81,8 +81,8 @@ def _about_data(problem: Problem, splits: Splits) -> list[str]:
 
 def _check_training(problem: Problem, model: nn.Module) -> None:
     """Wrong arguments would fail every trial that draws them."""
-    for number in range(len(problem.settings.pruning.levels()[:1]) + 1):
-        tree = search_tree(problem.settings, later_round=number > 0)["training"]
+    for number in range(min(problem.settings.rounds, 1) + 1):
+        tree = search_tree(problem.settings, number)["training"]
         for point in ({}, *extremes(tree)):
             training = Training.model_validate(values_at(tree, point))
             if training.class_weights is not None:

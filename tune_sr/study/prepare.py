@@ -17,6 +17,7 @@ from tune_sr.spec.code import mentions
 from tune_sr.spec.space import Space, draws
 from tune_sr.store.code import UserCode
 from tune_sr.study.initial_weights import initial_state
+from tune_sr.study.quantizable import check_quantization
 from tune_sr.study.space import completed
 from tune_sr.support.generators import seeded
 from tune_sr.tasks import task_named
@@ -44,6 +45,7 @@ def prepare(
     _check_built_in_models(space, problem)
     _check_initial_weights(space, problem)
     _check_pruning(space, problem)
+    check_quantization(space, problem, splits.train)
     return problem, splits
 
 

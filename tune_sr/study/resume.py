@@ -14,9 +14,17 @@ from tune_sr.spec.flat import differing, flatten
 from tune_sr.spec.settings import Settings
 from tune_sr.spec.space import Space, trial_counts
 from tune_sr.spec.usercode import Bundle
+from tune_sr.support.json_values import Json
 
 _FREE = ("resources.", "search.concurrency")
-_EXTENDABLE = ("search.trials", "pruning.trials", "pruning.sparsity", "pruning.rounds", "pruning.amount")
+_EXTENDABLE = (
+    "search.trials",
+    "pruning.trials",
+    "pruning.sparsity",
+    "pruning.rounds",
+    "pruning.amount",
+    "quantization",
+)
 
 
 def content_digests(settings: Settings, pairs: dict[str, Pair]) -> dict[str, str]:
@@ -59,7 +67,7 @@ def refuse_changes(
     changes = _changed_settings(old, new, files)
     changes += [f"{key} (its files hold other data)" for key in differing([old_digests, digests])]
     changes += _changed_rounds(old, new, started)
-    if not old.pruning.levels() and new.pruning.kept_epoch not in (0, old.pruning.kept_epoch):
+    if not old.rounds and new.pruning.kept_epoch not in (0, old.pruning.kept_epoch):
         changes.append(
             "pruning.carryover (round 0 kept no checkpoint to rewind to; rewind_epoch: 0 needs none)"
         )
@@ -74,7 +82,7 @@ def refuse_changes(
 def _changed_settings(old: Settings, new: Settings, files: list[str]) -> list[str]:
     """`files` are the keys that count by their content."""
     free = (*_FREE, *_EXTENDABLE, *files)
-    if not old.pruning.levels():  # a plain search may get its first pruning rounds
+    if not old.rounds:  # a plain search may get its first pruning rounds
         free += ("pruning.", "controls.")
     before, after = (flatten(settings.model_dump(mode="json"), names=False) for settings in (old, new))
     keys = [key for key in differing([before, after]) if not key.startswith(free)]
@@ -83,10 +91,18 @@ def _changed_settings(old: Settings, new: Settings, files: list[str]) -> list[st
 
 def _changed_rounds(old: Settings, new: Settings, started: int) -> list[str]:
     """Rounds that have not started are free. The last one that has may get more trials."""
-    was, now = old.pruning.levels()[:started], new.pruning.levels()
-    if len(now) < len(was) or not all(map(math.isclose, was, now)):
+    was, now = ([one.sparsity_of(n + 1) for n in range(one.rounds)] for one in (old, new))
+    was = was[:started]
+    if (len(now) < len(was) and any(was)) or not all(map(math.isclose, was, now)):
         return [f"pruning.sparsity (was {was}, is {now}; a round that has started must stay)"]
     changes = []
+    for number in range(started + 1):
+        widths = [_quantization_of(settings, number) for settings in (old, new)]
+        if widths[0] != widths[1]:
+            return [
+                f"quantization (round {number} had {widths[0]}, "
+                f"and has {widths[1]}; a round that has started must stay)"
+            ]
     for number, (before, after) in enumerate(zip(trial_counts(old), trial_counts(new), strict=False)):
         lost_trials = after < before and number <= started
         gained_too_late = after > before and number < started
@@ -97,6 +113,13 @@ def _changed_rounds(old: Settings, new: Settings, started: int) -> list[str]:
                 "last started round on: pruning.trials takes a list)"
             )
     return changes
+
+
+def _quantization_of(settings: Settings, round_: int) -> Json | None:
+    if settings.quantization is None or round_ > settings.rounds:
+        return None
+    limit = settings.bops_of(round_)
+    return settings.quantization.of_round(round_) | ({"bops": limit} if limit else {})
 
 
 def _changed_code(stored: StoredRun, code: dict[str, Bundle]) -> list[str]:

@@ -48,7 +48,7 @@ class Rounds:
     def _chain(self, replicate: int) -> list[Winner]:
         pruning, metric = self._settings.pruning, self._metric
         chain: list[Winner] = []
-        for number in range(len(pruning.levels()) + 1):
+        for number in range(self._settings.rounds + 1):
             chain.append(self._winner(Experiment(self._run, number, replicate), chain))
             dense, last = chain[0].result.val[metric.name], chain[-1].result.val[metric.name]
             if pruning.stop_outside_tolerance and not metric.is_within(pruning.tolerance, last, dense):

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from tune_sr.compression.criteria import CRITERIA
+from tune_sr.spec.quantization import Widths
 from tune_sr.spec.settings import Settings
 from tune_sr.spec.training import Training
 from tune_sr.support.json_values import Json
@@ -27,6 +28,17 @@ def _searchable(schema: Json) -> Json:
     return {"type": "object", "properties": properties, "additionalProperties": False}
 
 
+def _by_round(schema: Json) -> Json:
+    """Likewise, and with a list of either."""
+    section = _searchable(schema)
+    for field in section["properties"].values():
+        field["anyOf"] = [
+            *field["anyOf"],
+            {"type": "array", "items": {"anyOf": field["anyOf"]}, "minItems": 1},
+        ]
+    return section
+
+
 def space_schema() -> Json:
     schema, training = Settings.model_json_schema(), Training.model_json_schema()
     options = {"type": "array", "minItems": 1}
@@ -46,6 +58,15 @@ def space_schema() -> Json:
     schema["properties"]["model"] = {"anyOf": [*built_in, own, {"type": "string"}, _DISTRIBUTION]}
     schema["properties"]["training"] = {"anyOf": [{"$ref": "#/$defs/Training"}, _DISTRIBUTION]}
     schema["$defs"]["Pruning"]["properties"]["training"] = {"$ref": "#/$defs/Training"}
+    widths = Widths.model_json_schema()
+    layer = _by_round(widths["$defs"]["LayerWidths"])
+    own_keys = schema["$defs"]["Quantization"]["properties"]
+    own_keys |= _by_round(widths)["properties"]
+    own_keys["layers"] = {
+        "description": own_keys["layers"]["description"],
+        "type": "object",
+        "additionalProperties": {"anyOf": [layer, layer["properties"]["bits"]]},
+    }
     return {"$schema": "https://json-schema.org/draft/2020-12/schema"} | schema
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from tune_sr.data.in_memory import with_arrays_as_files
@@ -12,6 +13,7 @@ from tune_sr.spec.base import is_code, known_name, validate
 from tune_sr.spec.data import name_shorthand, sample_key
 from tune_sr.spec.document import Document, Key, Mistake, read_document
 from tune_sr.spec.paths import expand
+from tune_sr.spec.quantization import Widths
 from tune_sr.spec.settings import Settings
 from tune_sr.spec.space import Space, draws, located
 from tune_sr.spec.training import Training
@@ -75,6 +77,10 @@ def _check_draws(settings: Settings, task: Task) -> None:
     _check_section(settings, task, ("model",), settings.model, _check_model)
     _check_section(settings, task, ("training",), settings.training, _check_dense_training)
     _check_section(settings, task, ("pruning", "training"), settings.pruning.training, _check_later_training)
+    if settings.quantization:
+        for number in range(settings.rounds + 1):
+            check = partial(_check_widths, round_=number)
+            _check_section(settings, task, ("quantization",), settings.quantization.of_round(number), check)
 
 
 def _check_section(
@@ -96,6 +102,13 @@ def _check_model(settings: Settings, task: Task, values: Any) -> None:
         raise Mistake(("name",), "the control 'narrow' needs a built-in model. Remove it from 'controls'.")
 
 
+def _check_widths(settings: Settings, task: Task, values: Any, round_: int) -> None:
+    if not validate(Widths, values).is_learned and settings.bops_of(round_):
+        raise Mistake(
+            ("bops",), f"needs widths that can come down, and round {round_} has none. Set bits: learned."
+        )
+
+
 def _check_training(settings: Settings, task: Task, values: Any) -> Training:
     training, workers = validate(Training, values), settings.resources.workers
     if training.loss is not None and training.loss not in task.losses and not is_code(training.loss):
@@ -103,6 +116,8 @@ def _check_training(settings: Settings, task: Task, values: Any) -> Training:
         raise Mistake(("loss",), f"{training.loss!r} is not a loss for {settings.task}. {advice}")
     if training.class_weights is not None and task.roles.targets != "labels":
         raise Mistake(("class_weights",), "applies to classification only. Remove it.")
+    if settings.quantization and training.precision != "float32":
+        raise Mistake(("precision",), "fixed point is trained in float32. Remove it, or 'quantization'.")
     if isinstance(training.batch_size, dict) and str(workers) not in training.batch_size:
         raise Mistake(("batch_size",), f"has no size for resources.workers = {workers}. Add one.")
     return training

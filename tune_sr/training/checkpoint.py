@@ -48,7 +48,9 @@ class Checkpoint:
     def from_bytes(cls, content: bytes) -> "Checkpoint":
         saved = upgraded_checkpoint(from_bytes(content))
         return cls(
-            model=ModelState(saved["model"], saved["masks"], saved["cuts"], saved["sizes"]),
+            model=ModelState(
+                saved["model"], saved["masks"], saved["cuts"], saved["sizes"], saved.get("grids")
+            ),
             optimizer=saved["optimizer"],
             scaler=saved["scaler"],
             compression=saved["compression"],

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+from tune_sr.spec.quantization import Widths
 from tune_sr.spec.training import Training
 from tune_sr.store.records import CheckpointFile, EpochRow, Status
 from tune_sr.store.run import Experiment
@@ -20,6 +21,7 @@ class Start:
     experiment: Experiment
     state: "ModelState | None" = None  # None for fresh weights
     methods: tuple["MethodFactory", ...] = ()
+    bops: float | None = None  # the limit for learned widths
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Job:
     training: Training
     seed: int
     resume: CheckpointFile | None = None
+    widths: Widths | None = None  # None for a trial in float
 
 
 class Snapshot(NamedTuple):

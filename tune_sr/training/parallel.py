@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import TypeVar
 
-from torch import distributed, nn
+from torch import Tensor, distributed, nn
 
 T = TypeVar("T")
 
@@ -21,10 +21,21 @@ class ProcessGroup:
             distributed.all_gather_object(values, value)
         return values
 
+    def first(self, value: T) -> T:
+        """The first worker's, for all."""
+        return self.all_gather(value)[0]
+
+    def mean(self, values: Tensor) -> Tensor:
+        if self.world_size == 1:
+            return values
+        total = values.clone()
+        distributed.all_reduce(total)
+        return total / self.world_size
+
     def data_parallel(self, module: nn.Module) -> nn.Module:
         if self.world_size == 1:
             return module
-        # Buffers are sent before each validation instead: DDP would send the constant tables at every step.
+        # Buffers are sent whenever training pauses: DDP would send the constant tables at every step.
         return nn.parallel.DistributedDataParallel(
             module, find_unused_parameters=True, forward_sync_buffers=False
         )

@@ -11,15 +11,18 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import nn
 
-from tune_sr.compression.method import Gradients, MethodFactory, Progress
+from tune_sr.compression.method import Gradients, Loop, MethodFactory, Progress
 from tune_sr.compression.state import CompressedModel
 from tune_sr.compression.weights import matrices, nonzero
 from tune_sr.data.batches import Loader
-from tune_sr.data.splits import Splits
-from tune_sr.models.losses import BatchLoss
+from tune_sr.data.events import Images
+from tune_sr.data.splits import Split, Splits
+from tune_sr.models.losses import BatchLoss, PerEvent
 from tune_sr.store.records import EpochRow, Status
-from tune_sr.support.generators import seed_everything
+from tune_sr.support.generators import seed_everything, seeded
+from tune_sr.support.nested import map_tensors
 from tune_sr.support.seeds import derive
 from tune_sr.tasks.scorer import Scorer
 from tune_sr.training.checkpoint import Checkpoint, Position
@@ -33,6 +36,7 @@ from tune_sr.training.stepper import Stepper
 from tune_sr.training.trial_log import TrialLog
 
 _CHECKS_PER_EPOCH = 10  # the losses leave the device this often, for the log and to notice divergence
+_SAMPLE_EVENTS = 1024
 
 
 class Diverged(Exception):
@@ -58,11 +62,12 @@ class Trial:
             group,
         )
         self.batch_size = job.training.global_batch(group.world_size)
-        self.device = loader.device
+        self.device, self._loader = loader.device, loader
         model = compressed.model.to(self.device)
-        self.methods = [make(compressed, self._gradients) for make in methods]
+        steps = job.training.epochs * math.ceil(len(splits.train) / self.batch_size)
+        loop = Loop(self._gradients, self._sample, group, steps)
+        self.methods = [make(compressed, loop) for make in methods]
         self.trainee = scorer.trainee(model, job.training, loader).to(self.device)
-        self.evaluator = scorer.evaluator(model, job.training, loader).to(self.device)
         self.stepper = Stepper(self.trainee, job.training, self.methods, group, scorer.code)
         self.manager = RunManager(f"val_{scorer.search_metric.name}", scorer.search_metric.mode)
         self.position = Position()
@@ -129,6 +134,7 @@ class Trial:
             if len(pending) == check_every or at.samples >= stop:
                 mean = self._track(pending, at.samples - checked)
                 pending, checked = [], at.samples
+        self.group.broadcast_buffers(self.compressed.model)
         for method in self.methods:
             method.end()
         at.train_seconds += time.perf_counter() - started
@@ -161,11 +167,13 @@ class Trial:
             self.manager.track_correct(sum(corrects), samples)
         return mean
 
+    def evaluate(self, model: nn.Module, split: Split) -> PerEvent:
+        evaluator = self.scorer.evaluator(model, self.job.training, self._loader).to(self.device)
+        return evaluate(evaluator, split, self.batch_size, self.group)
+
     def _end_epoch(self) -> EpochRow:
-        started, model = time.perf_counter(), self.compressed.model
-        self.group.broadcast_buffers(model)
-        events = evaluate(self.evaluator, self.splits.validation, self.batch_size, self.group)
-        metrics = self.scorer.metrics(events)
+        started, model = time.perf_counter(), self.compressed.deployed()
+        metrics = self.scorer.metrics(self.evaluate(model, self.splits.validation))
         for name in ("loss", self.scorer.search_metric.name):
             if not math.isfinite(metrics[name]):
                 raise Diverged(f"the validation {name} became {metrics[name]}")
@@ -178,13 +186,21 @@ class Trial:
             val_seconds=time.perf_counter() - started,
         )
         self.position = Position(min(self.position.epoch + 1, self.job.training.epochs))
-        row = EpochRow.model_validate(columns | {"epoch": self.position.epoch})
+        row = EpochRow.model_validate(
+            columns | {"epoch": self.position.epoch, "bops": self.compressed.bops()}
+        )
         self._log.end_epoch(row, describe(self.device))
         return row
+
+    def _sample(self) -> Images:
+        sample = self.splits.train.sample(_SAMPLE_EVENTS)
+        with seeded(0):  # a Dataset may draw its events
+            inputs = sample.take(next(sample.chunks()))[0]
+        return map_tensors(inputs, lambda tensor: tensor.to(self.device))
 
     def _gradients(self) -> Gradients:
         """The first worker's, for all: their running statistics differ, and their masks must not."""
         share = max(1, self.batch_size // self.group.world_size)
         measured = loss_gradients(self.trainee, self.splits.train, share)
-        first = self.group.all_gather({name: gradient.cpu() for name, gradient in measured.items()})[0]
+        first = self.group.first({name: gradient.cpu() for name, gradient in measured.items()})
         return {name: gradient.to(self.device) for name, gradient in first.items()}

@@ -8,11 +8,13 @@ import io
 import time
 import traceback
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import nn
 
+from tune_sr.compression.fixed_point.training import FixedPoint
 from tune_sr.compression.state import CompressedModel
 from tune_sr.data.batches import Loader
 from tune_sr.data.splits import Splits
@@ -54,7 +56,12 @@ def begin_trial(problem: Problem, node: Node, start: Start, job: Job, group: Pro
     compressed = CompressedModel.restore(fresh, state) if state else CompressedModel(fresh)
     with seeded(problem.settings.seed):  # a Dataset may draw its events
         fit(compressed.model, node.splits.train)
-    trial = Trial(job, compressed, start.methods, problem.scorer, node.splits, node.loader, group)
+    methods = start.methods
+    if job.widths:
+        methods += (partial(FixedPoint, widths=job.widths, bops=start.bops),)
+    else:
+        compressed.grids = None
+    trial = Trial(job, compressed, methods, problem.scorer, node.splits, node.loader, group)
     if checkpoint:
         trial.resume(checkpoint)
     return trial

@@ -1,6 +1,6 @@
 """Export as C.
 
-tracing, operations    a model's forward pass -> nodes
+rounding               traced nodes -> those that C has, with fixed-point rounding spelt out
 stages                 nodes -> stages of units, without those that nothing reads
 network                stages -> tables of weights, and calls of the kernels in templates/layers.h
 events, lit_cells      what runs the network: on whole events, or on each lit cell

@@ -7,10 +7,10 @@ import numpy as np
 
 from tune_sr.export.c.literals import Tables
 from tune_sr.export.c.network import Network, Writer, place, runs
-from tune_sr.export.c.nodes import Node
 from tune_sr.export.c.stages import lower
 from tune_sr.export.c.workspace import Workspace
 from tune_sr.export.description import Port
+from tune_sr.export.trace.nodes import Node
 
 
 @dataclass(frozen=True)

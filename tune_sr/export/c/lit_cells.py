@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from tune_sr.data.layout import Layout, blocks
-from tune_sr.export.c import nodes
 from tune_sr.export.c.literals import Tables
 from tune_sr.export.c.network import FIRST_INPUT_SLOT, Network, Writer, place, runs
 from tune_sr.export.c.stages import lower
-from tune_sr.export.c.tracing import trace
 from tune_sr.export.c.workspace import Workspace
+from tune_sr.export.trace import nodes
+from tune_sr.export.trace.tracer import trace
 from tune_sr.models.program import LitProgram, Span, Splitter, Window
 
 _MOST_WRITTEN_OUT = 3000  # weights; each thousand takes a compiler about half a second

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from tune_sr.export.c.nodes import UnsupportedError
+from tune_sr.export.trace.nodes import UnsupportedError
 
 _PER_LINE = 8
 # Without * ? and the backslash, text can end no comment, spell no trigraph and join no lines.
@@ -50,6 +50,9 @@ class Tables:
 
     def floats(self, values: np.ndarray) -> str:
         return self._add("float", floats(values))
+
+    def doubles(self, values: np.ndarray) -> str:
+        return self._add("double", list(map(repr, values.ravel().tolist())))
 
     def indices(self, values: np.ndarray | Sequence[int]) -> str:
         return self._add("uint32_t", list(map(str, np.ravel(values).tolist())))

@@ -6,8 +6,8 @@ import numpy as np
 
 from tune_sr.export.c import literals
 from tune_sr.export.c.literals import Tables
-from tune_sr.export.c.nodes import Function
 from tune_sr.export.c.stages import Kind, Stage, Stages
+from tune_sr.export.trace.nodes import Function
 
 PANEL = 16  # the units of a dense layer's panel, and the most lanes of a vector
 GROUP = 4  # the units that a sparse layer computes side by side
@@ -127,6 +127,15 @@ class Writer:
             self._packed[stage, dense] = pack(stage, self.tables)
         return "nn_dense" if dense else "nn_sparse", self._packed[stage, dense]
 
+    def _formula(self, stage: Stage, lanes: str) -> str:
+        assert stage.parameters is not None
+        size, inputs, parameters = len(stage.units), stage.lengths[0], stage.parameters.shape[1]
+        tables = (
+            f"{self.tables.indices(stage.sources)}, {inputs}, {self.tables.doubles(stage.parameters)}, "
+            f"{parameters}"
+        )
+        return f"NN_FORMULA({lanes}, {stage.units[0]}, {size}, {tables}, {stage.formula})"
+
     def for_lanes(self, *, written_out: bool = False) -> list[str]:
         """Written out, a small network is quicker to run than from tables, and slower to build."""
         lines = []
@@ -142,6 +151,8 @@ class Writer:
                     lines.append(f"{kernel}(x, {start}, {size}, {arguments}, {int(relu)});")
             if stage.kind is Kind.PRODUCT:
                 lines.append(f"nn_products(x, {start}, {size}, {self.tables.indices(stage.sources)});")
+            if stage.kind is Kind.FORMULA:
+                lines.append(self._formula(stage, "NN_LANES"))
             if functions:
                 lines.append(
                     f"for (size_t n = {start}; n < {start + size}; n++) x[n] = {_applied(functions)};"
@@ -160,6 +171,8 @@ class Writer:
             if stage.kind is Kind.PRODUCT:
                 sources = self.tables.indices(stage.sources)
                 lines.append(f"nn_products_single(slots, {start}, {size}, {sources});")
+            if stage.kind is Kind.FORMULA:
+                lines.append(self._formula(stage, "1"))
             if stage.functions:
                 loop = f"for (size_t n = {start} / NN_LANES; n * NN_LANES < {start + size}; n++)"
                 lines.append(f"{loop} x[n] = {_applied(stage.functions)};")

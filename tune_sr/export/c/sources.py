@@ -15,11 +15,16 @@ from tune_sr.export.c import literals
 from tune_sr.export.c.events import EventProgram, event_program
 from tune_sr.export.c.lit_cells import LitCellProgram, lit_cell_program
 from tune_sr.export.c.literals import Tables
-from tune_sr.export.c.tracing import trace
 from tune_sr.export.description import Description, Port
+from tune_sr.export.trace.nodes import UnsupportedError
+from tune_sr.export.trace.tracer import trace
 from tune_sr.models.program import SMALLEST_CELL, LitProgram
 
 SIGNATURE = "/* Written by tune-sr."  # how both files start
+_ADVICE = (
+    "which C export does not support. It serves shares, mlp, and models made of Linear layers, batch "
+    "normalisation, activations, sums and concatenation. Export this one as ONNX: --output NAME.onnx."
+)
 
 
 @dataclass(frozen=True)
@@ -59,10 +64,14 @@ def generate(
     tables = Tables()
     inputs, outputs = description.inputs, description.outputs
     program: EventProgram | LitCellProgram
-    if isinstance(model, LitProgram):
-        program = lit_cell_program(model, _layout(inputs), _layout(outputs), tables)
-    else:
-        program = event_program(trace(model, [port.shape for port in inputs], dtype), inputs, outputs, tables)
+    try:
+        if isinstance(model, LitProgram):
+            program = lit_cell_program(model, _layout(inputs), _layout(outputs), tables)
+        else:
+            traced = trace(model, [port.shape for port in inputs], dtype)
+            program = event_program(traced, inputs, outputs, tables)
+    except UnsupportedError as error:
+        raise UnsupportedError(error.what, _ADVICE) from None
     name = literals.identifier(stem)
     lists_lit_cells = isinstance(model, LitProgram)
     values = {"program": program, "description": description, "lists_lit_cells": lists_lit_cells}

@@ -11,8 +11,9 @@ from functools import singledispatchmethod
 
 import numpy as np
 
-from tune_sr.export.c import nodes
-from tune_sr.export.c.nodes import Function, Node
+from tune_sr.export.c.rounding import Formula, for_c
+from tune_sr.export.trace import nodes
+from tune_sr.export.trace.nodes import Function, Node
 
 _LARGE_SHIFT = 16.0  # folded into a bias, a larger one would cancel away digits of float32
 
@@ -21,6 +22,7 @@ class Kind(Enum):
     INPUT = auto()
     WEIGHTED_SUM = auto()
     PRODUCT = auto()
+    FORMULA = auto()
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +37,8 @@ class Stage:
     weights: np.ndarray  # and its value
     functions: tuple[Function, ...] = ()
     softmax: nodes.Softmax | None = None
+    formula: str = ""  # that of a `Formula`, of each unit's sources
+    parameters: np.ndarray | None = None  # and of its row of these
 
     def keeping(self, positions: np.ndarray) -> "Stage":
         """With only the units at these positions, in this order."""
@@ -50,6 +54,7 @@ class Stage:
             rows=rows[kept],
             sources=self.sources[kept],
             weights=self.weights[kept],
+            parameters=None if self.parameters is None else self.parameters[positions],
         )
 
     def renumbered(self, numbers: np.ndarray) -> "Stage":
@@ -186,6 +191,14 @@ class _Lowering:
         return self._combine(Kind.PRODUCT, [self.plain(view) for view in views])
 
     @lower.register
+    def _formula(self, node: Formula, views: list[_View]) -> _View:
+        sources = views[0].units[node.inputs].ravel()
+        rows = np.arange(node.width).repeat(node.inputs.shape[1])
+        view = self._add(Kind.FORMULA, np.zeros(node.width), rows, sources, np.ones(len(rows)))
+        self.stages[-1] = replace(self.stages[-1], formula=node.text, parameters=node.parameters)
+        return view
+
+    @lower.register
     def _activation(self, node: nodes.Activation, views: list[_View]) -> _View:
         index = self._own_stage(views[0])
         stage = self.stages[index]
@@ -215,6 +228,7 @@ def _without_unread(stages: list[Stage], outputs: np.ndarray, count: int) -> tup
 
 def lower(output: Node, inputs: int) -> Stages:
     """The stages that compute `output` from this many input features."""
+    output = for_c(output)
     ordered = nodes.in_order(output)
     readers = Counter(source for node in ordered for source in node.sources)
     lowering = _Lowering(inputs)

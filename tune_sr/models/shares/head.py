@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tune_sr.compression.layers import weight_of
+from tune_sr.compression.layers import can_bypass, weight_of
 from tune_sr.data.layout import Layout, blocks
 from tune_sr.data.summary import DataSummary
 from tune_sr.models.compaction import at_least_one, compact_chain, keep_inputs, read_inputs
-from tune_sr.models.layers import perceptron, root
+from tune_sr.models.layers import Preparation, perceptron, root
 from tune_sr.models.program import SMALLEST_CELL, Span, Splitter, Window
 from tune_sr.models.shares import SharesSettings
 
@@ -56,7 +56,7 @@ def _pick(flat: Tensor, index: Tensor) -> Tensor:
     return flat.index_select(0, index.flatten()).view_as(index)
 
 
-class Head(nn.Module):
+class Head(Preparation):
     """The perceptron of one coarse layer, and the tables of what each cell sees and fills.
 
     The tables have one part for the row and one for the column, whose sum is a position in the flat event.
@@ -133,8 +133,8 @@ class Head(nn.Module):
         """
         seen = (self.seen_by_row[:, None] + self.seen_by_column).flatten(0, 1).clamp(max=self.cells)
         base, flat = event * (self.cells + 1), sizes.flatten()
-        own = _pick(flat, base + cell + self.start).clamp(min=SMALLEST_CELL)
-        near = _pick(flat, seen.index_select(0, cell) + base.int()[:, None])
+        own = _pick(flat, base + cell + self.start).to(self.dtype).clamp(min=SMALLEST_CELL)
+        near = _pick(flat, seen.index_select(0, cell) + base.int()[:, None]).to(self.dtype)
         return self._scaled(root(near / (near + own[:, None])), own.log())
 
     def _scaled(self, relative: Tensor, logarithm: Tensor) -> Tensor:
@@ -145,7 +145,8 @@ class Head(nn.Module):
         def logits(features: Tensor) -> Tensor:
             return self.net(self._scaled(features[:, :-1], features[:, -1]))
 
-        return Splitter(tuple(self._windows), self.neighbours.numpy(), logits)
+        seen = self.seen_by_row.numpy(), self.seen_by_column.numpy()
+        return Splitter(tuple(self._windows), self.neighbours.numpy(), logits, *seen, self.start)
 
     def forward(self, cells: Tensor, sizes: Tensor) -> Tensor:
         """The fine cells of this layer, as (events, cells)."""
@@ -175,6 +176,9 @@ class Head(nn.Module):
 
     def shares(self, features: Tensor, flip: int = 0) -> Tensor:
         """(fine cells, rows): softmax(net(features)) transposed, as a short last axis is slow."""
+        if not can_bypass(self.net):
+            logits = self.net(features.index_select(1, self.feature_flips[flip]) if flip else features)
+            return logits.t().index_select(0, self.share_flips[flip]).float().softmax(0)
         *hidden, weight, bias = self.flipped(flip)
         for pair in zip(hidden[::2], hidden[1::2], strict=True):
             features = self.net[1](nn.functional.linear(features, *pair))

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tune_sr.compression.layers import can_bypass
 from tune_sr.data.batches import Loader
 from tune_sr.data.cache import runs
 from tune_sr.data.layout import Layout, parents
@@ -151,7 +152,7 @@ class LitCellLoss(ModelWithLoss):
 
     def forward(self, batch: LitCells) -> BatchLoss:
         is_relu = isinstance(self._heads[0].net[1], nn.ReLU)
-        if is_relu and not torch.is_autocast_enabled(self.loader.device.type):
+        if is_relu and can_bypass(self.model) and not torch.is_autocast_enabled(self.loader.device.type):
             parameters = [part for head in self._heads for part in head.flipped(batch.flip)]
             total = SummedLoss.apply(batch.tables[:-1], self._loss, *parameters)
             total = total + self._loss.of(batch.tables[-1]).sum()

@@ -66,7 +66,7 @@ def _targets(split: Split) -> np.ndarray:
 
 def _is_trained(settings: Settings) -> bool:
     """Whether the user's model comes with a last layer that gives the targets' own units already."""
-    values, weights = values_at(search_tree(settings, later_round=False), {}), settings.search.initial_weights
+    values, weights = values_at(search_tree(settings, 0), {}), settings.search.initial_weights
     name = values["model"].get("name") if isinstance(values["model"], dict) else values["model"]
     is_given = bool(weights and not weights.skip) or values["training"].get("epochs") == 0
     return is_code(name) and (is_given or is_built_module(name))
@@ -84,7 +84,7 @@ def fit_scaling(splits: Splits, settings: Settings, metric: str) -> dict[str, li
     kind = settings.data.target_scaling
     if kind == "auto" and _is_trained(settings):
         kind = "none"
-    if kind == "log" or (kind == "auto" and metric in _RELATIVE):
+    if kind == "log" or (kind == "auto" and metric in _RELATIVE and not settings.quantization):
         is_positive = all((_targets(split) > 0).all() for split in splits if len(split))
         if kind == "log" and not is_positive:
             raise InputError(
@@ -95,8 +95,12 @@ def fit_scaling(splits: Splits, settings: Settings, metric: str) -> dict[str, li
         return fitted
     targets = np.log(targets) if kind == "log" else targets
     spreads = [float(spread) or 1.0 for spread in targets.std(0)]
+    means = targets.mean(0)
+    if settings.quantization:  # a fixed-point layer can then undo the scaling exactly
+        spreads = np.exp2(np.log2(spreads).round()).tolist()
+        means = (means / spreads * 8).round() / 8 * spreads
     return fitted | {
-        "target_mean": targets.mean(0).tolist(),
+        "target_mean": means.tolist(),
         "target_spread": spreads,
         "target_is_log": [float(kind == "log")],
     }

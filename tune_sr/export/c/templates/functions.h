@@ -100,3 +100,25 @@ NN_INLINE nn_floats nn_gelu(nn_floats x) {
     tail *= t * 0.39894228f * nn_exp(-0.5f * x * x);
     return x * nn_where(x > 0.0f, 1.0f - tail, tail);
 }
+
+/* To the nearest whole number, and a tie to the even one. Adding 2^23 leaves it in the low bits. */
+NN_INLINE nn_floats nn_round(nn_floats x) {
+    const nn_floats shifted = nn_at_most(nn_abs(x), 8388608.0f) + 8388608.0f;
+    const nn_floats size = nn_to_floats((nn_ints)shifted - 0x4b000000);
+    return nn_where(x > 0.0f, size, nn_where(x < 0.0f, -size, x));
+}
+
+/* A quantised network's inputs are prepared one by one, in double. */
+NN_INLINE double nn_sign_of(double x) { return (x > 0) - (x < 0); }
+NN_INLINE double nn_within(double x, double low, double high) { return x < low ? low : x > high ? high : x; }
+NN_INLINE double nn_on_grid(double x, double step, double low, double high) {
+    return rint(nn_within(x, low, high) / step) * step;
+}
+#define nn_in(k) ((double)((float *)x)[from[k] * lanes + lane])
+#define NN_FORMULA(lane_count, start, size, sources, inputs, parameters, count, formula) \
+    for (size_t n = 0, lanes = lane_count; n < size; n++) { \
+        const uint32_t *from = sources + n * inputs; \
+        const double *p = parameters + n * count; \
+        (void)from, (void)p; \
+        for (size_t lane = 0; lane < lanes; lane++) ((float *)x)[(start + n) * lanes + lane] = (float)formula; \
+    }

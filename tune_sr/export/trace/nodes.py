@@ -8,20 +8,16 @@ from tune_sr.errors import InputError
 
 
 class UnsupportedError(InputError):
-    """The model does something that C export lacks."""
+    """The model does something that an export lacks. The export adds its own `advice`."""
 
-    def __init__(self, what: str) -> None:
-        super().__init__(
-            f"the model uses {what}, which C export does not support. It serves shares, mlp, and models "
-            "made of Linear layers, batch normalisation, activations, sums and concatenation. "
-            "Export this one as ONNX: --output NAME.onnx."
-        )
+    def __init__(self, what: str, advice: str = "which cannot be traced.") -> None:
+        super().__init__(f"the model uses {what}, {advice}")
         self.what = what
 
 
 @dataclass(frozen=True)
 class Function:
-    """One of templates/functions.h."""
+    """One of c/templates/functions.h."""
 
     name: str
     parameters: tuple[float, ...] = ()
@@ -55,6 +51,7 @@ class Affine(Node):
 
     scale: np.ndarray
     shift: np.ndarray
+    normalises: bool = False  # it is a batch normalisation
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +79,43 @@ class Select(Node):
     """These features of the concatenated sources."""
 
     indices: np.ndarray
+
+
+@dataclass(frozen=True, eq=False)
+class Round(Node):
+    """To the nearest multiple of `step` from `low` to `high`, feature by feature."""
+
+    step: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    in_double: bool  # whether the model computes its source in float64
+
+    @property
+    def is_uniform(self) -> bool:
+        return all((values == values[0]).all() for values in (self.step, self.low, self.high))
+
+
+@dataclass(frozen=True, eq=False)
+class Sliding(Node):
+    """A window that moves over images of (channels, rows, columns). One with a single axis has one row."""
+
+    name: str  # torch's
+    source_shape: tuple[int, ...]
+    shape: tuple[int, ...]
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Convolution(Sliding):
+    weight: np.ndarray  # (channels, the source's channels, *size)
+    bias: np.ndarray
+    padding: tuple[int, ...]  # zeros at the top, bottom, left and right
+
+
+@dataclass(frozen=True, eq=False)
+class Pooling(Sliding):
+    is_mean: bool  # if not, the largest
 
 
 def in_order(output: Node) -> list[Node]:

@@ -14,9 +14,9 @@ from numpy.typing import DTypeLike
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from tune_sr.export.c import nodes
-from tune_sr.export.c.nodes import Node, UnsupportedError
-from tune_sr.export.c.operations import MOVEMENTS, OPERATIONS, QUERIES, Operand
+from tune_sr.export.trace import nodes
+from tune_sr.export.trace.nodes import Node, UnsupportedError
+from tune_sr.export.trace.operations import MOVEMENTS, OPERATIONS, QUERIES, Operand
 from tune_sr.support.nested import map_tensors, tensors_in
 
 EVENTS = 3  # in the traced batch
@@ -99,7 +99,9 @@ class _Tracer(TorchFunctionMode):
 
     def _operand(self, tensor: Tensor) -> Operand | np.ndarray:
         if self.traced(tensor):
-            return Operand(self.node(self.shadow(tensor)), tuple(tensor.shape[1:]))
+            return Operand(
+                self.node(self.shadow(tensor)), tuple(tensor.shape[1:]), tensor.dtype == torch.float64
+            )
         return tensor.to_dense().double().numpy().copy()
 
     def _operate(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

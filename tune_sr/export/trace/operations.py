@@ -9,16 +9,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
-from tune_sr.export.c import nodes
-from tune_sr.export.c.nodes import Function, Node, UnsupportedError
+from tune_sr.export.trace import nodes
+from tune_sr.export.trace.nodes import Function, Node, UnsupportedError
 
 _MOST_ROWS = 512  # of one event that share a layer: each is written out
 
 # These read no values.
 QUERIES = frozenset(
     {"shape", "size", "dim", "ndim", "ndimension", "numel", "len", "stride", "dtype", "device", "layout"}
-    | {"is_contiguous", "is_floating_point", "is_cuda", "is_nested", "is_sparse", "requires_grad"}
+    | {"is_contiguous", "is_floating_point", "is_cpu", "is_cuda", "is_nested", "is_sparse", "requires_grad"}
     | {"new_zeros", "new_ones", "new_full", "new_tensor", "zeros_like", "ones_like", "full_like"}
 )
 _COPIES = ("clone", "contiguous", "detach", "data", "cpu", "float", "double", "to", "type", "type_as")
@@ -36,6 +37,7 @@ MOVEMENTS = dict.fromkeys(_COPIES, True) | dict.fromkeys(_REARRANGEMENTS, False)
 class Operand:
     node: Node
     shape: tuple[int, ...]  # of one event
+    in_double: bool = False
 
     @property
     def places(self) -> np.ndarray:
@@ -53,12 +55,12 @@ class Operand:
             raise UnsupportedError(f"{operation} across the events of a batch")
         return axis
 
-    def affine(self, scale: Any, shift: Any) -> "Operand":
+    def affine(self, scale: Any, shift: Any, *, normalises: bool = False) -> "Operand":
         scale, shift = _for_one_event(scale, self), _for_one_event(shift, self)
         shape = np.broadcast_shapes(self.shape, scale.shape, shift.shape)
         source = self.taken(np.broadcast_to(self.places, shape)).node
         scale, shift = np.broadcast_to(scale, shape).ravel(), np.broadcast_to(shift, shape).ravel()
-        return Operand(nodes.Affine(source.width, (source,), scale, shift), shape)
+        return Operand(nodes.Affine(source.width, (source,), scale, shift, normalises), shape)
 
     def apply(self, name: str, *parameters: float) -> "Operand":
         if any(np.size(parameter) != 1 or isinstance(parameter, Operand) for parameter in parameters):
@@ -152,7 +154,9 @@ def _batch_norm(
         raise UnsupportedError("batch_norm without running statistics")
     by_channel = (-1, *[1] * (len(input.shape) - 1))
     scale = weight / np.sqrt(running_var + eps)
-    return input.affine(scale.reshape(by_channel), (bias - running_mean * scale).reshape(by_channel))
+    return input.affine(
+        scale.reshape(by_channel), (bias - running_mean * scale).reshape(by_channel), normalises=True
+    )
 
 
 def _dropout(input: Operand, p: float = 0.5, training: bool = True) -> Operand:
@@ -203,6 +207,101 @@ def _prelu(input: Any, weight: Any) -> Operand:
     return _add(input.apply("relu"), input.apply("at_most", 0).affine(slopes, 0))
 
 
+def _to_grid(input: Operand, step: np.ndarray, low: np.ndarray, high: np.ndarray) -> Operand:
+    step, low, high = (np.broadcast_to(values, input.shape).ravel() for values in (step, low, high))
+    return Operand(
+        nodes.Round(input.node.width, (input.node,), step, low, high, input.in_double), input.shape
+    )
+
+
+def _interpolate(input: Operand, *, mode: str, antialias: bool = False, **sizes: Any) -> Operand:
+    if mode != "nearest":
+        raise UnsupportedError(f"interpolate with the mode {mode}")
+    places = torch.nn.functional.interpolate(torch.from_numpy(input.places)[None].double(), **sizes)
+    return input.taken(places[0].long().numpy())
+
+
+def _two(value: Any, axes: int, missing: int) -> tuple[int, ...]:
+    """For the rows and the columns, from one number or one for each axis."""
+    return (*[missing] * (2 - axes), *np.broadcast_to(value, axes).tolist())
+
+
+def _image(input: Operand, axes: int, name: str) -> tuple[int, ...]:
+    if len(input.shape) != axes + 1:
+        raise UnsupportedError(f"{name} across the events of a batch")
+    return (input.shape[0], *_two(input.shape[1:], axes, 1))
+
+
+def _convolution(axes: int) -> Callable[..., Operand]:
+    name = f"conv{axes}d"
+
+    def convolution(
+        input: Operand,
+        weight: Any,
+        bias: Any = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+    ) -> Operand:
+        if isinstance(weight, Operand) or isinstance(bias, Operand) or groups != 1 or np.max(dilation) != 1:
+            raise UnsupportedError(f"{name} with groups, dilation or computed weights")
+        image, size, steps = _image(input, axes, name), _two(weight.shape[2:], axes, 1), _two(stride, axes, 1)
+        if padding == "same":
+            added = tuple(length - 1 for length in size)
+        else:
+            added = tuple(2 * side for side in _two(0 if padding == "valid" else padding, axes, 0))
+        lengths = (np.add(image[1:], added) - size) // steps + 1
+        shape = (len(weight), *lengths.tolist())
+        node = nodes.Convolution(
+            *(math.prod(shape), (input.node,), name, image, shape, size, steps),
+            weight=weight.reshape(*weight.shape[:2], *size),
+            bias=np.zeros(len(weight)) + (0 if bias is None else bias),
+            padding=tuple(side for total in added for side in (total // 2, total - total // 2)),
+        )
+        return Operand(node, (shape[0], *shape[-axes:]))
+
+    return convolution
+
+
+def _pooled(input: Operand, axes: int, name: str, size: tuple[int, ...]) -> Operand:
+    image = _image(input, axes, name)
+    shape = (image[0], image[1] // size[0], image[2] // size[1])
+    node = nodes.Pooling(math.prod(shape), (input.node,), name, image, shape, size, size, "avg" in name)
+    return Operand(node, (shape[0], *shape[-axes:]))
+
+
+def _pooling(name: str, axes: int) -> Callable[..., Operand]:
+    def pooling(
+        input: Operand, kernel_size: Any, stride: Any = None, padding: Any = 0, *rest: Any, **named: Any
+    ) -> Operand:
+        keys = (
+            ("ceil_mode", "count_include_pad", "divisor_override")
+            if "avg" in name
+            else ("dilation", "ceil_mode")
+        )
+        options = dict(zip(keys, rest, strict=False)) | named
+        size = _two(kernel_size, axes, 1)
+        is_tiled = _two(stride or kernel_size, axes, 1) == size and np.max(options.get("dilation", 1)) == 1
+        if not is_tiled or np.any(padding) or options.get("ceil_mode") or options.get("divisor_override"):
+            raise UnsupportedError(f"{name} with padding, or with windows that are not side by side")
+        return _pooled(input, axes, name, size)
+
+    return pooling
+
+
+def _adaptive_pooling(name: str, axes: int) -> Callable[..., Operand]:
+    def pooling(input: Operand, output_size: Any, return_indices: bool = False) -> Operand:
+        size, left = np.divmod(
+            _image(input, axes, name)[1:], [one or 1 for one in _two(output_size, axes, 1)]
+        )
+        if left.any():
+            raise UnsupportedError(f"{name} with windows that overlap")
+        return _pooled(input, axes, name, tuple(size.tolist()))
+
+    return pooling
+
+
 def _plain(name: str) -> Callable[[Operand], Operand]:
     return lambda input: input.apply(name)
 
@@ -211,6 +310,7 @@ _PLAIN = (
     *("relu", "silu", "sigmoid", "tanh", "mish", "softsign", "hardswish", "hardsigmoid", "log_sigmoid"),
     *("abs", "sign", "sqrt", "square", "reciprocal", "exp", "expm1", "log", "log1p"),
 )
+_POOLINGS = {"max_pool1d": 1, "max_pool2d": 2, "avg_pool1d": 1, "avg_pool2d": 2}
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 OPERATIONS: dict[str, Callable[..., Operand]] = {
@@ -222,6 +322,11 @@ OPERATIONS: dict[str, Callable[..., Operand]] = {
     **dict.fromkeys(("matmul", "mm"), _matmul),
     **dict.fromkeys(("clamp", "clip"), _clamp),
     **dict.fromkeys(("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout"), _dropout),
+    **{f"conv{axes}d": _convolution(axes) for axes in (1, 2)},
+    **{name: _pooling(name, axes) for name, axes in _POOLINGS.items()},
+    **{f"adaptive_{name}": _adaptive_pooling(f"adaptive_{name}", axes) for name, axes in _POOLINGS.items()},
+    "interpolate": _interpolate,
+    "to_grid": _to_grid,
     "linear": _linear,
     "batch_norm": _batch_norm,
     "softmax": _softmax(logarithm=False),

@@ -1,0 +1,152 @@
+"""The quantised model as it is validated, handed out and exported.
+
+Its weights and biases lie on their grids, and its normalisations are folded in. Hooks round what each layer
+reads. Every sum is then a whole number of one small step, which floats add exactly in any order.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tune_sr.compression.fixed_point.grids import Grid, last_bit, to_grid
+from tune_sr.compression.fixed_point.quantized import Quantized, folded_bias
+from tune_sr.compression.fixed_point.sites import by_input, over_channels, sum_by_output
+from tune_sr.compression.layers import CompressionAware, untransformed_copy
+from tune_sr.data.calling import call
+from tune_sr.data.events import Images, flatten
+from tune_sr.errors import InputError
+from tune_sr.support.nested import map_tensors
+
+FLOAT32_BITS = (
+    23  # of a sum, without its sign. One more fits, and is left for the way that C export shifts sums
+)
+FLOAT64_BITS = 53
+_BIAS_BITS = 12  # below a layer's largest possible sum; training does not round a bias
+_NO_EPSILON = 1e-30  # torch wants one above zero
+
+
+class RoundInput:
+    """A forward pre-hook."""
+
+    def __init__(self, grid: Grid, layer: nn.Module) -> None:
+        self.step, self.low, self.high = (
+            over_channels(layer, part) for part in (grid.step, grid.low, grid.high)
+        )
+
+    def __call__(self, module: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        values = inputs[0]
+        bounds = [self.step, self.low, self.high]
+        if values.dtype != torch.float32 or not values.is_cpu:  # an exporter would write each cast down
+            bounds = [part.to(values.device, values.dtype) for part in bounds]
+        rounded = to_grid(values, *bounds)
+        return (rounded if rounded.dtype == torch.float32 else rounded.float(), *inputs[1:])
+
+
+@dataclass(frozen=True)
+class _LongSum:
+    """The hooks of a layer that computes in float64. It returns the first bits of each sum, as a float32."""
+
+    step: float
+    bound: float
+
+    def before(self, layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return (inputs[0].double(), *inputs[1:])
+
+    def after(self, layer: nn.Module, inputs: object, sums: Tensor) -> Tensor:
+        return to_grid(sums, *map(sums.new_tensor, (self.step, -self.bound, self.bound - self.step))).float()
+
+
+@torch.no_grad()
+def deploy(trained: nn.Module, layers: Sequence[Quantized], *, double_inputs: bool) -> nn.Module:
+    """A copy. Raises InputError if a sum would be too long to be exact."""
+    model = untransformed_copy(trained).eval()
+    for quantized in layers:
+        _put_on_grids(model, quantized)
+    if double_inputs:
+        _prepare_in_double(model)
+    return model
+
+
+def _put_on_grids(model: nn.Module, quantized: Quantized) -> None:
+    site, grid = quantized.site, quantized.inputs
+    layer: Any = model.get_submodule(site.layer)
+    weight = quantized.rounded_weight(model)
+    bias = folded_bias(model, site, weight)
+    largest = sum_by_output(layer, weight.abs().double() * by_input(layer, -grid.low)) + bias.abs()
+    top = math.frexp(float(largest.max()) * (1 + 2.0**-8))[1]  # with room to round the bias up
+    lasts = (last_bit(weight) + by_input(layer, grid.top - grid.bits))[weight != 0]
+    last = int(min([top - _BIAS_BITS, *lasts.unique().tolist()])) if largest.isfinite().all() else 0
+    if top - last > FLOAT64_BITS:
+        raise too_long(site.layer, top - last)
+    bias = (bias * 2.0**-last).round() * 2.0**last + 0.0
+    # A GPU may take short cuts in float32, such as Winograd's.
+    kind = torch.float32 if top - last <= FLOAT32_BITS and weight.is_cpu else torch.float64
+    layer.weight = nn.Parameter(weight.to(kind))
+    for name in (site.norm_before, site.norm_after):
+        if name is not None:
+            _neutralise(model.get_submodule(name))
+    if layer.bias is None and site.norm_after is not None and top - last <= FLOAT32_BITS:
+        _shift_by(model.get_submodule(site.norm_after), bias)  # so that the state dict keeps its keys
+    elif layer.bias is not None or bias.any():
+        layer.bias = nn.Parameter(bias.to(kind))
+    model.get_submodule(site.reader).register_forward_pre_hook(RoundInput(grid, layer))
+    if kind == torch.float64:
+        hooks = _LongSum(2.0 ** max(last, top - FLOAT32_BITS), 2.0**top)
+        layer.register_forward_pre_hook(hooks.before)
+        layer.register_forward_hook(hooks.after, prepend=True)
+
+
+def too_long(layer: str, bits: int) -> InputError:
+    return InputError(
+        f"quantization: the sums of {layer} take up to {bits} bits, and the arithmetic holds {FLOAT64_BITS} "
+        "exactly. Give its weights or its inputs fewer bits."
+    )
+
+
+def _neutralise(norm: Any) -> None:
+    norm.reset_parameters()
+    norm.eps = _NO_EPSILON
+
+
+def _shift_by(norm: Any, shift: Tensor) -> None:
+    norm.running_mean.copy_(-shift)
+
+
+def _prepare_in_double(model: nn.Module) -> None:
+    """A logarithm's last digit differs between libraries, and in float32 would now and then cross a step."""
+    if isinstance(model, CompressionAware):
+        model.prepare_inputs_in_double()
+        return
+    for module in model.modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            module.register_forward_pre_hook(_follow_input)
+    model.register_forward_pre_hook(_doubled, with_kwargs=True)
+    model.register_forward_hook(_halved)
+
+
+def _follow_input(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    """torch's batch normalisation takes no mixed types."""
+    if inputs[0].dtype == torch.float64 and norm.get_buffer("running_var") is not None:
+        norm.double()
+
+
+def _doubled(model: nn.Module, args: Any, kwargs: Any) -> Any:
+    return map_tensors((args, kwargs), lambda part: part.double() if part.is_floating_point() else part)
+
+
+def _halved(model: nn.Module, inputs: object, output: Any) -> Any:
+    return map_tensors(output, lambda part: part.float() if part.is_floating_point() else part)
+
+
+@torch.no_grad()
+def takes_double_inputs(trained: nn.Module, layers: Sequence[Quantized], events: Images) -> bool:
+    """A user's model may have an operation that mixes no types."""
+    try:
+        flatten(call(deploy(trained, layers, double_inputs=True), events))
+    except RuntimeError:
+        return False
+    return True

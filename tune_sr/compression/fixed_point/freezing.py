@@ -1,0 +1,62 @@
+"""End a training by freezing the weights, the largest first, while the rest make up for their rounding.
+
+Otherwise a weight near the edge of a step jumps back and forth until the very end, and stays where it happens
+to be. After Zhou et al., 2017. The biases train on to the last step.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from tune_sr.compression.fixed_point.live import LiveLayer
+from tune_sr.compression.fixed_point.sites import by_input
+from tune_sr.compression.method import Progress, Workers
+
+SETTLED_FROM = 0.7  # of the training: scales and widths stay as they are
+_FROZEN_FROM = 0.95
+_STAGES = 25
+
+
+class Freezer:
+    def __init__(self, layers: Sequence[LiveLayer], workers: Workers) -> None:
+        self._layers, self._workers = layers, workers
+        self._frozen = [torch.zeros_like(layer.layer.weight, dtype=torch.bool) for layer in layers]
+        self._before: list[Tensor] = []
+
+    @torch.no_grad()
+    def before_step(self, progress: Progress) -> None:
+        if _stage(progress.start):
+            self._before = [layer.layer.weight.clone() for layer in self._layers]
+
+    @torch.no_grad()
+    def after_step(self, progress: Progress) -> None:
+        for layer, frozen, before in zip(self._layers, self._frozen, self._before, strict=False):
+            torch.where(frozen, before, layer.layer.weight, out=layer.layer.weight)
+        stage = _stage(progress.end)
+        if stage != _stage(progress.start):
+            chosen = [_largest(layer, stage / _STAGES).cpu() for layer in self._layers]
+            for frozen, largest in zip(self._frozen, self._workers.first(chosen), strict=True):
+                frozen |= largest.to(frozen.device)
+
+    def state_dict(self) -> dict[str, Tensor | float]:
+        return {f"frozen_{place}": frozen.cpu() for place, frozen in enumerate(self._frozen)}
+
+    def load_state_dict(self, state: dict[str, Tensor | float]) -> None:
+        for place, frozen in enumerate(self._frozen):
+            frozen.copy_(torch.as_tensor(state[f"frozen_{place}"]))
+
+
+def _stage(progress: float) -> int:
+    return max(0, min(_STAGES, int(_STAGES * (progress - SETTLED_FROM) / (_FROZEN_FROM - SETTLED_FROM))))
+
+
+def _largest(layer: LiveLayer, share: float) -> Tensor:
+    """That share of the weights which are not rounded to zero, by their largest products.
+
+    At 1, every weight.
+    """
+    quantized = layer.quantized
+    sizes = quantized.rounded_weight(layer.model).abs() * by_input(layer.layer, -quantized.inputs.low)
+    ranks = sizes.flatten().argsort(descending=True, stable=True).argsort().view_as(sizes)
+    return ranks < (share * sizes.count_nonzero() if share < 1 else sizes.numel())

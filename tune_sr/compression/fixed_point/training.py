@@ -1,0 +1,152 @@
+"""Train through the rounding, and find each layer's scales on the way."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tune_sr.compression.fixed_point import deployment
+from tune_sr.compression.fixed_point.freezing import SETTLED_FROM, Freezer
+from tune_sr.compression.fixed_point.learning import Learner
+from tune_sr.compression.fixed_point.live import LiveLayer
+from tune_sr.compression.fixed_point.quantized import Quantized
+from tune_sr.compression.fixed_point.sites import NORMS, Site, find_sites, sum_by_output
+from tune_sr.compression.method import Loop, Method, Progress
+from tune_sr.compression.state import CompressedModel, Grids
+from tune_sr.compression.weights import matches
+from tune_sr.data.calling import call
+from tune_sr.data.events import Images
+from tune_sr.spec.quantization import LEARNED, Widths
+
+_SCALINGS = 24
+
+
+def widths_at(widths: Widths, site: Site) -> tuple[int | None, int | None]:
+    """The bits of its weights and of what it reads, without the sign. None is learned."""
+    weights = widths.weights or widths.bits
+    inputs = (widths.inputs if site.is_first else None) or widths.activations or widths.bits
+    for pattern, own in widths.layers.items():
+        if matches(f"{site.layer}.weight".lstrip("."), pattern):
+            weights, inputs = own.weights or own.bits or weights, own.activations or own.bits or inputs
+    weight_bits, input_bits = (None if width == LEARNED else int(width) - 1 for width in (weights, inputs))
+    return weight_bits, input_bits
+
+
+def refuse_long_sums(model: nn.Module, site: Site, widths: Widths) -> None:
+    """Ahead of the training: whatever values the weights take, the sums must be exact."""
+    layer: Any = model.get_submodule(site.layer)
+    terms = 1 + int(sum_by_output(layer, torch.ones_like(layer.weight)).max())
+    bits = sum(width or 0 for width in widths_at(widths, site)) + math.ceil(math.log2(terms))
+    if bits > deployment.FLOAT64_BITS:
+        raise deployment.too_long(site.layer, bits)
+
+
+class FixedPoint(Method):
+    """`bops` is the limit that learned widths come down to. Without one, they come to a generous one."""
+
+    name = "fixed_point"
+
+    def __init__(
+        self, compressed: CompressedModel, loop: Loop, *, widths: Widths, bops: float | None
+    ) -> None:
+        super().__init__(compressed, loop)
+        model = compressed.model
+        with _observing(model, batch_statistics=False):
+            sites = find_sites(model, self._sample)
+        for site in sites:
+            refuse_long_sums(model, site, widths)
+        self._layers = [LiveLayer(model, site, *widths_at(widths, site)) for site in sites]
+        self._take_up(compressed.grids)
+        self._find_scales()
+        is_learned = any(layer.is_learned for layer in self._layers)
+        self._learner = Learner(self._layers, loop, bops) if is_learned else None
+        self._freezer = Freezer(self._layers, loop.workers)
+        self._given = compressed.grids
+        self._double_inputs = deployment.takes_double_inputs(model, self._quantized, self._sample)
+        self.end()
+
+    @cached_property
+    def _sample(self) -> Images:
+        return self.loop.sample()
+
+    @property
+    def _quantized(self) -> list[Quantized]:
+        return [layer.quantized for layer in self._layers]
+
+    def _take_up(self, grids: Grids | None) -> None:
+        stored = {one["site"]["layer"]: one for one in grids["layers"]} if grids else {}
+        for layer in self._layers:
+            if layer.site.layer in stored:
+                layer.take_up(Quantized.restored(stored[layer.site.layer], layer.device))
+
+    @torch.no_grad()
+    def _find_scales(self) -> None:
+        """Layer by layer within one pass, so that each sees what the rounding before it leaves."""
+        for layer in self._layers:
+            layer.find_weight_scale()
+            layer.is_observing = True
+        with _observing(self.compressed.model, batch_statistics=self.loop.steps > 0):
+            call(self.compressed.model, self._sample)
+        for layer in self._layers:
+            layer.is_observing = False
+        self._take_up(self.loop.workers.first(self._stored(double_inputs=False)))  # running statistics differ
+
+    def before_step(self, progress: Progress) -> None:
+        self._progress = progress
+        is_due = _scaling(progress.start) != _scaling(progress.end)
+        if is_due and not all(layer.is_all_learned for layer in self._layers):
+            self._find_scales()
+        self._freezer.before_step(progress)
+
+    def after_step(self) -> None:
+        if self._learner:
+            self._learner.after_step(self._progress)
+        self._freezer.after_step(self._progress)
+
+    def end(self) -> None:
+        if self._learner:
+            self._learner.end()
+        self.compressed.grids = self._stored(self._double_inputs)
+
+    def _stored(self, double_inputs: bool) -> Grids:
+        return {"layers": [one.stored() for one in self._quantized], "double_inputs": double_inputs}
+
+    def is_complete(self) -> bool:
+        return self._learner is None or self._learner.is_complete()
+
+    def state_dict(self) -> dict[str, Tensor | float]:
+        return self._freezer.state_dict() | (self._learner.state_dict() if self._learner else {})
+
+    def load_state_dict(self, state: dict[str, Tensor | float]) -> None:
+        self._take_up(self._given)  # the scales that the checkpoint had, not those that were just found
+        self._freezer.load_state_dict(state)
+        if self._learner:
+            self._learner.load_state_dict(state)
+        self.end()
+
+
+def _scaling(progress: float) -> int:
+    """They come more often at first, when the values change most."""
+    return min(_SCALINGS, int(_SCALINGS * math.sqrt(progress / SETTLED_FROM)))
+
+
+@contextmanager
+def _observing(model: nn.Module, *, batch_statistics: bool) -> Iterator[None]:
+    """No dropout, and no change to the running statistics, which early in the training lag far behind."""
+    modes = {module: module.training for module in model.modules()}
+    model.train()  # a user's model may keep its normalisations frozen
+    norms = [one for one in modes if isinstance(one, NORMS) and one.training and one.track_running_stats]
+    model.eval()
+    for norm in norms if batch_statistics else []:
+        norm.training, norm.track_running_stats = True, False
+    try:
+        yield
+    finally:
+        for norm in norms:
+            norm.track_running_stats = True
+        for module, was_training in modes.items():
+            module.training = was_training

@@ -1,0 +1,125 @@
+"""Settings of the `quantization` section: as a space writes it, and as one trial gets it."""
+
+from itertools import pairwise
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from tune_sr.spec.base import Positive, Section, as_list, fault
+from tune_sr.spec.distributions import is_distribution
+from tune_sr.support.json_values import Json
+
+MOST_BITS = 24  # a float32 holds every value of this width
+LEARNED = "learned"
+FLOAT = "float"
+
+
+def _width(value: Any) -> Any:
+    if value == LEARNED or (type(value) is int and 2 <= value <= MOST_BITS):
+        return value
+    if type(value) is int and value > MOST_BITS:
+        raise ValueError(f"the arithmetic holds at most {MOST_BITS} bits exactly, not {value}")
+    raise ValueError(f"must be 'learned', or 2 to {MOST_BITS} bits with the sign, but it is {value!r:.60}")
+
+
+def _width_or_float(value: Any) -> Any:
+    return value if value == FLOAT else _width(value)
+
+
+def bits_shorthand(value: Any) -> Any:
+    return {"bits": value} if isinstance(value, int | str) and not isinstance(value, bool) else value
+
+
+Width = Annotated[int | Literal["learned"], BeforeValidator(_width)]
+
+
+class LayerWidths(Section):
+    bits: Width | None = None
+    """Of this layer's weights and of what it reads."""
+    weights: Width | None = None
+    activations: Width | None = None
+    """Of what this layer reads."""
+
+
+class Widths(Section):
+    """One trial's, in bits with the sign."""
+
+    bits: Annotated[int | Literal["learned", "float"], BeforeValidator(_width_or_float)] = 8
+    """Of whatever the other keys leave open. `float` leaves the whole round unquantised."""
+    weights: Width | None = None
+    activations: Width | None = None
+    inputs: Width | None = None
+    """Of what the first layer reads. Default: that of the activations."""
+    layers: dict[
+        str,
+        Annotated[LayerWidths, BeforeValidator(bits_shorthand, json_schema_input_type=LayerWidths | Width)],
+    ] = Field(default_factory=dict)
+    """Exceptions, by a layer's name or by a pattern. Of several that fit, the last counts."""
+
+    @property
+    def is_learned(self) -> bool:
+        """Whether any width is."""
+        own = [width for layer in self.layers.values() for _, width in layer]
+        return self.bits != FLOAT and LEARNED in (
+            self.bits,
+            self.weights,
+            self.activations,
+            self.inputs,
+            *own,
+        )
+
+
+class Quantization(Section):
+    """The keys of `Widths`. In place of a width stands a distribution, or a list with one for each round."""
+
+    bits: Any = 8
+    weights: Any = None
+    activations: Any = None
+    inputs: Any = None
+    layers: Json = Field(default_factory=dict)
+    bops: (
+        Annotated[list[Positive], BeforeValidator(as_list, json_schema_input_type=Positive | list[Positive])]
+        | None
+    ) = None
+    """With learned widths: the most bit operations of each round after the first."""
+    target: Literal["hls4ml"] | None = None
+    """Refuse, before any training, a model that this export would."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if any(a <= b for a, b in pairwise(self.bops or [])):
+            raise fault("bops", "each round's limit must be below the last")
+        if 0 in _lengths(self._widths):
+            raise ValueError("a list of widths is empty. Give one for each round, from round 0 on")
+        return self
+
+    @property
+    def _widths(self) -> Json:
+        given = self.model_dump(exclude={"bops", "target"}, exclude_none=True)
+        return {key: value for key, value in given.items() if value != {}}
+
+    @property
+    def rounds(self) -> int:
+        """Those after round 0 that it has values for."""
+        return max([len(self.bops or []), *(length - 1 for length in _lengths(self._widths))])
+
+    def of_round(self, number: int) -> Json:
+        """The keys of `Widths`, which may hold distributions."""
+        return _of_round(self._widths, number)
+
+
+def _is_section(value: Any) -> bool:
+    return isinstance(value, dict) and not is_distribution(value)
+
+
+def _lengths(value: Any) -> list[int]:
+    if _is_section(value):
+        return [length for item in value.values() for length in _lengths(item)]
+    return [len(value)] if isinstance(value, list) else []
+
+
+def _of_round(value: Any, number: int) -> Any:
+    """A list's last width holds for the rounds after it."""
+    if _is_section(value):
+        return {key: _of_round(item, number) for key, item in value.items()}
+    return value[min(number, len(value) - 1)] if isinstance(value, list) else value
