@@ -23,7 +23,8 @@ GENEROUS_BOPS = 20  # for each product, where no limit is given
 _RAMP_UNTIL = 0.5  # of the training: the limit is reached
 _MOST_WEIGHT_BITS = 8
 _MOST_INPUT_BITS = 12
-_STEPS_PER_UPDATE = 4
+_MOST_STEPS_PER_UPDATE = 12
+_UPDATES = 600  # of the widths in one trial, if it has enough steps
 _TRAVEL = 60  # the bits that a width could move in one trial
 _LARGEST_RATE = 0.3
 # The logarithm of the penalty follows that of bops / target: at once, and summed over the bits travelled.
@@ -43,7 +44,7 @@ class _Part:
 class Learner:
     def __init__(self, layers: Sequence[LiveLayer], loop: Loop, limit: float | None) -> None:
         self._layers, self._workers = layers, loop.workers
-        self._every = max(1, min(_STEPS_PER_UPDATE, loop.steps // 200))
+        self._every = max(1, min(_MOST_STEPS_PER_UPDATE, loop.steps // _UPDATES))
         self._rate = min(_LARGEST_RATE, _TRAVEL * self._every / max(1, loop.steps))
         self._sizes = [size for layer in layers for size in _sizes(layer)]
         # The widths; the loss's slopes since the last update; the cost's; and Adam's two moments.
@@ -55,7 +56,7 @@ class Learner:
                 widths.weights.copy_(weights)
             if layer.input_bits is None:
                 widths.inputs.copy_(torch.stack([grid.top, grid.bits - grid.top]))
-                layer.input_slopes = slopes.inputs
+                layer.input_slopes = slopes.inputs.unbind()
         products = sum(int(layer.layer.weight.count_nonzero()) * layer.site.positions for layer in layers)
         self._start = self._bops()
         self._limit = limit or GENEROUS_BOPS * products

@@ -25,7 +25,7 @@ class LiveLayer:
         self.is_observing = False  # the next inputs set their scale
         self.weight_error = torch.zeros_like(self.layer.weight)  # that the latest rounding made
         # Where the backward pass adds the loss's slopes by each channel's range and step, if they are wanted.
-        self.input_slopes: Tensor | None = None
+        self.input_slopes: tuple[Tensor, ...] | None = None
         self._inputs: Grid | None = None
         self._weights: Grid | Tensor | None = None
         transform_weight(self.layer, self._rounded_weight)
@@ -96,8 +96,8 @@ class LiveLayer:
         return values.movedim(1 - self.layer.weight.ndim, -1).reshape(-1, input_channels(self.layer))
 
     def _rounded_weight(self, weight: Tensor) -> Tensor:
-        plain, factor = weight.detach(), folding_factor(self.model, self.site, torch.float32)
-        if factor is None:
+        plain = weight.detach()
+        if (factor := folding_factor(self.model, self.site, torch.float32)) is None:
             self.weight_error = self.round_weights(plain).sub_(plain)
         else:
             folded = plain * factor
@@ -109,12 +109,13 @@ class LiveLayer:
             self._find_input_scale(values)
         if self.input_bits is None:
             # The step stands in for the widths, so that even the first layer's backward pass comes here.
-            return _RoundChannels.apply(values, self.step.detach().requires_grad_(), self)
-        step, high = float(self.step), float(self.high)
+            step = self.step if self.input_slopes is None else self.step.detach().requires_grad_()
+            return _RoundChannels.apply(values, step, self)
+        size, high = float(self.step), float(self.high)
         # Its backward pass reads its input alone. Values on a bound get no gradient, so it lies half a step
         # out.
-        kept = nn.functional.hardtanh(values, -high - 1.49 * step, high + 0.49 * step)
-        kept.data.div_(step).round_().mul_(step)
+        kept = nn.functional.hardtanh(values, -high - 1.49 * size, high + 0.49 * size)
+        kept.data.div_(size).round_().mul_(size)
         return kept
 
 
@@ -123,16 +124,17 @@ class _RoundChannels(torch.autograd.Function):
     def forward(context: Any, values: Tensor, step: Tensor, live: LiveLayer) -> Tensor:
         kept = values.clamp(live.low, live.high)
         rounded = (kept / step).round_().mul_(step)
-        context.save_for_backward(values, kept, rounded)
+        context.save_for_backward(torch.eq(values, kept, out=torch.empty_like(kept)), kept, rounded)
         context.live = live
         return rounded
 
     @staticmethod
     def backward(context: Any, *slopes: Tensor) -> tuple[Tensor, None, None]:
         """An octave more of range doubles what is clipped. A bit more of precision halves the error."""
-        (values, kept, rounded), live, slope = context.saved_tensors, context.live, slopes[0]
-        clipped = (values - kept).sign_().abs_().mul_(slope)
+        (is_inside, kept, rounded), live, slope = context.saved_tensors, context.live, slopes[0]
+        passed = slope * is_inside
         if live.input_slopes is not None:
-            live.input_slopes[0] += live.by_channel(clipped * kept).sum(0)
-            live.input_slopes[1] += live.by_channel((kept - rounded).mul_(slope)).sum(0)
-        return slope - clipped, None, None
+            by_range, by_precision = live.input_slopes
+            by_range.add_(live.by_channel((slope - passed).mul_(kept)).sum(0))
+            by_precision.add_(live.by_channel((kept - rounded).mul_(slope)).sum(0))
+        return passed, None, None

@@ -74,10 +74,10 @@ def _affine(norm: Any, kind: torch.dtype) -> tuple[Tensor, Tensor]:
 
 def folding_factor(model: nn.Module, site: Site, kind: torch.dtype) -> Tensor | None:
     """What the normalisations multiply each weight by."""
-    layer, factor = model.get_submodule(site.layer), None
+    factor = None
     for name, spread in ((site.norm_before, by_input), (site.norm_after, by_output)):
         if name is not None:
-            scale = spread(layer, _affine(model.get_submodule(name), kind)[0])
+            scale = spread(model.get_submodule(site.layer), _affine(model.get_submodule(name), kind)[0])
             factor = scale if factor is None else factor * scale
     return factor
 
