@@ -25,8 +25,9 @@ _MOST_WEIGHT_BITS = 8
 _MOST_INPUT_BITS = 12
 _MOST_STEPS_PER_UPDATE = 12
 _UPDATES = 600  # of the widths in one trial, if it has enough steps
-_TRAVEL = 60  # the bits that a width could move in one trial
+_TRAVEL = 45  # the bits that a width could move in one trial
 _LARGEST_RATE = 0.3
+_FADING = 0.006  # of a weight without bits, in each step
 # The logarithm of the penalty follows that of bops / target: at once, and summed over the bits travelled.
 _GAIN = 3
 _DRIFT = 3
@@ -47,8 +48,9 @@ class Learner:
         self._every = max(1, min(_MOST_STEPS_PER_UPDATE, loop.steps // _UPDATES))
         self._rate = min(_LARGEST_RATE, _TRAVEL * self._every / max(1, loop.steps))
         self._sizes = [size for layer in layers for size in _sizes(layer)]
-        # The widths; the loss's slopes since the last update; the cost's; and Adam's two moments.
-        self._state = torch.zeros(5, sum(self._sizes), device=layers[0].device)
+        # The widths; the loss's slopes since the last update; the cost's; Adam's two moments; and the
+        # running mean of the whole widths in use.
+        self._state = torch.zeros(6, sum(self._sizes), device=layers[0].device)
         self._widths, self._slopes, self._costs = (self._parts(row) for row in self._state[:3])
         for layer, widths, slopes in zip(layers, self._widths, self._slopes, strict=True):
             grid, weights = layer.quantized.inputs, layer.quantized.weights
@@ -87,7 +89,7 @@ class Learner:
             self._update(max(self._start, 1) ** (1 - ramp) * self._limit**ramp)
 
     def _update(self, target: float) -> None:
-        widths, slopes, _, mean, square = self._state
+        widths, slopes, _, mean, square, lately = self._state
         excess = math.log(max(self._workers.first(self._measure_costs()), 1e-9) / target)
         excess = max(-1.0, min(1.0, excess))
         both = self._workers.mean(self._state[1:3])
@@ -106,7 +108,11 @@ class Learner:
             part.weights.clamp_(0, _MOST_WEIGHT_BITS)
             top, precision = part.inputs
             precision.clamp_(-top, _MOST_INPUT_BITS - top)
+        lately.lerp_(widths.round(), max(0.02, 1 / self._updates))
         self._use_widths()
+        for layer in self._layers:  # or a pruned weight would drift, and come back with a shock
+            if isinstance(weights := layer.quantized.weights, Tensor):
+                layer.layer.weight.mul_(1 - _FADING * self._every * (weights == 0))
 
     def _use_widths(self, less: float = 0.0) -> None:
         for layer, widths in zip(self._layers, self._widths, strict=True):
@@ -137,6 +143,8 @@ class Learner:
     @torch.no_grad()
     def _settle(self) -> None:
         """Shift all widths alike to just within the limit, and keep each weight to the bits that it uses."""
+        if self._updates:  # many go back and forth, and get the width that they have had most of the time
+            self._state[0].lerp_(self._state[5], 0.95)
         too_little, enough = -0.25, float(_MOST_INPUT_BITS + 1)
         for _ in range(24):
             less = (too_little + enough) / 2
