@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import torch
 from contracts import space_for
-from helpers import blobs, problem_of, search_serially
+from helpers import Interrupted, assert_same_run, blobs, problem_of, search_serially
 from torch.nn.functional import cross_entropy
 
-from tune_sr import InputError, SearchError
+from tune_sr import InputError
 from tune_sr.compression.criteria import CRITERIA
+from tune_sr.compression.gradual import swapped
 from tune_sr.compression.method import Method
 from tune_sr.compression.weights import prunable
 from tune_sr.spec.training import Training
@@ -93,9 +94,47 @@ def test_a_criterion_gets_the_gradient_of_the_training_loss(tmp_path, register, 
     assert torch.equal(kept, slopes >= slopes.topk(39).values[-1])
 
 
-def test_an_unknown_criterion_and_negative_scores_are_refused(tmp_path, register):
+def test_an_unknown_criterion_is_refused(tmp_path):
     with pytest.raises(InputError, match=r"pruning\.criterion: .*Did you mean 'magnitude'"):
         problem_of(blobs(tmp_path, pruning={"rounds": 1, "criterion": "magnitudes"}))
-    register(lambda weight, gradient: weight)
-    with pytest.raises(SearchError, match="a score of zero or more"):
-        search_serially(blobs(tmp_path, pruning={"rounds": 1, "criterion": "toy"}), tmp_path / "run")
+
+
+@pytest.mark.parametrize("gradual", [0, 0.01])
+def test_a_users_criterion_may_give_any_finite_scores(tmp_path, gradual):
+    (tmp_path / "mine.py").write_text("def smallest(weight):\n    return -weight.abs_()\n")
+    pruning = {
+        "sparsity": [0.8],
+        "criterion": f"{tmp_path}/mine.py:smallest",
+        "method": "global",
+        "gradual": gradual,
+    }
+    results = search_serially(blobs(tmp_path, model={"widths": [5]}, pruning=pruning), tmp_path / "run")
+    before, after = (
+        torch.cat([w.flatten() for w in prunable(results.model(n)).values()]).abs() for n in (0, 1)
+    )
+    assert torch.equal(after != 0, before <= before.topk(39, largest=False).values[-1])
+
+
+@pytest.mark.parametrize("score", [lambda weight, gradient: gradient.sum(1), lambda weight: weight.log()])
+def test_scores_that_do_not_fit_are_refused_before_any_training(tmp_path, score):
+    with pytest.raises(InputError, match="must give a finite score to each weight of net.0.weight"):
+        search_serially(blobs(tmp_path, pruning={"rounds": 1, "criterion": score}), tmp_path / "run")
+    assert not (tmp_path / "run" / "experiments").exists()
+
+
+def test_the_weakest_weights_are_swapped_for_those_with_the_largest_gradients():
+    mask, gradient = torch.tensor([1, 1, 1, 1, 0, 0, 0]).bool(), torch.tensor([9.0, 9, 9, 9, -3, 0, 2])
+    kept, regrown = swapped(mask, torch.tensor([4.0, 1, 3, 2, 0, 0, 0]), gradient, share=0.75)
+    assert kept.tolist() == [1, 0, 1, 0, 0, 0, 0] and regrown.tolist() == [1, 0, 1, 0, 1, 0, 1]
+
+
+@pytest.mark.parametrize("gradual", [0, 0.5])
+def test_pruned_weights_grow_back_at_the_same_count_and_that_resumes_exactly(tmp_path, gradual):
+    pruning = {"sparsity": [0.7, 0.9], "regrow": 0.3, "gradual": gradual}
+    space = blobs(tmp_path, model={"widths": [8]}, pruning=pruning, checkpoints={"every_samples": 48})
+    results = search_serially(space, tmp_path / "run")
+    assert results.rounds["nonzero_weights"].tolist() == [312, 94, 31]
+    assert ((results.model(1).net[0].weight == 0) & (results.model(2).net[0].weight != 0)).any()
+    with pytest.raises(Interrupted):
+        search_serially(space, tmp_path / "broken", stop_after=5)
+    assert_same_run(results, search_serially(space, tmp_path / "broken"))

@@ -107,11 +107,12 @@ def _time_an_epoch(trial: Trial, splits: Splits) -> tuple[float, float]:
 
 
 def _estimate(settings: Settings, dense_epochs: int, epoch_seconds: float) -> None:
-    counts = trial_counts(settings)
+    counts, scout_epochs = trial_counts(settings), settings.pruning.scout_epochs
     later = Training.model_validate(values_at(search_tree(settings, 1), {})["training"]).epochs
     experiments = [(counts[0], dense_epochs)]  # the trials and the epochs of each
     for number in range(1, len(counts)):
-        experiments.append((counts[number], later))
+        scouts = counts[number] - 1 if scout_epochs else 0
+        experiments += [(counts[number] - scouts, later)] + ([(scouts, scout_epochs)] if scout_epochs else [])
         for kind in settings.controls.of_round(number):
             epochs = dense_epochs + number * later if kind == "dense_longer" else later
             experiments.append((counts[number], epochs))
@@ -122,7 +123,8 @@ def _estimate(settings: Settings, dense_epochs: int, epoch_seconds: float) -> No
         waves = math.ceil(trials / at_once)
         seconds += min(budget, waves * epochs * epoch_seconds) + _SECONDS_PER_EXPERIMENT
     rounds = "1 round" if len(counts) == 1 else f"{len(counts)} rounds"
-    print(f"Search:  {sum(trials for trials, _ in experiments)} trials in {rounds}")
+    further = ", and as many further rounds as sparsity: auto needs" if settings.pruning.is_auto else ""
+    print(f"Search:  {sum(trials for trials, _ in experiments)} trials in {rounds}{further}")
     duration = _duration(seconds)
     print(f"Time:    an estimated {duration} on this machine, {at_once} at a time, before early stopping")
 

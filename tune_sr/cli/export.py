@@ -14,8 +14,14 @@ from tune_sr.export.checked import export
 from tune_sr.export.formats import FORMATS, NAMED_FORMATS, format_for
 from tune_sr.export.trained import load_trained
 from tune_sr.results.stored import StoredRun
+from tune_sr.results.studies import space_of
+from tune_sr.spec.code import object_names
+from tune_sr.spec.document import to_yaml
 from tune_sr.store.files import replacing
-from tune_sr.store.run import Run
+from tune_sr.store.run import Run, Winner
+
+_SPACE_SUFFIXES = (".yaml", ".yml")
+_SPACE_SIGNATURE = "# Written by tune-sr export."
 
 
 def main(arguments: Namespace) -> None:
@@ -26,8 +32,11 @@ def main(arguments: Namespace) -> None:
         return
     if any(getattr(arguments, name) is not None for name in vars(DEFAULT)):
         raise InputError("--part, --clock-period and --reuse-factor apply to --format hls4ml alone.")
-    suffixes = [NAMED_FORMATS[arguments.format]] if arguments.format else list(FORMATS)
+    suffixes = [NAMED_FORMATS[arguments.format]] if arguments.format else [*FORMATS, *_SPACE_SUFFIXES]
     output = permitted_output(arguments.output, suffixes, [stored])
+    if output.suffix in _SPACE_SUFFIXES:
+        _write_space(stored, winner, output)
+        return
     kind = arguments.format or output.suffix
     trained = load_trained(stored, winner)
     made = export(trained, kind, output.stem)
@@ -60,13 +69,25 @@ def main(arguments: Namespace) -> None:
         print(f"Warning: the export is unchecked, since {made.written.why_not_run}.", file=sys.stderr)
 
 
+def _write_space(stored: StoredRun, winner: Winner, output: Path) -> None:
+    values = space_of(stored, winner)
+    if any(object_names(values)):
+        raise InputError("this run was given Python objects, which no file can name. Use results.space().")
+    round_ = winner.experiment.round
+    text = f"{_SPACE_SIGNATURE}\n# The settings of the winner of round {round_}.\n{to_yaml(values)}"
+    _refuse_to_replace_a_stranger(output, text.encode())
+    make_folder_for(output)
+    _write_together({output: text.encode()})
+    print(printable(f"Wrote the settings of round {round_} to {output}. `search` trains them anew."))
+
+
 def _refuse_to_replace_a_stranger(path: Path, content: bytes) -> None:
-    """The user did not name this file. An earlier export's is known by its first line."""
+    """An earlier export's is known by its first line."""
     if not os.path.lexists(path):
         return
     if not (path.is_file() and path.read_bytes().splitlines()[:1] == content.splitlines()[:1]):
         raise InputError(
-            f"--output: the export would also replace {path}, which tune-sr did not write. "
+            f"--output: the export would replace {path}, which tune-sr did not write. "
             "Move that file, or choose another name."
         )
 

@@ -67,7 +67,10 @@ def _parser() -> argparse.ArgumentParser:
     export = command("export", "write a round's network for use without this package")
     for one, kinds in (
         (predict, "a .root file"),
-        (export, "a .c (with its .h), .onnx, .pt2 (torch.export) or .pt (state dict) file"),
+        (
+            export,
+            "a .c (with its .h), .onnx, .pt2 (torch.export), .pt (state dict) or .yaml (its space) file",
+        ),
     ):
         one.add_argument("run", metavar="RUN")
         one.add_argument("--output", required=True, metavar="FILE", help=kinds)

@@ -17,6 +17,7 @@ from tune_sr.compression.structured.choice import cut_to, random_cut, replayed
 from tune_sr.compression.weights import to_prune
 from tune_sr.data.events import Images
 from tune_sr.spec.settings import Pruning
+from tune_sr.spec.usercode import Code
 
 KEEP_MASKS: tuple[MethodFactory, ...] = (Masking,)  # the methods of a trial that prunes no further
 
@@ -28,6 +29,7 @@ class Probe:
     events: Images  # a few real inputs, on which a cut is checked
     gradients: Callable[[nn.Module], Gradients]
     say: Callable[[str], None]  # gets a line for each group of units that stays whole
+    code: Code | None = None  # loads what the space names
 
 
 def next_round(
@@ -35,18 +37,18 @@ def next_round(
 ) -> tuple[CompressedModel, tuple[MethodFactory, ...]]:
     """What the trials of a round that keeps `keep` weights start from, and the methods that they apply."""
     at_once = pruned(last, keep, pruning, probe)  # also refuses a sparsity that is out of reach
+    gradual = partial(GradualPruning, pruning=pruning, keep=keep)
     if not pruning.gradual:
-        return at_once, KEEP_MASKS
+        return at_once, (gradual,) if pruning.regrow else KEEP_MASKS
     weights = to_prune(last.model, pruning)
     whole = {name: torch.ones_like(weight, dtype=torch.bool) for name, weight in weights.items()}
-    gradual = partial(GradualPruning, pruning=pruning, keep=keep)
     return replace(last, masks=whole | last.masks), (gradual,)
 
 
 def pruned(compressed: CompressedModel, keep: int, pruning: Pruning, probe: Probe) -> CompressedModel:
     """A copy with only the `keep` best prunable weights; at most that many, if units are removed."""
     model = compressed.model
-    scores = weight_scores(model, pruning, partial(probe.gradients, model))
+    scores = weight_scores(model, pruning, partial(probe.gradients, model), probe.code)
     if pruning.structured:
         smaller = cut_to(compressed, scores, keep, pruning, probe.events, probe.say)
     else:

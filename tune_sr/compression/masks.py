@@ -9,13 +9,13 @@ from tune_sr.compression.allocation import comparable
 from tune_sr.compression.layers import CompressionAware
 from tune_sr.compression.method import Loop, Method
 from tune_sr.compression.state import CompressedModel, Masks
-from tune_sr.errors import InputError
+from tune_sr.compression.weights import OutOfReach
 
 
 def top_masks(scores: Mapping[str, Tensor], masks: Masks, keep: int, method: str) -> Masks:
     """Masks that keep exactly `keep` of the weights that `masks` keeps. Of equal scores, the first stay."""
     if keep < len(scores):
-        raise InputError(
+        raise OutOfReach(
             f"pruning.sparsity: leaves {keep} weights for {len(scores)} layers, and each needs one. "
             "Lower the last sparsity, or use a larger model."
         )

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from tune_sr.compression.state import CompressedModel
 from tune_sr.data.events import Images
+from tune_sr.spec.usercode import Code
 
 Gradients = dict[str, Tensor]  # of the training loss, by parameter name
 T = TypeVar("T")
@@ -33,10 +34,11 @@ class Workers(Protocol):
 class Loop:
     """What the epoch loop offers a method."""
 
-    gradients: Callable[[], Gradients]  # of the model as it is then, on a fixed sample of training events
-    sample: Callable[[], Images]  # the inputs of such a sample, on the model's device
+    gradients: Callable[[], Gradients]  # of the model as it is then, on some training events
+    sample: Callable[[], Images]  # the inputs of some training events, always the same, on the model's device
     workers: Workers
     steps: int  # of the whole trial
+    code: Code | None = None  # loads what the space names
 
 
 class Method:

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
+from tune_sr.errors import InputError
 from tune_sr.spec.settings import Pruning
 
 LAYERS = (
@@ -19,6 +20,10 @@ LAYERS = (
 )
 _PROJECTIONS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 _RECURRENT = re.compile(r"weight_(ih|hh|hr)(_l\d+(_reverse)?)?")
+
+
+class OutOfReach(InputError):
+    """The model cannot be made that small."""
 
 
 def matches(name: str, pattern: str) -> bool:

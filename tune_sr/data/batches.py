@@ -1,6 +1,9 @@
 """Batches on a device. Where a whole split fits, it stays there from trial to trial."""
 
+import hashlib
+import shutil
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -14,6 +17,7 @@ from tune_sr.support.nested import map_tensors
 
 CPU = torch.device("cpu")
 RESIDENT_BYTES = 512 * 2**20  # on a CPU: the most that one split's prepared batches may take
+_MOST_SHARED = 3  # forms of one split on disk
 
 T = TypeVar("T")
 
@@ -54,6 +58,29 @@ class Loader:
 
     def _moved(self, batch: Batch) -> Batch:
         return map_tensors(batch, lambda tensor: tensor.to(self.device))
+
+
+def shared_arrays(split: Split, form: Hashable, prepare: Callable[[], list[np.ndarray]]) -> list[np.ndarray]:
+    """What `prepare` gives.
+
+    Where the split has a shared folder, later workers read what the first has made.
+    """
+    if split.shared is None:
+        return prepare()
+    folder = split.shared / hashlib.sha256(repr(form).encode()).hexdigest()[:16]
+    if folder.is_dir():
+        return [np.load(path) for path in sorted(folder.iterdir())]
+    arrays, draft = prepare(), folder.with_suffix(".draft")
+    with suppress(OSError):  # another worker is writing them, or the disk is full
+        if len(list(split.shared.glob("*"))) < _MOST_SHARED:
+            draft.mkdir(parents=True)
+            try:
+                for place, array in enumerate(arrays):
+                    np.save(draft / f"{place:04}.npy", array)
+                draft.rename(folder)
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+    return arrays
 
 
 def mirrored(images: Images, flip: int) -> Images:

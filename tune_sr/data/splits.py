@@ -29,6 +29,7 @@ class Split:
     events: Events
     indices: np.ndarray
     resident: dict[Hashable, Any] = field(default_factory=dict)  # prepared batches, kept from trial to trial
+    shared: Path | None = None  # a folder through which a launch's workers pass such batches on
 
     def __len__(self) -> int:
         return len(self.indices)

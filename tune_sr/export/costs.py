@@ -19,8 +19,7 @@ from tune_sr.export.formats.base import Written
 from tune_sr.export.formats.c import sources_of
 from tune_sr.export.timing import Batch, TimedJob, c_job, one_by_one, runtime_job, taking_turns
 from tune_sr.export.trace.nodes import UnsupportedError
-from tune_sr.export.trained import Trained, load_trained
-from tune_sr.results.stored import StoredRun
+from tune_sr.export.trained import Trained
 from tune_sr.store.records import Cost, Costs
 from tune_sr.support.generators import seeded
 from tune_sr.training.checkpoint import to_bytes
@@ -39,11 +38,14 @@ def timing_batch(validation: Split, seed: int) -> np.ndarray:
         return flatten(validation.take(np.arange(events) % len(validation))[0]).numpy()
 
 
-def measure_costs(stored: StoredRun, cells: np.ndarray, warn: Callable[[str], None]) -> Costs:
+def measure_costs(
+    networks: list[Trained], cells: np.ndarray, warn: Callable[[str], None], *, with_c: bool = True
+) -> Costs:
     """`cells` comes from `timing_batch`."""
-    networks = [load_trained(stored, winner) for winner in stored.winners]
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as compilers:
-        builds = _CBuilds(networks, compilers)  # they go on while the other exports are made
+        builds = _CBuilds(
+            networks if with_c else [], compilers
+        )  # they go on while the other exports are made
         in_onnx = _in_onnx(networks, warn)
         exports = in_onnx or [_in_torch(trained) for trained in networks]
         libraries = builds.checked()
@@ -59,7 +61,9 @@ def measure_costs(stored: StoredRun, cells: np.ndarray, warn: Callable[[str], No
         low, middle, high = np.quantile(own, [0.25, 0.5, 0.75]).tolist()
         latencies[number] |= {column: middle, f"{column}_low": low, f"{column}_high": high}
     measured = {}
-    for winner, written, own_latencies in zip(stored.winners, exports, latencies, strict=True):
+    for winner, written, own_latencies in zip(
+        [one.winner for one in networks], exports, latencies, strict=True
+    ):
         measured[winner.experiment.name] = Cost(
             sha256=winner.result.checkpoint.sha256,
             export_bytes=len(written.content),

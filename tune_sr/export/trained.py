@@ -1,6 +1,7 @@
 """A winner, made ready for any format."""
 
 import io
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -12,7 +13,7 @@ from tune_sr.export.description import Description, describe
 from tune_sr.export.graph import Graph
 from tune_sr.models.network import compacted
 from tune_sr.results.stored import StoredRun
-from tune_sr.store.run import Winner
+from tune_sr.store.run import Experiment, Winner
 from tune_sr.training.checkpoint import load_winner
 
 
@@ -45,15 +46,11 @@ class Trained:
         return describe(self.stored, self.winner, shapes)
 
 
-def load_trained(stored: StoredRun, winner: Winner) -> Trained:
-    experiment = winner.experiment
-    pictures = experiment.pictures()
-    if pictures is None:
-        raise InputError(
-            f"{experiment.run.location} lacks the events of {experiment.title}. Copy the whole run."
-        )
+def load_trained(stored: StoredRun, winner: Winner, events: np.ndarray | None = None) -> Trained:
+    """By default with the validation events that the run has kept for this winner."""
+    arrays = _kept_events(winner.experiment) if events is None else {"inputs": events}
     compressed = load_winner(stored.models, winner)
-    model, arrays = compressed.deployed(), np.load(io.BytesIO(pictures))
+    model = compressed.deployed()
     return Trained(
         stored,
         winner,
@@ -63,3 +60,12 @@ def load_trained(stored: StoredRun, winner: Winner) -> Trained:
         events=arrays["inputs"],
         bench=arrays.get("bench"),
     )
+
+
+def _kept_events(experiment: Experiment) -> Mapping[str, np.ndarray]:
+    pictures = experiment.pictures()
+    if pictures is None:
+        raise InputError(
+            f"{experiment.run.location} lacks the events of {experiment.title}. Copy the whole run."
+        )
+    return np.load(io.BytesIO(pictures))

@@ -12,7 +12,9 @@ FEWEST_TRIALS = 6
 
 def varied(trials: pd.DataFrame) -> list[str]:
     return [
-        name for name in trials if name.startswith(("model.", "training.")) and trials[name].nunique() > 1
+        name
+        for name in trials
+        if name.startswith(("model.", "training.", "quantization.")) and trials[name].nunique() > 1
     ]
 
 

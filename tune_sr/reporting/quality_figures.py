@@ -11,7 +11,7 @@ from tune_sr.results.comparison import names
 from tune_sr.results.speed import ways
 from tune_sr.results.stored import StoredRun
 from tune_sr.results.tables import Tables
-from tune_sr.support.canvas import GREY, Panel, legend, logarithmic, panel
+from tune_sr.support.canvas import GREY, Panel, legend, logarithmic, panel, round_colour
 
 _COSTS = {
     "nonzero_weights": "nonzero weights [count]",
@@ -46,7 +46,8 @@ def quality(runs: Sequence[Tables]) -> Iterator[Panel]:
         if all(tables.rounds[x].isna().all() for _, tables in drawn):
             continue
         caption = (
-            f"Quality against {x_label.partition(' [')[0]}. The ring is the recommended round. "
+            f"Quality against {x_label.partition(' [')[0]}. Lines join each round to its parent, "
+            "and the ring is the recommended one. "
             "Bars are 95% bootstrap intervals, or the spread of replicates where there are any."
         )
         made, axes = panel(f"quality_{x}", caption, x_label, y_label)
@@ -62,6 +63,27 @@ def quality(runs: Sequence[Tables]) -> Iterator[Panel]:
     for way, columns in _LATENCIES.items():
         if any(column in ways(tables) for _, tables in drawn for column in columns.values()):
             yield _against_latency(drawn, way, y, y_label)
+
+
+def fronts(tables: Tables) -> Iterator[Panel]:
+    """All trials, against each cost among the objectives."""
+    stored, y = tables.stored, f"val_{tables.stored.metric.name}"
+    for x in stored.settings.search.costs:
+        trials = tables.trials.dropna(subset=[x, y]).sort_values(x)
+        if trials.empty:
+            continue
+        caption = f"Every trial's quality against its {x}. Filled marks are on their round's front."
+        unit = "µs per event" if x.startswith("latency") else "bytes" if "bytes" in x else "count"
+        made, axes = panel(f"front_{x}", caption, f"{x} [{unit}]", metric_label(stored, "validation"))
+        for number, own in trials.groupby("round"):
+            colour, front = round_colour(number, trials["round"].max() + 1), own[own["pareto"]]
+            axes.plot(own[x], own[y], "o", color=colour, markerfacecolor="none", markersize=4, alpha=0.6)
+            line = "o-" if len(stored.settings.search.costs) == 1 else "o"
+            axes.plot(front[x], front[y], line, color=colour, drawstyle="steps-post", label=f"round {number}")
+        if 0 < 3 * axes.dataLim.x0 < axes.dataLim.x1:
+            logarithmic(axes, "x")
+        legend(axes)
+        yield made
 
 
 def _against_latency(drawn: list[tuple[str, Tables]], way: str, y: str, y_label: str) -> Panel:
@@ -100,7 +122,15 @@ def _against_latency(drawn: list[tuple[str, Tables]], way: str, y: str, y_label:
 def _draw_run(axes: Axes, tables: Tables, x: str, y: str, number: int, label: str | None) -> None:
     """Among several runs each has a label and one colour. A lone run has a colour for each control."""
     chain, prefix = tables.replicates, f"{label}: " if label else ""
-    _points(axes, chain, x, y, marker="o", color=f"C{number}", label=f"{prefix}pruning rounds")
+    _points(axes, chain, x, y, marker="o", linestyle="", color=f"C{number}", label=f"{prefix}pruning rounds")
+    places = chain.groupby("round")[[x, y, "parent"]].mean()
+    for round_, place in places.iterrows():
+        if pd.notna(place["parent"]):
+            axes.plot(*places.loc[[place["parent"], round_], [x, y]].to_numpy().T, color=f"C{number}")
+        if label is None and place[[x, y]].notna().all():
+            axes.annotate(str(round_), (place[x], place[y]), (4, 4), textcoords="offset points", fontsize=7)
+    if label is None and x in tables.stored.settings.search.budget:
+        axes.axvline(tables.stored.settings.search.budget[x], color="black", linestyle=":", label="budget")
     for k, (kind, table) in enumerate(tables.controls.groupby("control")):
         colour = f"C{number}" if label else f"C{k + 1}"
         marker = _CONTROL_MARKERS[kind]

@@ -14,7 +14,7 @@ import pandas as pd
 
 from tune_sr.reporting import search_figures
 from tune_sr.reporting.importance import FEWEST_TRIALS
-from tune_sr.reporting.quality_figures import quality
+from tune_sr.reporting.quality_figures import fronts, quality
 from tune_sr.results import comparison, overview, speed
 from tune_sr.results.stored import StoredRun
 from tune_sr.results.tables import Tables
@@ -104,6 +104,8 @@ def _sections(tables: Tables) -> Iterator[ReportSection]:
     if tables.stored.costs and len(times):
         method = f"On one thread: the median and the quartiles of {tables.stored.costs.repeats} turns."
         yield ReportSection("Speed", (), f"{speed.caption(tables)}. {method}", times)
+    if tables.stored.settings.search.costs:
+        yield ReportSection("The front", fronts(tables))
     yield ReportSection("Sparsity by layer", search_figures.layers(tables))
     yield ReportSection("Hyperparameters", search_figures.hyperparameters(tables), _ABOUT_IMPORTANCES)
     yield ReportSection("Learning curves", search_figures.curves(tables))
@@ -114,7 +116,7 @@ def _sections(tables: Tables) -> Iterator[ReportSection]:
             summary=stored.summary,
             rounds=[winner.result for winner in stored.chain()],
             baseline=stored.baseline,
-            recommended=stored.recommended(),
-            pictures=stored.winner().experiment.pictures(),
+            recommended=stored.featured().experiment.round,
+            pictures=stored.featured().experiment.pictures(),
         )
         yield from stored.task.report(outcome)

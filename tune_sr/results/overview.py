@@ -7,6 +7,7 @@ import pandas as pd
 from tune_sr.errors import listing
 from tune_sr.results import speed
 from tune_sr.results.tables import Tables
+from tune_sr.spec.settings import Settings
 
 _MANY_UNPRUNABLE = 0.1  # of all weights
 
@@ -30,18 +31,22 @@ def _with_interval(row: pd.Series, name: str, sign: str = "") -> str:
 
 
 def _round_line(
-    row: pd.Series, metric: str, *, wide: bool, unprunable: bool, quantized: bool
+    row: pd.Series, metric: str, *, wide: bool, unprunable: bool, settings: Settings
 ) -> dict[str, str]:
     val, test = f"val_{metric}", f"test_{metric}"
     line = {
         "round": f"{row['round']}{'*' if row['recommended'] else ''}",
+        **({"parent": number(row["parent"], ".0f")} if settings.pruning.is_auto else {}),
         "sparsity": f"{row['sparsity']:.1%}",
         "nonzero weights": f"{row['nonzero_weights']:,}",
     }
     if unprunable:
         line["unprunable"] = number(row["unprunable_weights"], ",.0f")
-    if quantized:
+    if settings.quantization:
         line["bops"] = number(row["bops"], ",.0f")
+    for name in settings.search.budget if not wide else ():
+        if name not in ("nonzero_weights", "bops"):
+            line[name] = number(row[name], ",.0f" if row[name] >= 100 else ".3g")
     line[val] = metric_value(row[val])
     line[test] = _with_interval(row, test) if wide else metric_value(row[test])
     if f"{test}_mean" in row:
@@ -63,9 +68,7 @@ def rounds_table(tables: Tables, *, wide: bool) -> pd.DataFrame:
     metric, baseline = tables.stored.metric.name, tables.stored.baseline
     unprunable = bool(_unprunable(tables))
     lines = [
-        _round_line(
-            row, metric, wide=wide, unprunable=unprunable, quantized=bool(tables.stored.settings.quantization)
-        )
+        _round_line(row, metric, wide=wide, unprunable=unprunable, settings=tables.stored.settings)
         for _, row in tables.rounds.iterrows()
     ]
     if lines and baseline:
@@ -91,13 +94,15 @@ def controls_table(tables: Tables) -> pd.DataFrame:
 
 
 def _recommended_row(tables: Tables) -> pd.Series:
-    return tables.rounds[tables.rounds["recommended"]].iloc[0]
+    return tables.rounds.iloc[tables.stored.featured().experiment.round]
 
 
 def verdict(tables: Tables) -> str:
     """Which round to ship, in one sentence."""
     if tables.rounds.empty:
         return "No round is complete yet."
+    if tables.stored.recommended() is None:
+        return tables.stored.over_budget()
     stored, best, dense = tables.stored, _recommended_row(tables), tables.rounds.iloc[0]
     metric, words = stored.metric.name, stored.metric.name.replace("_", " ")
     if pd.notna(best[f"test_{metric}"]):
@@ -115,6 +120,8 @@ def verdict(tables: Tables) -> str:
         size += f", an estimated {best['bops']:,.0f} bit operations"
     against = f", against {' and '.join(others)}" if others else ""
     lead = "Recommended" if stored.finished else "Recommended so far"
+    if stored.settings.search.budget:
+        lead += " within the budget"
     return (
         f"{lead}: round {best['round']}, with {best['nonzero_weights']:,} nonzero weights ({size}) and "
         f"{quality}{against}."
@@ -146,10 +153,17 @@ def cautions(tables: Tables) -> list[str]:
         counts = tables.trials["status"].value_counts()
         tally = ", ".join(f"{count} {status}" for status, count in counts.items()) or "none yet"
         found.append(f"This search is running or was interrupted. Its trials so far: {tally}.")
-    if stored.baseline and len(tables.rounds):
+    if stored.baseline and tables.rounds["recommended"].any():
         best, column, score = _recommended_row(tables), f"val_{stored.metric.name}", stored.metric.score
         if score(best[column]) >= score(best[f"baseline_{column}"]):
             found.append(
                 f"The recommended round is no better than the {stored.baseline.name} on validation data."
+            )
+    if stored.settings.search.budget and tables.rounds["recommended"].any():
+        column = f"val_{stored.metric.name}"
+        values = _recommended_row(tables)[column], tables.rounds[column].iloc[0]
+        if not stored.metric.is_within(stored.settings.pruning.tolerance, *values):
+            found.append(
+                "It meets the budget, but is further behind the dense network than pruning.tolerance."
             )
     return found + _unprunable(tables) + speed.cautions(tables)

@@ -2,7 +2,7 @@
 
 import html
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
@@ -12,6 +12,7 @@ from tune_sr.results.tables import Tables
 from tune_sr.store.run import Run
 
 if TYPE_CHECKING:
+    import optuna
     from torch import nn
 
 
@@ -73,3 +74,25 @@ class Results:
 
         winner = self._stored.winner(round)
         return load_winner(self._stored.models, winner).deployed()
+
+    def study(self, round: int = 0) -> "optuna.Study":
+        """A round's trials, for Optuna's plots and importances. Changing it changes nothing in the run.
+
+        Args:
+            round: Counted from 0, the dense network.
+        """
+        from tune_sr.results.studies import study_of
+
+        return study_of(self._stored, round)
+
+    def space(self, round: int | None = None) -> dict[str, Any]:
+        """A winner's settings, as a space without distributions that `tune_sr.search` takes.
+
+        `model` and `training` are the dense winner's, and `pruning.training` holds this round's values.
+
+        Args:
+            round: Counted from 0, the dense network. By default the recommended round.
+        """
+        from tune_sr.results.studies import space_of
+
+        return space_of(self._stored, self._stored.winner(round))

@@ -1,9 +1,12 @@
 """A run's records, each read when it is first asked for."""
 
-from functools import cached_property
+import math
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from tune_sr.errors import InputError, listing
+from tune_sr.results.budget import excess
+from tune_sr.spec.settings import COUNTED_COSTS
 from tune_sr.store.code import UserCode
 from tune_sr.store.records import Baseline, Cost, Costs, TrialRecord
 from tune_sr.store.run import Experiment, Run, Winner
@@ -58,12 +61,47 @@ class StoredRun:
         rounds = [winner for winner in self.winners if not winner.experiment.control]
         return [winner for winner in rounds if winner.experiment.replicate == replicate]
 
-    def recommended(self, replicate: int = 0) -> int:
-        """The sparsest round whose validation metric is within the tolerance of the dense winner's."""
-        chain, tolerance = self.chain(replicate), self.settings.pruning.tolerance
-        values = {winner.experiment.round: winner.result.val[self.metric.name] for winner in chain}
-        dense = chain[0].result.val[self.metric.name]
-        return max(number for number in values if self.metric.is_within(tolerance, values[number], dense))
+    def recommended(self, replicate: int = 0) -> int | None:
+        """By validation events: the best round within the budget, or None if none fits.
+
+        Without a budget, the sparsest whose metric is within the tolerance of the dense winner's.
+        """
+        chain, metric, pruning = self.chain(replicate), self.metric, self.settings.pruning
+        if self.settings.search.budget:
+            fitting = [winner for winner in reversed(chain) if self.excess(winner) <= 1]
+            best = min(fitting, key=lambda one: metric.score(one.result.val[metric.name]), default=None)
+            return best.experiment.round if best else None
+        dense = chain[0].result.val[metric.name]
+        within = [
+            one for one in chain if metric.is_within(pruning.tolerance, one.result.val[metric.name], dense)
+        ]
+        sparsest = min(reversed(within), key=lambda one: one.result.goal.share if one.result.goal else 1.0)
+        return sparsest.experiment.round
+
+    def featured(self) -> Winner:
+        """The recommended round's winner, or else the one that is nearest to the budget."""
+        number = self.recommended()
+        return min(self.chain(), key=self.excess) if number is None else self.chain()[number]
+
+    def cost_named(self, winner: Winner, name: str) -> float:
+        """As the tables have it."""
+        cost = self.cost(winner)
+        return getattr(cost, name) if cost and name not in COUNTED_COSTS else winner.result.cost(name)
+
+    def excess(self, winner: Winner) -> float:
+        return excess(self.settings.search.budget, partial(self.cost_named, winner))
+
+    def over_budget(self) -> str:
+        """The sentences for a run in which no round fits."""
+        nearest, parts = self.featured(), []
+        for name, limit in self.settings.search.budget.items():
+            cost = self.cost_named(nearest, name)
+            parts.append(f"{name} {'unknown' if math.isnan(cost) else f'{cost:,.7g}'} (limit {limit:,.7g})")
+        so_far = "" if self.finished else " so far"
+        return (
+            f"No round{so_far} is within the budget. The nearest is round {nearest.experiment.round}, "
+            f"with {', '.join(parts)}."
+        )
 
     def winner(self, number: int | None = None) -> Winner:
         """That of a round of the first replicate; by default the recommended one."""
@@ -72,6 +110,8 @@ class StoredRun:
             raise InputError(f"{self.run.location} has no complete round yet. Let the search finish one.")
         if number is None:
             number = self.recommended()
+        if number is None:
+            raise InputError(f"{self.over_budget()} Name a round to use it all the same.")
         if number not in chain:
             raise InputError(
                 f"{self.run.location} has no round {number}. Its complete rounds are: {listing(chain)}."

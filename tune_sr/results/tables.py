@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
+from tune_sr.results.budget import dominators
 from tune_sr.results.stored import StoredRun
 from tune_sr.results.text import to_csv
 from tune_sr.store.records import Config, Cost, Result, TrialRecord
@@ -53,7 +54,19 @@ class Tables:
             for experiment, record in self.stored.trials
             if experiment.is_main
         ]
-        return leading(pd.DataFrame(rows), *self._trial_columns)
+        table = leading(
+            pd.DataFrame(rows), *self._trial_columns, *self.stored.settings.search.costs, "pareto"
+        )
+        return table.assign(pareto=self._on_the_front(table))
+
+    def _on_the_front(self, trials: pd.DataFrame) -> pd.Series:
+        """Within each round, among the trials that have ended with a value for every objective."""
+        objectives = trials[[self._val, *self.stored.settings.search.costs]].astype(float)
+        objectives[self._val] = objectives[self._val].map(self.stored.metric.score)
+        front = pd.Series(False, trials.index)
+        for _, own in objectives[trials["status"] != "running"].dropna().groupby(trials["round"]):
+            front[own.index] = dominators(own.to_numpy()) == 0
+        return front
 
     @cached_property
     def extra_trials(self) -> pd.DataFrame:
@@ -96,6 +109,7 @@ class Tables:
         row = self._winner_row(winner)
         row[f"baseline_{self._val}"] = baseline.val.get(self._metric, np.nan) if baseline else np.nan
         row[f"baseline_{self._test}"] = baseline.test.get(self._metric, np.nan) if baseline else np.nan
+        row["parent"] = np.nan if winner.parent is None else winner.parent
         row["recommended"] = experiment.round == self.stored.recommended(experiment.replicate)
         return row | hyperparameters(winner.result.config)
 
@@ -125,7 +139,7 @@ class Tables:
         row |= {name: getattr(result, name) for name in ("parameters", "macs_dense", "macs_effective")}
         row["bops"] = np.nan if result.bops is None else result.bops
         row["unprunable_weights"] = np.nan if result.unprunable is None else sum(result.unprunable.values())
-        row |= {name: getattr(cost, name) if cost else np.nan for name in _COSTS}
+        row |= {name: getattr(cost, name) if cost else result.measured.get(name, np.nan) for name in _COSTS}
         row |= {f"val_{name}": value for name, value in result.val.items()}
         if result.test:
             tested = result.test | self.stored.task.further_metrics(result.details)
@@ -154,7 +168,7 @@ class Tables:
             "seconds": record.seconds,
             "reason": record.reason,
         }
-        return row | hyperparameters(record.config)
+        return row | record.costs | hyperparameters(record.config)
 
 
 def leading(table: pd.DataFrame, *columns: str) -> pd.DataFrame:

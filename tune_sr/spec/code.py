@@ -34,6 +34,10 @@ def mentions(settings: Settings) -> Iterator[Mention]:
                 yield Mention(draw.locate(("optimizer", "name")), optimizer["name"])
     if settings.search.metric and is_code(settings.search.metric):
         yield Mention(("search", "metric"), settings.search.metric)
+    if is_code(settings.pruning.criterion):
+        yield Mention(("pruning", "criterion"), settings.pruning.criterion)
+    for place, name in enumerate(settings.search.callbacks):
+        yield Mention(("search", "callbacks", place), name)
     for name, sample in settings.data.samples().items():
         if sample.dataset:
             key = (*sample_key(name), "dataset", "name")

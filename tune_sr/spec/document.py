@@ -1,6 +1,7 @@
 """Read YAML into plain values, remembering where each one was written."""
 
 import functools
+import io
 import itertools
 import math
 import os
@@ -239,3 +240,10 @@ class _Parser:
                 raise InputError(f"{self._at(item)}: '<<' merges mappings only.")
             values = inherited | values
         return values
+
+
+def to_yaml(values: Mapping[str, Any]) -> str:
+    text, yaml = io.StringIO(), YAML()
+    yaml.default_flow_style = None
+    yaml.dump(values, text)
+    return text.getvalue()

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from tune_sr.errors import suggest
 from tune_sr.spec.base import (
     Count,
     Fraction,
@@ -16,6 +17,7 @@ from tune_sr.spec.base import (
     Whole,
     as_list,
     fault,
+    is_code,
 )
 from tune_sr.spec.data import Data, Names, name_shorthand
 from tune_sr.spec.quantization import Quantization, Width, bits_shorthand
@@ -23,7 +25,15 @@ from tune_sr.support.json_values import Json
 
 Mode = Literal["min", "max"]
 Control = Literal["dense_longer", "one_shot", "random_mask", "reinit", "narrow"]
-_GIVE_ROUNDS = "give either 'sparsity' (a list), or 'rounds' with 'amount'"
+# Columns of the tables. The first are counted, and the others measured on an export.
+COUNTED_COSTS = ("nonzero_weights", "parameters", "macs_dense", "macs_effective", "bops")
+COSTS = (
+    *COUNTED_COSTS,
+    *("export_bytes", "export_bytes_compressed"),
+    *("latency_us", "latency_single_us", "latency_c_us", "latency_c_single_us"),
+)
+AUTO = "auto"
+_GIVE_ROUNDS = "give either 'sparsity' (a list, or auto), or 'rounds' with 'amount'"
 
 
 class Asha(Section):
@@ -77,6 +87,12 @@ class Search(Section):
     ] = Asha()
     metric: str | None = None
     mode: Mode | None = None
+    objectives: Annotated[list[str], BeforeValidator(as_list)] = Field(default_factory=list)
+    """In place of `metric`: the metric, and then the costs to search it against."""
+    budget: dict[str, Positive] = Field(default_factory=dict)
+    """Upper limits on cost columns. The recommended round is the best one within them."""
+    callbacks: Annotated[list[str], BeforeValidator(as_list)] = Field(default_factory=list)
+    """Each is a file.py:callable that returns a Ray Tune callback."""
     time_budget: Positive | None = None
     """Seconds for each round. Once they are spent no trial starts, and running ones stop."""
     initial_weights: Annotated[
@@ -84,21 +100,63 @@ class Search(Section):
         BeforeValidator(_file_shorthand, json_schema_input_type=InitialWeights | str | None),
     ] = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _metric_from_objectives(cls, values: Any) -> Any:
+        objectives = as_list(values.get("objectives") or []) if isinstance(values, dict) else []
+        if not objectives:
+            return values
+        if objectives[0] in COSTS:
+            raise fault("objectives", "the first must be the metric, such as accuracy. The costs follow it")
+        if values.get("metric") not in (None, objectives[0]):
+            raise fault("metric", "the first of 'objectives' is the metric. Remove this key")
+        return values | {"metric": objectives[0]}
+
+    @model_validator(mode="after")
+    def _names_costs(self) -> Self:
+        for key, names in (("objectives", self.costs), ("budget", self.budget)):
+            for name in names:
+                if name not in COSTS:
+                    raise fault(key, f"{name!r} is no cost. {suggest(name, COSTS)}")
+        if len(set(self.costs)) < len(self.costs):
+            raise fault("objectives", "names a cost twice")
+        for name in self.callbacks:
+            if not is_code(name):
+                raise fault("callbacks", f"{name!r} names no code. Write file.py:callable")
+        return self
+
+    @property
+    def costs(self) -> list[str]:
+        """Those among the objectives."""
+        return self.objectives[1:]
+
     @property
     def weights_file(self) -> str | None:
         return self.initial_weights.file if self.initial_weights else None
 
 
+def _levels_shorthand(value: Any) -> Any:
+    if isinstance(value, str) and value.isalpha() and value != AUTO:
+        raise ValueError(f"must be a list of numbers or 'auto', not {value!r}")
+    return value if value == AUTO else as_list(value)
+
+
 class Pruning(Section):
     sparsity: (
-        Annotated[list[Proper], BeforeValidator(as_list, json_schema_input_type=Proper | list[Proper])] | None
+        Annotated[
+            list[Proper] | Literal["auto"],
+            BeforeValidator(
+                _levels_shorthand, json_schema_input_type=Proper | list[Proper] | Literal["auto"]
+            ),
+        ]
+        | None
     ) = None
-    """The cumulative sparsity of each round."""
+    """The cumulative sparsity of each round. `auto` steps to `search.budget`, or else to the tolerance."""
     rounds: Annotated[Whole, Field(le=200)] | None = None
     amount: Proper = 0.5
     """With `rounds`: the fraction of the remaining weights that each round removes."""
     criterion: str = "magnitude"
-    """What a weight is scored by."""
+    """What a weight is scored by: magnitude, taylor, or file.py:callable."""
     method: Literal["global", "layer", "lamp"] = "lamp"
     """How the layers share the weights that are kept."""
     structured: bool = False
@@ -116,6 +174,10 @@ class Pruning(Section):
     """For fine_tune: the constant learning rate, as a multiple of training.lr."""
     gradual: Fraction = 0.0
     """The fraction of a round's training over which its weights are removed. 0 removes them at once."""
+    regrow: Fraction = 0.0
+    """The share of each layer's weights that is at first swapped for pruned ones with large gradients."""
+    scout_epochs: Count | None = None
+    """All trials of a round but the last train for this long. The last takes the best one's values."""
     trials: Count | list[Count] | None = None
     """Trials in each round. Default: the size of the grid, 4 without a grid, 1 with nothing to search."""
     training: Json = Field(default_factory=dict)
@@ -128,12 +190,17 @@ class Pruning(Section):
     def _consistent(self) -> Self:
         if self.sparsity is not None and self.rounds is not None:
             raise ValueError(_GIVE_ROUNDS)
-        if any(a >= b for a, b in pairwise(self.sparsity or [])):
+        if self.sparsity and any(a >= b for a, b in pairwise(self.levels())):
             raise fault("sparsity", "the values are cumulative, so each must be above the last")
         if self.multiple_of > 1 and not self.structured:
             raise fault("multiple_of", "applies to structured pruning only. Add structured: true")
-        if self.gradual and self.structured:
-            raise fault("gradual", "applies to unstructured pruning only. Remove it, or 'structured'")
+        for key in ("gradual", "regrow"):
+            if getattr(self, key) and self.structured:
+                raise fault(key, "applies to unstructured pruning only. Remove it, or 'structured'")
+        if self.is_auto and isinstance(self.trials, list):
+            raise fault("trials", "with sparsity: auto the rounds are not known ahead. Give one number")
+        if self.is_auto and self.stop_outside_tolerance:
+            raise fault("stop_outside_tolerance", "sparsity: auto stops by itself. Remove this key")
         return self
 
     @property
@@ -141,7 +208,17 @@ class Pruning(Section):
         """The epoch of round 0 whose checkpoints must be kept to rewind to; 0 for none."""
         return self.rewind_epoch if self.carryover == "weight_rewind" else 0
 
+    @property
+    def is_auto(self) -> bool:
+        return self.sparsity == AUTO
+
     def levels(self) -> list[float]:
+        """Those of `auto` are not known ahead.
+
+        One stands for them all, in what is checked before training.
+        """
+        if isinstance(self.sparsity, str):
+            return [0.5]
         return self.sparsity or [1 - (1 - self.amount) ** n for n in range(1, (self.rounds or 0) + 1)]
 
 
@@ -233,7 +310,15 @@ class Settings(Section):
             raise fault("pruning", _GIVE_ROUNDS)
         if isinstance(pruning.trials, list) and len(pruning.trials) != rounds:
             raise fault("pruning.trials", f"give one number, or one for each of the {rounds} rounds")
-        if self.controls.kinds and max(self.controls.rounds or [1]) > rounds:
+        if "bops" in (*self.search.budget, *self.search.costs) and not self.quantization:
+            raise fault(
+                "search", "only a quantised network has bops. Add 'quantization', or name another cost"
+            )
+        if pruning.is_auto and self.quantization and self.quantization.bops:
+            raise fault("quantization.bops", "sparsity: auto chooses the limits. Move yours to search.budget")
+        if pruning.regrow and self.search.initial_weights and self.search.initial_weights.keep_zeros:
+            raise fault("pruning.regrow", "would fill in the zeros that initial_weights.keep_zeros holds")
+        if self.controls.kinds and max(self.controls.rounds or [1]) > rounds and not pruning.is_auto:
             raise fault("controls", f"controls answer pruning rounds, and this space has {rounds}")
         return self
 

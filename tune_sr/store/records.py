@@ -11,7 +11,7 @@ from tune_sr.data.summary import DataSummary
 from tune_sr.spec.distributions import Point
 from tune_sr.spec.flat import flatten
 from tune_sr.spec.quantization import FLOAT, Widths
-from tune_sr.spec.settings import Settings
+from tune_sr.spec.settings import COUNTED_COSTS, Settings
 from tune_sr.spec.usercode import Bundle
 from tune_sr.store.migrations import upgraded_header
 from tune_sr.support.json_values import Json, Measured, Record
@@ -136,6 +136,8 @@ class TrialRecord(Record):
     clock: float = 0.0  # the experiment's running time at this trial's latest report
     epochs: list[EpochRow] = Field(default_factory=list)
     checkpoints: list[CheckpointFile] = Field(default_factory=list)  # oldest first
+    # Those that the trial is ranked by: of its first epoch while it runs, and then of its best.
+    costs: Metrics = Field(default_factory=dict, exclude_if=operator.not_)
 
     @property
     def trained_epochs(self) -> int:
@@ -159,6 +161,15 @@ class Baseline(Scores):
     name: str
 
 
+class Goal(Record):
+    """What a round aims at."""
+
+    parent: int | None = None  # the round whose winner it starts from
+    share: float = 1.0  # of round 0's size that is to stay: of its weights, or else of its bit operations
+    sparsity: float = 0.0
+    bops: float | None = None  # the limit for learned widths
+
+
 class Result(Scores):
     """An experiment's winner, and what was measured of it."""
 
@@ -176,6 +187,13 @@ class Result(Scores):
     macs_effective: float
     unprunable: dict[str, int] | None = None  # the size of each matrix that pruning leaves alone
     bops: float | None = None  # if it is quantised
+    goal: Goal | None = None  # None in format 1, whose rounds follow the space's list
+    measured: Metrics = Field(default_factory=dict)  # the bytes and latencies that steered `sparsity: auto`
+
+    def cost(self, name: str) -> float:
+        """NaN if it has none, or none was measured."""
+        value = getattr(self, name) if name in COUNTED_COSTS else self.measured.get(name)
+        return math.nan if value is None else value
 
 
 class Cost(Record):

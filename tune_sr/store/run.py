@@ -5,7 +5,7 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -228,10 +228,22 @@ class Experiment:
                 self.run.files.remove(path)
 
 
+def lineage(chain: Sequence["Winner"], round_: int | None) -> list["Winner"]:
+    """The rounds that this one descends from, the dense one first, and then itself."""
+    return [] if round_ is None else [*lineage(chain, chain[round_].parent), chain[round_]]
+
+
 @dataclass(frozen=True)
 class Winner:
     experiment: Experiment
     result: Result
+
+    @property
+    def parent(self) -> int | None:
+        """The round that it started from."""
+        if self.result.goal:
+            return self.result.goal.parent
+        return self.experiment.round - 1 if self.experiment.round else None
 
     def is_intact(self) -> bool:
         needed = filter(None, (self.result.checkpoint, self.result.rewind_checkpoint))

@@ -28,5 +28,6 @@ def falls_behind(record: TrialRecord, everyone: Iterable[TrialRecord], asha: Ash
     rivals = [one for one in everyone if len(one.epochs) >= epoch and not one.status.broken]
     if len(rivals) < _FEWEST_AT_RUNG:
         return False
-    cutoff = np.quantile([ranking.score_at(one, epoch) for one in rivals], 1 / asha.factor)
-    return bool(ranking.score_at(record, epoch) > cutoff)
+    standings = ranking.standings(rivals, epoch)
+    own = standings[[one.number for one in rivals].index(record.number)]
+    return bool(own > np.quantile(standings, 1 / asha.factor))

@@ -1,6 +1,7 @@
-"""Measure a winner, once it has been chosen. Nothing measured here steers the search."""
+"""Measure a trial's costs, and a winner once it has been chosen. Its scores on test events steer nothing."""
 
 import io
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,13 +12,16 @@ from tune_sr.compression.weights import matrices, nonzero, size, spared, to_prun
 from tune_sr.data.batches import Loader
 from tune_sr.data.events import flatten
 from tune_sr.data.splits import Splits
+from tune_sr.export.costs import measure_costs, timing_batch
 from tune_sr.export.operations import multiply_accumulates
+from tune_sr.export.trained import load_trained
 from tune_sr.models.factory import ModelFactory
 from tune_sr.models.losses import PerEvent
-from tune_sr.spec.settings import Settings
+from tune_sr.results.stored import StoredRun
+from tune_sr.spec.settings import COUNTED_COSTS, Settings
 from tune_sr.spec.training import Training
-from tune_sr.store.records import Baseline, Config, Metrics, Result, Scores, TrialRecord
-from tune_sr.store.run import Winner
+from tune_sr.store.records import Baseline, CheckpointFile, Config, Metrics, Result, Scores, TrialRecord
+from tune_sr.store.run import Experiment, Winner
 from tune_sr.study.plan import Plan
 from tune_sr.support.generators import seeded
 from tune_sr.tasks.scorer import Scorer
@@ -52,39 +56,72 @@ class Assessor:
 
     def winner(self, plan: Plan, record: TrialRecord, dense: Winner | None) -> Winner:
         """Saves the experiment's pictures too. `dense` is None for the dense round itself."""
-        experiment, pruning, validation = plan.experiment, self.settings.pruning, self.splits.validation
+        experiment, pruning = plan.experiment, self.settings.pruning
         row = self.scorer.search_metric.best_epoch(record.epochs)
         checkpoint = record.checkpoint(row.epoch) if row else None
         assert row is not None and checkpoint is not None
-        compressed = self.models.restore(
-            record.config.model, read_checkpoint(experiment.run, checkpoint).model
-        )
-        model = compressed.deployed()
+        model, counted = self._counted(experiment, record, checkpoint)
         unpruned = self.models.build(dense.result.config.model) if dense else model
         total = size(to_prune(unpruned, pruning).values())
         with seeded(self.settings.seed):
-            experiment.save_pictures(self._pictures(model, with_bench=compressed.grids is not None))
-            sample, _ = validation.take(next(validation.chunks(most=256)))
+            experiment.save_pictures(self._pictures(model, with_bench=counted.bops is not None))
             scores = self._scores(model, record.config, row.val)
-        macs = multiply_accumulates(model, sample)
-        result = Result(
-            **dict(scores),
+        steering = self.settings.search.budget if pruning.is_auto and experiment.is_main else ()
+        assessed = {
+            "trials": plan.trials,
+            "rewind_checkpoint": None if dense else record.checkpoint(pruning.kept_epoch),
+            "sparsity": 1 - nonzero(to_prune(model, pruning).values()) / total if total else 0.0,
+            "goal": plan.goal,
+            "measured": self._measured(Winner(experiment, counted), steering),
+        }
+        return Winner(experiment, counted.model_copy(update=dict(scores) | assessed))
+
+    def costs(
+        self, experiment: Experiment, record: TrialRecord, checkpoint: CheckpointFile, names: Sequence[str]
+    ) -> Metrics:
+        """These costs of one checkpoint."""
+        counted = self._counted(experiment, record, checkpoint)[1]
+        return {name: counted.cost(name) for name in names} | self._measured(
+            Winner(experiment, counted), names
+        )
+
+    def _counted(
+        self, experiment: Experiment, record: TrialRecord, checkpoint: CheckpointFile
+    ) -> tuple[nn.Module, Result]:
+        """A checkpoint's model, and a result that holds its sizes but no scores yet."""
+        state, validation = read_checkpoint(experiment.run, checkpoint).model, self.splits.validation
+        compressed = self.models.restore(record.config.model, state)
+        model = compressed.deployed()
+        with seeded(self.settings.seed):
+            macs = multiply_accumulates(model, validation.take(next(validation.chunks(most=256)))[0])
+        return model, Result(
+            **dict(Scores(val={}, test={}, resampled=[], details={})),
             trial=record.number,
-            epoch=row.epoch,
-            trials=plan.trials,
+            epoch=checkpoint.epoch,
+            trials=1,
             config=record.config,
             checkpoint=checkpoint,
-            rewind_checkpoint=None if dense else record.checkpoint(pruning.kept_epoch),
-            sparsity=1 - nonzero(to_prune(model, pruning).values()) / total if total else 0.0,
+            rewind_checkpoint=None,
+            sparsity=0.0,
             nonzero_weights=nonzero(matrices(model).values()),
             parameters=size(model.parameters()),
             layers={name: (nonzero([weight]), weight.numel()) for name, weight in matrices(model).items()},
-            unprunable=spared(model, pruning),
+            unprunable=spared(model, self.settings.pruning),
             macs_dense=macs.dense,
             macs_effective=macs.effective,
             bops=compressed.bops(),
         )
-        return Winner(experiment, result)
+
+    def _measured(self, winner: Winner, names: Iterable[str]) -> Metrics:
+        """Those of the costs that take an export."""
+        wanted = [name for name in names if name not in COUNTED_COSTS]
+        if not wanted:
+            return {}
+        cells = timing_batch(self.splits.validation, self.settings.seed)
+        trained = load_trained(StoredRun(winner.experiment.run), winner, cells[:_KEPT_INPUTS])
+        with_c = any(name.startswith("latency_c") for name in wanted)
+        (cost,) = measure_costs([trained], cells, warn=lambda text: None, with_c=with_c).experiments.values()
+        return {name: getattr(cost, name) for name in wanted}
 
     def baseline(self, name: str, winner: Winner) -> Baseline | None:
         """With this winner's loss."""

@@ -14,6 +14,9 @@ if TYPE_CHECKING:  # these take seconds to import, and a backend may want to use
 class Backend(ExitStack, ABC):
     """It is entered before torch is imported, if there is work to do, and closed after the last trial."""
 
+    def check(self, problem: "Problem") -> None:
+        """Refuse what it could not run, before anything is written."""
+
     @abstractmethod
     def run_trials(self, problem: "Problem", lease: Lease, ledger: "Ledger") -> None:
         """Run some or all of the ledger's jobs, and give it every report. It is called until none is left."""

@@ -72,7 +72,7 @@ class Journal:
         experiment = plan.experiment
         ended = [record for record in records if record.status != Status.RUNNING]
         self._searched = differing([flatten(values_at(plan.tree, point)) for point in extremes(plan.tree)])
-        remarks = [] if experiment.control else [self._goal(experiment.round)]
+        remarks = [] if experiment.control else [self._goal(plan)]
         remarks.append("1 trial" if plan.trials == 1 else f"{plan.trials} trials")
         if ended:
             remarks.append(f"{len(ended)} done before")
@@ -81,11 +81,16 @@ class Journal:
         for record in ended:
             board.rewrite_trial(experiment, record)
 
-    def _goal(self, round_: int) -> str:
-        sparsity, bops = self._settings.sparsity_of(round_), self._settings.bops_of(round_)
-        goals = [f"{sparsity:.1%} sparse"] if sparsity else []
-        goals += [f"within {bops:,.0f} bit operations"] if bops else []
-        return ", ".join(goals) or "dense"
+    def _goal(self, plan: Plan) -> str:
+        goal, settings = plan.goal, self._settings
+        parts = [f"{goal.sparsity:.1%} sparse"] if goal.sparsity else []
+        if goal.bops and (
+            settings.bops_of(plan.experiment.round) or (settings.pruning.is_auto and not parts)
+        ):
+            parts.append(f"within {goal.bops:,.0f} bit operations")
+        if settings.pruning.is_auto and goal.parent is not None:
+            parts.append(f"from round {goal.parent}")
+        return ", ".join(parts) or "dense"
 
     def trial_reopened(self, experiment: Experiment, record: TrialRecord) -> None:
         board.rewrite_trial(experiment, record)

@@ -1,21 +1,20 @@
 """One launch of a search: start a run or take it up again, and see it through."""
 
-import io
 import platform
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
-
-from ruamel.yaml import YAML
 
 from tune_sr.data.account import account
 from tune_sr.data.pairs import Pair, open_pairs
 from tune_sr.errors import InputError, listing
 from tune_sr.results.stored import StoredRun
 from tune_sr.results.tables import Tables
+from tune_sr.spec.document import to_yaml
 from tune_sr.spec.space import Space, trial_counts
 from tune_sr.store.code import UserCode, find_code
 from tune_sr.store.files import StorageError
@@ -26,6 +25,7 @@ from tune_sr.study import resume
 from tune_sr.study.backend import Backend
 from tune_sr.study.journal import Display, Journal
 from tune_sr.study.space import completed
+from tune_sr.support.processes import scratch_folder
 from tune_sr.tasks import task_named
 
 if TYPE_CHECKING:
@@ -53,13 +53,15 @@ def launch(space: Space, run: Run, backend: Backend, display: Display, *, publis
             return
     earlier = stored.header if stored else None
 
-    with backend:
+    with scratch_folder() as scratch, backend:
         from tune_sr.export.costs import timing_batch  # from here on torch is needed
         from tune_sr.study.preflight import preflight
         from tune_sr.study.prepare import prepare
         from tune_sr.study.rounds import Rounds
 
         problem, splits = prepare(space, pairs, code, earlier.summary if earlier else None)
+        problem = replace(problem, scratch=scratch)
+        backend.check(problem)
         warnings = preflight(problem, splits, is_first_launch=not (stored and stored.winners)).warnings
         journal = Journal(run, problem.settings, problem.summary, display)
         with locked(run) as lease:
@@ -108,10 +110,14 @@ def _noting_an_early_end(run: Run, lease: Lease) -> Iterator[None]:
 
 def _publish(run: Run, batch: "np.ndarray", journal: Journal) -> None:
     from tune_sr.export.costs import measure_costs
+    from tune_sr.export.trained import load_trained
     from tune_sr.reporting.report import render
 
     journal.say("Measuring the rounds' size and latency, and writing the report.")
-    run.save_costs(measure_costs(StoredRun(run), batch, journal.warn))
+    stored = StoredRun(run)
+    run.save_costs(
+        measure_costs([load_trained(stored, winner) for winner in stored.winners], batch, journal.warn)
+    )
     stored = StoredRun(run)
     stored.finished = True  # as it will be by the time that anyone reads the report
     tables = Tables(stored)
@@ -131,11 +137,8 @@ def _record_start(
         code=problem.code.bundles,
         versions=earlier.versions if earlier else versions,
     )
-    text, yaml = io.StringIO(), YAML()
-    yaml.default_flow_style = None
-    yaml.dump(problem.settings.model_dump(mode="json", exclude_none=True), text)
     run.reopen()
-    run.save_header(header, text.getvalue())
+    run.save_header(header, to_yaml(problem.settings.model_dump(mode="json", exclude_none=True)))
     for bundle in header.code.values():
         if bundle.root and bundle.is_at(Path(bundle.root)):  # else it has come from the run
             run.save_code(bundle.digest, Path(bundle.root), bundle.files)

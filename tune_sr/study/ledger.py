@@ -2,11 +2,13 @@
 
 import time
 from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from tune_sr.errors import SearchError
+from tune_sr.spec.distributions import Point
 from tune_sr.spec.settings import Settings
-from tune_sr.store.records import CheckpointFile, Status, TrialRecord
+from tune_sr.store.records import CheckpointFile, Metrics, Status, TrialRecord
 from tune_sr.store.run import Experiment
 from tune_sr.study import asha, sampler
 from tune_sr.study.plan import Plan, config_at
@@ -15,6 +17,8 @@ from tune_sr.support.seeds import derive
 from tune_sr.training.job import Job, Report
 
 MAX_LOSSES = 3  # of its worker in a row, without progress, before a trial counts as failed
+
+Measure = Callable[[Experiment, TrialRecord, CheckpointFile, Sequence[str]], Metrics]  # the named costs
 
 
 class Observer(Protocol):
@@ -30,7 +34,15 @@ class Observer(Protocol):
 
 
 class Ledger:
-    def __init__(self, settings: Settings, plan: Plan, ranking: Ranking, observer: Observer) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        plan: Plan,
+        ranking: Ranking,
+        observer: Observer,
+        measure: Measure | None = None,
+    ) -> None:
+        self._measure = measure
         self.settings, self.plan = settings, plan
         self._experiment, self._ranking, self._observer = plan.experiment, ranking, observer
         self.records = {record.number: record for record in self._experiment.trials()}
@@ -84,9 +96,12 @@ class Ledger:
         record.clock = self._clock()
         if report.row:
             record.epochs.append(report.row)
+        record.checkpoints += [report.checkpoint] if report.checkpoint else []
+        self._measure_costs(record, report)
         if reason := self._reason_to_stop(record, report):
             record.status, record.reason = Status.STOPPED, reason
-        dropped = self._add_checkpoint(record, report.checkpoint)
+            self._measure_costs(record, report)
+        dropped = self._drop_checkpoints(record)
         self._experiment.save_trial(record)
         for checkpoint in dropped:  # only now that the new one is on record
             self._experiment.run.files.remove(checkpoint.file)
@@ -129,19 +144,50 @@ class Ledger:
         return budget is not None and self._clock() >= budget
 
     def _wants_more(self) -> bool:
-        return len(self.records) < self.plan.trials and not (self._out_of_time() and self.winner())
+        is_due = len(self.records) < self.plan.trials and not (self._out_of_time() and self.winner())
+        return is_due and not self.awaits_scouts()
+
+    def awaits_scouts(self) -> bool:
+        """Whether a last trial is to come, once the running ones have ended."""
+        is_last = self.plan.scout_epochs is not None and len(self.records) == self.plan.trials - 1
+        return is_last and any(record.status == Status.RUNNING for record in self.records.values())
 
     def _new_trial(self) -> TrialRecord:
         number = next(n for n in range(len(self.records) + 1) if n not in self.records)
-        tree, kind = self.plan.tree, self.settings.search.sampler
-        ended = [record for record in self.records.values() if record.status != Status.RUNNING]
-        history = [(record, self._ranking.score(record)) for record in ended]
-        seed = derive(self._experiment.seed(self.settings.seed, number), "sampler")
-        fixed = sampler.fixed_part(tree, number, self.plan.first, kind)
-        point = sampler.suggest(tree, fixed, history, kind, seed)
-        record = self.records[number] = TrialRecord(number=number, point=point, config=config_at(tree, point))
+        is_last, scout_epochs = number == self.plan.trials - 1, self.plan.scout_epochs
+        best = self.winner() if scout_epochs and is_last else None
+        point = best.point if best else self._suggestion(number)
+        config = config_at(self.plan.tree, point)
+        if scout_epochs and not is_last:
+            shorter = config.training | {"epochs": min(scout_epochs, config.epochs)}
+            config = config.model_copy(update={"training": shorter})
+        record = self.records[number] = TrialRecord(number=number, point=point, config=config)
         self._experiment.save_trial(record)
         return record
+
+    def _suggestion(self, number: int) -> Point:
+        tree, kind, records = self.plan.tree, self.settings.search.sampler, list(self.records.values())
+        seed = derive(self._experiment.seed(self.settings.seed, number), "sampler")
+        are_places = bool(self._ranking.needed_costs)
+        history = [
+            sampler.Seen(record, score, is_final=are_places or record.status == Status.COMPLETE)
+            for record, score in zip(records, self._ranking.for_sampler(records, seed), strict=True)
+        ]
+        fixed = sampler.fixed_part(tree, number, self.plan.first, kind)
+        if kind == "tpe":
+            scrambling = derive(self._experiment.seed(self.settings.seed, 0), "first wave")
+            fixed = sampler.first_wave(tree, number, history, scrambling) | fixed
+        return sampler.suggest(tree, fixed, history, kind, seed)
+
+    def _measure_costs(self, record: TrialRecord, report: Report) -> None:
+        """After its first epoch, so that it can be ranked while it runs, and once more for its best."""
+        if self._measure is None or not self._ranking.needed_costs:
+            return
+        epoch = self._ranking.best_epoch(record) if record.status.succeeded else None
+        if epoch is None and report.row and not record.costs:
+            epoch = report.row.epoch
+        if epoch is not None and (checkpoint := record.checkpoint(epoch)):
+            record.costs = self._measure(self._experiment, record, checkpoint, self._ranking.needed_costs)
 
     def _needed_epochs(self, record: TrialRecord, until: int) -> set[int]:
         """Those whose checkpoints a trial needs, had it trained for `until` epochs."""
@@ -157,9 +203,9 @@ class Ledger:
         needed = [record.checkpoint(epoch) for epoch in self._needed_epochs(record, until)]
         return all(checkpoint and self._experiment.run.read_checkpoint(checkpoint) for checkpoint in needed)
 
-    def _add_checkpoint(self, record: TrialRecord, new: CheckpointFile | None) -> list[CheckpointFile]:
+    def _drop_checkpoints(self, record: TrialRecord) -> list[CheckpointFile]:
         """Returns those that are no longer needed. A running trial keeps one more, to fall back on."""
-        everything = record.checkpoints + ([new] if new else [])
+        everything = record.checkpoints
         latest = everything[-2:] if record.status == Status.RUNNING else everything[-1:]
         epochs = {epoch for one in latest for epoch in self._needed_epochs(record, one.epoch)}
 
@@ -191,6 +237,7 @@ class Ledger:
             )
         record.status, record.reason, record.traceback = Status.RUNNING, None, None
         del record.epochs[epoch:]
+        record.costs = record.costs if record.epochs else {}
         self._ranking.forget(record)
         self._experiment.save_trial(record)
         self._observer.trial_reopened(self._experiment, record)

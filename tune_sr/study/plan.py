@@ -1,10 +1,10 @@
 """What one experiment searches."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tune_sr.spec.distributions import Point, values_at
 from tune_sr.spec.training import Training, with_numbers
-from tune_sr.store.records import Config, TrialRecord
+from tune_sr.store.records import Config, Goal, TrialRecord
 from tune_sr.store.run import Experiment
 from tune_sr.support.json_values import Json
 from tune_sr.training.job import Job, Start
@@ -17,6 +17,8 @@ class Plan:
     tree: Json  # the values to search, with their distributions
     first: Config | None = None  # the values to try first
     fine_tune_factor: float | None = None  # if set, the learning rate is constant, at this multiple
+    scout_epochs: int | None = None  # of each trial but the last
+    goal: Goal = field(default_factory=Goal)
 
     @property
     def experiment(self) -> Experiment:

@@ -1,6 +1,6 @@
 """The plan of each round and control, from the winners before it.
 
-A *chain* is the winners of one replicate's rounds so far, the dense one first.
+A *chain* is the winners that a round descends from, the dense one first.
 """
 
 import bisect
@@ -11,7 +11,6 @@ from torch import nn
 
 from tune_sr.compression import carryover
 from tune_sr.compression.carryover import KEEP_MASKS, Probe
-from tune_sr.compression.fixed_point.learning import GENEROUS_BOPS
 from tune_sr.compression.method import Gradients, MethodFactory
 from tune_sr.compression.state import CompressedModel, ModelState
 from tune_sr.compression.weights import matrices, size, to_prune
@@ -23,7 +22,7 @@ from tune_sr.spec.distributions import map_options, parse
 from tune_sr.spec.settings import Settings
 from tune_sr.spec.space import search_tree, trial_count
 from tune_sr.spec.training import Training
-from tune_sr.store.records import Config
+from tune_sr.store.records import Config, Goal
 from tune_sr.store.run import Experiment, Winner
 from tune_sr.study.initial_weights import initial_state
 from tune_sr.study.plan import Plan
@@ -45,38 +44,32 @@ class Planner:
     train: Split
     note: Callable[[str], None]  # gets what the log should say about a cut
 
-    def plan(self, experiment: Experiment, chain: list[Winner]) -> Plan:
-        """For a control, the chain ends with the round that it answers."""
+    def plan(self, experiment: Experiment, chain: list[Winner], goal: Goal) -> Plan:
+        """For a control, the chain ends with the round that it answers, and the goal is that round's."""
         if experiment.control == "dense_longer":
             return self._dense_longer(experiment, chain)
-        if experiment.control:
-            return self._sparse_control(experiment, chain)
-        if chain:
-            return self._pruning_round(experiment, chain)
-        tree = search_tree(self.settings, 0)
-        return Plan(self._first_start(experiment), trial_count(self.settings, 0), tree)
+        if not chain:
+            return Plan(
+                self._first_start(experiment), trial_count(self.settings, 0), search_tree(self.settings, 0)
+            )
+        plan = (self._sparse_control if experiment.control else self._pruning_round)(experiment, chain, goal)
+        return replace(plan, start=replace(plan.start, bops=goal.bops), goal=goal)
 
-    def _pruning_round(self, experiment: Experiment, chain: list[Winner]) -> Plan:
+    def _pruning_round(self, experiment: Experiment, chain: list[Winner], goal: Goal) -> Plan:
         dense, last, pruning = chain[0], chain[-1], self.settings.pruning
-        keep = self.weights_to_keep(experiment.round, dense.result.config)
-        probe = self.probe(last.result.config, experiment.title)
-        start = load_winner(self.models, last)
-        methods = KEEP_MASKS
-        if self._prunes(experiment.round):
+        start, methods = load_winner(self.models, last), KEEP_MASKS
+        before = (
+            last.result.goal.sparsity
+            if last.result.goal
+            else self.settings.sparsity_of(last.experiment.round)
+        )
+        if goal.sparsity > before:  # a round may only take bits away
+            keep = self.weights_to_keep(goal.sparsity, dense.result.config)
+            probe = self.probe(last.result.config, experiment.title)
             start, methods = carryover.next_round(start, keep, pruning, probe)
         if pruning.carryover == "weight_rewind":
             start = carryover.transplanted(start, self._dense_start(dense), self.models.example())
-        return self._after(chain, experiment, dense.result.config.model, start, methods)
-
-    def _prunes(self, round_: int) -> bool:
-        """A round may only take bits away."""
-        return self.settings.sparsity_of(round_) > self.settings.sparsity_of(round_ - 1)
-
-    def _bops_limit(self, round_: int, chain: list[Winner]) -> float | None:
-        """Unless it is stated, the same share of round 0's bit operations stays as of its weights."""
-        stated, dense = self.settings.bops_of(round_), chain[0].result
-        first = GENEROUS_BOPS * dense.macs_effective if dense.bops is None else dense.bops
-        return stated or first * (1 - self.settings.sparsity_of(round_))
+        return self._after(last, experiment, dense.result.config.model, start, methods)
 
     def _dense_longer(self, experiment: Experiment, chain: list[Winner]) -> Plan:
         dense = chain[0].result.config
@@ -86,9 +79,9 @@ class Planner:
         trials = trial_count(self.settings, experiment.round)
         return Plan(self._first_start(experiment), trials, tree, first=dense)
 
-    def _sparse_control(self, experiment: Experiment, chain: list[Winner]) -> Plan:
+    def _sparse_control(self, experiment: Experiment, chain: list[Winner], goal: Goal) -> Plan:
         """It gets the search of the round that it answers."""
-        dense, before, answered = chain[0], chain[:-1], chain[-1]
+        dense, before, answered = chain[0], chain[-2], chain[-1]
         values, example = dense.result.config.model, self.models.example()
         seed = experiment.seed(self.settings.seed, -1)
         if experiment.control == "narrow":
@@ -100,10 +93,10 @@ class Planner:
             return replace(self._after(before, experiment, values, start), fine_tune_factor=None)
         weights = self._dense_start(dense)
         if experiment.control == "one_shot":
-            keep = self.weights_to_keep(experiment.round, dense.result.config)
+            keep = self.weights_to_keep(goal.sparsity, dense.result.config)
             probe = self.probe(dense.result.config, experiment.title)
             pattern = load_winner(self.models, dense)
-            if self.settings.sparsity_of(experiment.round):
+            if goal.sparsity:
                 pattern = carryover.pruned(pattern, keep, self.settings.pruning, probe)
         else:
             pattern = carryover.randomised(load_winner(self.models, answered), weights, example, seed)
@@ -111,25 +104,21 @@ class Planner:
 
     def _after(
         self,
-        chain: list[Winner],
+        previous: Winner,
         experiment: Experiment,
         model: Json,
         start: CompressedModel | None,
         methods: tuple[MethodFactory, ...] = KEEP_MASKS,
     ) -> Plan:
-        """A search of all but the model's values, which tries those of the chain's last winner first."""
+        """A search of all but the model's values, which tries the previous winner's first."""
         pruning = self.settings.pruning
         return Plan(
-            Start(
-                experiment,
-                start.state() if start else None,
-                methods,
-                self._bops_limit(experiment.round, chain),
-            ),
+            Start(experiment, start.state() if start else None, methods),
             trial_count(self.settings, experiment.round),
             {"model": model} | search_tree(self.settings, experiment.round),
-            first=chain[-1].result.config,
+            first=previous.result.config,
             fine_tune_factor=pruning.fine_tune_factor if pruning.carryover == "fine_tune" else None,
+            scout_epochs=pruning.scout_epochs,
         )
 
     def _first_start(self, experiment: Experiment) -> Start:
@@ -141,10 +130,10 @@ class Planner:
         model = next(self.models.some(self.settings.model), None) if settings else None
         return None if model is None else initial_state(settings, model)
 
-    def weights_to_keep(self, round_: int, dense: Config) -> int:
+    def weights_to_keep(self, sparsity: float, dense: Config) -> int:
         pruning = self.settings.pruning
         total = size(to_prune(self.models.build(dense.model), pruning).values())
-        return total - round(self.settings.sparsity_of(round_) * total)
+        return total - round(sparsity * total)
 
     def probe(self, config: Config, title: str) -> Probe:
         training = Training.model_validate(config.training)
@@ -157,7 +146,7 @@ class Planner:
         sample = self.train.sample(_CHECKED_EVENTS)
         with seeded(self.settings.seed):  # a Dataset may draw its events
             events = sample.take(next(sample.chunks()))[0]
-        return Probe(events, gradients, lambda text: self.note(f"{title}: {text}"))
+        return Probe(events, gradients, lambda text: self.note(f"{title}: {text}"), self.scorer.code)
 
     def _dense_start(self, dense: Winner) -> nn.Module:
         """The dense winner's weights: for weight_rewind, those of the stated epoch."""

@@ -1,21 +1,24 @@
 """Try on round 0's starting weights what would otherwise show only after it has trained."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 from torch import nn
 
 from tune_sr.compression import carryover
+from tune_sr.compression.criteria import weight_scores
 from tune_sr.compression.state import CompressedModel
 from tune_sr.compression.weights import matrices, nonzero, size, spared, to_prune
 from tune_sr.data.batches import Loader
 from tune_sr.data.splits import Splits
 from tune_sr.errors import InputError
 from tune_sr.results.overview import unprunable_caution
+from tune_sr.spec.base import is_code
 from tune_sr.spec.distributions import extremes, values_at
 from tune_sr.spec.settings import Settings
 from tune_sr.spec.space import search_tree
 from tune_sr.spec.training import Training, UserOptimizer
-from tune_sr.store.records import Config
+from tune_sr.store.records import Config, Goal
 from tune_sr.store.run import Experiment, Run
 from tune_sr.study.plan import config_at
 from tune_sr.study.planning import Planner
@@ -41,7 +44,7 @@ def preflight(problem: Problem, splits: Splits, *, is_first_launch: bool = True)
     """Raises InputError if the first cut cannot be made."""
     settings, pruning, notes = problem.settings, problem.settings.pruning, list[str]()
     planner = Planner(settings, problem.models, problem.scorer, splits.train, notes.append)
-    plan = planner.plan(Experiment(Run("."), 0), [])  # nothing is written to it
+    plan = planner.plan(Experiment(Run("."), 0), [], Goal())  # nothing is written to it
     found = Preflight(plan.start, config_at(plan.tree, {}), _about_data(problem, splits))
     try:
         fresh = problem.models.build(found.config.model, settings.seed)
@@ -59,7 +62,14 @@ def preflight(problem: Problem, splits: Splits, *, is_first_launch: bool = True)
     found.warnings += problem.scorer.examine(
         problem.models.build(found.config.model).eval(), problem.models.example()
     )
-    if pruning.levels() and pruning.structured:
+    if pruning.levels() and is_code(pruning.criterion):  # so that it fails now, if it is to fail
+        weight_scores(
+            dense.model,
+            pruning,
+            partial(planner.probe(found.config, "").gradients, dense.model),
+            problem.code.load,
+        )
+    if pruning.levels() and pruning.structured and not pruning.is_auto:
         found.first_cut = _cut(planner, dense, found.config, 1)
         found.warnings += notes
         found.warnings += _last_cut(planner, dense, found.config)
@@ -106,7 +116,8 @@ def _runs(dense: CompressedModel, problem: Problem) -> bool:
 
 
 def _cut(planner: Planner, dense: CompressedModel, config: Config, round_: int) -> CompressedModel:
-    keep, probe = planner.weights_to_keep(round_, config), planner.probe(config, "structured pruning")
+    keep = planner.weights_to_keep(planner.settings.sparsity_of(round_), config)
+    probe = planner.probe(config, "structured pruning")
     return carryover.pruned(dense, keep, planner.settings.pruning, probe)
 
 
@@ -131,6 +142,11 @@ def _zeros(dense: CompressedModel, settings: Settings) -> list[str]:
             f"{sparsity:.0%} of the initial weights are zeros, which training will fill in again. "
             "To keep them, set search.initial_weights.keep_zeros: true."
         ]
-    if dense.masks and not pruning.structured and pruning.levels() and pruning.levels()[0] < sparsity:
+    if (
+        dense.masks
+        and not (pruning.structured or pruning.is_auto)
+        and pruning.levels()
+        and pruning.levels()[0] < sparsity
+    ):
         return [f"the initial weights are {sparsity:.1%} sparse already, so round 1 has none to remove."]
     return []

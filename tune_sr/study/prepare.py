@@ -13,6 +13,7 @@ from tune_sr.data.summary import DataSummary
 from tune_sr.data.survey import survey
 from tune_sr.errors import InputError, suggest
 from tune_sr.spec import usercode
+from tune_sr.spec.base import is_code
 from tune_sr.spec.code import mentions
 from tune_sr.spec.space import Space, draws
 from tune_sr.store.code import UserCode
@@ -51,8 +52,8 @@ def prepare(
 
 def _check_criterion(space: Space) -> None:
     name = space.settings.pruning.criterion
-    if name not in CRITERIA:
-        message = f"unknown name {name!r}. {suggest(name, CRITERIA)}"
+    if name not in CRITERIA and not is_code(name):
+        message = f"unknown name {name!r}. {suggest(name, CRITERIA)} Or name your own: file.py:callable."
         raise space.document.error(("pruning", "criterion"), message)
 
 
@@ -60,7 +61,8 @@ def _check_arguments(space: Space, code: UserCode) -> None:
     for mention in mentions(space.settings):
         function = code.load(mention.name)
         is_dataset = mention.key[0] == "data" and hasattr(function, "__getitem__")
-        if not (callable(function) or is_dataset):
+        is_callback = mention.key[:2] == ("search", "callbacks") and hasattr(function, "on_trial_result")
+        if not (callable(function) or is_dataset or is_callback):
             raise space.document.error(
                 mention.key, f"a {type(function).__name__} cannot be called. Give a class or a function."
             )

@@ -1,30 +1,61 @@
 """The one order of trials, which the sampler, early stopping and the choice of the winner all follow."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping, Sequence
 
+import numpy as np
+
+from tune_sr.results.budget import dominators, excess
 from tune_sr.store.records import EpochRow, TrialRecord
 from tune_sr.tasks.metric import Metric
 
 
 class Ranking:
-    """A trial counts by its best epoch on validation events. Lower scores are better."""
+    """A trial counts by its best epoch on validation events. Lower scores are better.
 
-    def __init__(self, metric: Metric) -> None:
-        self._metric = metric
+    `costs` are further objectives. A trial over one of the `limits` ranks behind all that are within them.
+    """
+
+    def __init__(
+        self, metric: Metric, costs: Sequence[str] = (), limits: Mapping[str, float] | None = None
+    ) -> None:
+        self._metric, self._costs, self._limits = metric, costs, limits or {}
         self._scores: dict[int, float | None] = {}  # of the trials that have ended, by number
+
+    @property
+    def needed_costs(self) -> list[str]:
+        """Those that each record must hold."""
+        return list(dict.fromkeys([*self._costs, *self._limits]))
 
     def best_epoch(self, record: TrialRecord, until: int | None = None) -> int | None:
         """The epoch whose checkpoint stands for the trial, had it trained for `until` epochs."""
         best = self._metric.best_epoch(record.epochs[:until])
         return best.epoch if best else None
 
-    def score_at(self, record: TrialRecord, epoch: int) -> float:
-        """How a trial stood after this epoch. Until one of its epochs may win, the latest counts."""
-        rows = record.epochs[:epoch]
-        return self._score_of(self._metric.best_epoch(rows) or rows[-1])
+    def standings(self, records: Sequence[TrialRecord], epoch: int) -> np.ndarray:
+        """How these trials stood after this epoch. Until one of a trial's epochs may win, the latest counts.
+
+        With costs, a trial is only behind those that are better and cost no more. So being large is no help.
+        """
+        rows = [
+            self._metric.best_epoch(record.epochs[:epoch]) or record.epochs[epoch - 1] for record in records
+        ]
+        scores = np.array([self._score_of(row) for row in rows])
+        if not self.needed_costs:
+            return scores
+        standings = dominators(np.column_stack([scores, self._cost_table(records)]))
+        return standings + len(records) * np.array([self._excess(record) > 1 for record in records])
 
     def _score_of(self, row: EpochRow) -> float:
         return self._metric.score(row.val[self._metric.name])
+
+    def _cost_table(self, records: Sequence[TrialRecord]) -> np.ndarray:
+        costs = np.array([[record.costs.get(name, math.nan) for name in self._costs] for record in records])
+        return np.nan_to_num(costs, nan=1e300)
+
+    def _excess(self, record: TrialRecord) -> float:
+        """1 for any trial within the limits."""
+        return max(1.0, excess(self._limits, lambda name: record.costs.get(name, math.nan)))
 
     def score(self, record: TrialRecord) -> float | None:
         """None for a trial that cannot win."""
@@ -35,11 +66,29 @@ class Ranking:
             self._scores[record.number] = self._score_of(best) if best else None
         return self._scores[record.number]
 
+    def for_sampler(self, records: Sequence[TrialRecord], seed: int) -> list[float | None]:
+        """Lower is better. With costs these are places, under limits that the seed draws along the front.
+
+        So one suggestion looks for the best small network, and the next for the best large one.
+        """
+        scored = [record for record in records if self.score(record) is not None]
+        if not (self.needed_costs and scored):
+            return [self.score(record) for record in records]
+        scores, costs = np.array([self.score(record) for record in scored]), self._cost_table(scored)
+        logarithms = np.log(costs.clip(min=1e-9))
+        front = logarithms[dominators(np.column_stack([scores, costs])) == 0]
+        low, high = front.min(0), front.max(0)
+        limits = low + np.random.default_rng(seed).uniform(-0.1, 1.1, len(low)) * (high - low)
+        over = (logarithms - limits).max(1, initial=0)
+        order = np.lexsort(np.array([scores, over, [self._excess(record) for record in scored]]))
+        places = {scored[index].number: float(place) for place, index in enumerate(order)}
+        return [places.get(record.number) for record in records]
+
     def forget(self, record: TrialRecord) -> None:
         """The trial runs again."""
         self._scores.pop(record.number, None)
 
     def winner(self, records: Iterable[TrialRecord]) -> TrialRecord | None:
-        """The first of equals."""
+        """The best in the metric; the first of equals."""
         candidates = [record for record in records if self.score(record) is not None]
-        return min(candidates, key=lambda record: (self.score(record), record.number), default=None)
+        return min(candidates, key=lambda one: (self._excess(one), self.score(one), one.number), default=None)

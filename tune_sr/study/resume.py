@@ -16,7 +16,7 @@ from tune_sr.spec.space import Space, trial_counts
 from tune_sr.spec.usercode import Bundle
 from tune_sr.support.json_values import Json
 
-_FREE = ("resources.", "search.concurrency")
+_FREE = ("resources.", "search.concurrency", "search.callbacks")
 _EXTENDABLE = (
     "search.trials",
     "pruning.trials",
@@ -52,7 +52,8 @@ def continuing(space: Space, stored: StoredRun) -> Space:
 
 
 def is_finished(stored: StoredRun, settings: Settings) -> bool:
-    if stored.run.finished_trials() != trial_counts(settings):
+    aims = [(one.search.budget, one.pruning.is_auto) for one in (stored.settings, settings)]
+    if stored.run.finished_trials() != trial_counts(settings) or aims[0] != aims[1]:
         return False
     return all(winner.is_intact() for winner in stored.winners)
 
@@ -64,7 +65,7 @@ def refuse_changes(
     old, old_digests = stored.settings, stored.header.digests
     started = max((experiment.round for experiment in stored.run.experiments()), default=0)
     files = [key.replace("initial_weights", "initial_weights.file") for key in (*old_digests, *digests)]
-    changes = _changed_settings(old, new, files)
+    changes = _changed_settings(old, new, files, started)
     changes += [f"{key} (its files hold other data)" for key in differing([old_digests, digests])]
     changes += _changed_rounds(old, new, started)
     if not old.rounds and new.pruning.kept_epoch not in (0, old.pruning.kept_epoch):
@@ -79,9 +80,11 @@ def refuse_changes(
         )
 
 
-def _changed_settings(old: Settings, new: Settings, files: list[str]) -> list[str]:
+def _changed_settings(old: Settings, new: Settings, files: list[str], started: int) -> list[str]:
     """`files` are the keys that count by their content."""
     free = (*_FREE, *_EXTENDABLE, *files)
+    if not (old.pruning.is_auto and started):  # it has chosen no step yet
+        free += ("search.budget",)
     if not old.rounds:  # a plain search may get its first pruning rounds
         free += ("pruning.", "controls.")
     before, after = (flatten(settings.model_dump(mode="json"), names=False) for settings in (old, new))
@@ -91,6 +94,11 @@ def _changed_settings(old: Settings, new: Settings, files: list[str]) -> list[st
 
 def _changed_rounds(old: Settings, new: Settings, started: int) -> list[str]:
     """Rounds that have not started are free. The last one that has may get more trials."""
+    if started and old.pruning.is_auto != new.pruning.is_auto:
+        return [
+            f"pruning.sparsity (was {old.pruning.sparsity}, "
+            f"is {new.pruning.sparsity}; a round that has started must stay)"
+        ]
     was, now = ([one.sparsity_of(n + 1) for n in range(one.rounds)] for one in (old, new))
     was = was[:started]
     if (len(now) < len(was) and any(was)) or not all(map(math.isclose, was, now)):
@@ -125,6 +133,7 @@ def _quantization_of(settings: Settings, round_: int) -> Json | None:
 def _changed_code(stored: StoredRun, code: dict[str, Bundle]) -> list[str]:
     old = stored.header.code
     edited = [name for name in code if name in old and code[name].files != old[name].files]
+    edited = [name for name in edited if name not in stored.settings.search.callbacks]
     # Code that has never got a trial through has produced nothing that a mended version could contradict.
     if not edited or not any(record.epochs for _, record in stored.trials):
         return []

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 
+from tune_sr.compression.weights import OutOfReach
 from tune_sr.data.splits import Splits
 from tune_sr.errors import SearchError
 from tune_sr.spec.space import trial_count
-from tune_sr.store.records import TrialRecord
-from tune_sr.store.run import Experiment, Run, Winner
+from tune_sr.store.records import Goal, TrialRecord
+from tune_sr.store.run import Experiment, Run, Winner, lineage
 from tune_sr.study.assess import Assessor
+from tune_sr.study.goals import Goals
 from tune_sr.study.journal import Journal
 from tune_sr.study.ledger import Ledger
 from tune_sr.study.plan import Plan
@@ -35,31 +37,51 @@ class Rounds:
         self._planner = Planner(problem.settings, models, scorer, splits.train, journal.note)
         self._assessor = Assessor(problem.settings, models, scorer, splits)
         self._metric = scorer.search_metric
+        self._goals = Goals(problem.settings, self._metric)
         self._baseline_name = problem.task.baseline_name
 
     def complete(self) -> None:
+        first: list[Winner] = []
         for replicate in range(self._settings.replicates):
-            chain = self._chain(replicate)
+            chain = self._chain(replicate, first)
+            first = first or chain
             for number in range(1, len(chain)):
                 for kind in self._settings.controls.of_round(number):
                     control = Experiment(self._run, number, replicate, kind, after=chain[number].result.trial)
-                    self._winner(control, chain[: number + 1])
+                    goal = chain[number].result.goal or self._goals.listed(number, chain[0])
+                    self._winner(control, lineage(chain, number), goal)
 
-    def _chain(self, replicate: int) -> list[Winner]:
-        pruning, metric = self._settings.pruning, self._metric
+    def _chain(self, replicate: int, first: list[Winner]) -> list[Winner]:
+        """Further replicates take the steps that `auto` chose for the first, so that they can be compared."""
         chain: list[Winner] = []
-        for number in range(self._settings.rounds + 1):
-            chain.append(self._winner(Experiment(self._run, number, replicate), chain))
-            dense, last = chain[0].result.val[metric.name], chain[-1].result.val[metric.name]
-            if pruning.stop_outside_tolerance and not metric.is_within(pruning.tolerance, last, dense):
-                self._journal.say(f"Round {number} is outside the tolerance, so pruning ends here.")
-                break
-        return chain
+        while True:
+            goal = self._goals.next(chain)
+            if first and self._settings.pruning.is_auto:
+                goal = first[len(chain)].result.goal or Goal() if len(chain) < len(first) else None
+            if isinstance(goal, Goal):
+                goal = self._add_round(Experiment(self._run, len(chain), replicate), chain, goal)
+            if not isinstance(goal, Goal):
+                if goal:
+                    self._journal.say(goal)
+                return chain
 
-    def _winner(self, experiment: Experiment, chain: list[Winner]) -> Winner:
+    def _add_round(self, experiment: Experiment, chain: list[Winner], goal: Goal) -> Goal | str:
+        """Returns the goal that it was given or a nearer one, or else a sentence on why there is no round."""
+        try:
+            chain.append(self._winner(experiment, lineage(chain, goal.parent), goal))
+        except OutOfReach:
+            if not self._settings.pruning.is_auto:
+                raise
+            nearer = self._goals.smaller_step(goal, chain)
+            if nearer is None:
+                return "The network cannot be made much smaller, so pruning ends here."
+            return self._add_round(experiment, chain, nearer)
+        return goal
+
+    def _winner(self, experiment: Experiment, chain: list[Winner], goal: Goal) -> Winner:
         winner = experiment.winner()
         if winner is None or not self._stands(winner):
-            winner = self._search(experiment, chain)
+            winner = self._search(self._planner.plan(experiment, chain, goal), chain)
         self._tidy(winner)  # also for an old one: the last launch may have died before it did
         return winner
 
@@ -67,10 +89,9 @@ class Rounds:
         wanted = trial_count(self._settings, winner.experiment.round)
         return winner.result.trials == wanted and winner.is_intact()
 
-    def _search(self, experiment: Experiment, chain: list[Winner]) -> Winner:
-        plan = self._planner.plan(experiment, chain)
-        record = self._best_trial(plan)
-        winner = self._assessor.winner(plan, record, chain[0] if chain else None)
+    def _search(self, plan: Plan, chain: list[Winner]) -> Winner:
+        experiment = plan.experiment
+        winner = self._assessor.winner(plan, self._best_trial(plan), chain[0] if chain else None)
         if self._run.baseline() is None:
             baseline = self._assessor.baseline(self._baseline_name, winner)
             if baseline:
@@ -80,8 +101,19 @@ class Rounds:
         self._journal.experiment_ended(winner)
         return winner
 
+    def _ranking(self, experiment: Experiment) -> Ranking:
+        """A limit counts among trials where no later round could meet it."""
+        search, pruning = self._settings.search, self._settings.pruning
+        limits = search.budget
+        if self._settings.rounds:
+            fixed = () if pruning.structured or experiment.round else ("parameters", "macs_dense")
+            limits = {name: limit for name, limit in limits.items() if name in fixed}
+        return Ranking(self._metric, search.costs, limits)
+
     def _best_trial(self, plan: Plan) -> TrialRecord:
-        ledger = Ledger(self._settings, plan, Ranking(self._metric), self._journal)
+        ledger = Ledger(
+            self._settings, plan, self._ranking(plan.experiment), self._journal, self._assessor.costs
+        )
         while ledger.has_work():
             self._run_trials(ledger)
         if record := ledger.winner():

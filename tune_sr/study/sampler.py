@@ -1,12 +1,14 @@
 """Optuna's suggestions, as a function of the recorded trials alone. So there is no state to lose."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState, create_trial
+from torch.quasirandom import SobolEngine
 
+from tune_sr.results.studies import optuna_distribution
 from tune_sr.spec import distributions as dist
 from tune_sr.store.records import Config, Status, TrialRecord
 from tune_sr.support.json_values import Json
@@ -16,24 +18,49 @@ from tune_sr.support.optuna_notes import quiet_optuna
 _BEST, _LATEST = 15, 60
 
 
-def _optuna(found: dist.Distribution) -> BaseDistribution:
-    if isinstance(found, dist.Choice):
-        return CategoricalDistribution(range(len(found.options)))
-    if found.step:
-        return IntDistribution(int(found.low), int(found.high), step=found.step)
-    return FloatDistribution(found.low, found.high, log=found.log)
+class Seen(NamedTuple):
+    """A trial that has been handed out."""
+
+    record: TrialRecord
+    score: float | None  # to minimise; None for one that runs, or cannot win
+    is_final: bool  # if not, the score compares only with those of trials that were stopped at the same epoch
 
 
-def _frozen(record: TrialRecord, score: float | None, known: dict[str, BaseDistribution]) -> FrozenTrial:
-    """TPE ranks pruned trials behind complete ones, and those without a value last."""
-    drawn: Json = {
-        "params": record.point,
-        "distributions": {name: known[name] for name in record.point},
-    }
-    if record.status == Status.COMPLETE and score is not None:
+def _frozen(seen: Seen, known: dict[str, BaseDistribution]) -> FrozenTrial:
+    """TPE ranks pruned trials behind complete ones, and those without a value last.
+
+    It avoids running ones.
+    """
+    record, score = seen.record, seen.score
+    drawn: Json = {"params": record.point, "distributions": {name: known[name] for name in record.point}}
+    if record.status == Status.RUNNING:
+        return create_trial(state=TrialState.RUNNING, **drawn)
+    if seen.is_final and score is not None:
         return create_trial(value=score, **drawn)
     values = {len(record.epochs): score} if score is not None else {}
     return create_trial(state=TrialState.PRUNED, intermediate_values=values, **drawn)
+
+
+def _startup_trials(tree: Any) -> int:
+    """Optuna's own ten would be the whole of a small round."""
+    return max(3, min(10, 2 * len(list(dist.walk(tree)))))
+
+
+def first_wave(tree: Any, number: int, history: Sequence[Seen], seed: int) -> dist.Point:
+    """Until enough trials have ended for TPE: a point of the one Sobol sequence that `seed` scrambles."""
+    found = list(dist.walk(tree))
+    if not found or sum(seen.record.status != Status.RUNNING for seen in history) >= _startup_trials(tree):
+        return {}
+    fractions = SobolEngine(len(found), scramble=True, seed=seed).fast_forward(number).draw()[0].tolist()
+    return {one.name: _drawn_at(one, fraction) for one, fraction in zip(found, fractions, strict=True)}
+
+
+def _drawn_at(found: dist.Distribution, fraction: float) -> float:
+    if isinstance(found, dist.Range) and not found.step:
+        return found.at(fraction)
+    count = len(found.options) if isinstance(found, dist.Choice) else dist.grid_size(found, everything=True)
+    place = min(int(fraction * count), count - 1)
+    return place if isinstance(found, dist.Choice) else int(found.low) + place * (found.step or 1)
 
 
 def fixed_part(tree: Any, number: int, first: Config | None, sampler: str) -> dist.Point:
@@ -56,23 +83,23 @@ def _agrees(point: dist.Point, other: dist.Point) -> bool:
     return all(other.get(name, value) == value for name, value in point.items())
 
 
-def suggest(
-    tree: Any, fixed: dist.Point, history: Sequence[tuple[TrialRecord, float | None]], sampler: str, seed: int
-) -> dist.Point:
-    """A point with just the active distributions. `history` has ended trials and scores to minimise."""
-    known = {found.name: _optuna(found) for found in dist.walk(tree)}
+def suggest(tree: Any, fixed: dist.Point, history: Sequence[Seen], sampler: str, seed: int) -> dist.Point:
+    """A point with just the active distributions."""
+    known = {found.name: optuna_distribution(found) for found in dist.walk(tree)}
     with quiet_optuna():
         if sampler == "tpe":
-            # Optuna's own ten random trials at the start would be the whole of a small round.
-            startup = max(3, min(10, 2 * len(known)))
-            study = optuna.create_study(
-                sampler=optuna.samplers.TPESampler(seed=seed, n_startup_trials=startup)
+            tpe = optuna.samplers.TPESampler(
+                seed=seed, n_startup_trials=_startup_trials(tree), constant_liar=True
             )
-            scored = sorted((score, record.number) for record, score in history if score is not None)
+            study = optuna.create_study(sampler=tpe)
+            scored = sorted((seen.score, seen.record.number) for seen in history if seen.score is not None)
             chosen = {number for _, number in scored[:_BEST]} | {
-                record.number for record, _ in history[-_LATEST:]
+                seen.record.number for seen in history[-_LATEST:]
             }
-            study.add_trials([_frozen(*entry, known) for entry in history if entry[0].number in chosen])
+            running = {seen.record.number for seen in history if seen.record.status == Status.RUNNING}
+            study.add_trials(
+                [_frozen(seen, known) for seen in history if seen.record.number in chosen | running]
+            )
         else:
             study = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed=seed))
         study.enqueue_trial(fixed)

@@ -5,7 +5,7 @@ from typing import Any
 
 from tune_sr.compression.criteria import CRITERIA
 from tune_sr.spec.quantization import Widths
-from tune_sr.spec.settings import Settings
+from tune_sr.spec.settings import COSTS, Settings
 from tune_sr.spec.training import Training
 from tune_sr.support.json_values import Json
 from tune_sr.tasks import TASKS, task_named
@@ -51,7 +51,11 @@ def space_schema() -> Json:
         "Training": _searchable(training),
     }
     schema["properties"]["task"]["enum"] = list(TASKS)
-    schema["$defs"]["Pruning"]["properties"]["criterion"]["enum"] = list(CRITERIA)
+    schema["$defs"]["Pruning"]["properties"]["criterion"]["anyOf"] = [
+        {"enum": list(CRITERIA)},
+        {"pattern": ":"},
+    ]
+    schema["$defs"]["Search"]["properties"]["budget"]["propertyNames"] = {"enum": list(COSTS)}
     models = dict.fromkeys(model for name in TASKS for model in task_named(name).models.values())
     built_in = [_searchable(model.model_json_schema()) for model in models]
     own = {"type": "object", "properties": {"name": {"pattern": ":"}}, "required": ["name"]}

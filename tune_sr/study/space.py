@@ -65,7 +65,7 @@ def _check_metric(settings: Settings, task: Task) -> None:
         try:
             known_name(search.metric, tuple(task.metrics))
         except ValueError as error:
-            raise Mistake(("search", "metric"), f"{error}.") from None
+            raise Mistake(("search", "objectives" if search.objectives else "metric"), f"{error}.") from None
     metric = task.search_metric(settings)
     if search.mode not in (None, metric.mode):
         raise Mistake(("search", "mode"), f"{metric.name} is best at its {metric.mode}. Remove 'mode'.")

@@ -11,7 +11,8 @@ from tune_sr.models.losses import ModelWithLoss, PerEvent
 from tune_sr.support.generators import seeded
 from tune_sr.training.parallel import ALONE, ProcessGroup
 
-_GRADIENT_EVENTS = 1024
+_GRADIENT_BATCHES = 4
+_FEWEST_GRADIENT_EVENTS = 128
 
 
 @torch.no_grad()
@@ -42,17 +43,21 @@ def _joined(pieces: Iterable[PerEvent]) -> PerEvent:
 
 
 @torch.enable_grad()
-def loss_gradients(trainee: ModelWithLoss, train: Split, batch_size: int) -> Gradients:
-    """Of the mean loss on a fixed sample of events, in eval mode. A frozen parameter's is zero."""
+def loss_gradients(trainee: ModelWithLoss, train: Split, batch_size: int, seed: int = 0) -> Gradients:
+    """Of the mean loss on a few batches that the seed chooses, in eval mode. A frozen parameter's is zero."""
     parameters = dict(trainee.model.named_parameters())
     sums = {name: torch.zeros_like(parameter) for name, parameter in parameters.items()}
     trainable = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
-    sample, was_training = train.sample(_GRADIENT_EVENTS), trainee.training
+    count = min(len(train), max(_FEWEST_GRADIENT_EVENTS, _GRADIENT_BATCHES * batch_size))
+    sample, was_training = (
+        np.random.default_rng(seed).choice(len(train), count, replace=False),
+        trainee.training,
+    )
     trainee.eval()
     # cuDNN's recurrent layers have no backward pass in eval mode.
-    with seeded(0), torch.backends.cudnn.flags(enabled=False):
-        for positions in sample.chunks(most=batch_size):
-            loss = trainee(trainee.batch(sample, positions)).loss * len(positions) / len(sample)
+    with seeded(seed), torch.backends.cudnn.flags(enabled=False):
+        for positions in np.split(sample, range(batch_size, count, batch_size)):
+            loss = trainee(trainee.batch(train, positions)).loss * len(positions) / count
             gradients = torch.autograd.grad(loss, list(trainable.values()), materialize_grads=True)
             for name, gradient in zip(trainable, gradients, strict=True):
                 sums[name] += gradient

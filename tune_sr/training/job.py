@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from tune_sr.compression.method import MethodFactory
     from tune_sr.compression.state import ModelState
 
+_SHOWN_AS = {"widths": "quantization"}
+
 
 @dataclass(frozen=True)
 class Start:
@@ -32,6 +34,25 @@ class Job:
     seed: int
     resume: CheckpointFile | None = None
     widths: Widths | None = None  # None for a trial in float
+
+    def config(self) -> Json:
+        """As plain values, which a backend may show to others."""
+        sections: Json = {"trial": self.number, "model": self.model, "seed": self.seed}
+        for name in ("training", "widths", "resume"):
+            if (section := getattr(self, name)) is not None:
+                sections[_SHOWN_AS.get(name, name)] = section.model_dump(mode="json", exclude_unset=True)
+        return sections
+
+    @classmethod
+    def from_config(cls, config: Json) -> "Job":
+        return cls(
+            number=config["trial"],
+            model=config["model"],
+            training=Training.model_validate(config["training"]),
+            seed=config["seed"],
+            resume=CheckpointFile.model_validate(config["resume"]) if "resume" in config else None,
+            widths=Widths.model_validate(config["quantization"]) if "quantization" in config else None,
+        )
 
 
 class Snapshot(NamedTuple):

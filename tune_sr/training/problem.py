@@ -20,6 +20,7 @@ class Problem:
     summary: DataSummary
     code: UserCode
     source: SplitSource
+    scratch: str | None = None  # a folder on the driver's node that lasts as long as the launch
 
     @property
     def task(self) -> Task:

@@ -65,7 +65,7 @@ class Trial:
         self.device, self._loader = loader.device, loader
         model = compressed.model.to(self.device)
         steps = job.training.epochs * math.ceil(len(splits.train) / self.batch_size)
-        loop = Loop(self._gradients, self._sample, group, steps)
+        loop = Loop(self._gradients, self._sample, group, steps, scorer.code)
         self.methods = [make(compressed, loop) for make in methods]
         self.trainee = scorer.trainee(model, job.training, loader).to(self.device)
         self.stepper = Stepper(self.trainee, job.training, self.methods, group, scorer.code)
@@ -201,6 +201,7 @@ class Trial:
     def _gradients(self) -> Gradients:
         """The first worker's, for all: their running statistics differ, and their masks must not."""
         share = max(1, self.batch_size // self.group.world_size)
-        measured = loss_gradients(self.trainee, self.splits.train, share)
+        seed = derive(self.job.seed, self.position.epoch, self.position.samples, "gradients")
+        measured = loss_gradients(self.trainee, self.splits.train, share, seed)
         first = self.group.first({name: gradient.cpu() for name, gradient in measured.items()})
         return {name: gradient.to(self.device) for name, gradient in first.items()}

@@ -5,10 +5,12 @@ import copy
 import errno
 import gc
 import io
+import os
 import time
 import traceback
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -44,8 +46,12 @@ def set_up(problem: Problem) -> Node:
     resources = problem.settings.resources
     loader = Loader(claim(resources), gpu_share=min(resources.gpus, 1))
     for name in problem.code.bundles:
-        problem.code.load(name)
-    return Node(problem.open_splits(), loader)
+        if name not in problem.settings.search.callbacks:  # these run in the driver alone
+            problem.code.load(name)
+    splits = problem.open_splits()
+    if (folder := problem.scratch) and os.path.isdir(folder):
+        splits.train.shared, splits.validation.shared = Path(folder, "train"), Path(folder, "validation")
+    return Node(splits, loader)
 
 
 def begin_trial(problem: Problem, node: Node, start: Start, job: Job, group: ProcessGroup = ALONE) -> Trial:

@@ -33,6 +33,7 @@ class RayBackend(Backend):
         self._own = self._address == "local" and not self._joined
         self._started = False
         self._forks: dict[str, str] = {}
+        self._callbacks: Json = {}
 
     def __enter__(self) -> Self:
         """The fork server's imports run beside the driver's."""
@@ -40,12 +41,18 @@ class RayBackend(Backend):
             self._forks = self.enter_context(fork_server(self._resources))
         return self
 
+    def check(self, problem: "Problem") -> None:
+        if problem.settings.search.callbacks:
+            from tune_sr.backends.ray.callbacks import make_callbacks
+
+            self._callbacks = make_callbacks(problem)
+
     def run_trials(self, problem: "Problem", lease: Lease, ledger: "Ledger") -> None:
         if not self._started:
             self._start(problem, lease.token)
         from tune_sr.backends.ray.experiment import run_trials
 
-        run_trials(problem, ledger, lease.check)
+        run_trials(problem, ledger, lease.check, self._callbacks)
 
     def _start(self, problem: "Problem", token: str) -> None:
         require("ray", "all", "A search")

@@ -16,6 +16,8 @@ from tune_sr.training.job import Start
 if TYPE_CHECKING:
     from tune_sr.training.problem import Problem
 
+REPORT = "_report"  # the key of a result under which the ledger's own report travels
+
 
 @dataclass(frozen=True)
 class Context:

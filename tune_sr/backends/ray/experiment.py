@@ -14,8 +14,9 @@ from ray import tune
 from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 from ray.tune.search import Searcher
 
+from tune_sr.backends.ray.callbacks import Relay
 from tune_sr.backends.ray.cluster import Capacity
-from tune_sr.backends.ray.context import Context
+from tune_sr.backends.ray.context import REPORT, Context
 from tune_sr.backends.ray.credentials import credentials
 from tune_sr.backends.ray.environment import python_environment
 from tune_sr.backends.ray.trainable import EpochTrainable
@@ -76,10 +77,12 @@ class _LedgerSearcher(Searcher):
             return Searcher.FINISHED
         job = bridge.guarded(bridge.ledger.next_job)
         if job is None:
-            return Searcher.FINISHED
+            return None if bridge.running and bridge.ledger.awaits_scouts() else Searcher.FINISHED
         bridge.running[trial_id] = job.number
         bridge.issued += 1
-        return {"job": pickle.dumps(job)}
+        experiment = bridge.ledger.plan.experiment
+        place = {"round": experiment.round, "replicate": experiment.replicate, "control": experiment.control}
+        return {key: value for key, value in place.items() if value or key == "round"} | job.config()
 
     def on_trial_complete(self, trial_id: str, result: Json | None = None, error: bool = False) -> None:
         """The scheduler has recorded it already."""
@@ -95,7 +98,7 @@ class _LedgerScheduler(FIFOScheduler):
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: Json) -> str:
         bridge = self._bridge
-        number, report = bridge.running[trial.trial_id], pickle.loads(result["report"])
+        number, report = bridge.running[trial.trial_id], pickle.loads(result[REPORT])
         goes_on = bridge.guarded(lambda: bridge.ledger.record(number, report))
         if goes_on:
             return TrialScheduler.CONTINUE
@@ -127,11 +130,13 @@ class _Checker(tune.Callback):
         self._bridge.check()
 
 
-def run_trials(problem: Problem, ledger: Ledger, keep_going: Callable[[], None]) -> None:
+def run_trials(
+    problem: Problem, ledger: Ledger, keep_going: Callable[[], None], callbacks: dict[str, tune.Callback]
+) -> None:
     """One Tuner's worth of the ledger's work. `keep_going` is called often, and may raise to end it."""
     settings = problem.settings
     resources, capacity = settings.resources, Capacity(settings)
-    run = ledger.plan.experiment.run
+    run, name = ledger.plan.experiment.run, ledger.plan.experiment.name
     bundle = {"CPU": resources.cpus, "GPU": resources.gpus}
     bundles = [bundle] if resources.workers == 1 else [{}, *[bundle] * resources.workers]
     context = Context(
@@ -153,13 +158,14 @@ def run_trials(problem: Problem, ledger: Ledger, keep_going: Callable[[], None])
                 num_samples=-1,
                 reuse_actors=True,
                 trial_dirname_creator=lambda trial: trial.trial_id,
+                trial_name_creator=lambda trial: f"{name}.trial_{trial.config['trial']}",
             ),
             run_config=tune.RunConfig(
-                name=ledger.plan.experiment.name,
+                name=name,
                 storage_path=scratch,
                 verbose=0,
                 progress_reporter=_Silent() if "IPython" in sys.modules else None,
-                callbacks=[_Checker(bridge)],
+                callbacks=[Relay(callbacks, bridge.guarded), _Checker(bridge)],
                 checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
             ),
         )

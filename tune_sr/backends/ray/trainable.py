@@ -5,7 +5,7 @@ from typing import Any
 
 from ray import tune
 
-from tune_sr.backends.ray.context import Context, node_name
+from tune_sr.backends.ray.context import REPORT, Context, node_name
 from tune_sr.backends.ray.data_parallel import DataParallelWorkers
 from tune_sr.store.lock import holder
 from tune_sr.store.records import Status
@@ -15,7 +15,10 @@ from tune_sr.training.job import Job, Report
 
 
 class EpochTrainable(tune.Trainable):
-    """Tune sees jobs and reports as opaque bytes: checkpoints and metrics are the store's business."""
+    """Its config holds a job's values, and its results the named metrics.
+
+    Checkpoints are the store's business.
+    """
 
     def setup(self, config: Json, context: Context | None = None) -> None:
         assert context is not None
@@ -32,7 +35,7 @@ class EpochTrainable(tune.Trainable):
         self.reset_config(config)
 
     def reset_config(self, new_config: Json) -> bool:
-        self._job: Job = pickle.loads(new_config["job"])  # the worker rebuilds everything for a new job
+        self._job = Job.from_config(new_config)  # the worker rebuilds everything for a new job
         return True
 
     def step(self) -> Json:
@@ -46,4 +49,14 @@ class EpochTrainable(tune.Trainable):
         else:
             report = self._worker.advance(self._job)
         report.node = report.node or node_name()
-        return {"report": pickle.dumps(report)}
+        return _named(report) | {REPORT: pickle.dumps(report)}
+
+
+def _named(report: Report) -> Json:
+    """Tune's loggers take `timesteps_total` for the step, which a resumed trial does not count from 1."""
+    named: Json = {"status": report.status.value}
+    if report.row:
+        return named | report.row.flat() | {"timesteps_total": report.row.epoch}
+    return named | (
+        {"samples": report.snapshot.samples, "recent_loss": report.snapshot.loss} if report.snapshot else {}
+    )

@@ -15,7 +15,7 @@ from tune_sr.compression.structured.cutting import UnsoundCut, checked_cut, cut_
 from tune_sr.compression.structured.sides import by_channel
 from tune_sr.compression.structured.units import Group, Units, find_units
 from tune_sr.compression.structured.wiring import OUTPUT
-from tune_sr.compression.weights import prunable
+from tune_sr.compression.weights import OutOfReach, prunable
 from tune_sr.data.events import Images, each
 from tune_sr.errors import InputError
 from tune_sr.spec.settings import Pruning
@@ -112,7 +112,7 @@ def _weakest(
     roundings = sum(step.score == -math.inf for step in steps)
     count = bisect.bisect_left(range(len(steps) + 1), True, lo=roundings, key=lambda n: left(n) <= keep)
     if count > len(steps):
-        raise InputError(
+        raise OutOfReach(
             " ".join(
                 [
                     "pruning.sparsity: removing units can leave no fewer than "

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from tune_sr.compression.layers import can_bypass
-from tune_sr.data.batches import Loader
+from tune_sr.data.batches import Loader, shared_arrays
 from tune_sr.data.cache import runs
 from tune_sr.data.layout import Layout, parents
 from tune_sr.data.splits import Split
@@ -74,6 +74,14 @@ class LitCellLoss(ModelWithLoss):
 
     def _whole(self, split: Split) -> LitCells | None:
         """Features do not depend on the weights, so they are worked out once where they fit."""
+        arrays = shared_arrays(split, self._geometry, lambda: self._all_events(split))
+        if not arrays:
+            return None
+        tables = [torch.from_numpy(table).to(self.loader.device) for table in arrays[:-2]]
+        return LitCells(tables, list(arrays[-2]), arrays[-1])
+
+    def _all_events(self, split: Split) -> list[np.ndarray]:
+        """The tables, the counts and the totals; or nothing, if they do not fit."""
         heads, chunks = self._heads, list(split.chunks(most=32))
         widths = [head.feature_flips.shape[1] + 1 + head.share_flips.shape[1] for head in heads]
         lit = np.zeros(self._geometry.coarse.size, np.int64)
@@ -81,23 +89,19 @@ class LitCellLoss(ModelWithLoss):
             lit += np.bincount(split.hits(positions)[0].cell, minlength=len(lit))
             rows = [int(lit[head.start : head.stop].sum()) for head in heads]
             if not self.loader.fits(split, 4 * np.dot(rows, widths) / len(split)):
-                return None
+                return []
         # NumPy asks the kernel for huge pages, which makes filling these tables twice as quick.
-        tables = [
-            torch.from_numpy(np.empty(shape, np.float32)).to(self.loader.device)
-            for shape in zip(rows, widths, strict=True)
-        ]
+        tables = [np.empty(shape, np.float32) for shape in zip(rows, widths, strict=True)]
         filled, rest = [0] * len(heads), []
         for positions in chunks:
             piece = self._prepare(split, positions)
             for n, table in enumerate(tables):
-                table[filled[n] : filled[n] + len(piece.tables[n])] = piece.tables[n]
+                table[filled[n] : filled[n] + len(piece.tables[n])] = piece.tables[n].cpu().numpy()
                 filled[n] += len(piece.tables[n])
             rest.append((piece.tables[-1], piece.totals, *piece.counts))
         fixed, totals, *counts = zip(*rest, strict=True)
-        return LitCells(
-            [*tables, torch.cat(fixed)], list(map(np.concatenate, counts)), np.concatenate(totals)
-        )
+        counted = np.array([np.concatenate(own) for own in counts])
+        return [*tables, torch.cat(fixed).cpu().numpy(), counted, np.concatenate(totals)]
 
     def _prepare(self, split: Split, positions: np.ndarray, flip: int = 0) -> LitCells:
         coarse, fine = split.hits(positions)

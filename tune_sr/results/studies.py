@@ -1,0 +1,136 @@
+"""A round's trials as Optuna knows them, and a winner's settings as a space."""
+
+import json
+import math
+from typing import Any
+
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.trial import FrozenTrial, TrialState, create_trial
+
+from tune_sr.errors import InputError, listing
+from tune_sr.results.stored import StoredRun
+from tune_sr.spec import distributions as dist
+from tune_sr.spec.space import search_tree
+from tune_sr.store.records import Status, TrialRecord
+from tune_sr.store.run import Winner, lineage
+from tune_sr.support.json_values import Json
+from tune_sr.support.optuna_notes import quiet_optuna
+
+_STATES = {
+    Status.COMPLETE: TrialState.COMPLETE,
+    Status.STOPPED: TrialState.PRUNED,
+    Status.RUNNING: TrialState.RUNNING,
+}
+
+
+def optuna_distribution(found: dist.Distribution) -> BaseDistribution:
+    """A choice is among the numbers of its options, as in a point."""
+    if isinstance(found, dist.Choice):
+        return CategoricalDistribution(range(len(found.options)))
+    if found.step:
+        return IntDistribution(int(found.low), int(found.high), step=found.step)
+    return FloatDistribution(found.low, found.high, log=found.log)
+
+
+def study_of(stored: StoredRun, round_: int) -> optuna.Study:
+    records = [
+        record for experiment, record in stored.trials if experiment.is_main and experiment.round == round_
+    ]
+    if not records:
+        begun = sorted({experiment.round for experiment, _ in stored.trials})
+        raise InputError(
+            f"{stored.run.location} has no trial in round {round_}. Its rounds are: {listing(begun)}."
+        )
+    metric, costs = stored.metric, stored.settings.search.costs
+    known = {found.name: found for found in dist.walk(search_tree(stored.settings, round_))}
+    name = f"val_{metric.name}" if metric.ideal is None else f"|val_{metric.name} − {metric.ideal:g}|"
+    with quiet_optuna():
+        directions: Any = ["maximize" if metric.mode == "max" else "minimize", *["minimize"] * len(costs)]
+        study = optuna.create_study(study_name=f"round_{round_}", directions=directions)
+        study.set_metric_names([name, *costs])
+        study.add_trials([_trial(stored, record, known) for record in records])
+    return study
+
+
+def _trial(stored: StoredRun, record: TrialRecord, known: dict[str, dist.Distribution]) -> FrozenTrial:
+    metric, costs = stored.metric, stored.settings.search.costs
+    params: Json = {}
+    distributions: dict[str, BaseDistribution] = {}
+    for name, drawn in record.point.items():
+        found = known[name]
+        if isinstance(found, dist.Choice):
+            labels = _labels(found)
+            params[name], distributions[name] = labels[int(drawn)], CategoricalDistribution(labels)
+        else:
+            params[name], distributions[name] = drawn, optuna_distribution(found)
+    curve = {row.epoch: metric.sign * metric.score(row.val[metric.name]) for row in record.epochs}
+    best, state = metric.best_epoch(record.epochs), _STATES.get(record.status, TrialState.FAIL)
+    values = (
+        [curve[best.epoch], *(record.costs.get(name, math.nan) for name in costs)] if best else [math.nan]
+    )
+    has_values = record.status.succeeded and not any(map(math.isnan, values))
+    # Optuna's fronts leave out pruned trials, and ours do not.
+    if record.status.succeeded and (costs or not has_values):
+        state = TrialState.COMPLETE if has_values else TrialState.PRUNED
+    return create_trial(
+        state=state,
+        values=values if has_values else None,
+        params=params,
+        distributions=distributions,
+        intermediate_values=curve,
+        user_attrs={"status": record.status.value},
+    )
+
+
+def _labels(choice: dist.Choice) -> list[Any]:
+    """The options themselves where Optuna takes them, and else their text."""
+    plain = [dist.values_at(option, {}) for option in choice.options]
+    labels = [json.dumps(one) if isinstance(one, dict | list) else one for one in plain]
+    return labels if len(set(labels)) == len(labels) else [f"{n}: {label}" for n, label in enumerate(labels)]
+
+
+def space_of(stored: StoredRun, winner: Winner) -> Json:
+    """One trial in each round that led to this winner. Round 0 has the dense winner's values."""
+    rounds = lineage(stored.chain(), winner.experiment.round)
+    space = stored.settings.model_dump(mode="json", exclude_defaults=True)
+    search = {
+        key: value
+        for key, value in space.pop("search", {}).items()
+        if key in ("metric", "mode", "initial_weights")
+    }
+    pruning = space.pop("pruning", {})
+    for key in ("controls", "replicates", "quantization"):
+        space.pop(key, None)
+    dense = rounds[0].result.config
+    space |= {"model": dense.model, "training": dense.training, "search": search | {"trials": 1}}
+    if stored.settings.quantization:
+        space["quantization"] = _quantization(stored, rounds)
+    if len(rounds) > 1:
+        for key in ("sparsity", "rounds", "amount", "scout_epochs", "stop_outside_tolerance"):
+            pruning.pop(key, None)
+        levels = sorted({_sparsity(stored, one) for one in rounds} - {0.0})
+        later = {"trials": 1, "training": winner.result.config.training}
+        space["pruning"] = pruning | ({"sparsity": levels} if levels else {}) | later
+    return space
+
+
+def _sparsity(stored: StoredRun, winner: Winner) -> float:
+    goal = winner.result.goal
+    return goal.sparsity if goal else stored.settings.sparsity_of(winner.experiment.round)
+
+
+def _quantization(stored: StoredRun, rounds: list[Winner]) -> Json:
+    settings, last = stored.settings, rounds[-1].result
+    assert settings.quantization is not None
+    section = _by_round([winner.result.config.quantization for winner in rounds])
+    if len(rounds) > 1 and last.goal and (settings.quantization.bops or not last.goal.sparsity):
+        limits = dict.fromkeys(one.result.goal.bops for one in rounds[1:] if one.result.goal)
+        section |= {"bops": list(limits)} if last.config.widths and last.config.widths.is_learned else {}
+    return section | ({"target": settings.quantization.target} if settings.quantization.target else {})
+
+
+def _by_round(values: list[Any]) -> Any:
+    if all(isinstance(one, dict) for one in values):
+        return {key: _by_round([one.get(key) for one in values]) for key in values[-1]}
+    return values[0] if all(one == values[0] for one in values) else values

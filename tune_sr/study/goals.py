@@ -1,0 +1,156 @@
+"""What the next round aims at. That follows from the winners so far alone, so a resume repeats it.
+
+`sparsity: auto` counts in octaves: how often a round halves the size of round 0.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tune_sr.compression.fixed_point.learning import GENEROUS_BOPS
+from tune_sr.results.budget import excess
+from tune_sr.spec.settings import COUNTED_COSTS, Settings
+from tune_sr.store.records import Goal
+from tune_sr.store.run import Winner
+from tune_sr.tasks.metric import Metric
+
+_LARGE_STEP = 2.0  # while a round uses under half of the tolerance
+_SMALL_STEP = 1.0
+_FINEST_STEP = 0.25
+_STEP_TO_A_BUDGET = 3.0  # at most; the last one lands on it
+_WELL_WITHIN = 0.8  # of a budget: a round below this leaves enough room for another try
+_MOST_TRIES = 2  # at that room
+_MARGIN = 0.95  # of a limit that is not met by counting
+_LEAST_GAIN = 0.97  # a step that leaves more of a cost is not worth another
+
+
+@dataclass(frozen=True)
+class Goals:
+    settings: Settings
+    metric: Metric
+
+    def next(self, chain: Sequence[Winner]) -> Goal | str | None:
+        """Or, if there is no further round, a sentence on why; None where that goes without saying."""
+        pruning = self.settings.pruning
+        if not chain:
+            return Goal()
+        if pruning.is_auto:
+            return (
+                self._to_the_budget(chain) if self.settings.search.budget else self._to_the_tolerance(chain)
+            )
+        if pruning.stop_outside_tolerance and not self._is_within(pruning.tolerance, chain[-1], chain):
+            return f"Round {len(chain) - 1} is outside the tolerance, so pruning ends here."
+        return self.listed(len(chain), chain[0]) if len(chain) <= self.settings.rounds else None
+
+    def listed(self, round_: int, dense: Winner) -> Goal:
+        """Unless their limit is stated, the same share of the bit operations stays as of the weights."""
+        sparsity = self.settings.sparsity_of(round_)
+        bops = self.settings.bops_of(round_) or _dense_bops(dense) * (1 - sparsity)
+        return Goal(parent=round_ - 1 if round_ else None, share=1 - sparsity, sparsity=sparsity, bops=bops)
+
+    def smaller_step(self, goal: Goal, chain: Sequence[Winner]) -> Goal | None:
+        """For one that is out of reach: half as far."""
+        assert goal.parent is not None
+        step = (-math.log2(goal.share) - self._octaves(chain[goal.parent])) / 2
+        return self._from(chain[goal.parent], step, chain) if step >= _FINEST_STEP else None
+
+    def _is_within(self, tolerance: float, winner: Winner, chain: Sequence[Winner]) -> bool:
+        values = (one.result.val[self.metric.name] for one in (winner, chain[0]))
+        return self.metric.is_within(tolerance, *values)
+
+    def _octaves(self, winner: Winner) -> float:
+        """Whole units overshoot the aim, and initial weights may have come sparse."""
+        result = winner.result
+        share = result.goal.share if result.goal else 1.0
+        if result.bops is None or self.settings.pruning.structured:
+            share = min(share, 1 - result.sparsity)
+        return -math.log2(max(share, 1e-12))
+
+    def _from(self, parent: Winner, step: float, chain: Sequence[Winner]) -> Goal:
+        share = 2 ** -(self._octaves(parent) + step)
+        is_by_bits = _learns(parent) and set(self.settings.search.budget) == {"bops"}
+        return Goal(
+            parent=parent.experiment.round,
+            share=share,
+            sparsity=0.0 if is_by_bits else 1 - share,
+            bops=_dense_bops(chain[0]) * share,
+        )
+
+    def _to_the_tolerance(self, chain: Sequence[Winner]) -> Goal | str:
+        tolerance = self.settings.pruning.tolerance
+        good = max((one for one in chain if self._is_within(tolerance, one, chain)), key=self._octaves)
+        beyond = [
+            _aimed(one) - self._octaves(good) for one in chain if self._octaves(one) > self._octaves(good)
+        ]
+        if not beyond:
+            return self._from(
+                good, _LARGE_STEP if self._is_within(tolerance / 2, good, chain) else _SMALL_STEP, chain
+            )
+        if min(beyond) < 1.99 * _FINEST_STEP:
+            return (
+                f"Round {good.experiment.round} is the sparsest within the tolerance, so pruning ends here."
+            )
+        return self._from(good, min(beyond) / 2, chain)
+
+    def _excess(self, winner: Winner) -> float:
+        return excess(self.settings.search.budget, winner.result.cost)
+
+    def _to_the_budget(self, chain: Sequence[Winner]) -> Goal | str:
+        """A cost is taken to fall as a power of the size, with the exponent of the last step."""
+        fitting = [one for one in chain if self._excess(one) <= 1]
+        best = min(fitting, key=self._octaves, default=None)
+        denser = [one for one in chain if best is None or self._octaves(one) < self._octaves(best)]
+        over = max(denser, key=self._octaves, default=None)
+        if best is not None:
+            tries = len(chain) - 1 - fitting[0].experiment.round
+            if over and self._excess(best) < _WELL_WITHIN and tries < _MOST_TRIES:
+                step = self._step_to_fit(over, self._exponent(over, best))
+                if _FINEST_STEP / 2 < step < _aimed(best) - self._octaves(over) - _FINEST_STEP / 2:
+                    return self._from(over, step, chain)
+            return f"Round {best.experiment.round} is within the budget, so pruning ends here."
+        assert over is not None
+        before = chain[over.parent] if over.parent is not None else None
+        if over is not chain[-1] or (
+            before and not self._excess(over) < max(1.0, _LEAST_GAIN * self._excess(before))
+        ):
+            return "Pruning brings the network no nearer to the budget, so it ends here."
+        if math.isinf(self._excess(over)):  # a round in float has no bit operations yet
+            return self._from(over, _SMALL_STEP, chain)
+        left = self._step_to_fit(over, self._exponent(before, over) if before else 1.0)
+        return self._from(over, left / math.ceil(left / _STEP_TO_A_BUDGET), chain)
+
+    def _exponent(self, denser: Winner, sparser: Winner) -> float:
+        octaves = self._octaves(sparser) - self._octaves(denser)
+        if octaves <= 0 or not self._excess(sparser):
+            return 1.0
+        return min(1.0, max(0.2, math.log2(self._excess(denser) / self._excess(sparser)) / octaves))
+
+    def _step_to_fit(self, winner: Winner, exponent: float) -> float:
+        result, budget, steps = winner.result, self.settings.search.budget, []
+        for name, limit in budget.items():
+            cost = result.cost(name)
+            if cost <= limit:
+                continue
+            spared = sum(result.layers[layer][0] for layer in result.unprunable or {})
+            if name == "nonzero_weights" and spared < limit and result.bops is None:
+                steps.append(math.log2((cost - spared) / (math.floor(limit) - spared or 0.5)))
+            elif name == "bops" and result.goal and not result.goal.sparsity and _learns(winner):
+                steps.append(math.log2((result.goal.bops or cost) / limit) + 1e-9)
+            else:
+                steps.append(
+                    math.log2(cost / limit / _MARGIN ** (1 if name in COUNTED_COSTS else 2)) / exponent
+                )
+        return max(steps)
+
+
+def _learns(winner: Winner) -> bool:
+    widths = winner.result.config.widths
+    return bool(widths and widths.is_learned)
+
+
+def _aimed(winner: Winner) -> float:
+    return -math.log2(winner.result.goal.share) if winner.result.goal else 0.0
+
+
+def _dense_bops(dense: Winner) -> float:
+    return GENEROUS_BOPS * dense.result.macs_effective if dense.result.bops is None else dense.result.bops
