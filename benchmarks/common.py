@@ -1,5 +1,7 @@
 """What the benchmarks share."""
 
+import contextlib
+import io
 import subprocess
 import sys
 import time
@@ -46,6 +48,20 @@ def timed(command: Sequence[Any], **options: Any) -> tuple[float, str]:
 
 def show(rows: Any) -> None:
     print(pd.DataFrame(rows).to_string(index=False, float_format=lambda value: f"{value:.4g}"), flush=True)
+
+
+def search_serially(space: Any, out: Path) -> Any:
+    """In this process, in silence, and without a report."""
+    import tune_sr
+    from tune_sr.backends.serial import SerialBackend
+    from tune_sr.cli.progress import Terminal
+    from tune_sr.store.run import Run
+    from tune_sr.study.launch import launch
+    from tune_sr.study.space import load_space
+
+    with contextlib.redirect_stdout(io.StringIO()), Terminal() as terminal:
+        launch(load_space(space), Run(out), SerialBackend(), terminal, publish=False)
+    return tune_sr.load(out)
 
 
 def problem_of(space: Any) -> Any:

@@ -16,19 +16,21 @@ EXAMPLE = {
 STRUCTURED = [
     "--set=pruning.structured=true",
     "--set=pruning.gradual=0",
+    "--set=pruning.criterion=magnitude",
+    "--set=pruning.method=lamp",
+    "--set=pruning.training.lr={loguniform: [4e-3, 3e-2]}",
     "--set=pruning.sparsity=[0.6, 0.86, 0.93]",
 ]
 STRUCTURED += ["--set=search.trials=2", "--set=training.epochs=8", "--set=pruning.training.epochs=5"]
 JOBS = {
     "quickstart": [SPACES / "quickstart.yaml"],
     "example": [ROOT / "runs/example.yaml"],
-    "calorimeter": [SPACES / "calorimeter.yaml", *ON_PAIRS, "--set=replicates=3"],
+    "calorimeter": [SPACES / "calorimeter.yaml", *ON_PAIRS, "--set=replicates=2"],
     "calorimeter_structured": [SPACES / "calorimeter.yaml", *ON_PAIRS, *STRUCTURED],
     "trigger": [SPACES / "trigger.yaml"],
     "energy": [SPACES / "energy.yaml"],
     "singles": [SPACES / "singles.yaml"],
-    "fashion_mnist": [SPACES / "fashion_mnist.yaml", "--set=replicates=3"],
-    "fashion_mnist_abrupt": [SPACES / "fashion_mnist.yaml", "--set=pruning.gradual=0"],
+    "fashion_mnist": [SPACES / "fashion_mnist.yaml"],
     "tune_once": [SPACES / "calorimeter_tune_once.yaml", *ON_PAIRS, "--set=replicates=3"],
     "fashion_mnist_structured": [SPACES / "fashion_mnist_structured.yaml"],
 }

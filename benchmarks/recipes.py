@@ -1,27 +1,21 @@
 """Is a search in every round worth its cost? Recipes at equal total epochs, over three seeds.
 
-All start from the same dense search. VARIANTS change one setting of a recipe each.
+All start from the same dense search. VARIANTS change one setting of a recipe each. Arguments choose some.
 They run on the bundled sample, through the product's own rounds and ledger, in two plain processes.
 """
 
-import contextlib
-import io
 import multiprocessing
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
-from common import SAMPLE, show
+from common import SAMPLE, search_serially, show
 
 import tune_sr
-from tune_sr.backends.serial import SerialBackend
-from tune_sr.cli.progress import Terminal
-from tune_sr.store.run import Run
-from tune_sr.study.launch import launch
-from tune_sr.study.space import load_space
 
 LEVELS, BUDGET = [0.8, 0.93, 0.965], 12  # epochs for each round, over all its trials
 DENSE = {
@@ -37,6 +31,7 @@ EVERY_ROUND = ONCE | {"trials": 3, "training": {"epochs": BUDGET // 3}}
 ONE_SHOT = ONCE | {"sparsity": LEVELS[-1:], "training": {"epochs": BUDGET * len(LEVELS)}}
 RECIPES = {
     "search in every round": EVERY_ROUND,
+    "scout in every round": ONCE | {"trials": 4, "scout_epochs": 1, "training": {"epochs": BUDGET - 3}},
     "tune once, rewind the rate": ONCE,
     "tune once, fine-tune": ONCE | {"carryover": "fine_tune"},
     "one shot": ONE_SHOT,
@@ -51,12 +46,6 @@ VARIANTS = {
 }
 
 
-def search(space: dict[str, Any], out: Path) -> Any:
-    with contextlib.redirect_stdout(io.StringIO()), Terminal() as terminal:
-        launch(load_space(space), Run(out), SerialBackend(), terminal, publish=False)
-    return tune_sr.load(out)
-
-
 def ratios(results: Any) -> dict[str, float]:
     last = results.rounds.iloc[-1]
     return {
@@ -65,14 +54,17 @@ def ratios(results: Any) -> dict[str, float]:
 
 
 def dense_search(folder: Path, seed: int) -> list[dict[str, Any]]:
-    return [{"recipe": "dense", "seed": seed} | ratios(search(DENSE | {"seed": seed}, folder / str(seed)))]
+    return [
+        {"recipe": "dense", "seed": seed}
+        | ratios(search_serially(DENSE | {"seed": seed}, folder / str(seed)))
+    ]
 
 
 def follow(folder: Path, seed: int, name: str) -> list[dict[str, Any]]:
     pruning = (RECIPES | VARIANTS)[name]
     space = DENSE | {"seed": seed, "pruning": pruning}
     out = shutil.copytree(folder / str(seed), folder / f"{seed} {name}")
-    results = search(space, out)
+    results = search_serially(space, out)
     assert results.epochs.query("round > 0").shape[0] == BUDGET * len(LEVELS)
     return [{"recipe": name, "seed": seed} | ratios(results)]
 
@@ -98,4 +90,4 @@ def main(names: list[str], spread: Callable[..., Any], folder: Path) -> None:
 if __name__ == "__main__":
     tune_sr.dataset(DENSE)
     with tempfile.TemporaryDirectory() as scratch, multiprocessing.get_context("spawn").Pool(2) as pool:
-        main(list(RECIPES | VARIANTS), pool.starmap, Path(scratch))
+        main(sys.argv[1:] or list(RECIPES | VARIANTS), pool.starmap, Path(scratch))

@@ -1,4 +1,4 @@
-# LeNet-300-100 on Fashion-MNIST, down to 1% of its weights.
+# LeNet-300-100 on Fashion-MNIST, down to 0.5% of its weights.
 task: classification
 data:                                 # Debian installs these files with dataset-fashion-mnist
   inputs: {files: /usr/share/datasets/fashion-mnist/train-images-idx3-ubyte.gz}
@@ -16,8 +16,8 @@ training:
 search:
   trials: 2
 pruning:
-  sparsity: [0.9, 0.96, 0.98, 0.99]
+  sparsity: [0.9, 0.96, 0.98, 0.99, 0.995]
   method: global
-  gradual: 0.6
+  gradual: 0.7
   trials: 2
-  training: {epochs: 30, lr: {loguniform: [0.012, 0.03]}}
+  training: {epochs: 80, batch_size: 1024, lr: {loguniform: [0.025, 0.06]}, weight_decay: 0.2}

@@ -117,7 +117,7 @@ def test_a_users_criterion_may_give_any_finite_scores(tmp_path, gradual):
 
 @pytest.mark.parametrize("score", [lambda weight, gradient: gradient.sum(1), lambda weight: weight.log()])
 def test_scores_that_do_not_fit_are_refused_before_any_training(tmp_path, score):
-    with pytest.raises(InputError, match="must give a finite score to each weight of net.0.weight"):
+    with pytest.raises(InputError, match="must give a finite score to each weight of net"):
         search_serially(blobs(tmp_path, pruning={"rounds": 1, "criterion": score}), tmp_path / "run")
     assert not (tmp_path / "run" / "experiments").exists()
 

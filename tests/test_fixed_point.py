@@ -118,7 +118,7 @@ def test_validation_scores_the_model_that_users_get(tmp_path):
 
 def test_widths_are_searched_and_the_next_round_tries_the_winners_first(tmp_path):
     space = blobs(
-        tmp_path, model=SMALL, quantization={"weights": {"grid": [2, 7]}}, pruning={"sparsity": [0.3]}
+        tmp_path, model=SMALL, quantization={"weights": {"grid": [2, 7]}}, pruning={"sparsity": [0.9]}
     )
     results = search_serially(space, tmp_path / "run")
     tried = results.trials.groupby("round")["quantization.weights"].apply(list)

@@ -237,3 +237,43 @@ def test_two_searches_from_one_program_and_a_users_batch_norm_network_on_dict_ba
     assert results.rounds["test_accuracy"][1] > 0.8
     reference = search_serially(space | {"pruning": {"sparsity": [0.5]}}, tmp_path / "serial")
     torch.testing.assert_close(results.model(1).state_dict(), reference.model(1).state_dict())
+
+
+def test_rays_mlflow_callback_gets_one_run_for_each_trial(tmp_path):
+    from mlflow import MlflowClient
+
+    store = f"sqlite:///{tmp_path}/mlflow.db"
+    (tmp_path / "mine.py").write_text(
+        "from ray.air.integrations.mlflow import MLflowLoggerCallback\n"
+        f"def make_callback():\n    return MLflowLoggerCallback({store!r}, experiment_name='calo')\n"
+    )
+    space = blobs(
+        tmp_path,
+        training={"lr": {"grid": [0.01, 1e30]}, "optimizer": "sgd"},
+        search={"callbacks": "mine.py:make_callback", "concurrency": 2},
+        pruning={
+            "sparsity": [0.5],
+            "trials": 3,
+            "scout_epochs": 1,
+            "training": {"lr": {"uniform": [0.01, 0.02]}},
+        },
+    )
+    command("search", write_space(tmp_path / "s.yaml", space), cwd=tmp_path)
+    results, client = tune_sr.load(tmp_path / "runs/s"), MlflowClient(store)
+    runs = {
+        run.info.run_name: run
+        for run in client.search_runs([client.get_experiment_by_name("calo").experiment_id])
+    }
+    assert len(runs) == len(results.trials) == 5
+    for _, trial in results.trials.iterrows():
+        run = runs[f"round_{trial['round']}.trial_{trial['trial']}"]
+        assert run.info.status == {"complete": "FINISHED", "diverged": "FAILED"}[trial["status"]]
+        assert (int(run.data.params["round"]), float(run.data.params["training/lr"])) == (
+            trial["round"],
+            trial["training.lr"],
+        )
+        epochs = results.epochs.query(f"round == {trial['round']} and trial == {trial['trial']}")
+        curve = {
+            (point.step, point.value) for point in client.get_metric_history(run.info.run_id, "val_loss")
+        }
+        assert curve == set(zip(epochs["epoch"], epochs["val_loss"], strict=True))

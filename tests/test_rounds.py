@@ -5,6 +5,7 @@ from helpers import ROOT, SINGLES, blobs, misplaced_energy, problem_of, search_s
 
 from tune_sr import InputError, SearchError
 from tune_sr.compression.weights import matrices, nonzero, prunable
+from tune_sr.models.shares.lit import LitCellLoss
 from tune_sr.study.space import load_space
 
 STILL = {"lr": 1e-30}  # a round that does not train shows the weights that it started from
@@ -217,3 +218,12 @@ def test_the_shipped_spaces_are_valid(tmp_path):
         if "initial_weights" in path.read_text():
             changes = [*changes, f"search.initial_weights.file={tmp_path / 'x'}"]
         assert load_space(path, changes).settings.pruning.levels()
+
+
+def test_batches_are_prepared_once_for_all_rounds(tmp_path, monkeypatch):
+    prepared, prepare = [], LitCellLoss._all_events
+    monkeypatch.setattr(
+        LitCellLoss, "_all_events", lambda self, split: prepared.append(len(split)) or prepare(self, split)
+    )
+    search_serially(showers(pruning={"rounds": 2, "trials": 1}), tmp_path / "run")
+    assert sorted(prepared) == [6, 28]

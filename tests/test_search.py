@@ -7,8 +7,9 @@ from helpers import problem_of, showers
 
 from tune_sr import SearchError
 from tune_sr.cli.progress import Terminal
+from tune_sr.spec.distributions import Range
 from tune_sr.spec.space import search_tree, trial_count
-from tune_sr.store.records import Config, EpochRow, Status
+from tune_sr.store.records import Config, EpochRow, Status, TrialRecord
 from tune_sr.store.run import Experiment, Run
 from tune_sr.study import asha, sampler
 from tune_sr.study.journal import Journal
@@ -127,3 +128,40 @@ def test_a_storage_fault_is_not_the_trials(tmp_path):
     with pytest.raises(SearchError, match="disk full"):
         ledger.record(ledger.next_job().number, Report(Status.FAILED, "disk full", fatal=True))
     assert ledger.plan.experiment.trial(0).status == "running"
+
+
+def test_the_first_wave_is_spread_evenly(tmp_path):
+    training = {"lr": {"loguniform": [1e-8, 1]}, "batch_size": {"int": [1, 16]}}
+    ledger = ledger_of(tmp_path, search={"trials": 16}, training=training)
+    _, *wave = [job.training for job in iter(ledger.next_job, None)]  # the first takes the middle
+    assert len({int(2 * math.log10(one.lr)) for one in wave}) == len({one.batch_size for one in wave}) == 15
+
+
+def test_the_sampler_keeps_away_from_running_trials():
+    tree = {"x": Range(("x",), 0, 1)}
+
+    def seen(number, x, score):
+        status = Status.RUNNING if score is None else Status.COMPLETE
+        record = TrialRecord(
+            number=number, point={"x": x}, config=Config(model={}, training={}), status=status
+        )
+        return sampler.Seen(record, score, is_final=True)
+
+    ended = [seen(n, n / 30, min(abs(n - 6), abs(n - 24))) for n in range(31)]
+    running = [seen(31 + n, 0.18 + 0.005 * n, None) for n in range(8)]
+    alone, told = (
+        [sampler.suggest(tree, {}, history, "tpe", seed)["x"] for seed in range(12)]
+        for history in (ended, ended + running)
+    )
+    assert sum(0.16 < x < 0.24 for x in alone) > 6 and not any(0.16 < x < 0.24 for x in told)
+
+
+def test_against_costs_a_small_network_is_not_stopped_for_being_small(tmp_path):
+    ledger = ledger_of(tmp_path, search={"trials": 6}, training={"epochs": 8})
+    sizes = [1000, 900, 10, 20, 950, 5]
+    ledger = Ledger(
+        *(ledger.settings, ledger.plan, Ranking(ledger._ranking._metric, ["parameters"]), ledger._observer),
+        measure=lambda experiment, record, checkpoint, names: {"parameters": sizes[record.number]},
+    )
+    played = [play(ledger, ledger.next_job(), [value] * 8) for value in (0.1, 0.2, 0.8, 0.9, 0.3, 0.95)]
+    assert [len(record.epochs) for record in played] == [8, 8, 8, 2, 2, 8]

@@ -1,14 +1,16 @@
 """Batches on a device. Where a whole split fits, it stays there from trial to trial."""
 
 import hashlib
-import shutil
+import tempfile
 from collections.abc import Callable, Hashable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
 import torch
+from filelock import FileLock
 from torch import Tensor
 
 from tune_sr.data.events import Batch, Images, each
@@ -63,24 +65,30 @@ class Loader:
 def shared_arrays(split: Split, form: Hashable, prepare: Callable[[], list[np.ndarray]]) -> list[np.ndarray]:
     """What `prepare` gives.
 
-    Where the split has a shared folder, later workers read what the first has made.
+    Where the split has a shared folder, one process prepares and the others map it.
     """
     if split.shared is None:
         return prepare()
     folder = split.shared / hashlib.sha256(repr(form).encode()).hexdigest()[:16]
-    if folder.is_dir():
-        return [np.load(path) for path in sorted(folder.iterdir())]
-    arrays, draft = prepare(), folder.with_suffix(".draft")
-    with suppress(OSError):  # another worker is writing them, or the disk is full
-        if len(list(split.shared.glob("*"))) < _MOST_SHARED:
-            draft.mkdir(parents=True)
-            try:
-                for place, array in enumerate(arrays):
-                    np.save(draft / f"{place:04}.npy", array)
-                draft.rename(folder)
-            finally:
-                shutil.rmtree(draft, ignore_errors=True)
-    return arrays
+    with ExitStack() as stack:
+        with suppress(OSError):  # on a full disk each prepares its own
+            stack.enter_context(FileLock(folder.with_suffix(".lock")))
+        if not folder.is_dir():
+            arrays = prepare()
+            if len(list(split.shared.glob("*/"))) < _MOST_SHARED:
+                _share(arrays, folder)
+            return arrays
+    return [np.load(path, mmap_mode="c") for path in sorted(folder.iterdir())]
+
+
+def _share(arrays: list[np.ndarray], folder: Path) -> None:
+    with (
+        suppress(OSError),
+        tempfile.TemporaryDirectory(dir=folder.parent, ignore_cleanup_errors=True) as draft,
+    ):
+        for place, array in enumerate(arrays):
+            np.save(f"{draft}/{place:04}.npy", array)
+        Path(draft).rename(folder)
 
 
 def mirrored(images: Images, flip: int) -> Images:

@@ -45,6 +45,9 @@ class ModelWithLoss(nn.Module, ABC):
         weights = torch.ones(len(positions), device=self.loader.device) if weights is None else weights
         return Batch(inputs, targets, weights / self.mean_weight)
 
+    def prepare_for_others(self, split: Split) -> None:
+        """Put into the split's shared folder whatever takes long to prepare."""
+
     @abstractmethod
     def batch(self, split: Split, positions: np.ndarray, flip: int = 0) -> Any:
         """These events, on the loader's device. `flip` is that of `data.batches.mirrored`."""

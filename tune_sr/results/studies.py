@@ -2,6 +2,7 @@
 
 import json
 import math
+from pathlib import Path
 from typing import Any
 
 import optuna
@@ -12,6 +13,7 @@ from tune_sr.errors import InputError, listing
 from tune_sr.results.stored import StoredRun
 from tune_sr.spec import distributions as dist
 from tune_sr.spec.space import search_tree
+from tune_sr.spec.usercode import Bundle
 from tune_sr.store.records import Status, TrialRecord
 from tune_sr.store.run import Winner, lineage
 from tune_sr.support.json_values import Json
@@ -112,7 +114,19 @@ def space_of(stored: StoredRun, winner: Winner) -> Json:
         levels = sorted({_sparsity(stored, one) for one in rounds} - {0.0})
         later = {"trials": 1, "training": winner.result.config.training}
         space["pruning"] = pruning | ({"sparsity": levels} if levels else {}) | later
-    return space
+    return _with_code_located(space, stored.header.code)
+
+
+def _with_code_located(values: Any, code: dict[str, Bundle]) -> Any:
+    """A name was relative to the space's file, and this space may be put anywhere."""
+    if isinstance(values, dict):
+        return {key: _with_code_located(item, code) for key, item in values.items()}
+    bundle = code.get(values) if isinstance(values, str) else None
+    if bundle is None or bundle.fingerprint or bundle.root is None:
+        return values
+    stem = bundle.module.replace(".", "/")
+    file = f"{stem}.py" if f"{stem}.py" in bundle.files else f"{stem}/__init__.py"
+    return f"{Path(bundle.root, file)}:{values.rpartition(':')[2]}"
 
 
 def _sparsity(stored: StoredRun, winner: Winner) -> float:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:  # these take seconds to import, and a backend may want to use
 
 
 class Backend(ExitStack, ABC):
-    """It is entered before torch is imported, if there is work to do, and closed after the last trial."""
+    """It is entered before the data is read, and closed after the last trial."""
 
     def check(self, problem: "Problem") -> None:
         """Refuse what it could not run, before anything is written."""

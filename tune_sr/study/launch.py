@@ -38,6 +38,11 @@ _PACKAGES = ("tune-sr", "torch", "ray", "optuna", "numpy", "pandas", "uproot", "
 
 def launch(space: Space, run: Run, backend: Backend, display: Display, *, publish: bool = True) -> None:
     """Without `publish`, no export is timed and no report is written."""
+    with scratch_folder() as scratch, backend:
+        _launch(space, run, backend, display, scratch, publish)
+
+
+def _launch(space: Space, run: Run, backend: Backend, display: Display, scratch: str, publish: bool) -> None:
     stored = _earlier_launch(run)
     code = UserCode(find_code(space, stored.header.code if stored else None), run)
     pairs = open_pairs(space.settings.data, task_named(space.settings.task).roles)
@@ -53,36 +58,40 @@ def launch(space: Space, run: Run, backend: Backend, display: Display, *, publis
             return
     earlier = stored.header if stored else None
 
-    with scratch_folder() as scratch, backend:
-        from tune_sr.export.costs import timing_batch  # from here on torch is needed
-        from tune_sr.study.preflight import preflight
-        from tune_sr.study.prepare import prepare
-        from tune_sr.study.rounds import Rounds
+    from tune_sr.export.costs import timing_batch  # from here on torch is needed
+    from tune_sr.study.preflight import preflight, preparing_batches
+    from tune_sr.study.prepare import prepare
+    from tune_sr.study.rounds import Rounds
 
-        problem, splits = prepare(space, pairs, code, earlier.summary if earlier else None)
-        problem = replace(problem, scratch=scratch)
-        backend.check(problem)
-        warnings = preflight(problem, splits, is_first_launch=not (stored and stored.winners)).warnings
-        journal = Journal(run, problem.settings, problem.summary, display)
-        with locked(run) as lease:
-            if run.header() != earlier:
-                raise InputError(f"another launch has just changed {run.location}. Run the command again.")
-            _record_start(run, earlier, problem, pairs, digests)
-            journal.launched(
-                account(space.settings.data, problem.task.roles, pairs), warnings, resumed=earlier is not None
-            )
-            run_trials = partial(backend.run_trials, problem, lease)
-            with _noting_an_early_end(run, lease):
-                with closing(backend):  # before the lock is given up, and before latencies are measured
-                    Rounds(problem, splits, run, journal, run_trials).complete()
-                lease.check()
-                if publish:
-                    batch = timing_batch(splits.validation, problem.settings.seed)
-                    del splits  # the runtimes need the room
-                    _publish(run, batch, journal)
-                # This comes last, so that a launch that is killed before it still gets its report.
-                run.mark_finished(trial_counts(problem.settings))
-                run.log("Finished.")
+    problem, splits = prepare(space, pairs, code, earlier.summary if earlier else None)
+    problem = replace(problem, scratch=scratch)
+    backend.check(problem)
+    tried = preflight(problem, splits, is_first_launch=not (stored and stored.winners))
+    journal = Journal(run, problem.settings, problem.summary, display)
+    with locked(run) as lease:
+        if run.header() != earlier:
+            raise InputError(f"another launch has just changed {run.location}. Run the command again.")
+        _record_start(run, earlier, problem, pairs, digests)
+        journal.launched(
+            account(space.settings.data, problem.task.roles, pairs),
+            tried.warnings,
+            resumed=earlier is not None,
+        )
+        run_trials = partial(backend.run_trials, problem, lease)
+        with _noting_an_early_end(run, lease):
+            with (
+                closing(backend),
+                preparing_batches(problem, splits, tried.config),
+            ):  # before the lock is given up, and before latencies are measured
+                Rounds(problem, splits, run, journal, run_trials).complete()
+            lease.check()
+            if publish:
+                batch = timing_batch(splits.validation, problem.settings.seed)
+                del splits  # the runtimes need the room
+                _publish(run, batch, journal)
+            # This comes last, so that a launch that is killed before it still gets its report.
+            run.mark_finished(trial_counts(problem.settings))
+            run.log("Finished.")
 
 
 def _earlier_launch(run: Run) -> StoredRun | None:

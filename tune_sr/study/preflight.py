@@ -1,5 +1,8 @@
 """Try on round 0's starting weights what would otherwise show only after it has trained."""
 
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -74,6 +77,23 @@ def preflight(problem: Problem, splits: Splits, *, is_first_launch: bool = True)
         found.warnings += notes
         found.warnings += _last_cut(planner, dense, found.config)
     return found
+
+
+@contextmanager
+def preparing_batches(problem: Problem, splits: Splits, config: Config) -> Iterator[None]:
+    """On a thread, while the backend starts.
+
+    Whatever goes wrong here, the trials meet it too, and report it.
+    """
+    shared = problem.sharing(splits)
+    with ThreadPoolExecutor(1) as thread:
+        with suppress(Exception):
+            training = Training.model_validate(config.training)
+            if config.model["name"] in problem.task.models and shared.train.repeatable:
+                trainee = problem.scorer.trainee(problem.models.build(config.model), training, Loader())
+                for split in (shared.train, shared.validation):
+                    thread.submit(trainee.prepare_for_others, split)
+        yield
 
 
 def _about_data(problem: Problem, splits: Splits) -> list[str]:

@@ -1,6 +1,7 @@
 """All that a search is about. Only the study and the workers see it whole; they hand on its parts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from tune_sr.data.splits import Splits, SplitSource
 from tune_sr.data.summary import DataSummary
@@ -36,3 +37,12 @@ class Problem:
 
     def open_splits(self) -> Splits:
         return self.source.open(self.summary)
+
+    def sharing(self, splits: Splits) -> Splits:
+        """The same splits, which on the driver's node pass their prepared batches from worker to worker."""
+        if self.scratch is None or not Path(self.scratch).is_dir():
+            return splits
+        named = splits._asdict().items()
+        return Splits(
+            *(replace(split, resident={}, shared=Path(self.scratch, name)) for name, split in named)
+        )

@@ -5,12 +5,10 @@ import copy
 import errno
 import gc
 import io
-import os
 import time
 import traceback
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -48,10 +46,7 @@ def set_up(problem: Problem) -> Node:
     for name in problem.code.bundles:
         if name not in problem.settings.search.callbacks:  # these run in the driver alone
             problem.code.load(name)
-    splits = problem.open_splits()
-    if (folder := problem.scratch) and os.path.isdir(folder):
-        splits.train.shared, splits.validation.shared = Path(folder, "train"), Path(folder, "validation")
-    return Node(splits, loader)
+    return Node(problem.sharing(problem.open_splits()), loader)
 
 
 def begin_trial(problem: Problem, node: Node, start: Start, job: Job, group: ProcessGroup = ALONE) -> Trial:

@@ -33,6 +33,9 @@ class Pattern:
                 self.rows.offsets, self.rows.columns, torch.zeros(len(self.rows.columns)), mask.shape
             )
 
+    def __deepcopy__(self, memo: object) -> "Pattern":
+        return self  # it never changes, and torch cannot copy a CSR tensor
+
 
 class SparseProduct(torch.autograd.Function):
     """weight @ values, for values of (inputs, events). A masked weight's gradient is zero."""

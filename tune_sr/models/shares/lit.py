@@ -72,6 +72,9 @@ class LitCellLoss(ModelWithLoss):
         whole = self.loader.resident(split, self._geometry, self._whole)
         return whole.take(positions, flip) if whole else self._prepare(split, positions, flip)
 
+    def prepare_for_others(self, split: Split) -> None:
+        shared_arrays(split, self._geometry, lambda: self._all_events(split))
+
     def _whole(self, split: Split) -> LitCells | None:
         """Features do not depend on the weights, so they are worked out once where they fit."""
         arrays = shared_arrays(split, self._geometry, lambda: self._all_events(split))
