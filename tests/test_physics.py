@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 from tune_sr.data.layout import Layout
-from tune_sr.tasks.classification.scoring import roc_auc
+from tune_sr.tasks.bootstrap import Chosen
+from tune_sr.tasks.classification.scoring import rejection, roc_auc
+from tune_sr.tasks.super_resolution.peaks import compare_peaks
 from tune_sr.tasks.super_resolution.physics import Physics, separation_power
 
 PHYSICS = Physics(Layout(("E",), ((2, 2, 4),)), threshold=1.0, brightest=1000.0)
@@ -77,3 +79,56 @@ def test_separation_power():
 
 def test_roc_auc_counts_ties_half():
     assert roc_auc(np.array([1.0, 2, 2, 3]), np.array([False, False, True, True])) == 3.5 / 4
+
+
+def test_misplaced_energy_by_layer_and_without_the_copied_one():
+    physics = Physics(Layout(("E",), ((2, 1, 2),)), 1.0, 10.0, copied=(1,))
+    events = physics.per_event(np.array([[3, 1, 8, 4]], np.float32), np.array([[4, 0, 8, 4]], np.float32))
+    names = ("misplaced_energy_L1", "misplaced_energy_L2", "misplaced_energy_resolved")
+    assert [physics.metric(name, events) for name in names] == [0.25, 0, 0.25]
+
+
+def test_peaks_are_found_if_they_are_as_many_and_within_a_cell():
+    def image(*cells):
+        values = np.zeros((1, 8, 8), np.float32)
+        for row, column, energy in cells:
+            values[0, row, column] = energy
+        return values
+
+    truth = image((1, 1, 9), (4, 5, 5), (7, 0, 1))
+    models = [
+        image((1, 2, 4), (1, 1, 4), (5, 5, 6)),
+        image((1, 1, 9)),
+        image((1, 1, 9), (4, 7, 5)),
+        image((1, 1, 9), (4, 5, 5), (7, 0, 3)),
+    ]
+    distance, is_found = compare_peaks(np.concatenate(models), truth.repeat(4, 0), ())
+    assert distance.tolist() == [5] * 4 and is_found.tolist() == [True, False, False, False]
+    edges = image((0, 0, 9), (7, 0, 5))
+    assert compare_peaks(edges, edges, ())[0] == 7 and np.isnan(compare_peaks(edges, edges, ("rows",))[0])
+
+
+def test_resampling_by_sums_gives_what_resampling_the_events_does():
+    generator = np.random.default_rng(0)
+    truth = (generator.exponential(size=(40, 16)) ** 3).astype(np.float32)
+    events = PHYSICS.per_event(truth * generator.uniform(0.5, 1.5, truth.shape).astype(np.float32), truth)
+    events["weight"], indices = generator.uniform(-0.2, 2, 40), generator.integers(40, size=(3, 40))
+    counts = np.array([np.bincount(row, minlength=40) for row in indices])
+    for name in PHYSICS.metrics:
+        if name.endswith("_separation"):
+            assert PHYSICS._from_sums(name, events["weight"] @ PHYSICS._terms(name, events)) == pytest.approx(
+                PHYSICS.metric(name, events)
+            )
+        else:
+            direct = [PHYSICS.metric(name, Chosen(events, row)) for row in indices]
+            assert PHYSICS.resampled(name, events, counts) == pytest.approx(direct, nan_ok=True)
+
+
+def test_rejection_at_an_efficiency():
+    scores, is_signal = np.array([9, 8, 7, 6, 5, 5, 1, 0.0]), np.array([1, 0, 1, 1, 1, 0, 0, 0], bool)
+    assert [rejection(scores, is_signal, share) for share in (0.25, 0.5, 0.875)] == [
+        8,
+        4,
+        pytest.approx(8 / 3),
+    ]
+    assert rejection(scores, is_signal, 0.5, np.array([1, 3, 1, 1, 1, 1, 1, 1.0])) == 2

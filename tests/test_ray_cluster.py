@@ -230,8 +230,11 @@ def test_a_killed_nodes_trial_goes_on_elsewhere_and_a_new_node_is_used(nodes, tm
 FROM_A_SCRIPT = """
 import sys
 import numpy as np
+import torch
 from torch import nn
 import tune_sr
+
+torch.manual_seed(0)
 
 class Net(nn.Linear):
     pass
@@ -241,7 +244,7 @@ space = {
     "task": "regression",
     "data": {"inputs": x, "targets": x.sum(1), "weight": x[:, 0] ** 2},
     "model": Net(3, 1),
-    "training": {"epochs": 5, "lr": 0.3, "loss": lambda output, target: (output - target) ** 2},
+    "training": {"epochs": 10, "lr": 0.3, "loss": lambda output, target: (output - target) ** 2},
 }
 assert type(tune_sr.search(space, "run", address=sys.argv[1]).model()) is Net
 """

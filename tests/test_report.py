@@ -2,13 +2,22 @@ import os
 import re
 import shutil
 import subprocess
+import warnings
 from html.parser import HTMLParser
 
+import matplotlib
 import pandas as pd
 import pytest
 from helpers import ROOT, Interrupted, blobs, merged, search_serially, showers
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 
+from tune_sr import InputError
+from tune_sr.reporting import report
+from tune_sr.reporting.numbers import numbers_of
+from tune_sr.reporting.quality_figures import quality
 from tune_sr.results import text
+from tune_sr.study.space import load_space
+from tune_sr.support.canvas import styled
 
 
 class Page(HTMLParser):
@@ -28,13 +37,16 @@ def test_the_report_leads_with_the_verdict_and_needs_no_other_file(shower_run):
     _, out, results = shower_run
     page = Page((out / "report.html").read_text())
     best = results.rounds.iloc[2]
-    verdict = (
-        f"round 2, with {best['nonzero_weights']} nonzero weights (97.0% sparse) and test misplaced "
-        f"energy {best['test_misplaced_energy']:.4f}"
-    )
     parts = [
-        verdict,
-        "Quality against cost",
+        "Recommended: round 2, the smallest network within 1000% of the dense one",
+        f"It takes {best['nonzero_weights']} nonzero weights (33.",
+        f"test misplaced energy is {best['test_misplaced_energy']:.4f}",
+        "On 6 test events, the difference from the dense network lies between "
+        f"{best['test_misplaced_energy_diff_low']:+.4f}",
+        "after 6 epochs in all against 2",
+        "Quality against nonzero weights",
+        "The inputs hold L2 at full resolution already",
+        "Quality against other costs",
         "Rounds",
         "Sparsity by layer",
         "Hyperparameters",
@@ -45,7 +57,7 @@ def test_the_report_leads_with_the_verdict_and_needs_no_other_file(shower_run):
         "Reproducing",
     ]
     assert re.search(".*".join(map(re.escape, parts)), page.words, re.DOTALL)
-    assert "energy resolutionby construction" in page.words
+    assert "misplaced energy L2 (copied)" in page.words and "energy resolutionby construction" in page.words
     links = [
         value for _, attributes in page.tags for name, value in attributes.items() if name in ("src", "href")
     ]
@@ -64,6 +76,43 @@ def test_a_classifiers_report_with_pdf_figures(blob_run, run_cli, tmp_path):
     ):
         assert (tmp_path / f"figures/{name}.pdf").read_bytes().startswith(b"%PDF")
     assert "random_mask" in Page((tmp_path / "r.html").read_text()).words
+    assert all(len(pd.read_csv(path.with_suffix(".csv"))) for path in (tmp_path / "figures").glob("*.pdf"))
+    drawn, rounds = pd.read_csv(tmp_path / "figures/quality_nonzero_weights.csv"), blob_run[2].rounds
+    points = drawn.query("series == 'pruning rounds'")
+    assert points["x"].tolist() == rounds["nonzero_weights"].tolist() and "narrow" in set(drawn["series"])
+    assert points["y_high"].tolist() == pytest.approx(
+        rounds["test_accuracy_mean"] + rounds["test_accuracy_std"]
+    )
+
+
+def test_in_a_journals_style_all_text_lies_inside_a_column_and_no_legend_covers_anything(shower_run):
+    tables = shower_run[2]._tables
+    with styled("ATLAS"), warnings.catch_warnings(action="ignore"):
+        assert matplotlib.rcParams["xtick.direction"] == "in"
+        panels = [
+            *quality([tables]),
+            *(one for section in report._sections(tables) for one in section.panels),
+        ]
+        for panel in panels:
+            figure = panel.figure
+            renderer = FigureCanvasAgg(figure).get_renderer()
+            left, bottom, right, top = figure.get_tightbbox(renderer).extents
+            assert min(left, bottom) > -0.02 and right < 3.42 and top < figure.get_figheight() + 0.02, (
+                panel.name
+            )
+            boxes = [legend.get_window_extent(renderer) for legend in figure.legends]
+            assert not any(box.overlaps(axes.bbox) for box in boxes for axes in figure.axes), panel.name
+            assert len(numbers_of(panel)), panel.name
+    histogram = numbers_of(next(one for one in panels if one.name == "histogram_occupancy"))
+    assert (
+        set(histogram["y_label"]) == {"events per bin", "/ truth"}
+        and histogram["series"].str.contains("above").any()
+    )
+
+
+def test_an_unknown_style_is_refused(tmp_path):
+    with pytest.raises(InputError, match=r"plots\.style: unknown style 'CSM'.*CMS"):
+        load_space(blobs(tmp_path, plots={"style": "CSM"}))
 
 
 @pytest.mark.parametrize(

@@ -56,9 +56,24 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument(
         "--output", metavar="FILE", help="default: RUN/report.html, or ./report.html for several runs"
     )
-    report.add_argument("--figures", metavar="FOLDER", help="also save each figure there as a PDF")
+    report.add_argument(
+        "--figures", metavar="FOLDER", help="also save each figure there as a PDF, and its numbers as CSV"
+    )
     for one in (compare, report):
         one.add_argument("runs", nargs="+", metavar="RUN")
+    report.add_argument("--style", help="in place of plots.style: mplhep's or Matplotlib's, or a file")
+    evaluate = command("evaluate", "score rounds on new events")
+    evaluate.add_argument("run", metavar="RUN")
+    evaluate.add_argument("--input", nargs="+", action="extend", required=True, metavar="FILE")
+    evaluate.add_argument(
+        "--target", nargs="+", action="extend", metavar="FILE", help="default: the inputs' files"
+    )
+    evaluate.add_argument("--round", nargs="+", action="extend", type=int, metavar="K", help="default: all")
+    evaluate.add_argument("--bin", metavar="BRANCH", help="score in bins of this branch, or of an expression")
+    evaluate.add_argument(
+        "--edges", nargs="+", type=float, metavar="X", help="default: five bins of equal counts"
+    )
+    evaluate.add_argument("--csv", action="store_true", help="every metric, as CSV")
     predict = command("predict", "write a round's predictions for new events")
     predict.add_argument("--input", nargs="+", action="extend", required=True, metavar="FILE")
     predict.add_argument(

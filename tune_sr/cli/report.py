@@ -20,7 +20,7 @@ def main(arguments: Namespace) -> None:
     figures = Path(arguments.figures) if arguments.figures else None
     if figures:
         figures.mkdir(parents=True, exist_ok=True)
-    page = render([Tables(stored) for stored in runs], figures)
+    page = render([Tables(stored) for stored in runs], figures, arguments.style)
     if path:
         with replacing(path) as temporary:
             temporary.write_text(page, encoding="utf-8", errors="replace")

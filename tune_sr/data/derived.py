@@ -80,7 +80,7 @@ class Branches:
                 if wrong.any():
                     place = first.locate(number * _STEP + int(wrong.argmax()))
                     raise InputError(
-                        f"{key}: {place}, has the weight {piece[wrong][0]}. Remove it with data.cut."
+                        f"{key}: {place}, has the value {piece[wrong][0]}. Remove it with data.cut."
                     )
                 yield piece[own]
 

@@ -38,7 +38,8 @@ def open_pairs(settings: Data, roles: Roles) -> dict[str, Pair]:
         for name, sample in samples.items():
             texts |= distinct_texts(targets_request(sample, name, roles))
     pairs = {
-        name: _open(sample, name, settings, roles, tuple(sorted(texts))) for name, sample in samples.items()
+        name: open_pair(sample, name, settings, roles, tuple(sorted(texts)))
+        for name, sample in samples.items()
     }
     seen: dict[str, str] = {}
     for name, pair in pairs.items():
@@ -68,7 +69,7 @@ def targets_request(sample: Sample, name: str, roles: Roles) -> Request:
     return Request(sample.targets, roles.targets, f"{_key(name)}.targets")
 
 
-def _open(sample: Sample, name: str, settings: Data, roles: Roles, texts: tuple[str, ...]) -> Pair:
+def open_pair(sample: Sample, name: str, settings: Data, roles: Roles, texts: tuple[str, ...]) -> Pair:
     assert sample.inputs is not None
     key, coarsen = _key(name), sample.inputs.coarsen
     if coarsen and not roles.two_grids:

@@ -14,14 +14,13 @@ from tune_sr.data.decode import CHUNK_CELLS, is_empty, read_values, spans
 from tune_sr.data.hit_lists import Dropped
 from tune_sr.data.layout import parents
 from tune_sr.data.readers import open_file
-from tune_sr.data.readers.base import Ragged, Tree
-from tune_sr.data.select import Request, padded_length
+from tune_sr.data.readers.base import Ragged
 from tune_sr.data.span import Span
 from tune_sr.errors import InputError, suggest
 from tune_sr.export.graph import Graph
+from tune_sr.export.new_files import holds, request_like_the_runs
 from tune_sr.models.network import compacted
 from tune_sr.results.stored import StoredRun
-from tune_sr.spec.data import Source
 from tune_sr.store.files import replacing
 from tune_sr.store.run import Winner
 from tune_sr.training.checkpoint import load_winner
@@ -115,8 +114,8 @@ def _inputs(
         with open_file(path) as trees:
             if is_empty(trees):
                 continue
-            holds_fine = bool(inputs and inputs.coarsen and not _has(trees, summary.inputs.names))
-            request = _request(stored, "targets" if holds_fine else "inputs", path, trees)
+            holds_fine = bool(inputs and inputs.coarsen and not holds(trees, summary.inputs.names))
+            request = request_like_the_runs(stored, "targets" if holds_fine else "inputs", path, trees)
         for span, selection in spans(request):
             cells, dropped = read_values(span, selection)
             tally.dropped += dropped
@@ -124,28 +123,3 @@ def _inputs(
                 parent = parents(summary.inputs, summary.targets)[0]
                 cells = block_sums(Hits.of(cells), parent, len(cells), summary.inputs.size)
             yield span, selection.event_branch, cells
-
-
-def _has(trees: dict[str, Tree], names: Sequence[str]) -> bool:
-    return any(all(tree.named(name) for name in names) for tree in trees.values())
-
-
-def _request(stored: StoredRun, side: str, path: str, trees: dict[str, Tree]) -> Request:
-    """A file is read as the run's own were."""
-    data, layout, tree = stored.settings.data, getattr(stored.summary, side), stored.header.trees[side]
-    own: Source | None = getattr(data, side)
-    hits = own.hits if own else None
-    branches = {name for one in trees.values() for name in one.columns if one.entries(name)}
-    is_named = _has(trees, layout.names) or (len(branches) > 1 and not data.dataset)
-    lengths = {name: length for name in layout.names if own and (length := padded_length(own, name))}
-    source = Source(
-        files=[path],
-        tree=tree if tree and tree in trees else None,
-        branch=list(layout.names) if is_named and not hits else None,
-        shape=[list(shape) or [1] for shape in layout.shapes],
-        hits=hits,
-        length=lengths or None,
-        fill=own.fill if own else 0,
-    )
-    # A cut may have been what kept such events from the search.
-    return Request(source, getattr(stored.task.roles, side), f"the run's data.{side}", lenient=bool(data.cut))

@@ -1,6 +1,5 @@
 """A winner, made ready for any format."""
 
-import io
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +13,7 @@ from tune_sr.export.graph import Graph
 from tune_sr.models.network import compacted
 from tune_sr.results.stored import StoredRun
 from tune_sr.store.run import Experiment, Winner
+from tune_sr.support.archives import unpacked
 from tune_sr.training.checkpoint import load_winner
 
 
@@ -68,4 +68,4 @@ def _kept_events(experiment: Experiment) -> Mapping[str, np.ndarray]:
         raise InputError(
             f"{experiment.run.location} lacks the events of {experiment.title}. Copy the whole run."
         )
-    return np.load(io.BytesIO(pictures))
+    return unpacked(pictures)

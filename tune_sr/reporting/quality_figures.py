@@ -11,11 +11,11 @@ from tune_sr.results.comparison import names
 from tune_sr.results.speed import ways
 from tune_sr.results.stored import StoredRun
 from tune_sr.results.tables import Tables
-from tune_sr.support.canvas import GREY, Panel, legend, logarithmic, panel, round_colour
+from tune_sr.support.canvas import GREY, LINES, MARKERS, Panel, legend, logarithmic, panel, round_colour
 
 _COSTS = {
     "nonzero_weights": "nonzero weights [count]",
-    "bops": "bit operations, an estimate of hardware cost [per event]",
+    "bops": "estimated bit operations [per event]",
 }
 _LATENCIES = {  # for each figure: its columns, by the style of their line
     "in batches": {"-": "latency_c_us", "--": "latency_us"},
@@ -42,11 +42,15 @@ def quality(runs: Sequence[Tables]) -> Iterator[Panel]:
     is_tested = all(tables.stored.summary.events["test"] for _, tables in drawn)
     y = f"test_{metric}" if is_tested else f"val_{metric}"
     y_label = metric_label(first.stored, "test" if is_tested else "validation")
-    for x, x_label in _COSTS.items():
+    is_quantized = any(one.result.config.widths for one in first.stored.chain()[1:])
+    for x, x_label in (
+        reversed(_COSTS.items()) if is_quantized else _COSTS.items()
+    ):  # the first leads the report
         if all(tables.rounds[x].isna().all() for _, tables in drawn):
             continue
+        about = "bit operations, an estimate of hardware cost" if x == "bops" else "nonzero weights"
         caption = (
-            f"Quality against {x_label.partition(' [')[0]}. Lines join each round to its parent, "
+            f"Quality against {about}. Lines join each round to its parent, "
             "and the ring is the recommended one. "
             "Bars are 95% bootstrap intervals, or the spread of replicates where there are any."
         )
@@ -77,8 +81,17 @@ def fronts(tables: Tables) -> Iterator[Panel]:
         made, axes = panel(f"front_{x}", caption, f"{x} [{unit}]", metric_label(stored, "validation"))
         for number, own in trials.groupby("round"):
             colour, front = round_colour(number, trials["round"].max() + 1), own[own["pareto"]]
-            axes.plot(own[x], own[y], "o", color=colour, markerfacecolor="none", markersize=4, alpha=0.6)
-            line = "o-" if len(stored.settings.search.costs) == 1 else "o"
+            marker = MARKERS[number % len(MARKERS)]
+            axes.plot(
+                own[x],
+                own[y],
+                marker,
+                color=colour,
+                markerfacecolor="none",
+                alpha=0.6,
+                gid=f"round {number}, all",
+            )
+            line = marker + ("-" if len(stored.settings.search.costs) == 1 else "")
             axes.plot(front[x], front[y], line, color=colour, drawstyle="steps-post", label=f"round {number}")
         if 0 < 3 * axes.dataLim.x0 < axes.dataLim.x1:
             logarithmic(axes, "x")
@@ -89,7 +102,7 @@ def fronts(tables: Tables) -> Iterator[Panel]:
 def _against_latency(drawn: list[tuple[str, Tables]], way: str, y: str, y_label: str) -> Panel:
     caption = f"Quality against measured time, {way}. Numbers are rounds. Level bars span its quartiles."
     columns = _LATENCIES[way]
-    made, axes = panel(f"quality_{columns['--']}", caption, f"latency, {way} [µs per event]", y_label)
+    made, axes = panel(f"quality_{columns['--']}", caption, f"latency, {way} [µs]", y_label)
     for number, (label, tables) in enumerate(drawn):
         rounds, titles = tables.rounds, ways(tables)
         prefix = f"{label}: " if len(drawn) > 1 else ""
@@ -107,36 +120,66 @@ def _against_latency(drawn: list[tuple[str, Tables]], way: str, y: str, y_label:
                 elinewidth=0.8,
                 label=prefix + titles[x].removesuffix(", singly"),
             )
-            for _, row in rounds.dropna(subset=x).iterrows():
+            for _, row in rounds[rounds["round"].isin(_numbered(tables))].dropna(subset=x).iterrows():
                 place = (row[x], row[y])
                 axes.annotate(row["round"], place, (3, 3), textcoords="offset points", fontsize=7)
     if axes.dataLim.x1 > 5 * axes.dataLim.x0:
         logarithmic(axes, "x")
     else:
         axes.set_xlim(0, 1.15 * axes.dataLim.x1)  # from zero, so that noise looks as small as it is
-    axes.margins(y=0.1)
+    axes.margins(y=0.12)
     legend(axes)
     return made
+
+
+def _numbered(tables: Tables) -> set[int]:
+    """The rounds that get their number beside them."""
+    rounds = len(tables.rounds)
+    return {*range(0, rounds, 1 + rounds // 9), tables.stored.featured().experiment.round}
 
 
 def _draw_run(axes: Axes, tables: Tables, x: str, y: str, number: int, label: str | None) -> None:
     """Among several runs each has a label and one colour. A lone run has a colour for each control."""
     chain, prefix = tables.replicates, f"{label}: " if label else ""
-    _points(axes, chain, x, y, marker="o", linestyle="", color=f"C{number}", label=f"{prefix}pruning rounds")
+    _points(
+        axes,
+        chain,
+        x,
+        y,
+        marker=MARKERS[number % len(MARKERS)],
+        linestyle="",
+        color=f"C{number}",
+        label=f"{prefix}pruning rounds",
+    )
     places = chain.groupby("round")[[x, y, "parent"]].mean()
     for round_, place in places.iterrows():
         if pd.notna(place["parent"]):
-            axes.plot(*places.loc[[place["parent"], round_], [x, y]].to_numpy().T, color=f"C{number}")
-        if label is None and place[[x, y]].notna().all():
+            axes.plot(
+                *places.loc[[place["parent"], round_], [x, y]].to_numpy().T,
+                color=f"C{number}",
+                linestyle=LINES[number % len(LINES)],
+            )
+        if label is None and place[[x, y]].notna().all() and round_ in _numbered(tables):
             axes.annotate(str(round_), (place[x], place[y]), (4, 4), textcoords="offset points", fontsize=7)
     if label is None and x in tables.stored.settings.search.budget:
         axes.axvline(tables.stored.settings.search.budget[x], color="black", linestyle=":", label="budget")
     for k, (kind, table) in enumerate(tables.controls.groupby("control")):
         colour = f"C{number}" if label else f"C{k + 1}"
         marker = _CONTROL_MARKERS[kind]
-        _points(axes, table, x, y, marker=marker, color=colour, linestyle="", label=f"{prefix}{kind}")
+        _points(
+            axes,
+            table,
+            x,
+            y,
+            marker=marker,
+            color=colour,
+            linestyle="",
+            markerfacecolor="none",
+            markersize=5,
+            label=f"{prefix}{kind}",
+        )
     best = chain[chain["round"] == tables.stored.recommended()]
-    axes.plot(best[x].mean(), best[y].mean(), "o", markersize=12, markerfacecolor="none", color="black")
+    axes.plot(best[x].mean(), best[y].mean(), "o", markersize=10, markerfacecolor="none", color="black")
 
 
 def _points(axes: Axes, table: pd.DataFrame, x: str, y: str, **style: Any) -> None:

@@ -2,9 +2,11 @@
 
 import base64
 import io
+import logging
 import shlex
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -14,13 +16,16 @@ import pandas as pd
 
 from tune_sr.reporting import search_figures
 from tune_sr.reporting.importance import FEWEST_TRIALS
+from tune_sr.reporting.numbers import numbers_of
 from tune_sr.reporting.quality_figures import fronts, quality
 from tune_sr.results import comparison, overview, speed
+from tune_sr.results.answer import answer
 from tune_sr.results.stored import StoredRun
 from tune_sr.results.tables import Tables
-from tune_sr.results.text import to_latex, to_markdown
+from tune_sr.results.text import to_csv, to_latex, to_markdown
 from tune_sr.store.records import TrialRecord
 from tune_sr.support.canvas import Panel, styled
+from tune_sr.support.patching import replaced
 from tune_sr.tasks.figures import Outcome, ReportSection
 
 _MOST_FAILURES = 50
@@ -33,7 +38,6 @@ _ABOUT_IMPORTANCES = (
 @dataclass(frozen=True)
 class _Drawing:
     caption: str
-    wide: bool
     svg: str  # in base 64
 
 
@@ -43,7 +47,7 @@ class _Chapter:
 
     name: str
     stored: StoredRun
-    verdict: str
+    answer: list[str]
     cautions: list[str]
     table: pd.DataFrame
     sources: dict[str, str]  # the table in other languages
@@ -53,11 +57,15 @@ class _Chapter:
     command: str
 
 
-def render(runs: Sequence[Tables], figures: Path | None = None) -> str:
-    """With `figures`, each one is also saved in that folder as a PDF."""
+def render(runs: Sequence[Tables], figures: Path | None = None, style: str | None = None) -> str:
+    """With `figures`, each one is also saved in that folder as a PDF, and its numbers as CSV."""
     stored = [tables.stored for tables in runs]
     chapters = []
-    with styled(), warnings.catch_warnings(action="ignore"):
+    with (
+        styled(style or stored[0].settings.plots.style),
+        _quiet_fonts(),
+        warnings.catch_warnings(action="ignore"),
+    ):
         leading = _drawn(quality(runs), figures)
         for number, (name, tables) in enumerate(zip(comparison.names(stored), runs, strict=True)):
             chapters.append(_chapter(name, tables, figures, f"run_{number}_" if len(runs) > 1 else ""))
@@ -72,6 +80,11 @@ def render(runs: Sequence[Tables], figures: Path | None = None) -> str:
     )
 
 
+def _quiet_fonts() -> AbstractContextManager[None]:
+    """A style may name fonts that this machine lacks, and Matplotlib says so for every text."""
+    return replaced(logging.getLogger("matplotlib.font_manager"), "disabled", True)
+
+
 def _drawn(panels: Iterable[Panel], figures: Path | None, prefix: str = "") -> list[_Drawing]:
     drawings = []
     for panel in panels:
@@ -79,7 +92,8 @@ def _drawn(panels: Iterable[Panel], figures: Path | None, prefix: str = "") -> l
         panel.figure.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
         if figures:
             panel.figure.savefig(figures / f"{prefix}{panel.name}.pdf")
-        drawings.append(_Drawing(panel.caption, panel.wide, base64.b64encode(svg.getvalue()).decode()))
+            (figures / f"{prefix}{panel.name}.csv").write_text(to_csv(numbers_of(panel)), encoding="utf-8")
+        drawings.append(_Drawing(panel.caption, base64.b64encode(svg.getvalue()).decode()))
     return drawings
 
 
@@ -88,7 +102,7 @@ def _chapter(name: str, tables: Tables, figures: Path | None, prefix: str) -> _C
     return _Chapter(
         name=name,
         stored=tables.stored,
-        verdict=overview.verdict(tables),
+        answer=answer(tables),
         cautions=overview.cautions(tables),
         table=table,
         sources={"Markdown": to_markdown(table), "LaTeX": to_latex(table)} if len(table) else {},
@@ -117,6 +131,6 @@ def _sections(tables: Tables) -> Iterator[ReportSection]:
             rounds=[winner.result for winner in stored.chain()],
             baseline=stored.baseline,
             recommended=stored.featured().experiment.round,
-            pictures=stored.featured().experiment.pictures(),
+            pictures=lambda number: stored.chain()[number].experiment.pictures(),
         )
         yield from stored.task.report(outcome)

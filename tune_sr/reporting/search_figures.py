@@ -1,15 +1,17 @@
 """Figures about one run's search: layers, hyperparameters and learning curves."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-import numpy as np
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
 from tune_sr.reporting.importance import importances, varied
 from tune_sr.reporting.quality_figures import metric_label
 from tune_sr.results.tables import Tables
-from tune_sr.support.canvas import Panel, legend, logarithmic, panel, round_colour
+from tune_sr.support.canvas import Panel, legend, logarithmic, panel
+from tune_sr.support.json_values import Json
+from tune_sr.tasks.figures import round_style, rounds_to_draw
 
 _MOST_CURVES = 30
 _MOST_LAYERS = 24
@@ -22,17 +24,24 @@ def layers(tables: Tables) -> Iterator[Panel]:
     sizes = {name: size for name, (_, size) in chain[0].items()}
     largest = sorted(sizes, key=lambda name: -sizes[name])[:_MOST_LAYERS]
     shown = [name for name in sizes if name in largest]
-    made, axes = panel("layers", "Sparsity by layer. Removed units count.", "sparsity [%]", "", left=0.34)
-    for number, counts in enumerate(chain[1:], 1):
-        sparsity = [100 * (1 - counts[name][0] / sizes[name]) for name in shown]
-        colour = round_colour(number, len(chain))
-        axes.plot(sparsity, range(len(shown)), "o", color=colour, label=f"round {number}")
-    axes.set_yticks(range(len(shown)), [name.removesuffix(".weight")[-24:] for name in shown], fontsize=7)
+    made, axes = panel("layers", "Sparsity by layer. Removed units count.", "sparsity [%]", "", left=1.15)
+    names, numbers = [name.removesuffix(".weight") for name in shown], []
+    for place, number in enumerate(_rounds_to_draw(tables)):
+        if number:
+            sparsity = [100 * (1 - chain[number][name][0] / sizes[name]) for name in shown]
+            axes.plot(sparsity, range(len(shown)), **round_style(number, place, linestyle=""))
+            numbers += [(f"round {number}", *pair) for pair in zip(names, sparsity, strict=True)]
+    axes.set_yticks(range(len(shown)), [name[-18:] for name in names], fontsize=6)
     axes.invert_yaxis()
     axes.grid(axis="y", alpha=0.3)
-    axes.set_position((0.34, 0.15, 0.62, 0.7))
-    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=4, columnspacing=0.5, handletextpad=0)
-    yield made
+    legend(axes)
+    yield replace(made, numbers=pd.DataFrame(numbers, columns=["series", "layer", "sparsity [%]"]))
+
+
+def _rounds_to_draw(tables: Tables) -> list[int]:
+    return rounds_to_draw(
+        tables.rounds["nonzero_weights"].tolist(), tables.stored.featured().experiment.round
+    )
 
 
 def hyperparameters(tables: Tables) -> Iterator[Panel]:
@@ -44,39 +53,44 @@ def hyperparameters(tables: Tables) -> Iterator[Panel]:
         of_training = [name for name in searched if name.startswith("training.")]
         for number, name in enumerate(of_training):
             yield _best_values(number, name, rounds, trials)
-    shares = {number: importances(own, tables.stored.metric) for number, own in by_round.items()}
-    shares = {number: found for number, found in shares.items() if found}
-    if shares:
-        yield _importances(pd.DataFrame(shares).fillna(0), len(rounds))
+    drawn = _rounds_to_draw(tables) if len(rounds) else []
+    shares = {number: importances(by_round[number], tables.stored.metric) for number in drawn}
+    if any(shares.values()):
+        yield _importances(
+            pd.DataFrame({number: found for number, found in shares.items() if found}).fillna(0), drawn
+        )
 
 
 def _best_values(number: int, name: str, rounds: pd.DataFrame, trials: pd.DataFrame) -> Panel:
-    caption = f"How the best {name} moves with sparsity."
-    made, axes = panel(f"best_{number}", caption, "sparsity [%]", name, left=0.2)
+    made, axes = panel(
+        f"best_{number}", f"How the best {name} moves from round to round.", "round", name, left=0.7
+    )
     tried, best = trials[name], rounds.reindex(columns=[name])[name]
     is_numeric = tried.dtype.kind in "if"
     if not is_numeric:
         tried, best = tried.map(str), best.map(str)
-    axes.plot(trials["round"], tried, ".", color="#bbbbbb", label="tried")
-    axes.plot(rounds["round"], best, "o-", label="best")
-    axes.set_xticks(rounds["round"], [f"{100 * value:.3g}" for value in rounds["sparsity"]])
+    axes.plot(trials["round"], tried, ".", color="#aaaaaa", label="tried")
+    axes.plot(rounds["round"], best, "o-", color="black", label="best")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     if is_numeric and 0 < 5 * tried.min() < tried.max():
         logarithmic(axes, "y")
     legend(axes)
     return made
 
 
-def _importances(shares: pd.DataFrame, rounds: int) -> Panel:
+def _importances(shares: pd.DataFrame, drawn: list[int]) -> Panel:
     """`shares` has a row for each hyperparameter and a column for each round."""
     caption = "Importance of the hyperparameters (PED-ANOVA). With few trials it is a hint, no more."
-    made, axes = panel("importances", caption, "importance [fraction]", "", left=0.36)
-    rows, height = np.arange(len(shares)), 0.8 / len(shares.columns)
-    for k, number in enumerate(shares):
-        colour = round_colour(number, rounds)
-        axes.barh(rows + k * height, shares[number], height, color=colour, label=f"round {number}")
-    axes.set_yticks(rows + 0.4 - height / 2, [name[-26:] for name in shares.index], fontsize=7)
+    made, axes = panel("importances", caption, "importance [fraction]", "", left=1.25)
+    for number in shares:
+        axes.plot(
+            shares[number], range(len(shares)), **round_style(number, drawn.index(number), linestyle="")
+        )
+    axes.set_yticks(range(len(shares)), [name[-22:] for name in shares.index], fontsize=6)
+    axes.set(xlim=(0, 1), ylim=(-0.5, len(shares) - 0.5))
+    axes.grid(axis="y", alpha=0.3)
     legend(axes)
-    return made
+    return replace(made, numbers=shares.add_prefix("round ").reset_index(names="hyperparameter"))
 
 
 def curves(tables: Tables) -> Iterator[Panel]:
@@ -91,23 +105,38 @@ def _curves(tables: Tables, name: str, column: str, label: str, *, rising: bool)
     epochs = tables.epochs
     winners = dict(zip(tables.rounds["round"], tables.rounds["trial"], strict=True))
     caption = (
-        f"{label.partition(' [')[0].capitalize()}, round after round. Winners are bold; "
+        f"{label.partition(' [')[0].capitalize()}, with the rounds numbered above. Winners are bold; "
         "the axis leaves out the worst tenth."
     )
     made, axes = panel(name, caption, "epoch, counted through the rounds", label)
-    offset = 0
+    offset, rounds = 0, epochs["round"].max() + 1
     for number, own in epochs.groupby("round"):
-        colour = round_colour(number, epochs["round"].max() + 1)
         for k, (trial, rows) in enumerate(own.groupby("trial")):
-            x, y = offset + rows["epoch"], rows[column]
-            if trial == winners.get(number):
-                axes.plot(x, y, ".-", color=colour, linewidth=1.8, label=f"round {number}")
-            elif k < _MOST_CURVES:
-                axes.plot(x, y, ".-", color=colour, linewidth=0.6, markersize=1.5, alpha=0.5)
-        offset += own["epoch"].max()
+            is_winner = trial == winners.get(number)
+            style: Json = (
+                {"color": "black", "zorder": 3} if is_winner else {"color": "#999999", "linewidth": 0.5}
+            )
+            if is_winner or k < _MOST_CURVES:
+                line = ".-" if len(rows) == 1 else "-"
+                axes.plot(
+                    offset + rows["epoch"], rows[column], line, gid=f"round {number}, trial {trial}", **style
+                )
+        end = offset + own["epoch"].max()
+        if number % 2:
+            axes.axvspan(offset + 0.5, end + 0.5, color="#eeeeee", linewidth=0, zorder=0)
+        if number % (1 + rounds // 11) == 0:
+            axes.text(
+                (offset + end + 1) / 2,
+                1,
+                str(number),
+                ha="center",
+                va="bottom",
+                fontsize=6,
+                transform=axes.get_xaxis_transform(),
+            )
+        offset = end
     low, high = epochs[column].quantile([0.1, 1] if rising else [0, 0.9])
     if low < high:
         axes.set_ylim(low - 0.1 * (high - low), high + 0.1 * (high - low))
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    legend(axes)
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     return made

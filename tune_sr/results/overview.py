@@ -10,6 +10,7 @@ from tune_sr.results.tables import Tables
 from tune_sr.spec.settings import Settings
 
 _MANY_UNPRUNABLE = 0.1  # of all weights
+LONGER = " †"
 
 
 def number(value: Any, form: str = ".4g") -> str:
@@ -23,7 +24,7 @@ def metric_value(value: Any, sign: str = "") -> str:
     return format(value, f"{sign}.4f" if fits_four_decimals else f"{sign}.3g")
 
 
-def _with_interval(row: pd.Series, name: str, sign: str = "") -> str:
+def with_interval(row: pd.Series, name: str, sign: str = "") -> str:
     if pd.isna(row[name]):
         return ""
     value, low, high = (metric_value(row[name + end], sign) for end in ("", "_low", "_high"))
@@ -31,7 +32,7 @@ def _with_interval(row: pd.Series, name: str, sign: str = "") -> str:
 
 
 def _round_line(
-    row: pd.Series, metric: str, *, wide: bool, unprunable: bool, settings: Settings
+    row: pd.Series, metric: str, mark: str, *, wide: bool, unprunable: bool, settings: Settings
 ) -> dict[str, str]:
     val, test = f"val_{metric}", f"test_{metric}"
     line = {
@@ -47,13 +48,14 @@ def _round_line(
     for name in settings.search.budget if not wide else ():
         if name not in ("nonzero_weights", "bops"):
             line[name] = number(row[name], ",.0f" if row[name] >= 100 else ".3g")
+    line["epochs"] = str(row["cumulative_epochs"])
     line[val] = metric_value(row[val])
-    line[test] = _with_interval(row, test) if wide else metric_value(row[test])
+    line[test] = (with_interval(row, test) if wide else metric_value(row[test])) + mark
     if f"{test}_mean" in row:
         mean, spread = metric_value(row[f"{test}_mean"]), metric_value(row[f"{test}_std"])
         line["test, replicates"] = f"{mean} ± {spread}" if spread else mean
     if wide:
-        line["test, minus dense"] = _with_interval(row, f"{test}_diff", "+") if row["round"] else ""
+        line["test, minus dense"] = with_interval(row, f"{test}_diff", "+") if row["round"] else ""
         line["parameters"] = f"{row['parameters']:,}"
         line["MACs, dense"] = f"{row['macs_dense']:,.0f}"
         line["MACs, effective"] = f"{row['macs_effective']:,.0f}"
@@ -63,12 +65,31 @@ def _round_line(
     return line
 
 
+def _beats_dense_by_longer_training(tables: Tables) -> pd.Series:
+    """For each round: whether it is better than the dense one, and has trained for longer."""
+    rounds, metric = tables.rounds, tables.stored.metric
+    if rounds.empty:
+        return pd.Series(dtype=bool)
+    scores = rounds[[f"val_{metric.name}", f"test_{metric.name}"]].map(metric.score)
+    return (scores < scores.iloc[0]).any(axis=1) & (
+        rounds["cumulative_epochs"] > rounds["cumulative_epochs"][0]
+    )
+
+
 def rounds_table(tables: Tables, *, wide: bool) -> pd.DataFrame:
     """Strings, under the baseline's row. The narrow form fits a terminal."""
     metric, baseline = tables.stored.metric.name, tables.stored.baseline
-    unprunable = bool(_unprunable(tables))
+    unprunable, longer = bool(_unprunable(tables)), _beats_dense_by_longer_training(tables)
+    marks = [LONGER if one else "  " if longer.any() and not wide else "" for one in longer]
     lines = [
-        _round_line(row, metric, wide=wide, unprunable=unprunable, settings=tables.stored.settings)
+        _round_line(
+            row,
+            metric,
+            marks[row["round"]],
+            wide=wide,
+            unprunable=unprunable,
+            settings=tables.stored.settings,
+        )
         for _, row in tables.rounds.iterrows()
     ]
     if lines and baseline:
@@ -86,9 +107,10 @@ def controls_table(tables: Tables) -> pd.DataFrame:
         line["round"] = row["round"]
         line["control"] = row["control"]
         line["nonzero weights"] = f"{row['nonzero_weights']:,}"
+        line["epochs"] = str(row["cumulative_epochs"])
         line[f"val_{metric}"] = metric_value(row[f"val_{metric}"])
         line[f"test_{metric}"] = metric_value(row[f"test_{metric}"])
-        line["test, minus the round's"] = _with_interval(row, f"test_{metric}_diff_to_round", "+")
+        line["test, minus the round's"] = with_interval(row, f"test_{metric}_diff_to_round", "+")
         lines.append(line)
     return pd.DataFrame(lines)
 
@@ -166,4 +188,13 @@ def cautions(tables: Tables) -> list[str]:
             found.append(
                 "It meets the budget, but is further behind the dense network than pruning.tolerance."
             )
+    if _beats_dense_by_longer_training(tables).any():
+        found.append(
+            "† Better than the dense round, but trained for longer. "
+            "The control dense_longer tells the two apart."
+        )
+    if stored.settings.controls.epochs == "round" and (tables.controls["control"] != "dense_longer").any():
+        found.append("The controls have trained for fewer epochs than their rounds, which flatters pruning.")
+    if len(tables.rounds):
+        found += stored.task.remarks(stored.summary, stored.featured().result.details)
     return found + _unprunable(tables) + speed.cautions(tables)

@@ -4,9 +4,11 @@ import html
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
 from tune_sr.results import overview
+from tune_sr.results.split import entries_by_split
 from tune_sr.results.stored import StoredRun
 from tune_sr.results.tables import Tables
 from tune_sr.store.run import Run
@@ -62,17 +64,27 @@ class Results:
         """One row for each epoch of `trials`."""
         return self._tables.epochs
 
-    def model(self, round: int | None = None) -> "nn.Module":
+    @cached_property
+    def split(self) -> dict[str, np.ndarray]:
+        """The entry numbers, in file order, of the `train`, `validation` and `test` events.
+
+        Entries that `data.cut` removes are counted, and are in none. A split with files of its own counts in
+        those.
+        """
+        return entries_by_split(self._stored)
+
+    def model(self, round: int | None = None, *, control: str | None = None) -> "nn.Module":
         """A round's winner: a plain module in eval mode, with its zeros in place.
 
         A quantised one has its weights on their grids, and hooks that round what each layer reads.
 
         Args:
             round: Counted from 0, the dense network. By default the recommended round.
+            control: The winner of this control, such as "narrow", in place of the round's own.
         """
         from tune_sr.training.checkpoint import load_winner
 
-        winner = self._stored.winner(round)
+        winner = self._stored.winner(round, control)
         return load_winner(self._stored.models, winner).deployed()
 
     def study(self, round: int = 0) -> "optuna.Study":

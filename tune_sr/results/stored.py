@@ -15,6 +15,7 @@ from tune_sr.tasks.defaults import with_defaults
 
 if TYPE_CHECKING:
     from tune_sr.models.factory import ModelFactory
+    from tune_sr.tasks.scorer import Scorer
 
 
 class StoredRun:
@@ -55,6 +56,11 @@ class StoredRun:
     def models(self) -> "ModelFactory":
         """This one needs torch, and runs the code that is stored in the run."""
         return self.task.model_factory(self.settings, self.summary, UserCode(self.header.code, self.run).load)
+
+    @cached_property
+    def scorer(self) -> "Scorer":
+        """Likewise."""
+        return self.task.scorer(self.settings, self.summary, UserCode(self.header.code, self.run).load)
 
     def chain(self, replicate: int = 0) -> list[Winner]:
         """The winners of one replicate's rounds, in order."""
@@ -103,7 +109,7 @@ class StoredRun:
             f"with {', '.join(parts)}."
         )
 
-    def winner(self, number: int | None = None) -> Winner:
+    def winner(self, number: int | None = None, control: str | None = None) -> Winner:
         """That of a round of the first replicate; by default the recommended one."""
         chain = {winner.experiment.round: winner for winner in self.chain()}
         if not chain:
@@ -116,7 +122,15 @@ class StoredRun:
             raise InputError(
                 f"{self.run.location} has no round {number}. Its complete rounds are: {listing(chain)}."
             )
-        return chain[number]
+        own = [one for one in self.winners if (one.experiment.replicate, one.experiment.round) == (0, number)]
+        controls = {one.experiment.control: one for one in own}
+        if control not in controls:
+            raise InputError(
+                f"round {number} has no control '{control}'. Its controls are: "
+                f"{listing(filter(None, controls))}. "
+                "Add it to the space, and run the search again."
+            )
+        return controls[control]
 
     def cost(self, winner: Winner) -> Cost | None:
         """None until this very checkpoint has been measured."""

@@ -7,10 +7,12 @@ import numpy as np
 import pandas as pd
 
 from tune_sr.results.budget import dominators
+from tune_sr.results.intervals import interval_columns
 from tune_sr.results.stored import StoredRun
 from tune_sr.results.text import to_csv
-from tune_sr.store.records import Config, Cost, Result, TrialRecord
-from tune_sr.store.run import Winner
+from tune_sr.spec.settings import FROM_DENSE
+from tune_sr.store.records import Config, Cost, Metrics, Result, TrialRecord
+from tune_sr.store.run import Winner, lineage, total_epochs
 from tune_sr.support.json_values import Json
 
 Cells = dict[str, object]  # one row of a table, by column
@@ -131,10 +133,11 @@ class Tables:
             "nonzero_weights": result.nonzero_weights,
             "trial": result.trial,
             "epoch": result.epoch,
+            "cumulative_epochs": self._cumulative_epochs(winner),
             self._val: result.val[self._metric],
             self._test: result.test.get(self._metric, np.nan),
         }
-        row |= _interval(self._test, np.array(result.resampled, float))
+        row |= interval_columns(self._test, np.array(result.resampled, float))
         row |= self._difference(f"{self._test}_diff", result, dense)
         row |= {name: getattr(result, name) for name in ("parameters", "macs_dense", "macs_effective")}
         row["bops"] = np.nan if result.bops is None else result.bops
@@ -144,12 +147,28 @@ class Tables:
         if result.test:
             tested = result.test | self.stored.task.further_metrics(result.details)
             row |= {f"test_{name}": value for name, value in tested.items()}
+            row = self._with_intervals(row, result, self.stored.task.further_metrics(dense.details))
+        return row | self.stored.task.columns(self.stored.summary)
+
+    def _with_intervals(self, row: Cells, result: Result, of_dense: Metrics) -> Cells:
+        own = self.stored.task.further_metrics(result.details)
+        for name, interval in result.intervals.items():
+            if name != self._metric:
+                row[f"test_{name}_diff"] = own[name] - of_dense.get(name, np.nan)
+                row |= {f"test_{name}_{end}": value for end, value in interval}
         return row
+
+    def _cumulative_epochs(self, winner: Winner) -> int:
+        experiment = winner.experiment
+        chain = self.stored.chain(experiment.replicate)
+        if experiment.control:
+            return total_epochs([chain[0], winner] if experiment.control in FROM_DENSE else [winner])
+        return total_epochs(lineage(chain, experiment.round))
 
     def _difference(self, name: str, result: Result, other: Result) -> Cells:
         difference = result.test.get(self._metric, np.nan) - other.test.get(self._metric, np.nan)
         paired = np.array(result.resampled, float) - np.array(other.resampled, float)
-        return {name: difference} | _interval(name, paired)
+        return {name: difference} | interval_columns(name, paired)
 
     @property
     def _trial_columns(self) -> tuple[str, ...]:
@@ -181,9 +200,3 @@ def hyperparameters(config: Config) -> Json:
     return {
         key: json.dumps(value) if isinstance(value, list | dict) else value for key, value in flat.items()
     }
-
-
-def _interval(name: str, resampled: np.ndarray) -> Cells:
-    defined = resampled[np.isfinite(resampled)]
-    low, high = np.quantile(defined, [0.025, 0.975]) if len(defined) else (np.nan, np.nan)
-    return {f"{name}_low": low, f"{name}_high": high}

@@ -25,6 +25,10 @@ from tune_sr.support.json_values import Json
 
 Mode = Literal["min", "max"]
 Control = Literal["dense_longer", "one_shot", "random_mask", "reinit", "narrow"]
+FROM_DENSE = (
+    "one_shot",
+    "random_mask",
+)  # the controls that start from the dense winner, and so have had its epochs
 # Columns of the tables. The first are counted, and the others measured on an export.
 COUNTED_COSTS = ("nonzero_weights", "parameters", "macs_dense", "macs_effective", "bops")
 COSTS = (
@@ -76,6 +80,14 @@ def _file_shorthand(value: Any) -> Any:
     return ({"file": value} if value else None) if isinstance(value, str) else value
 
 
+class Rejection(Section):
+    """One over the share of the other classes that passes, where this much of the signal does."""
+
+    efficiency: Proper = 0.9
+    signal: int | str | None = None
+    """A class's code or name. Default: the second of two; with more, the geometric mean over all."""
+
+
 class Search(Section):
     trials: Count | None = None
     """Trials in round 0. Default: the size of the grid, 8 without a grid, 1 with nothing to search."""
@@ -87,6 +99,7 @@ class Search(Section):
     ] = Asha()
     metric: str | None = None
     mode: Mode | None = None
+    rejection: Rejection = Rejection()
     objectives: Annotated[list[str], BeforeValidator(as_list)] = Field(default_factory=list)
     """In place of `metric`: the metric, and then the costs to search it against."""
     budget: dict[str, Positive] = Field(default_factory=dict)
@@ -227,6 +240,12 @@ class Controls(Section):
     rounds: list[Count] | None = None
     """The rounds that get controls. Default: all."""
 
+    epochs: Literal["lineage", "round"] = "lineage"
+    """`lineage` gives each control as much training in all as its round has had.
+
+    `round` gives it one round's.
+    """
+
     def of_round(self, number: int) -> list[Control]:
         if self.rounds and number not in self.rounds:
             return []
@@ -260,6 +279,8 @@ class Checkpoints(Section):
 
 
 class Plots(Section):
+    style: str | None = None
+    """One of mplhep's, such as CMS, one of Matplotlib's, or a .mplstyle file."""
     colormap: str = "viridis"
     scale: Literal["log", "linear"] = "log"
     vmin: Number | None = None

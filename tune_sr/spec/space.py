@@ -37,12 +37,16 @@ def located(document: Document) -> Iterator[None]:
         raise document.error(mistake.key, str(mistake)) from None
 
 
-def search_tree(settings: Settings, round_: int) -> Json:
+def search_tree(settings: Settings, round_: int, epochs: int | None = None) -> Json:
     """What a round searches: everything in round 0, and all but the model after it."""
     sections = {"model": settings.model, "training": settings.training}
     if round_:
         changes = without_nulls(settings.pruning.training)
         sections = {"training": dist.map_options(settings.training, (), lambda own, _: own | changes)}
+    if epochs is not None:
+        sections["training"] = dist.map_options(
+            sections["training"], (), lambda own, _: own | {"epochs": epochs}
+        )
     if settings.quantization:
         sections["quantization"] = settings.quantization.of_round(round_)
     return {name: dist.parse(section, (name,)) for name, section in sections.items()}

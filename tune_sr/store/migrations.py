@@ -7,14 +7,19 @@ from tune_sr.support.json_values import Json
 
 
 def upgraded_header(header: Json) -> Json:
-    """Format 1 pruned no recurrent weight, and its sparsities do not count them."""
+    """Format 1 pruned no recurrent weight, and its sparsities do not count them.
+
+    Its controls had one round's epochs.
+    """
     if header.get("format_version") != 1:
         return header
-    space = header.get("space", {})
-    pruning = space.get("pruning", {})
-    if not (pruning.get("sparsity") or pruning.get("rounds")):
-        return header
-    return header | {"space": space | {"pruning": pruning | {"recurrent": False}}}
+    space = dict(header.get("space", {}))
+    pruning, controls = space.get("pruning", {}), space.get("controls", {})
+    if pruning.get("sparsity") or pruning.get("rounds"):
+        space["pruning"] = pruning | {"recurrent": False}
+    if controls.get("kinds"):
+        space["controls"] = controls | {"epochs": "round"}
+    return header | {"space": space}
 
 
 def upgraded_checkpoint(content: Json) -> Json:

@@ -148,6 +148,15 @@ class TrialRecord(Record):
         return next((one for one in self.checkpoints if (one.epoch, one.samples) == (epoch, 0)), None)
 
 
+class Interval(Record):
+    """The central 95% of a metric's resamples, and of their paired differences from the dense winner's."""
+
+    low: Measured
+    high: Measured
+    diff_low: Measured = math.nan
+    diff_high: Measured = math.nan
+
+
 class Scores(Record):
     """How well one model does."""
 
@@ -155,6 +164,7 @@ class Scores(Record):
     test: Metrics  # empty without test events
     resampled: list[Measured]  # the search metric on each bootstrap resample of the test events
     details: Json  # the task's own record, for its figures
+    intervals: dict[str, Interval] = Field(default_factory=dict)  # of the task's further metrics
 
 
 class Baseline(Scores):

@@ -16,7 +16,7 @@ from tune_sr.support.seeds import derive
 
 LOCK = "lock.json"
 _TOP_LEVEL = re.compile(
-    r"space\.yaml|log\.txt|report\.html|code|experiments|staging|tensorboard|(baseline|costs|finished)\.json"
+    r"space\.yaml|split\.npz|log\.txt|report\.html|code|experiments|staging|tensorboard|(baseline|costs|finished)\.json"
     r"|(rounds|trials|epochs|controls|replicates|extra_trials)\.csv"
 )
 _EXPERIMENT = re.compile(r"round_(\d+)(?:\.replicate_(\d+))?(?:\.([a-z_]+)\.after_(\d+))?")
@@ -70,6 +70,12 @@ class Run:
 
     def save_costs(self, costs: Costs) -> None:
         self.files.write_record("costs.json", costs)
+
+    def split(self) -> bytes | None:
+        return self.files.read("split.npz")
+
+    def save_split(self, content: bytes) -> None:
+        self.files.write("split.npz", content)
 
     def finished_trials(self) -> list[int] | None:
         """The trials of each round, if all work is done."""
@@ -213,6 +219,12 @@ class Experiment:
     def save_pictures(self, content: bytes) -> None:
         self.run.files.write(self._path("events.npz"), content)
 
+    def resamples(self) -> bytes | None:
+        return self.run.files.read(self._path("resamples.npz"))
+
+    def save_resamples(self, content: bytes) -> None:
+        self.run.files.write(self._path("resamples.npz"), content)
+
     def save_checkpoint(self, number: int, epoch: int, samples: int, content: bytes) -> CheckpointFile:
         """Every write has a name of its own, so a worker that outlived its launch can harm nothing."""
         name = self._path(f"checkpoints/trial_{number:04}.epoch_{epoch}.{uuid.uuid4().hex[:8]}.pt")
@@ -226,6 +238,10 @@ class Experiment:
         for name in self.run.files.names(self._path("checkpoints")):
             if (path := self._path(f"checkpoints/{name}")) not in files:
                 self.run.files.remove(path)
+
+
+def total_epochs(winners: Sequence["Winner"]) -> int:
+    return sum(winner.result.config.epochs for winner in winners)
 
 
 def lineage(chain: Sequence["Winner"], round_: int | None) -> list["Winner"]:

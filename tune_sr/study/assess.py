@@ -1,7 +1,6 @@
 """Measure a trial's costs, and a winner once it has been chosen. Its scores on test events steer nothing."""
 
-import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,35 +15,34 @@ from tune_sr.export.costs import measure_costs, timing_batch
 from tune_sr.export.operations import multiply_accumulates
 from tune_sr.export.trained import load_trained
 from tune_sr.models.factory import ModelFactory
-from tune_sr.models.losses import PerEvent
+from tune_sr.results.intervals import central
 from tune_sr.results.stored import StoredRun
 from tune_sr.spec.settings import COUNTED_COSTS, Settings
 from tune_sr.spec.training import Training
-from tune_sr.store.records import Baseline, CheckpointFile, Config, Metrics, Result, Scores, TrialRecord
+from tune_sr.store.records import (
+    Baseline,
+    CheckpointFile,
+    Config,
+    Interval,
+    Metrics,
+    Result,
+    Scores,
+    TrialRecord,
+)
 from tune_sr.store.run import Experiment, Winner
 from tune_sr.study.plan import Plan
+from tune_sr.support.archives import packed, unpacked
 from tune_sr.support.generators import seeded
+from tune_sr.tasks.bootstrap import resampled
 from tune_sr.tasks.scorer import Scorer
 from tune_sr.training.checkpoint import load_winner, read_checkpoint
 from tune_sr.training.evaluation import evaluate
 
-RESAMPLES = 1000
+Resamples = Mapping[str, np.ndarray]  # by metric
+
 _KEPT_INPUTS = 8  # validation events that stay with a run, to check its exports on
 _BENCH_EVENTS = 1000  # and for the test bench of a quantised winner, as far as they fit in so many cells
 _BENCH_CELLS = 2**19
-
-
-class _Resampled(PerEvent):
-    """The events at the given indices. Only the columns that a metric asks for are copied."""
-
-    def __init__(self, events: PerEvent, indices: np.ndarray) -> None:
-        self._events, self._indices = events, indices
-
-    def __contains__(self, name: object) -> bool:
-        return name in self._events
-
-    def __missing__(self, name: str) -> np.ndarray:
-        return self.setdefault(name, self._events[name][self._indices])
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,9 @@ class Assessor:
         total = size(to_prune(unpruned, pruning).values())
         with seeded(self.settings.seed):
             experiment.save_pictures(self._pictures(model, with_bench=counted.bops is not None))
-            scores = self._scores(model, record.config, row.val)
+            scores, resamples = self._scores(model, record.config, row.val, dense)
+        if resamples:
+            experiment.save_resamples(packed(resamples))
         steering = self.settings.search.budget if pruning.is_auto and experiment.is_main else ()
         assessed = {
             "trials": plan.trials,
@@ -133,28 +133,29 @@ class Assessor:
         with seeded(self.settings.seed):
             evaluator = self.scorer.evaluator(model, Training.model_validate(config.training), Loader())
             val = self.scorer.metrics(evaluate(evaluator, self.splits.validation, 8))
-            return Baseline(**dict(self._scores(model, config, val)), name=name)
+            return Baseline(**dict(self._scores(model, config, val)[0]), name=name)
 
-    def _scores(self, model: nn.Module, config: Config, val: Metrics) -> Scores:
-        """With no test events, the details are from validation."""
+    def _scores(
+        self, model: nn.Module, config: Config, val: Metrics, dense: Winner | None = None
+    ) -> tuple[Scores, Resamples]:
+        """With the resamples of the observables. With no test events, the details are from validation."""
         scorer, test, training = self.scorer, self.splits.test, Training.model_validate(config.training)
         evaluator = scorer.thorough_evaluator(model, training, Loader())
         batch_size = training.global_batch(self.settings.resources.workers)
         events = evaluate(evaluator, test if len(test) else self.splits.validation, batch_size)
         details = scorer.details(events).model_dump()
         if not len(test):
-            return Scores(val=val, test={}, resampled=[], details=details)
-        return Scores(
-            val=val, test=scorer.metrics(events), resampled=self._bootstrap(events), details=details
+            return Scores(val=val, test={}, resampled=[], details=details), {}
+        (of_metric,) = scorer.resampled([scorer.search_metric.name], events).values()
+        of_observables = resampled(scorer, events, scorer.observables)
+        scores = Scores(
+            val=val,
+            test=scorer.metrics(events),
+            resampled=[float(f"{value:.7g}") for value in of_metric],
+            details=details,
+            intervals=_intervals(of_observables, _resamples_of(dense) if dense else of_observables),
         )
-
-    def _bootstrap(self, events: PerEvent) -> list[float]:
-        """Every model meets the same resamples, so that differences between them are paired."""
-        generator, count, values = np.random.RandomState(0), len(self.splits.test), []
-        for _ in range(RESAMPLES):
-            resampled = _Resampled(events, generator.randint(count, size=count))
-            values.append(float(f"{self.scorer.value(self.scorer.search_metric.name, resampled):.7g}"))
-        return values
+        return scores, of_observables
 
     @torch.no_grad()
     def _pictures(self, model: nn.Module, *, with_bench: bool) -> bytes:
@@ -165,6 +166,18 @@ class Assessor:
         if with_bench:
             count = min(len(validation), _BENCH_EVENTS, max(count, _BENCH_CELLS // arrays["inputs"].shape[1]))
             arrays["bench"] = flatten(validation.take(np.arange(count))[0]).numpy()
-        buffer = io.BytesIO()
-        np.savez_compressed(buffer, allow_pickle=False, **arrays)
-        return buffer.getvalue()
+        return packed(arrays)
+
+
+def _resamples_of(winner: Winner) -> Resamples:
+    """A winner of format 1 has none."""
+    content = winner.experiment.resamples()
+    return unpacked(content) if content else {}
+
+
+def _intervals(own: Resamples, dense: Resamples) -> dict[str, Interval]:
+    found = {}
+    for name, values in own.items():
+        bounds = (*central(values), *central(values - dense.get(name, np.nan)))
+        found[name] = Interval(**dict(zip(Interval.model_fields, bounds, strict=True)))
+    return found

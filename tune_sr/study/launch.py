@@ -9,6 +9,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from tune_sr.data.account import account
 from tune_sr.data.pairs import Pair, open_pairs
 from tune_sr.errors import InputError, listing
@@ -25,12 +27,12 @@ from tune_sr.study import resume
 from tune_sr.study.backend import Backend
 from tune_sr.study.journal import Display, Journal
 from tune_sr.study.space import completed
+from tune_sr.support.archives import packed
 from tune_sr.support.processes import scratch_folder
 from tune_sr.tasks import task_named
 
 if TYPE_CHECKING:
-    import numpy as np
-
+    from tune_sr.data.splits import Splits
     from tune_sr.training.problem import Problem
 
 _PACKAGES = ("tune-sr", "torch", "ray", "optuna", "numpy", "pandas", "uproot", "onnxruntime")
@@ -72,6 +74,7 @@ def _launch(space: Space, run: Run, backend: Backend, display: Display, scratch:
         if run.header() != earlier:
             raise InputError(f"another launch has just changed {run.location}. Run the command again.")
         _record_start(run, earlier, problem, pairs, digests)
+        run.save_split(packed(_entry_flags(splits, pairs)))
         journal.launched(
             account(space.settings.data, problem.task.roles, pairs),
             tried.warnings,
@@ -117,7 +120,7 @@ def _noting_an_early_end(run: Run, lease: Lease) -> Iterator[None]:
         raise
 
 
-def _publish(run: Run, batch: "np.ndarray", journal: Journal) -> None:
+def _publish(run: Run, batch: np.ndarray, journal: Journal) -> None:
     from tune_sr.export.costs import measure_costs
     from tune_sr.export.trained import load_trained
     from tune_sr.reporting.report import render
@@ -152,6 +155,17 @@ def _record_start(
         if bundle.root and bundle.is_at(Path(bundle.root)):  # else it has come from the run
             run.save_code(bundle.digest, Path(bundle.root), bundle.files)
     run.log(f"Launched with {', '.join(f'{name} {version}' for name, version in versions.items())}.")
+
+
+def _entry_flags(splits: "Splits", pairs: dict[str, Pair]) -> dict[str, np.ndarray]:
+    """For each split, a flag for each entry of its files. The entries that a cut has removed count too."""
+    found = {}
+    for name, split in splits._asdict().items():
+        pair = pairs.get(name if split.events is not splits.train.events else "main")
+        kept = np.ones(len(split.events), bool) if pair is None or pair.kept is None else pair.kept.column
+        found[name] = np.zeros(len(kept), bool)
+        found[name][np.flatnonzero(kept)[split.indices]] = True
+    return found
 
 
 def _versions() -> dict[str, str]:

@@ -18,12 +18,11 @@ from tune_sr.data.batches import Loader
 from tune_sr.data.splits import Split
 from tune_sr.models.factory import ModelFactory
 from tune_sr.models.settings import ModelSettings, model_settings
-from tune_sr.spec.distributions import map_options, parse
-from tune_sr.spec.settings import Settings
+from tune_sr.spec.settings import FROM_DENSE, Settings
 from tune_sr.spec.space import search_tree, trial_count
 from tune_sr.spec.training import Training
 from tune_sr.store.records import Config, Goal
-from tune_sr.store.run import Experiment, Winner
+from tune_sr.store.run import Experiment, Winner, total_epochs
 from tune_sr.study.initial_weights import initial_state
 from tune_sr.study.plan import Plan
 from tune_sr.support.generators import seeded
@@ -53,6 +52,9 @@ class Planner:
                 self._first_start(experiment), trial_count(self.settings, 0), search_tree(self.settings, 0)
             )
         plan = (self._sparse_control if experiment.control else self._pruning_round)(experiment, chain, goal)
+        if experiment.control and self.settings.controls.epochs == "lineage":
+            epochs = total_epochs(chain[1:] if experiment.control in FROM_DENSE else chain)
+            plan = replace(plan, tree=plan.tree | search_tree(self.settings, experiment.round, epochs))
         return replace(plan, start=replace(plan.start, bops=goal.bops), goal=goal)
 
     def _pruning_round(self, experiment: Experiment, chain: list[Winner], goal: Goal) -> Plan:
@@ -73,9 +75,9 @@ class Planner:
 
     def _dense_longer(self, experiment: Experiment, chain: list[Winner]) -> Plan:
         dense = chain[0].result.config
-        epochs = sum(winner.result.config.epochs for winner in chain)
-        longer = map_options(self.settings.training, (), lambda own, _: own | {"epochs": epochs})
-        tree = dense.model_dump() | {"training": parse(longer, ("training",))}
+        tree = dense.model_dump() | {
+            "training": search_tree(self.settings, 0, total_epochs(chain))["training"]
+        }
         trials = trial_count(self.settings, experiment.round)
         return Plan(self._first_start(experiment), trials, tree, first=dense)
 

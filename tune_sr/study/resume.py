@@ -16,7 +16,7 @@ from tune_sr.spec.space import Space, trial_counts
 from tune_sr.spec.usercode import Bundle
 from tune_sr.support.json_values import Json
 
-_FREE = ("resources.", "search.concurrency", "search.callbacks")
+_FREE = ("resources.", "search.concurrency", "search.callbacks", "plots.style")
 _EXTENDABLE = (
     "search.trials",
     "pruning.trials",
@@ -43,16 +43,24 @@ def content_digests(settings: Settings, pairs: dict[str, Pair]) -> dict[str, str
 
 
 def continuing(space: Space, stored: StoredRun) -> Space:
-    """A run that has left its recurrent weights whole goes on so, unless the space says otherwise."""
-    settings, old = space.settings, stored.settings.pruning
-    if (space.document.values.get("pruning") or {}).get("recurrent") is not None or not old.levels():
-        return space
-    pruning = settings.pruning.model_copy(update={"recurrent": old.recurrent})
-    return replace(space, settings=settings.model_copy(update={"pruning": pruning}))
+    """A run keeps the defaults that it began with, unless the space says otherwise."""
+    settings, old = space.settings, stored.settings
+    for name, key, applies in (
+        ("pruning", "recurrent", old.pruning.levels()),
+        ("controls", "epochs", old.controls.kinds),
+    ):
+        written = space.document.values.get(name)
+        if applies and not (isinstance(written, dict) and written.get(key) is not None):
+            section = getattr(settings, name).model_copy(update={key: getattr(getattr(old, name), key)})
+            settings = settings.model_copy(update={name: section})
+    return replace(space, settings=settings)
 
 
 def is_finished(stored: StoredRun, settings: Settings) -> bool:
-    aims = [(one.search.budget, one.pruning.is_auto) for one in (stored.settings, settings)]
+    aims = [
+        (one.search.budget, one.pruning.is_auto, one.controls, one.replicates, one.plots.style)
+        for one in (stored.settings, settings)
+    ]
     if stored.run.finished_trials() != trial_counts(settings) or aims[0] != aims[1]:
         return False
     return all(winner.is_intact() for winner in stored.winners)
@@ -85,11 +93,23 @@ def _changed_settings(old: Settings, new: Settings, files: list[str], started: i
     free = (*_FREE, *_EXTENDABLE, *files)
     if not (old.pruning.is_auto and started):  # it has chosen no step yet
         free += ("search.budget",)
+    if new.replicates >= old.replicates:
+        free += ("replicates",)
+    if not old.controls.kinds:
+        free += ("controls.",)
+    elif _has_all_controls(new, old):
+        free += ("controls.kinds", "controls.rounds")
     if not old.rounds:  # a plain search may get its first pruning rounds
         free += ("pruning.", "controls.")
     before, after = (flatten(settings.model_dump(mode="json"), names=False) for settings in (old, new))
     keys = [key for key in differing([before, after]) if not key.startswith(free)]
     return [f"{key} (was {before.get(key)}, is {after.get(key)})" for key in keys]
+
+
+def _has_all_controls(new: Settings, old: Settings) -> bool:
+    rounds = old.controls.rounds or range(1, old.rounds + 1)
+    kept = not new.controls.rounds or set(rounds) <= set(new.controls.rounds)
+    return kept and set(old.controls.kinds) <= set(new.controls.kinds)
 
 
 def _changed_rounds(old: Settings, new: Settings, started: int) -> list[str]:

@@ -40,7 +40,7 @@ def load_space(source: SpaceSource, assignments: Iterable[str] = ()) -> Space:
             raise Mistake(("task",), str(error)) from None
         _check_metric(settings, task)
         _check_draws(settings, task)
-        _check_colormap(settings)
+        _check_plots(settings)
         return Space(_with_absolute_paths(settings, document), document)
 
 
@@ -143,7 +143,14 @@ def _check_later_training(settings: Settings, task: Task, values: Any) -> None:
         raise Mistake(("epochs",), "pruning.gradual needs epochs to prune in. Give 1 or more.")
 
 
-def _check_colormap(settings: Settings) -> None:
+def _check_plots(settings: Settings) -> None:
+    if settings.plots.style:
+        from tune_sr.support.canvas import style_named
+
+        try:
+            style_named(settings.plots.style)
+        except InputError as error:
+            raise Mistake(("plots", "style"), str(error)) from None
     if "colormap" in settings.plots.model_fields_set:
         from matplotlib import colormaps
 
@@ -165,6 +172,8 @@ def _with_absolute_paths(settings: Settings, document: Document) -> Settings:
         for side in ("inputs", "targets", "weight"):
             if isinstance(sample[side], dict) and sample[side]["files"]:
                 sample[side]["files"] = files(sample[side]["files"], (*sample_key(name), side, "files"))
+    if (style := settings.plots.style) and style.endswith(".mplstyle"):
+        values["plots"]["style"] = files([style], ("plots", "style"))[0]
     if weights := settings.search.weights_file:
         if is_url(weights):
             raise Mistake(("search", "initial_weights"), "must be a local file. Download it first.")

@@ -1,55 +1,125 @@
-"""The look that all figures share. Each is one small panel, so that a page can flow them at any width."""
+"""The look that all figures share. Each is a journal's column wide, and can be told apart in grey."""
 
+import importlib.util
+import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import matplotlib
+import matplotlib.style
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-_STYLE: Any = {
-    "font.size": 9,
+from tune_sr.errors import InputError, suggest
+
+WIDTH, HEIGHT = 3.4, 2.5  # inches
+_LEFT, _BOTTOM, _MARGIN = 0.58, 0.42, 0.1
+_LEGEND_POINTS = 7
+_LONGEST_LABEL = 34  # letters along the y axis
+_LOOK: Any = {
     "font.family": "sans-serif",
     "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],
-    "legend.fontsize": 7.5,
-    "legend.framealpha": 0.7,
-    "legend.edgecolor": "none",
     "axes.spines.top": False,
     "axes.spines.right": False,
-    "axes.formatter.useoffset": False,
-    "lines.linewidth": 1.3,
-    "lines.markersize": 4,
+}
+# These hold under any style: mplhep's sizes are for a figure that is three times as wide.
+_FIXED: Any = {
+    **dict.fromkeys(("font.size", "axes.labelsize", "axes.titlesize"), 8),
+    **dict.fromkeys(("xtick.labelsize", "ytick.labelsize", "legend.fontsize"), _LEGEND_POINTS),
+    **{f"{axis}tick.{kind}.size": size for axis in "xy" for kind, size in (("major", 3.5), ("minor", 2))},
+    **{f"{axis}tick.{kind}.width": 0.6 for axis in "xy" for kind in ("major", "minor")},
+    **{f"{axis}tick.major.pad": 3 for axis in "xy"},
+    **dict.fromkeys(("axes.formatter.useoffset", "axes.formatter.use_mathtext", "legend.frameon"), False),
+    **dict.fromkeys(("figure.autolayout", "figure.constrained_layout.use", "text.usetex"), False),
+    "axes.linewidth": 0.7,
+    "axes.labelpad": 3,
+    "lines.linewidth": 1.1,
+    "lines.markersize": 3.5,
+    "savefig.bbox": "standard",
     "svg.fonttype": "none",
     "pdf.fonttype": 42,
     "text.parse_math": False,  # users' names stay text
-    "text.usetex": False,
 }
 GREY = "#666666"
+LINES = ("-", "--", "-.", ":")
+MARKERS = ("o", "s", "^", "D", "v", "P", "X", "<", ">", "*", "h", "p")
 
 
 @dataclass(frozen=True)
 class Panel:
+    """What is drawn with a label or a `gid` goes into its CSV file, unless it has its own `numbers`."""
+
     name: str
     caption: str
     figure: Figure
-    wide: bool = False
+    numbers: pd.DataFrame | None = None
+
+
+def style_named(name: str) -> Any:
+    """What Matplotlib takes for it: one of its own, a file, or one of mplhep's."""
+    if name.endswith(".mplstyle") or name in ("default", *matplotlib.style.available):
+        return name
+    own = {}
+    if importlib.util.find_spec("mplhep"):
+        with matplotlib.rc_context():  # importing it changes some settings
+            styles = importlib.import_module("mplhep").style
+        own = {
+            key.lower(): value
+            for key, value in vars(styles).items()
+            if key[0].isupper() and isinstance(value, dict)
+        }
+    key = name.lower().replace(":", ".").rpartition(".")[2]
+    if key not in own:
+        lacking = "" if own else " Styles such as CMS and ATLAS need the extra [mplhep]."
+        raise InputError(
+            f"unknown style {name!r}. "
+            f"{suggest(name, [*map(str.upper, own), *matplotlib.style.available])}{lacking}"
+        )
+    return own[key]
 
 
 @contextmanager
-def styled() -> Iterator[None]:
+def styled(style: str | None = None) -> Iterator[None]:
     """Draw and save figures inside this."""
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context():
+        try:
+            matplotlib.style.use(style_named(style) if style else _LOOK)
+        except OSError:
+            raise InputError(
+                f"the style {style} cannot be read. Name another with --style or plots.style."
+            ) from None
+        matplotlib.rcParams.update(_FIXED)
         yield
 
 
-def panel(name: str, caption: str, x: str, y: str, *, left: float = 0.17) -> tuple[Panel, Axes]:
-    figure = Figure(figsize=(4.6, 3.3))
-    # A layout engine is slower than the drawing.
-    axes = figure.add_axes((left, 0.15, 0.96 - left, 0.81), xlabel=x, ylabel=y)
-    return Panel(name, caption, figure), axes
+def panel(name: str, caption: str, x: str, y: str, *, left: float = _LEFT) -> tuple[Panel, Axes]:
+    """`left` is the room for the labels, in inches. A layout engine would be slower than the drawing."""
+    figure = Figure(figsize=(WIDTH, HEIGHT))
+    if len(y) > _LONGEST_LABEL:
+        y, left = textwrap.fill(y, _LONGEST_LABEL, max_lines=2), left + 0.13
+    box = (
+        left / WIDTH,
+        _BOTTOM / HEIGHT,
+        1 - (left + 1.5 * _MARGIN) / WIDTH,
+        1 - (_BOTTOM + _MARGIN) / HEIGHT,
+    )
+    return Panel(name, caption, figure), figure.add_axes(box, xlabel=x, ylabel=y)
+
+
+def with_ratio(axes: Axes, label: str) -> Axes:
+    """Gives the lower third of the axes to new ones, which take over the x axis."""
+    left, bottom, width, height = axes.get_position().bounds
+    axes.set_position((left, bottom + 0.34 * height, width, 0.66 * height))
+    below = axes.figure.add_axes(
+        (left, bottom, width, 0.29 * height), sharex=axes, xlabel=axes.get_xlabel(), ylabel=label
+    )
+    axes.set_xlabel("")
+    axes.tick_params(labelbottom=False)
+    return below
 
 
 def plain_number(value: float, _: Any = None) -> str:
@@ -57,7 +127,7 @@ def plain_number(value: float, _: Any = None) -> str:
 
 
 def _ticks_in_a_decade(low: float, high: float) -> Sequence[int]:
-    for span, steps in ((300, (1,)), (30, (1, 3)), (5, (1, 2, 5))):
+    for span, steps in ((100, (1,)), (12, (1, 3)), (3, (1, 2, 5))):
         if high > span * low:
             return steps
     return range(1, 10)
@@ -79,6 +149,25 @@ def round_colour(number: int, rounds: int) -> Any:
 
 
 def legend(axes: Axes) -> None:
+    """Above the axes, in room that the figure gains for it. So it covers nothing."""
     handles, labels = axes.get_legend_handles_labels()
-    if handles:
-        axes.legend(handles, labels, ncols=1 + len(handles) // 7)
+    if not handles:
+        return
+    labels = [label if len(label) <= 48 else f"…{label[-47:]}" for label in labels]
+    figure: Any = axes.figure
+    entry = (0.6 * max(map(len, labels)) + 3.4) * _LEGEND_POINTS / 72  # inches, with its handle and its gap
+    columns = max(1, min(len(labels), int(WIDTH / entry)))
+    before = figure.get_figheight()
+    after = before + 0.03 + -(-len(labels) // columns) * 1.45 * _LEGEND_POINTS / 72
+    figure.set_figheight(after)
+    for one in figure.axes:
+        left, bottom, width, height = one.get_position().bounds
+        one.set_position((left, bottom * before / after, width, height * before / after))
+    spacing = {
+        "columnspacing": 1,
+        "handlelength": 2,
+        "handletextpad": 0.4,
+        "labelspacing": 0.3,
+        "borderpad": 0,
+    }
+    figure.legend(handles, labels, loc="upper center", ncols=columns, borderaxespad=0.4, **spacing)

@@ -114,6 +114,14 @@ class Task(ABC):
         """Those among the scorer's `details` that join the tables."""
         return {}
 
+    def columns(self, summary: DataSummary) -> Json:
+        """What every row of the rounds should say about the data."""
+        return {}
+
+    def remarks(self, summary: DataSummary, details: Json) -> list[str]:
+        """What must be known to read the recommended round's metric."""
+        return []
+
     def report(self, outcome: "Outcome") -> Iterator["ReportSection"]:
         return iter(())
 

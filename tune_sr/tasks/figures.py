@@ -1,6 +1,6 @@
 """What a task is given to draw, and what it hands back."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,23 +8,49 @@ import pandas as pd
 
 from tune_sr.data.summary import DataSummary
 from tune_sr.spec.settings import Settings
-from tune_sr.store.records import Baseline, Result
-from tune_sr.support.canvas import GREY, Panel, round_colour
+from tune_sr.store.records import Baseline, Result, Scores
+from tune_sr.support.canvas import GREY, LINES, MARKERS, Panel
 from tune_sr.support.json_values import Json
+
+_MOST_ROUNDS = 3  # in one figure
+_COLOURS = ("#000000", "#0072b2", "#e69f00")  # they differ in lightness too
+
+
+def rounds_to_draw(sizes: Sequence[float], featured: int) -> list[int]:
+    """The dense round, the recommended one and the smallest; and one in between, if those are only two."""
+    by_size = sorted(range(len(sizes)), key=lambda number: (-sizes[number], number))
+    chosen = list(dict.fromkeys([0, featured, by_size[-1], by_size[len(by_size) // 2]]))[:_MOST_ROUNDS]
+    return sorted(chosen, key=by_size.index)
+
+
+def round_style(number: int, place: int, **changes: object) -> Json:
+    """For the round at this place among `rounds_to_draw`."""
+    return {
+        "label": f"round {number}",
+        "color": _COLOURS[place],
+        "linestyle": LINES[place],
+        "marker": MARKERS[place],
+    } | changes
 
 
 @dataclass(frozen=True)
 class Series:
-    """One model's `Scorer.details`, and the style of its line."""
+    """One model's scores, and the style of its line."""
 
-    details: Json
-    label: str
-    colour: object
-    line: str = "-"
+    scores: Scores
+    style: Json
+    round: int | None = None  # None for the baseline
+
+    def styled(self, **changes: object) -> Json:
+        return self.style | changes
 
     @property
-    def style(self) -> Json:
-        return {"label": self.label, "color": self.colour, "linestyle": self.line}
+    def details(self) -> Json:
+        return self.scores.details
+
+    @property
+    def label(self) -> str:
+        return self.style["label"]
 
 
 @dataclass(frozen=True)
@@ -36,7 +62,7 @@ class Outcome:
     rounds: list[Result]
     baseline: Baseline | None
     recommended: int
-    pictures: bytes | None  # of the recommended round
+    pictures: Callable[[int], bytes | None]  # of a round
 
     @property
     def held_out(self) -> str:
@@ -44,12 +70,14 @@ class Outcome:
         return "test" if self.summary.events["test"] else "validation"
 
     def series(self, *, baseline: bool) -> list[Series]:
+        drawn = rounds_to_draw([result.nonzero_weights for result in self.rounds], self.recommended)
         found = [
-            Series(result.details, f"round {number}", round_colour(number, len(self.rounds)))
-            for number, result in enumerate(self.rounds)
+            Series(self.rounds[number], round_style(number, place), number)
+            for place, number in enumerate(drawn)
         ]
         if baseline and self.baseline:
-            found.insert(0, Series(self.baseline.details, self.baseline.name, GREY, "--"))
+            style = {"label": self.baseline.name, "color": GREY, "linestyle": ":", "marker": "x"}
+            found.insert(0, Series(self.baseline, style))
         return found
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -23,6 +23,7 @@ from tune_sr.spec.usercode import Code
 from tune_sr.store.records import Metrics
 from tune_sr.support.json_values import Record
 from tune_sr.tasks.base import Task
+from tune_sr.tasks.bootstrap import Chosen, draws
 
 
 def takes_weights(metric: Callable[..., Any]) -> bool:
@@ -73,6 +74,21 @@ class Scorer(ABC):
     def details(self, events: PerEvent) -> Record:
         """What the task's part of the report draws for a round."""
         return Record()
+
+    @property
+    def observables(self) -> Sequence[str]:
+        """Further metrics of winners, which need `thorough_evaluator`, and are quick to resample."""
+        return ()
+
+    def all_metrics(self) -> list[str]:
+        """Those that `evaluate` reports."""
+        return list(dict.fromkeys([self.search_metric.name, "loss", *self.tracked, *self.observables]))
+
+    def resampled(self, names: Sequence[str], events: PerEvent) -> dict[str, np.ndarray]:
+        """These metrics on each of `bootstrap.draws`."""
+        resamples = (Chosen(events, indices) for indices in draws(len(events["loss"]) if names else 1))
+        values = np.array([[self.value(name, chosen) for name in names] for chosen in resamples], float)
+        return dict(zip(names, values.T, strict=True))
 
     def pictures(self, model: nn.Module, inputs: Images, targets: Images) -> dict[str, np.ndarray]:
         """Arrays to keep of the first few validation events, for the task's figures."""

@@ -12,13 +12,16 @@ from tune_sr.data.discover import Discovery
 from tune_sr.data.labels import UNCLEAR
 from tune_sr.data.select import Roles
 from tune_sr.data.summary import DataSummary
-from tune_sr.errors import InputError, listing
+from tune_sr.errors import InputError, listing, suggest
 from tune_sr.models.conv import ConvNetSettings
 from tune_sr.models.mlp import PerceptronSettings
 from tune_sr.models.settings import BuiltIns
 from tune_sr.spec.settings import Mode, Settings
 from tune_sr.spec.usercode import Code
+from tune_sr.store.records import Metrics
+from tune_sr.support.json_values import Json
 from tune_sr.tasks.base import Proposal, Task
+from tune_sr.tasks.classification.details import ClassDetails
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -35,7 +38,12 @@ class Classification(Task):
     roles = Roles(inputs="features", targets="labels")
     models: ClassVar[BuiltIns] = {"mlp": PerceptronSettings, "cnn": ConvNetSettings}
     losses = ("cross_entropy",)
-    metrics: ClassVar[Mapping[str, Mode]] = {"accuracy": "max", "roc_auc": "max", "loss": "min"}
+    metrics: ClassVar[Mapping[str, Mode]] = {
+        "accuracy": "max",
+        "roc_auc": "max",
+        "rejection": "max",
+        "loss": "min",
+    }
     baseline_name = "most frequent class"
     draws_baseline = False
 
@@ -68,7 +76,13 @@ class Classification(Task):
         }
         sums = np.bincount(indices[0], splits.train.all_weights(), len(codes))
         fitted["class_shares"] = (sums / sums.sum()).tolist()
-        return replace(summary, classes=[int(code) for code in codes], fitted=fitted)
+        summary = replace(summary, classes=[int(code) for code in codes], fitted=fitted)
+        signal, names = settings.search.rejection.signal, list(map(str, summary.class_names))
+        if signal is not None and str(signal) not in names:
+            raise InputError(
+                f"search.rejection.signal: there is no class '{signal}'. {suggest(signal, names)}"
+            )
+        return summary
 
     def cautions(self, summary: DataSummary) -> list[str]:
         found = []
@@ -115,6 +129,9 @@ class Classification(Task):
 
     def unit(self, metric: str, settings: Settings) -> str | None:
         return "fraction" if metric == "accuracy" else None
+
+    def further_metrics(self, details: Json) -> Metrics:
+        return {"rejection": ClassDetails.model_validate(details).rejection}
 
     def report(self, outcome: "Outcome") -> Iterator["ReportSection"]:
         from tune_sr.tasks.classification.figures import classes_section

@@ -1,5 +1,7 @@
 """What is kept of a classifier's predictions, for the report."""
 
+import math
+
 from tune_sr.support.json_values import Measured, Record
 
 
@@ -12,3 +14,4 @@ class RocCurve(Record):
 class ClassDetails(Record):
     confusion: list[list[Measured]]  # events with their weights, by true and by predicted class
     roc: dict[str, RocCurve]  # by class index, against the rest
+    rejection: Measured = math.nan

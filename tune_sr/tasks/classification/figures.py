@@ -1,11 +1,13 @@
 """A classifier's part of the report."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
-from tune_sr.support.canvas import Panel, legend, panel
+from tune_sr.support.canvas import LINES, MARKERS, Panel, legend, logarithmic, panel
 from tune_sr.tasks.classification.details import ClassDetails
 from tune_sr.tasks.figures import Outcome, ReportSection
 
@@ -27,14 +29,19 @@ def _panels(outcome: Outcome) -> Iterator[Panel]:
     yield _confusion(confusions[outcome.recommended], shown, outcome.recommended)
     for index, code in shown.items():
         if str(index) in rounds[0].roc:
-            yield _roc(outcome, rounds, index, code)
+            yield _roc(outcome, index, code)
 
 
 def _accuracy(accuracy: np.ndarray, shown: dict[int, int | str]) -> Panel:
     caption = "Accuracy of each class. Pruning often costs one class first."
     made, axes = panel("class_accuracy", caption, "round", "accuracy [fraction]")
-    for index, code in shown.items():
-        axes.plot(accuracy[:, index], "o-", label=f"class {code}")
+    for place, (index, code) in enumerate(shown.items()):
+        axes.plot(
+            accuracy[:, index],
+            marker=MARKERS[place],
+            linestyle=LINES[place % len(LINES)],
+            label=f"class {code}",
+        )
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     legend(axes)
     return made
@@ -50,16 +57,18 @@ def _confusion(confusion: np.ndarray, shown: dict[int, int | str], round_: int) 
         axes.text(column, row, f"{count:.0f}", ha="center", va="center", fontsize=7, color=colour)
     for set_ticks in (axes.set_xticks, axes.set_yticks):
         set_ticks(range(len(shown)), [str(code) for code in shown.values()])
-    return made
+    numbers = [(shown[true], shown[found], confusion[true, found]) for true in shown for found in shown]
+    return replace(made, numbers=pd.DataFrame(numbers, columns=["true", "predicted", "events"]))
 
 
-def _roc(outcome: Outcome, rounds: list[ClassDetails], index: int, code: int | str) -> Panel:
+def _roc(outcome: Outcome, index: int, code: int | str) -> Panel:
     caption = f"ROC curve of class {code} against the rest."
-    made, axes = panel(
-        f"roc_{index}", caption, "false positive rate [fraction]", "true positive rate [fraction]"
-    )
-    for details, series in zip(rounds, outcome.series(baseline=False), strict=True):
-        curve = details.roc[str(index)]
-        axes.plot(curve.false, curve.true, color=series.colour, label=f"{series.label}, AUC {curve.auc:.3f}")
-    axes.legend(loc="lower right")
+    made, axes = panel(f"roc_{index}", caption, "efficiency [fraction]", "rejection [1 / fraction]")
+    for series in outcome.series(baseline=False):
+        curve = ClassDetails.model_validate(series.details).roc[str(index)]
+        false, true = np.array(curve.false), np.array(curve.true)
+        style = series.styled(marker="", label=f"{series.label}, AUC {curve.auc:.3f}")
+        axes.plot(true[false > 0], 1 / false[false > 0], **style)
+    logarithmic(axes, "y")
+    legend(axes)
     return made

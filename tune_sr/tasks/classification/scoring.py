@@ -128,6 +128,25 @@ def roc_auc(scores: np.ndarray, positive: np.ndarray, weights: np.ndarray | None
     return mean_of(below / (2 * lower[-1]), weights[positive]) if lower[-1] > 0 else np.nan
 
 
+def rejection(
+    scores: np.ndarray, positive: np.ndarray, efficiency: float, weights: np.ndarray | None = None
+) -> float:
+    """One over the share of the others that pass where this share of the positives does.
+
+    Equal scores pass in part. Where no other passes, half an event is taken to, which makes it a lower limit.
+    """
+    weights = np.ones(len(scores)) if weights is None else weights
+    levels = np.unique(-scores, return_inverse=True)[1]
+    true, false = (
+        np.append(0, np.cumsum(np.bincount(levels, weights * who))) for who in (positive, ~positive)
+    )
+    if not (true[-1] > 0 and false[-1] > 0):
+        return np.nan
+    end = int(np.argmax(true >= efficiency * true[-1]))
+    passing = np.interp(efficiency * true[-1], true[end - 1 : end + 1], false[end - 1 : end + 1])
+    return float(1 / max(passing / false[-1], 0.5 / (~positive).sum()))
+
+
 def _against_the_rest(events: PerEvent) -> dict[int, tuple[np.ndarray, np.ndarray]]:
     """For each class that has both members and others: its scores, and who is a member."""
     scores = torch.from_numpy(events["logits"]).double().log_softmax(1).numpy()
@@ -191,8 +210,22 @@ class ClassScorer(Scorer):
         if name == "roc_auc":
             areas = [roc_auc(*pair, weights) for pair in _against_the_rest(events).values()]
             return mean_of(np.array(areas), None, np.isfinite(areas))
+        if name == "rejection":
+            return self._rejection(events)
         hits = events["is_right"]
         return int(hits.sum()) if name == "correct" else mean_of(hits, weights)
+
+    def _rejection(self, events: PerEvent) -> float:
+        settings, names = self.settings.search.rejection, [str(name) for name in self.summary.class_names]
+        signals = range(len(names)) if len(names) > 2 else [1]
+        if settings.signal is not None:
+            signals = [names.index(str(settings.signal))]
+        pairs = [pair for index, pair in _against_the_rest(events).items() if index in signals]
+        logarithms = np.log([rejection(*pair, settings.efficiency, weights_of(events)) for pair in pairs])
+        return float(np.exp(mean_of(logarithms, None, np.isfinite(logarithms))))
+
+    def all_metrics(self) -> list[str]:
+        return [name for name in dict.fromkeys([*super().all_metrics(), "rejection"]) if name != "correct"]
 
     def details(self, events: PerEvent) -> ClassDetails:
         classes, weights = len(self.summary.classes), weights_of(events)
@@ -200,9 +233,17 @@ class ClassScorer(Scorer):
             events["label"] * classes + events["logits"].argmax(1), weights, classes**2
         )
         curves = {str(index): _roc_curve(*pair, weights) for index, pair in _against_the_rest(events).items()}
-        return ClassDetails(confusion=confusion.reshape(classes, classes).tolist(), roc=curves)
+        return ClassDetails(
+            confusion=confusion.reshape(classes, classes).tolist(),
+            roc=curves,
+            rejection=self._rejection(events),
+        )
 
     def baseline(self, train: Split) -> _Prior:
+        if "class_shares" in self.summary.fitted:
+            return _Prior(
+                (np.array(self.summary.fitted["class_shares"]) * self.summary.events["train"]).clip(0)
+            )
         codes, weights = self.summary.classes, None
         if self.summary.mean_weight is not None:
             weights = train.all_weights() / self.summary.mean_weight

@@ -21,7 +21,13 @@ from tune_sr.spec.usercode import Code
 from tune_sr.store.records import Metrics
 from tune_sr.support.json_values import Json
 from tune_sr.tasks.base import Proposal, Task
-from tune_sr.tasks.super_resolution.details import PHYSICS_METRICS, ShowerDetails
+from tune_sr.tasks.super_resolution.details import (
+    PEAKS_FOUND,
+    PHYSICS_METRICS,
+    RESOLVED,
+    ShowerDetails,
+    copied_layers,
+)
 
 if TYPE_CHECKING:
     from tune_sr.data.splits import Splits
@@ -29,16 +35,23 @@ if TYPE_CHECKING:
     from tune_sr.tasks.scorer import Scorer
 
 _CALO_CHALLENGE_RADIUS = 41.85  # mm
-_UNITS = {"misplaced_energy": "fraction", "centroid_error": "cells", "width_error": "cells"}
+_UNITS = {
+    "misplaced_energy": "fraction",
+    RESOLVED: "fraction",
+    PEAKS_FOUND: "fraction",
+    "centroid_error": "cells",
+    "width_error": "cells",
+}
 
 
 class SuperResolution(Task):
     roles = Roles(inputs="coarse", targets="fine")
     models: ClassVar[BuiltIns] = {"shares": SharesSettings, "cnn": ResidualSettings}
     losses = ("l1", "mse", "huber")
-    metrics: ClassVar[Mapping[str, Mode]] = dict.fromkeys(
-        ("misplaced_energy", "loss", *PHYSICS_METRICS), "min"
-    )
+    metrics: ClassVar[Mapping[str, Mode]] = {
+        **dict.fromkeys(("misplaced_energy", "loss", RESOLVED, *PHYSICS_METRICS), "min"),
+        PEAKS_FOUND: "max",
+    }
     baseline_name = "even split"
 
     def scorer(self, settings: Settings, summary: DataSummary, code: Code) -> "Scorer":
@@ -88,8 +101,21 @@ class SuperResolution(Task):
     def further_metrics(self, details: Json) -> Metrics:
         return ShowerDetails.model_validate(details).physics
 
+    def columns(self, summary: DataSummary) -> Json:
+        return {"copied_layers": " ".join(f"L{layer + 1}" for layer in copied_layers(summary))}
+
+    def remarks(self, summary: DataSummary, details: Json) -> list[str]:
+        copied, resolved = self.columns(summary)["copied_layers"], self.further_metrics(details).get(RESOLVED)
+        if not copied or resolved is None:
+            return []
+        return [
+            f"The inputs hold {copied} at full resolution already. In the other layers, "
+            f"it misplaces {resolved:.3g} of the energy."
+        ]
+
     def report(self, outcome: "Outcome") -> Iterator["ReportSection"]:
-        from tune_sr.tasks.super_resolution.figures import events_section, physics_section
+        from tune_sr.tasks.super_resolution.displays import events_section
+        from tune_sr.tasks.super_resolution.figures import physics_section
 
         model = self.models.get(outcome.rounds[0].config.model["name"])
         yield physics_section(outcome, conserving=model is not None and model.conserves_energy)

@@ -1,5 +1,9 @@
 """What is kept of a model's showers, for the tables and the report."""
 
+import math
+
+from tune_sr.data.layout import blocks
+from tune_sr.data.summary import DataSummary
 from tune_sr.store.records import Metrics
 from tune_sr.support.json_values import Measured, Record
 
@@ -21,6 +25,9 @@ PHYSICS_METRICS = (
     "occupancy_error",
     *(f"{name}_separation" for name in HISTOGRAMS),
 )
+RESOLVED = "misplaced_energy_resolved"
+PEAKS_FOUND = "peaks_found"
+PEAK_DISTANCES = (2, 3, 4, 5, 7, 10)  # in cells: where each bin starts. The last has no end
 QUANTILES = (0.025, 0.16, 0.5, 0.84, 0.975)
 
 
@@ -30,7 +37,21 @@ class Profile(Record):
 
 
 class Histogram(Profile):
+    """The outer bins hold the overflows."""
+
     edges: list[Measured]
+    outside: tuple[Measured, Measured] | None = (
+        None  # the model's, below and above; format 1 did not keep them
+    )
+    truth_outside: tuple[Measured, Measured] = (0, 0)
+    variances: Profile | None = None  # of each bin, without the overflows
+
+
+class PeakBins(Record):
+    """By the PEAK_DISTANCES."""
+
+    found: list[Measured]  # the share of the events
+    events: list[Measured]  # as many unweighted ones would give the same uncertainty
 
 
 class ShowerDetails(Record):
@@ -38,3 +59,13 @@ class ShowerDetails(Record):
     histograms: dict[str, Histogram]
     residuals: dict[str, list[Measured]]  # their QUANTILES
     layer_energy: Profile
+    peaks: PeakBins | None = None
+
+
+def copied_layers(summary: DataSummary) -> list[int]:
+    """The fine layers, counted from 0, that are as fine in the inputs already. None, if all of them are."""
+    copied, layer = [], 0
+    for block in blocks(summary.inputs, summary.targets) or []:
+        copied += [layer] if math.prod(block) == 1 else []
+        layer += block[0]
+    return copied if len(copied) < layer else []

@@ -1,20 +1,29 @@
-"""Super-resolution's part of the report: shower observables, and events."""
+"""Super-resolution's part of the report: shower observables."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain, pairwise
 
 import numpy as np
 import pandas as pd
-from matplotlib.colors import SymLogNorm
-from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator
+from matplotlib.axes import Axes
+from matplotlib.markers import MarkerStyle
+from matplotlib.ticker import MaxNLocator
 
 from tune_sr.data.layout import blocks
 from tune_sr.data.summary import DataSummary
-from tune_sr.support.canvas import GREY, Panel, legend, logarithmic, panel, plain_number
+from tune_sr.support.canvas import GREY, MARKERS, Panel, legend, logarithmic, panel, with_ratio
 from tune_sr.tasks.figures import Outcome, ReportSection, Series
-from tune_sr.tasks.super_resolution.details import ShowerDetails
-from tune_sr.tasks.super_resolution.pictures import displays
+from tune_sr.tasks.super_resolution.details import (
+    PEAK_DISTANCES,
+    QUANTILES,
+    Histogram,
+    ShowerDetails,
+    copied_layers,
+)
 
+_HIGHEST_RATIO = 2.4
+_THIN = {"markersize": 2, "elinewidth": 0.5, "linewidth": 0.8}
 _BY_CONSTRUCTION = "Right by construction for an energy-conserving model: no achievement."
 _TRUTH = "#d5dde5"
 
@@ -26,17 +35,16 @@ def physics_section(outcome: Outcome, *, conserving: bool) -> ReportSection:
     lines = [(ShowerDetails.model_validate(one.details), one) for one in outcome.series(baseline=True)]
     free = _by_construction(outcome.summary) if conserving else set()
     note = (
-        f"On the {outcome.held_out} events; lower is better. A separation is 0 for equal histograms and 1 "
-        "for disjoint ones. The outer bins hold the overflows. "
+        f"On the {outcome.held_out} events, with 95% bootstrap intervals; rounds.csv has every round. "
+        "Lower is better, "
+        "except for peaks found. A separation is 0 for equal histograms and 1 for disjoint ones. "
+        "In the histograms, "
+        "bars and the truth's band are one standard deviation, and arrows mark what lies off the scale. "
         f"A cell is occupied from {data.threshold or outcome.summary.faintest:g} {data.unit} on."
     )
-    length = "cells" if data.cylinder is None else "mm"
-    panels = _physics_panels(lines, data.unit, free, length)
-    return ReportSection("Physics", panels, note, _observables(lines, free, length))
-
-
-def events_section(outcome: Outcome) -> ReportSection:
-    return ReportSection("Events", _event_panels(outcome))
+    length, copied = "cells" if data.cylinder is None else "mm", copied_layers(outcome.summary)
+    panels = chain(_by_layer(lines, copied), _peaks(lines), _physics_panels(lines, data.unit, free, length))
+    return ReportSection("Physics", panels, note, _observables(lines, free, copied, length))
 
 
 def _by_construction(summary: DataSummary) -> set[str]:
@@ -47,13 +55,24 @@ def _by_construction(summary: DataSummary) -> set[str]:
     return free
 
 
-def _observables(lines: _Lines, free: set[str], length: str) -> pd.DataFrame:
-    numbers = pd.DataFrame({series.label: details.physics for details, series in lines})
-    table = numbers.map(lambda value: "" if pd.isna(value) else f"{value:.3g}")
-    for name in free:
-        table.loc[name] = "by construction"
-    units = {"centroid_error": f" [{length}]", "width_error": f" [{length}]"}
-    table = table.rename(index=lambda name: name.replace("_", " ") + units.get(name, ""))
+def _observables(lines: _Lines, free: set[str], copied: list[int], length: str) -> pd.DataFrame:
+    def cell(name: str, value: float, series: Series) -> str:
+        if name in free or pd.isna(value):
+            return "by construction" if name in free else ""
+        interval = series.scores.intervals.get(name)
+        return f"{value:.3g}" + (f" [{interval.low:.3g}, {interval.high:.3g}]" if interval else "")
+
+    columns = {
+        one.label: {name: cell(name, value, one) for name, value in details.physics.items()}
+        for details, one in lines
+    }
+    endings = {"centroid_error": f" [{length}]", "width_error": f" [{length}]"}
+    endings |= {f"misplaced_energy_L{layer + 1}": " (copied)" for layer in copied}
+    table = (
+        pd.DataFrame(columns)
+        .fillna("")
+        .rename(index=lambda name: name.replace("_", " ") + endings.get(name, ""))
+    )
     return table.reset_index(names="observable")
 
 
@@ -79,21 +98,128 @@ def _caption(text: str, is_free: bool) -> str:
     return f"{text}. {_BY_CONSTRUCTION}" if is_free else f"{text}."
 
 
+def _inside(counts: list[float], outside: tuple[float, float] | None) -> np.ndarray:
+    values = np.array(counts, float)
+    values[[0, -1]] -= outside or (0, 0)
+    return values.clip(0)
+
+
 def _histogram(lines: _Lines, name: str, label: str, *, is_free: bool) -> Panel:
-    caption = _caption(label.partition(" [")[0].capitalize(), is_free)
-    counted = "cells" if name == "spectrum" else "events"
-    made, axes = panel(f"histogram_{name}", caption, label, f"{counted} per bin")
     first = lines[0][0].histograms[name]
-    axes.stairs(first.truth, first.edges, fill=True, color=_TRUTH, label="truth")
-    for details, series in lines:
-        axes.stairs(details.histograms[name].model, first.edges, **series.style)
+    caption = _caption(label.partition(" [")[0].capitalize(), is_free)
+    if any(details.histograms[name].outside is None for details, _ in lines):
+        caption += " The outer bins hold the overflows."
+    made, axes = panel(
+        f"histogram_{name}", caption, label, f"{'cells' if name == 'spectrum' else 'events'} per bin"
+    )
+    ratios, edges = with_ratio(axes, "/ truth"), np.array(first.edges)
+    truth = _inside(first.truth, first.truth_outside)
+    divisor = np.where(truth > 0, truth, np.nan)
+    band = np.sqrt(first.variances.truth if first.variances else truth) / divisor
+    axes.stairs(truth, edges, fill=True, color=_TRUTH, label="truth")
+    ratios.fill_between(
+        edges.repeat(2)[1:-1], (1 - band).repeat(2), (1 + band).repeat(2), color=_TRUTH, linewidth=0
+    )
+    for place, (details, series) in enumerate(lines):
+        own = details.histograms[name]
+        counts = _inside(own.model, own.outside)
+        errors = np.sqrt(own.variances.model if own.variances else counts)
+        x = edges[:-1] + np.diff(edges) * (place + 1) / (len(lines) + 1)
+        beyond = _mark_overflows(axes, own, series, place)
+        axes.errorbar(
+            x,
+            np.where(counts > 0, counts, np.nan),
+            errors,
+            **series.styled(**_THIN, label=series.label + beyond),
+        )
+        ratio = counts / divisor
+        ratios.errorbar(x, ratio, errors / divisor, **series.styled(**_THIN, linestyle=""))
+        off_scale = x[ratio > _HIGHEST_RATIO]
+        ratios.plot(
+            off_scale,
+            np.full(len(off_scale), _HIGHEST_RATIO),
+            linestyle="",
+            marker=6,
+            markersize=3,
+            color=series.style["color"],
+        )
+    ratios.set(ylim=(0, _HIGHEST_RATIO), yticks=[0, 1, 2])
     if name != "spectrum":
-        axes.xaxis.set_major_locator(MaxNLocator(6))
-    elif any(first.truth):
+        axes.xaxis.set_major_locator(MaxNLocator(4))
+        axes.set_ylim(bottom=0)
+    elif truth.any():
         logarithmic(axes, "x")
         logarithmic(axes, "y")
     legend(axes)
     return made
+
+
+def _mark_overflows(axes: Axes, histogram: Histogram, series: Series, place: int) -> str:
+    """With an arrow at that edge. Returns the words for the legend."""
+    words = []
+    for count, edge, marker, side in zip(
+        histogram.outside or (), (0.02, 0.98), "<>", ("below", "above"), strict=False
+    ):
+        if count > 0.005 * sum(histogram.model):
+            arrow = MarkerStyle(marker)
+            axes.scatter(
+                edge, 0.94 - 0.08 * place, 16, [series.style["color"]], marker=arrow, transform=axes.transAxes
+            )
+            words.append(f"{count / sum(histogram.model):.0%} {side}")
+    return f" ({', '.join(words)})" if words else ""
+
+
+def _peaks(lines: _Lines) -> Iterator[Panel]:
+    caption = (
+        "Events whose peaks are found as in the truth, in the resolved layers. "
+        "The even split is the coarse image."
+    )
+    made, axes = panel(
+        "peaks", caption, "distance of the two highest true peaks [cells]", "peaks found [share of events]"
+    )
+    for place, (details, series) in enumerate(lines):
+        if details.peaks and np.isfinite(details.peaks.found).any():
+            share, events = np.array(details.peaks.found).clip(0, 1), np.array(details.peaks.events)
+            middle = (share * events + 0.5) / (events + 1)  # Wilson's interval, of one standard deviation
+            half = np.sqrt(share * (1 - share) * events + 0.25) / (events + 1)
+            x = np.arange(len(share)) + 0.06 * (place - len(lines) / 2)
+            axes.errorbar(
+                x,
+                share,
+                np.abs([share - middle + half, middle + half - share]),
+                elinewidth=0.6,
+                **series.style,
+            )
+    ticks = [f"{low}–{high}" for low, high in pairwise(PEAK_DISTANCES)]
+    axes.set_xticks(range(len(PEAK_DISTANCES)), [*ticks, f"≥ {PEAK_DISTANCES[-1]}"])
+    axes.set_ylim(-0.02, 1.02)
+    legend(axes)
+    if axes.containers:
+        yield made
+
+
+def _by_layer(lines: _Lines, copied: list[int]) -> Iterator[Panel]:
+    caption = "Misplaced energy in each layer, with 95% intervals." + (
+        " A copied layer is marked *." if copied else ""
+    )
+    made, axes = panel("misplaced_by_layer", caption, "layer", "misplaced energy [fraction]")
+    layers = np.arange(1, len(lines[0][0].layer_energy.truth) + 1)
+    names = [f"misplaced_energy_L{layer}" for layer in layers]
+    for place, (details, series) in enumerate(lines):
+        if names[0] in details.physics:
+            values, known = np.array([details.physics[name] for name in names]), series.scores.intervals
+            errors = (
+                np.abs(np.array([(known[name].low, known[name].high) for name in names]).T - values)
+                if known
+                else None
+            )
+            x = layers + 0.12 * (place - (len(lines) - 1) / 2)
+            axes.errorbar(x, values, errors, elinewidth=0.6, **series.styled(linestyle=""))
+    shown = layers[:: 1 + len(layers) // 13]
+    axes.set_xticks(shown, [f"{layer}{'*' if layer - 1 in copied else ''}" for layer in shown])
+    legend(axes)
+    if axes.containers:
+        yield made
 
 
 def _layer_energy(lines: _Lines, unit: str, *, is_free: bool) -> Panel:
@@ -103,7 +229,7 @@ def _layer_energy(lines: _Lines, unit: str, *, is_free: bool) -> Panel:
     layers = range(1, len(truth) + 1)
     axes.bar(layers, truth, color=_TRUTH, label="truth")
     for details, series in lines:
-        axes.plot(layers, details.layer_energy.model, marker=".", **series.style)
+        axes.plot(layers, details.layer_energy.model, **series.style)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     legend(axes)
     return made
@@ -111,49 +237,17 @@ def _layer_energy(lines: _Lines, unit: str, *, is_free: bool) -> Panel:
 
 def _residuals(lines: _Lines, name: str, label: str, keys: list[str]) -> Panel:
     caption = f"The {name} of each event: median, and central 68% and 95%."
-    made, axes = panel(f"residual_{name}", caption, "round", label)
+    made, axes = panel(f"residual_{name}", caption, "", label)
+    numbers = []
     for k, key in enumerate(keys):
         lowest, low, median, high, highest = np.array([details.residuals[key] for details, _ in lines]).T
-        x = np.arange(len(lines)) + 0.2 * k - 0.1 * (len(keys) - 1)
-        axes.vlines(x, lowest, highest, color=f"C{k}", linewidth=0.8)
-        axes.vlines(x, low, high, color=f"C{k}", linewidth=3, label=key.partition("_")[2])
-        axes.plot(x, median, "_", color="black")
+        x, colour = np.arange(len(lines)) + 0.2 * k - 0.1 * (len(keys) - 1), ("#0072b2", "#e69f00")[k]
+        axes.vlines(x, lowest, highest, color=colour, linewidth=0.8)
+        axes.vlines(x, low, high, color=colour, linewidth=3)
+        axes.plot(x, median, MARKERS[k], color="black", markerfacecolor=colour, label=key.partition("_")[2])
+        numbers += [(series.label, key, *details.residuals[key]) for details, series in lines]
     axes.axhline(1 if name == "response" else 0, color=GREY, linewidth=0.5)
-    axes.set_xticks(range(len(lines)), [series.label.removeprefix("round ") for _, series in lines])
+    axes.set_xticks(range(len(lines)), [series.label for _, series in lines])
     legend(axes)
-    return made
-
-
-def _event_panels(outcome: Outcome) -> Iterator[Panel]:
-    settings = outcome.settings
-    for number, display in enumerate(displays(outcome.pictures, outcome.summary, settings.plots)):
-        residual = display.images["predicted"] - display.images["true"]
-        reach = max(float(np.nanmax(np.abs(residual))), outcome.summary.faintest)
-        figure = Figure(figsize=(8, 5.4))
-        for row, (side, image) in enumerate((display.images | {"residual": residual}).items()):
-            axes = figure.add_axes((0.05, 0.76 - 0.228 * row, 0.8, 0.218), ylabel=side, xticks=[], yticks=[])
-            axes.spines[:].set_visible(False)
-            signed = side == "residual"
-            norm = SymLogNorm(reach / 100, vmin=-reach, vmax=reach) if signed else display.norm
-            drawn = axes.imshow(
-                image,
-                cmap="RdBu_r" if signed else settings.plots.colormap,
-                norm=norm,
-                aspect="auto",
-                interpolation="none",
-            )
-            if row >= 2:
-                bar = figure.add_axes((0.865, 0.076, 0.018, 0.19) if signed else (0.865, 0.32, 0.018, 0.658))
-                label = f"{'predicted − true' if signed else 'cell energy'} [{settings.data.unit}]"
-                ticks = [-reach, 0, reach] if signed else None
-                figure.colorbar(drawn, cax=bar, label=label, ticks=ticks, format=FuncFormatter(plain_number))
-        step = (residual.shape[1] + 1) / len(display.layers)
-        axes.set_xticks(
-            (np.arange(len(display.layers)) + 0.5) * step - 1, [f"layer {k}" for k in display.layers]
-        )
-        yield Panel(
-            f"event_{number}",
-            f"Validation event {number}, as round {outcome.recommended} predicts it.",
-            figure,
-            wide=True,
-        )
+    columns = ["series", "residual", *(f"quantile_{share}" for share in QUANTILES)]
+    return replace(made, numbers=pd.DataFrame(numbers, columns=columns))

@@ -9,26 +9,37 @@ from dataclasses import dataclass
 import numpy as np
 
 from tune_sr.data.layout import Layout
-from tune_sr.models.losses import PerEvent, mean_of, spread_of, weights_of
+from tune_sr.models.losses import PerEvent, weights_of
 from tune_sr.tasks.super_resolution.details import (
     HISTOGRAMS,
+    PEAK_DISTANCES,
+    PEAKS_FOUND,
     PHYSICS_METRICS,
     QUANTILES,
+    RESOLVED,
     Histogram,
+    PeakBins,
     Profile,
     ShowerDetails,
 )
+from tune_sr.tasks.super_resolution.peaks import compare_peaks, projected
 
 BINS = 30
+_SIDES = ("model", "truth")
 _AXES = {"row": 0, "column": 1}
 
 
-def separation_power(first: np.ndarray, second: np.ndarray) -> float:
+def separation_power(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """½ Σ (a − b)² / (a + b) of the normalised histograms: 0 if they are equal, 1 if they do not overlap."""
-    if not first.sum() or not second.sum():
-        return float(first.sum() != second.sum())
-    a, b = first / first.sum(), second / second.sum()
-    return float(0.5 * (np.square(a - b)[a + b > 0] / (a + b)[a + b > 0]).sum())
+    totals = first.sum(-1, keepdims=True), second.sum(-1, keepdims=True)
+    with np.errstate(invalid="ignore", divide="ignore"):
+        a, b = first / totals[0], second / totals[1]
+        power = 0.5 * np.nansum(np.square(a - b) / (a + b), axis=-1, keepdims=True)
+    return np.where(totals[0] * totals[1] != 0, power, totals[0] != totals[1])[..., 0]
+
+
+def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
+    return np.divide(above, below, out=np.full(np.shape(above), np.nan), where=below > 0)
 
 
 def _quantiles(values: np.ndarray, weights: np.ndarray | None) -> list[float]:
@@ -62,6 +73,11 @@ class Physics:
     periodic: tuple[str, ...] = ()
     # The columns' edges on a cylinder, whose rows are angles. Then "column" stands for x, and "row" for y.
     radii: tuple[float, ...] = ()
+    copied: tuple[int, ...] = ()  # the layers that were fine in the inputs already
+
+    @property
+    def _resolved(self) -> list[int]:
+        return [layer for layer in range(len(self.layout.layers)) if layer not in self.copied]
 
     @property
     def spectrum_edges(self) -> np.ndarray:
@@ -69,7 +85,15 @@ class Physics:
 
     def per_event(self, predicted: np.ndarray, truth: np.ndarray) -> PerEvent:
         sides = {"model": self.observe(predicted), "truth": self.observe(truth)}
-        return {f"{side}_{name}": values for side, found in sides.items() for name, values in found.items()}
+        events = {f"{side}_{name}": values for side, found in sides.items() for name, values in found.items()}
+        starts = self.layout.layer_starts[:-1]
+        for name, cells in (("layer_error", predicted - truth), ("layer_total", truth)):
+            events[name] = np.add.reduceat(np.abs(cells), starts, axis=1).astype(float)
+        model, true = (
+            projected([self.layout.images(cells)[n] for n in self._resolved]) for cells in (predicted, truth)
+        )
+        events["peak_distance"], events["has_peaks"] = compare_peaks(model, true, self.periodic)
+        return events
 
     def observe(self, cells: np.ndarray) -> PerEvent:
         """The observables of (events, cells)."""
@@ -85,7 +109,11 @@ class Physics:
             "energy": layers.sum(1),
             "layers": layers,
             "occupancy": spectrum.sum(1).astype(float),
-            "spectrum": spectrum,
+            "spectrum": spectrum.astype(np.int32),
+            "too_bright": np.bincount(
+                occupied[cells.reshape(-1)[occupied] > self.spectrum_edges[-1]] // cells.shape[1],
+                minlength=len(cells),
+            ),
         }
         positive = self.layout.images(np.maximum(cells, 0))
         moments = self._moments_on_cylinder if self.radii else self._moments
@@ -137,41 +165,126 @@ class Physics:
                 found[f"width_{axis}"] = events[f"model_width_{axis}"] - events[f"truth_width_{axis}"]
         return found
 
+    def _edges(self, truth: np.ndarray) -> np.ndarray:
+        return np.histogram_bin_edges(truth[np.isfinite(truth)], BINS)
+
     def histograms(self, name: str, events: PerEvent) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Edges, and the model's and the true counts. The truth alone sets the edges."""
         model, truth = events[f"model_{name}"], events[f"truth_{name}"]
         weights = weights_of(events)
         if name == "spectrum":
             return self.spectrum_edges, _summed(model, weights).clip(0), _summed(truth, weights).clip(0)
-        edges = np.histogram_bin_edges(truth[np.isfinite(truth)], BINS)
+        edges = self._edges(truth)
         return edges, _histogram(model, edges, weights), _histogram(truth, edges, weights)
 
+    @property
+    def metrics(self) -> list[str]:
+        layers = [f"misplaced_energy_L{layer + 1}" for layer in range(len(self.layout.layers))]
+        return [RESOLVED, *layers, PEAKS_FOUND, *PHYSICS_METRICS]
+
     def metric(self, name: str, events: PerEvent) -> float:
-        weights = weights_of(events)
         if name.endswith("_separation"):
-            return separation_power(*self.histograms(name.removesuffix("_separation"), events)[1:])
+            return float(separation_power(*self.histograms(name.removesuffix("_separation"), events)[1:]))
+        return float(self._from_sums(name, _summed(self._terms(name, events), weights_of(events))))
+
+    def resampled(self, name: str, events: PerEvent, counts: np.ndarray) -> np.ndarray:
+        """`counts` says how often each resample holds each event."""
+        terms, weights = self._terms(name, events), weights_of(events)
+        values = self._from_sums(name, counts @ (terms if weights is None else terms * weights[:, None]))
+        if name.endswith("_separation"):  # a resample's noise can only add to a separation
+            values = (values - np.median(values) + self.metric(name, events)).clip(0, 1)
+        return values
+
+    def _terms(self, name: str, events: PerEvent) -> np.ndarray:
+        """(events, anything). Each metric is a function of their sums over the events."""
+        if name.endswith("_separation"):
+            return np.hstack(
+                [self._binned(name.removesuffix("_separation"), side, events) for side in _SIDES]
+            )
+        if name.startswith("misplaced_energy"):
+            layers = self._resolved if name == RESOLVED else [int(name.rpartition("L")[2]) - 1]
+            return np.column_stack(
+                [events["layer_error"][:, layers].sum(1), 2 * events["layer_total"][:, layers].sum(1)]
+            )
+        if name == PEAKS_FOUND:
+            return np.column_stack([events["has_peaks"], np.isfinite(events["peak_distance"])]).astype(float)
         if name in ("layer_energy_error", "occupancy_error"):
             observable = "layers" if name == "layer_energy_error" else "occupancy"
-            model, truth = events[f"model_{observable}"], events[f"truth_{observable}"]
-            error, total = (_summed(np.abs(rows), weights).sum() for rows in (model - truth, truth))
-            return float(error / total) if total > 0 else np.nan
+            model, truth = (
+                events[f"{side}_{observable}"].reshape(len(events["truth_energy"]), -1) for side in _SIDES
+            )
+            return np.column_stack([np.abs(model - truth).sum(1), np.abs(truth).sum(1)])
         residuals = self.residuals(events)
         if name in ("centroid_error", "width_error"):
-            squares = sum(residuals[f"{name.removesuffix('_error')}_{axis}"] ** 2 for axis in _AXES)
-            return float(np.sqrt(np.maximum(mean_of(np.asarray(squares), weights, np.isfinite(squares)), 0)))
-        response = (residuals["response"], weights, np.isfinite(residuals["response"]))
-        return abs(mean_of(*response) - 1) if name == "response_error" else spread_of(*response)
+            values = np.hypot(*(residuals[f"{name.removesuffix('_error')}_{axis}"] for axis in _AXES))
+        else:
+            values = residuals["response"] - 1
+        defined = np.isfinite(values)
+        values = np.where(defined, values, 0)
+        return np.column_stack([values, values**2, defined])
+
+    def _from_sums(self, name: str, sums: np.ndarray) -> np.ndarray:
+        if name.endswith("_separation"):
+            return separation_power(*np.split(sums.clip(0), 2, axis=-1))
+        if sums.shape[-1] == 2:
+            return _ratio(sums[..., 0], sums[..., 1])
+        mean, square = (_ratio(sums[..., place], sums[..., 2]) for place in (0, 1))
+        if name == "response_error":
+            return np.abs(mean)
+        return np.sqrt((square - mean**2 if name == "energy_resolution" else square).clip(0))
+
+    def _binned(self, name: str, side: str, events: PerEvent) -> np.ndarray:
+        """(events, bins): each event's part in one of the `histograms`."""
+        values = events[f"{side}_{name}"]
+        if name == "spectrum":
+            return values
+        bins = np.searchsorted(self._edges(events[f"truth_{name}"])[1:-1], values, side="right")
+        return (bins[:, None] == np.arange(BINS)) & np.isfinite(values)[:, None]
+
+    def _histogram_details(self, name: str, events: PerEvent) -> Histogram:
+        edges, model, truth = self.histograms(name, events)
+        weights = weights_of(events)
+        squares = np.ones(len(events["truth_energy"])) if weights is None else weights**2
+        outside, variances = {}, {}
+        for side in _SIDES:
+            values = events[f"{side}_{name}"]
+            if name == "spectrum":
+                beyond = np.column_stack([np.zeros(len(values)), events[f"{side}_too_bright"]])
+                variances[side] = (squares @ np.square(values, dtype=float)).tolist()
+            else:
+                beyond = np.column_stack([values < edges[0], values > edges[-1]])
+                variances[side] = np.histogram(
+                    values[np.isfinite(values)], edges, weights=squares[np.isfinite(values)]
+                )[0].tolist()
+            outside[side] = tuple(_summed(beyond.astype(float), weights).tolist())
+        return Histogram(
+            edges=edges.tolist(),
+            model=model.tolist(),
+            truth=truth.tolist(),
+            outside=outside["model"],
+            truth_outside=outside["truth"],
+            variances=Profile(**variances),
+        )
+
+    def _peak_bins(self, events: PerEvent) -> PeakBins:
+        distance, weights = events["peak_distance"], weights_of(events)
+        has_two = np.isfinite(distance)
+        own = np.ones(has_two.sum()) if weights is None else weights[has_two]
+        bins = np.searchsorted(PEAK_DISTANCES[1:], distance[has_two], side="right")
+        found, total, squares = (
+            np.bincount(bins, part, len(PEAK_DISTANCES))
+            for part in (own * events["has_peaks"][has_two], own, own**2)
+        )
+        return PeakBins(found=_ratio(found, total).tolist(), events=_ratio(total**2, squares).tolist())
 
     def details(self, events: PerEvent) -> ShowerDetails:
-        histograms = {}
-        for name in HISTOGRAMS:
-            edges, model, truth = self.histograms(name, events)
-            histograms[name] = Histogram(edges=edges.tolist(), model=model.tolist(), truth=truth.tolist())
+        histograms = {name: self._histogram_details(name, events) for name in HISTOGRAMS}
         residuals, weights = self.residuals(events), weights_of(events)
         model, truth = (np.average(events[f"{side}_layers"], 0, weights) for side in ("model", "truth"))
         return ShowerDetails(
-            physics={name: self.metric(name, events) for name in PHYSICS_METRICS},
+            physics={name: self.metric(name, events) for name in self.metrics},
             histograms=histograms,
             residuals={name: _quantiles(values, weights) for name, values in residuals.items()},
             layer_energy=Profile(model=model.tolist(), truth=truth.tolist()),
+            peaks=self._peak_bins(events),
         )

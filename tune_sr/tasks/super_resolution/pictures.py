@@ -1,15 +1,17 @@
 """Events as images, on one colour scale."""
 
-import io
 from dataclasses import dataclass
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.colors import Normalize, SymLogNorm
 
+from tune_sr.data.layout import Layout
 from tune_sr.data.summary import DataSummary
 from tune_sr.spec.settings import Plots
+from tune_sr.support.archives import unpacked
 from tune_sr.tasks.figures import BoardImage
+from tune_sr.tasks.super_resolution.peaks import projected
 
 _MOST_LAYERS = 6
 _MOST_PIXELS = 256
@@ -34,6 +36,17 @@ def _strip(layers: list[np.ndarray], rows: int, columns: int) -> np.ndarray:
     )[:, :-1]
 
 
+def on_one_grid(layout: Layout, cells: np.ndarray, fine: Layout) -> np.ndarray:
+    """One event as (fine layers, rows, columns) of the finest grid.
+
+    A larger cell's energy is spread evenly.
+    """
+    layers, count = layout.images(cells[None]), len(fine.layers)
+    finest = np.zeros((1, *(max(axis) for axis in zip(*fine.layers, strict=True))), np.float32)
+    spread = [projected([finest, layer])[0][: finest.shape[1], : finest.shape[2]] for layer in layers]
+    return np.array([spread[k * len(layers) // count] for k in range(count)]) * min(1, len(layers) / count)
+
+
 def colour_scale(plots: Plots, brightest: float, faintest: float) -> Normalize:
     """The logarithmic scale is linear below the faintest cell, so that 0 is a limit like any other."""
     low = 0.0 if plots.vmin is None else plots.vmin
@@ -47,7 +60,7 @@ def displays(content: bytes | None, summary: DataSummary, plots: Plots) -> list[
     """`content` holds the arrays that were kept of a round's first validation events."""
     if not content:
         return []
-    arrays = np.load(io.BytesIO(content))
+    arrays = unpacked(content)
     events = zip(arrays["inputs"], arrays["predicted"], arrays["truth"], strict=False)
     return [_display(coarse, predicted, truth, summary, plots) for coarse, predicted, truth in events]
 

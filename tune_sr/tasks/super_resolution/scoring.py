@@ -1,6 +1,6 @@
 """The losses, metrics and baseline of super-resolution, for any model, on whole images."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -31,8 +31,9 @@ from tune_sr.models.losses import (
 from tune_sr.models.network import fast_path
 from tune_sr.spec.data import edges_of
 from tune_sr.spec.training import Training
+from tune_sr.tasks.bootstrap import MOST_EVENTS, draws
 from tune_sr.tasks.scorer import Scorer
-from tune_sr.tasks.super_resolution.details import PHYSICS_METRICS, ShowerDetails
+from tune_sr.tasks.super_resolution.details import ShowerDetails, copied_layers
 from tune_sr.tasks.super_resolution.physics import Physics
 
 
@@ -122,7 +123,14 @@ class ImageScorer(Scorer):
         summary, data = self.summary, self.settings.data
         threshold = data.threshold or summary.faintest
         radii = () if data.cylinder is None else tuple(edges_of(data.cylinder).tolist())
-        return Physics(summary.targets, threshold, summary.brightest, tuple(data.periodic), radii)
+        return Physics(
+            summary.targets,
+            threshold,
+            summary.brightest,
+            tuple(data.periodic),
+            radii,
+            tuple(copied_layers(summary)),
+        )
 
     def trainee(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
         loss, mean_weight = self.residual_loss(training), self.summary.mean_weight
@@ -133,7 +141,7 @@ class ImageScorer(Scorer):
 
     def evaluator(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
         """A fast path gives the loss and the misplaced energy. Other metrics need whole images."""
-        if self.search_metric.name in PHYSICS_METRICS:
+        if self.search_metric.name in self.observables and not self.own_metric:
             return self.thorough_evaluator(model, training, loader)
         if self.own_metric:
             return ImagesWithLoss(
@@ -154,6 +162,23 @@ class ImageScorer(Scorer):
             error, total = (events["error"] * factors).sum(), (events["total"] * factors).sum()
             return float(error / (2 * total)) if total > 0 else np.nan
         return self._physics.metric(name, events)
+
+    @property
+    def observables(self) -> Sequence[str]:
+        return self._physics.metrics
+
+    def resampled(self, names: Sequence[str], events: PerEvent) -> dict[str, np.ndarray]:
+        count = len(events["loss"])
+        quick = [
+            name
+            for name in names
+            if name in self.observables and not self.is_own(name) and count <= MOST_EVENTS
+        ]
+        found = super().resampled([name for name in names if name not in quick], events)
+        if quick:
+            counts = np.array([np.bincount(indices, minlength=count) for indices in draws(count)], float)
+            found |= {name: self._physics.resampled(name, events, counts) for name in quick}
+        return found
 
     def details(self, events: PerEvent) -> ShowerDetails:
         return self._physics.details(events)

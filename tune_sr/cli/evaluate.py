@@ -1,0 +1,80 @@
+"""`evaluate`."""
+
+import sys
+from argparse import Namespace
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from tune_sr.errors import InputError, printable
+from tune_sr.export.evaluation import evaluation_table
+from tune_sr.export.new_files import open_events
+from tune_sr.results import text
+from tune_sr.results.overview import metric_value, with_interval
+from tune_sr.results.stored import StoredRun
+from tune_sr.spec.paths import expand
+from tune_sr.store.run import Run
+
+_BINS = 5
+
+
+def main(arguments: Namespace) -> None:
+    stored = StoredRun(Run(arguments.run))
+    numbers = arguments.round or [winner.experiment.round for winner in stored.chain()] or [0]
+    winners = [stored.winner(number) for number in dict.fromkeys(numbers)]
+    if arguments.edges and not arguments.bin:
+        raise InputError("--edges needs the branch that they are about. Add --bin BRANCH.")
+    if arguments.edges and (len(arguments.edges) < 2 or not (np.diff(arguments.edges) > 0).all()):
+        raise InputError("--edges: give two or more rising numbers.")
+    inputs, targets = (
+        expand(patterns, Path.cwd()) if patterns else None for patterns in (arguments.input, arguments.target)
+    )
+    assert inputs is not None
+    new = open_events(stored, inputs, targets, arguments.bin)
+    edges = None if new.binned is None else np.array(arguments.edges or _edges(new.binned))
+    table = evaluation_table(stored, winners, new, edges)
+    if table.empty:
+        raise InputError(f"--edges: no event's {arguments.bin} lies between them.")
+    print(text.to_csv(table) if arguments.csv else _summary(stored, table, arguments.bin), end="")
+    for note in _notes(stored, inputs, len(new.split), table):
+        print(printable(note), file=sys.stderr if arguments.csv else sys.stdout)
+
+
+def _edges(values: np.ndarray) -> list[float]:
+    """A bin for each of a few values, and else bins of equal counts."""
+    distinct = np.unique(values)
+    if len(distinct) <= 2 * _BINS:
+        return [*distinct.tolist(), np.inf]
+    return np.unique(np.quantile(values, np.linspace(0, 1, _BINS + 1))).tolist()
+
+
+def _summary(stored: StoredRun, table: pd.DataFrame, branch: str | None) -> str:
+    metric, lines = stored.metric.name, []
+    for _, row in table.iterrows():
+        line = {"round": f"{row['round']:.0f}", "nonzero weights": f"{row['nonzero_weights']:,.0f}"}
+        if branch:
+            line |= {
+                branch: f"{row['bin_low']:.5g} to {row['bin_high']:.5g}",
+                "events": f"{row['events']:,.0f}",
+            }
+        line[metric] = with_interval(row, metric)
+        line["minus dense"] = with_interval(row, f"{metric}_diff", "+") if row["round"] else ""
+        line[stored.task.baseline_name] = metric_value(row[f"baseline_{metric}"])
+        lines.append(line)
+    return (
+        f"{text.to_plain(pd.DataFrame(lines))}\n\nBrackets are 95% bootstrap intervals. "
+        "--csv has every metric.\n"
+    )
+
+
+def _notes(stored: StoredRun, inputs: list[str], events: int, table: pd.DataFrame) -> list[str]:
+    data = stored.settings.data
+    cut = f" that pass the run's cut, {data.cut}" if data.cut else ""
+    notes = [f"Scored on {events:,} events{cut}{', by their weights' if data.weight else ''}."]
+    if outside := events - table.groupby("round")["events"].sum().iloc[0]:
+        notes.append(f"{outside:,} of them lie outside the edges.")
+    trained_on = [file for side in (data.inputs, data.targets) if side for file in side.files or []]
+    if set(inputs) & set(trained_on):
+        notes.append("Warning: the run was trained on events of these files, so the scores are too good.")
+    return notes

@@ -1,0 +1,83 @@
+"""A figure's numbers, read off what was drawn. So they cannot differ from it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.container import BarContainer, ErrorbarContainer
+from matplotlib.patches import StepPatch
+
+from tune_sr.support.canvas import Panel
+from tune_sr.support.json_values import Json
+
+
+def numbers_of(panel: Panel) -> pd.DataFrame:
+    """A row for each point or bin: `series`, `x` and `y`, the ends of their bars, and the axes' labels."""
+    if panel.numbers is not None:
+        return panel.numbers
+    tables = []
+    for axes in panel.figure.axes:
+        labels = {
+            "x_label": panel.figure.axes[-1].get_xlabel(),
+            "y_label": " ".join(axes.get_ylabel().split()),
+        }
+        tables += [
+            pd.DataFrame({"series": name} | columns | labels) for name, columns in _drawn(axes) if name
+        ]
+    return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame(columns=["series", "x", "y"])
+
+
+def _name(artist: Any) -> str | None:
+    label = artist.get_label()
+    return getattr(artist, "get_gid", lambda: None)() or (
+        None if not label or label.startswith("_") else label
+    )
+
+
+def _drawn(axes: Axes) -> Iterator[tuple[str | None, Json]]:
+    with_bars = set()
+    for container in axes.containers:
+        if isinstance(container, ErrorbarContainer):
+            with_bars.add(container.lines[0])
+            yield (
+                _name(container) or _name(container.lines[0]),
+                _points(container.lines[0]) | _bars(container),
+            )
+        elif isinstance(container, BarContainer):
+            middles = [bar.get_center() for bar in container]
+            x, y = np.transpose(middles)
+            is_level = container.orientation == "horizontal"
+            yield (
+                _name(container),
+                {"x": container.datavalues if is_level else x, "y": y if is_level else container.datavalues},
+            )
+    for line in axes.lines:
+        if line not in with_bars and line.get_transform() == axes.transData:
+            yield _name(line), _points(line)
+        elif line not in with_bars:  # a level across the whole axes
+            axis = "x" if line.get_transform() == axes.get_xaxis_transform() else "y"
+            yield _name(line), {axis: _points(line)[axis][:1]}
+    for patch in axes.patches:
+        if isinstance(patch, StepPatch):
+            values, edges, _ = patch.get_data()
+            yield (
+                _name(patch),
+                {"x": (edges[1:] + edges[:-1]) / 2, "y": values, "x_low": edges[:-1], "x_high": edges[1:]},
+            )
+
+
+def _points(line: Any) -> Json:
+    return {"x": np.asarray(line.get_xdata()), "y": np.asarray(line.get_ydata())}
+
+
+def _bars(container: ErrorbarContainer) -> Json:
+    axes = [axis for axis, has in (("x", container.has_xerr), ("y", container.has_yerr)) if has]
+    found: Json = {}
+    for axis, bars in zip(axes, container.lines[2], strict=True):
+        ends = np.array(
+            [one[:, "xy".index(axis)] if len(one) == 2 else (np.nan, np.nan) for one in bars.get_segments()]
+        )
+        found |= {f"{axis}_low": ends.reshape(-1, 2)[:, 0], f"{axis}_high": ends.reshape(-1, 2)[:, 1]}
+    return found
