@@ -11,7 +11,8 @@ from tune_sr.results.comparison import names
 from tune_sr.results.speed import ways
 from tune_sr.results.stored import StoredRun
 from tune_sr.results.tables import Tables
-from tune_sr.support.canvas import GREY, LINES, MARKERS, Panel, legend, logarithmic, panel, round_colour
+from tune_sr.support.canvas import GREY, LINES, MARKERS, Panel, legend, logarithmic, panel
+from tune_sr.tasks.figures import round_style, rounds_to_draw
 
 _COSTS = {
     "nonzero_weights": "nonzero weights [count]",
@@ -21,6 +22,7 @@ _LATENCIES = {  # for each figure: its columns, by the style of their line
     "in batches": {"-": "latency_c_us", "--": "latency_us"},
     "one event at a time": {"-": "latency_c_single_us", "--": "latency_single_us"},
 }
+_MOST_NUMBERED = 8
 _CONTROL_MARKERS = {"dense_longer": "s", "one_shot": "^", "random_mask": "x", "reinit": "v", "narrow": "D"}
 
 
@@ -76,23 +78,17 @@ def fronts(tables: Tables) -> Iterator[Panel]:
         trials = tables.trials.dropna(subset=[x, y]).sort_values(x)
         if trials.empty:
             continue
-        caption = f"Every trial's quality against its {x}. Filled marks are on their round's front."
+        caption = f"The trials' quality against its {x}. Filled marks are on their round's front."
         unit = "µs per event" if x.startswith("latency") else "bytes" if "bytes" in x else "count"
         made, axes = panel(f"front_{x}", caption, f"{x} [{unit}]", metric_label(stored, "validation"))
-        for number, own in trials.groupby("round"):
-            colour, front = round_colour(number, trials["round"].max() + 1), own[own["pareto"]]
-            marker = MARKERS[number % len(MARKERS)]
+        for place, number in enumerate(drawn_rounds(tables) if len(tables.rounds) else [0]):
+            own = trials[trials["round"] == number]
+            front, line = own[own["pareto"]], LINES[place] if len(stored.settings.search.costs) == 1 else ""
+            hollow = round_style(number, place, linestyle="", markerfacecolor="none", alpha=0.6, label=None)
+            axes.plot(own[x], own[y], gid=f"round {number}, all", **hollow)
             axes.plot(
-                own[x],
-                own[y],
-                marker,
-                color=colour,
-                markerfacecolor="none",
-                alpha=0.6,
-                gid=f"round {number}, all",
+                front[x], front[y], drawstyle="steps-post", **round_style(number, place, linestyle=line)
             )
-            line = marker + ("-" if len(stored.settings.search.costs) == 1 else "")
-            axes.plot(front[x], front[y], line, color=colour, drawstyle="steps-post", label=f"round {number}")
         if 0 < 3 * axes.dataLim.x0 < axes.dataLim.x1:
             logarithmic(axes, "x")
         legend(axes)
@@ -132,10 +128,15 @@ def _against_latency(drawn: list[tuple[str, Tables]], way: str, y: str, y_label:
     return made
 
 
-def _numbered(tables: Tables) -> set[int]:
+def drawn_rounds(tables: Tables) -> list[int]:
+    return rounds_to_draw(
+        tables.rounds["nonzero_weights"].tolist(), tables.stored.featured().experiment.round
+    )
+
+
+def _numbered(tables: Tables) -> list[int]:
     """The rounds that get their number beside them."""
-    rounds = len(tables.rounds)
-    return {*range(0, rounds, 1 + rounds // 9), tables.stored.featured().experiment.round}
+    return tables.rounds["round"].tolist() if len(tables.rounds) <= _MOST_NUMBERED else drawn_rounds(tables)
 
 
 def _draw_run(axes: Axes, tables: Tables, x: str, y: str, number: int, label: str | None) -> None:

@@ -7,11 +7,11 @@ import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
 from tune_sr.reporting.importance import importances, varied
-from tune_sr.reporting.quality_figures import metric_label
+from tune_sr.reporting.quality_figures import drawn_rounds, metric_label
 from tune_sr.results.tables import Tables
 from tune_sr.support.canvas import Panel, legend, logarithmic, panel
 from tune_sr.support.json_values import Json
-from tune_sr.tasks.figures import round_style, rounds_to_draw
+from tune_sr.tasks.figures import round_style
 
 _MOST_CURVES = 30
 _MOST_LAYERS = 24
@@ -26,7 +26,7 @@ def layers(tables: Tables) -> Iterator[Panel]:
     shown = [name for name in sizes if name in largest]
     made, axes = panel("layers", "Sparsity by layer. Removed units count.", "sparsity [%]", "", left=1.15)
     names, numbers = [name.removesuffix(".weight") for name in shown], []
-    for place, number in enumerate(_rounds_to_draw(tables)):
+    for place, number in enumerate(drawn_rounds(tables)):
         if number:
             sparsity = [100 * (1 - chain[number][name][0] / sizes[name]) for name in shown]
             axes.plot(sparsity, range(len(shown)), **round_style(number, place, linestyle=""))
@@ -38,12 +38,6 @@ def layers(tables: Tables) -> Iterator[Panel]:
     yield replace(made, numbers=pd.DataFrame(numbers, columns=["series", "layer", "sparsity [%]"]))
 
 
-def _rounds_to_draw(tables: Tables) -> list[int]:
-    return rounds_to_draw(
-        tables.rounds["nonzero_weights"].tolist(), tables.stored.featured().experiment.round
-    )
-
-
 def hyperparameters(tables: Tables) -> Iterator[Panel]:
     rounds = tables.rounds
     trials = tables.trials[tables.trials["round"].isin(rounds["round"])]
@@ -53,7 +47,7 @@ def hyperparameters(tables: Tables) -> Iterator[Panel]:
         of_training = [name for name in searched if name.startswith("training.")]
         for number, name in enumerate(of_training):
             yield _best_values(number, name, rounds, trials)
-    drawn = _rounds_to_draw(tables) if len(rounds) else []
+    drawn = drawn_rounds(tables) if len(rounds) else []
     shares = {number: importances(by_round[number], tables.stored.metric) for number in drawn}
     if any(shares.values()):
         yield _importances(

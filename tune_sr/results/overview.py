@@ -10,7 +10,7 @@ from tune_sr.results.tables import Tables
 from tune_sr.spec.settings import Settings
 
 _MANY_UNPRUNABLE = 0.1  # of all weights
-LONGER = " †"
+_LONGER = "† "
 
 
 def number(value: Any, form: str = ".4g") -> str:
@@ -50,7 +50,7 @@ def _round_line(
             line[name] = number(row[name], ",.0f" if row[name] >= 100 else ".3g")
     line["epochs"] = str(row["cumulative_epochs"])
     line[val] = metric_value(row[val])
-    line[test] = (with_interval(row, test) if wide else metric_value(row[test])) + mark
+    line[test] = mark + (with_interval(row, test) if wide else metric_value(row[test]))
     if f"{test}_mean" in row:
         mean, spread = metric_value(row[f"{test}_mean"]), metric_value(row[f"{test}_std"])
         line["test, replicates"] = f"{mean} ± {spread}" if spread else mean
@@ -80,7 +80,7 @@ def rounds_table(tables: Tables, *, wide: bool) -> pd.DataFrame:
     """Strings, under the baseline's row. The narrow form fits a terminal."""
     metric, baseline = tables.stored.metric.name, tables.stored.baseline
     unprunable, longer = bool(_unprunable(tables)), _beats_dense_by_longer_training(tables)
-    marks = [LONGER if one else "  " if longer.any() and not wide else "" for one in longer]
+    marks = [_LONGER if one else "" for one in longer]
     lines = [
         _round_line(
             row,

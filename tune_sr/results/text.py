@@ -14,7 +14,9 @@ _LATEX = {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
 }
-_LATEX |= {"|": r"\textbar{}", "±": r"$\pm$", "µ": r"$\mu$"} | {char: f"\\{char}" for char in "&%$#_{}"}
+_LATEX |= {"|": r"\textbar{}", "±": r"$\pm$", "µ": r"$\mu$", "†": r"$\dagger$"} | {
+    char: f"\\{char}" for char in "&%$#_{}"
+}
 
 
 def _not_a_formula(value: Any) -> Any:

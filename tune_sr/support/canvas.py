@@ -144,10 +144,6 @@ def logarithmic(axes: Axes, which: str) -> None:
     axis.set_major_formatter(FuncFormatter(plain_number))
 
 
-def round_colour(number: int, rounds: int) -> Any:
-    return matplotlib.colormaps["plasma"](0.85 * number / max(1, rounds - 1))
-
-
 def legend(axes: Axes) -> None:
     """Above the axes, in room that the figure gains for it. So it covers nothing."""
     handles, labels = axes.get_legend_handles_labels()

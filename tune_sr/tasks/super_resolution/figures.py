@@ -106,24 +106,29 @@ def _inside(counts: list[float], outside: tuple[float, float] | None) -> np.ndar
 
 def _histogram(lines: _Lines, name: str, label: str, *, is_free: bool) -> Panel:
     first = lines[0][0].histograms[name]
+    merged = 1 if name == "spectrum" else 2 if sum(first.truth) > 1000 else 3  # bins that are drawn as one
+
+    def wider(values: np.ndarray | list[float]) -> np.ndarray:
+        return np.reshape(values, (-1, merged)).sum(1)
+
     caption = _caption(label.partition(" [")[0].capitalize(), is_free)
     if any(details.histograms[name].outside is None for details, _ in lines):
         caption += " The outer bins hold the overflows."
     made, axes = panel(
         f"histogram_{name}", caption, label, f"{'cells' if name == 'spectrum' else 'events'} per bin"
     )
-    ratios, edges = with_ratio(axes, "/ truth"), np.array(first.edges)
-    truth = _inside(first.truth, first.truth_outside)
+    ratios, edges = with_ratio(axes, "/ truth"), np.array(first.edges[::merged])
+    truth = wider(_inside(first.truth, first.truth_outside))
     divisor = np.where(truth > 0, truth, np.nan)
-    band = np.sqrt(first.variances.truth if first.variances else truth) / divisor
+    band = np.sqrt(wider(first.variances.truth) if first.variances else truth) / divisor
     axes.stairs(truth, edges, fill=True, color=_TRUTH, label="truth")
     ratios.fill_between(
         edges.repeat(2)[1:-1], (1 - band).repeat(2), (1 + band).repeat(2), color=_TRUTH, linewidth=0
     )
     for place, (details, series) in enumerate(lines):
         own = details.histograms[name]
-        counts = _inside(own.model, own.outside)
-        errors = np.sqrt(own.variances.model if own.variances else counts)
+        counts = wider(_inside(own.model, own.outside))
+        errors = np.sqrt(wider(own.variances.model) if own.variances else counts)
         x = edges[:-1] + np.diff(edges) * (place + 1) / (len(lines) + 1)
         beyond = _mark_overflows(axes, own, series, place)
         axes.errorbar(
