@@ -56,6 +56,15 @@ RUNS = {
         },
         16,
     ),
+    "inside_learned_widths": (
+        {
+            "model": OWN,
+            "quantization": {"bits": [6, "learned"]},
+            "training": {"epochs": 3},
+            "pruning": {"sparsity": [0.5]},
+        },
+        4,
+    ),
     "inside_an_sgd_trial": (
         {"model": OWN, "training": {"epochs": 3, "optimizer": "sgd"}, "pruning": {"sparsity": [0.5]}},
         4,

@@ -107,6 +107,7 @@ def test_auto_stops_where_the_network_can_get_no_smaller(tmp_path, pruning, caps
         ({"nonzero_weights": 100}, {"pruning": {"sparsity": "auto", "exclude": "net.6"}}, 100, 3),
         ({"parameters": 500}, {"pruning": {"sparsity": "auto", "structured": True}}, 400, 2),
         ({"bops": 2000}, {"quantization": "learned"}, 1200, 3),
+        ({"bops": 8000}, {"quantization": {"bits": [8, 4]}}, 6400, None),
         ({"export_bytes_compressed": 5000}, {}, 3500, None),
     ],
 )
@@ -135,7 +136,7 @@ def test_a_budget_chooses_the_best_round_within_it_or_names_the_nearest(tmp_path
     assert not results.rounds["recommended"].any() and nearest in run_cli("compare", tmp_path / "run")
     assert nearest in run_cli("export", tmp_path / "run", "--output", tmp_path / "m.pt", status=2)
     run_cli("report", tmp_path / "run")
-    assert nearest in (tmp_path / "run/report.html").read_text()
+    assert "the nearest is round 3" in (tmp_path / "run/report.html").read_text()
 
 
 def test_without_pruning_the_winner_is_the_best_architecture_within_the_budget(tmp_path):

@@ -97,6 +97,24 @@ def test_bins_follow_the_runs_cut_and_weights_whatever_the_columns_order(table_r
     )
 
 
+def test_a_run_from_arrays_takes_npy_files_and_says_which_class_they_lack(tmp_path, run_cli):
+    inputs, labels = np.random.default_rng(0).normal(size=(60, 2)), np.arange(60) % 3
+    search_serially(
+        {
+            "task": "classification",
+            "data": {"inputs": inputs, "targets": labels},
+            "training": {"epochs": 1, "lr": 0.1},
+        },
+        tmp_path / "run",
+    )
+    np.save(tmp_path / "x.npy", inputs[labels > 0])
+    np.save(tmp_path / "y.npy", labels[labels > 0])
+    printed = run_cli(
+        "evaluate", tmp_path / "run", "--input", tmp_path / "x.npy", "--target", tmp_path / "y.npy"
+    )
+    assert "Scored on 40 events" in printed and "no event of the class 0" in printed
+
+
 def test_a_sample_of_many_events_gives_the_interval_of_them_all(table_run, monkeypatch):
     scorer, is_right = table_run[2]._stored.scorer, np.random.default_rng(0).random(8000) < 0.8
     events = {"loss": np.zeros(8000), "is_right": is_right}

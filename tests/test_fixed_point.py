@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import tune_sr
-from tune_sr import InputError
+from tune_sr import InputError, SearchError
 from tune_sr.compression.fixed_point.grids import Significant, significant_bits
 from tune_sr.compression.fixed_point.sites import find_sites
 from tune_sr.compression.fixed_point.training import FixedPoint
@@ -321,3 +321,36 @@ def test_what_cannot_be_quantised_exactly_is_refused_before_any_training(tmp_pat
 def test_pruning_needs_no_levels_where_quantization_has_rounds(tmp_path):
     space = blobs(tmp_path, quantization={"bits": [8, 6, 4]}, pruning={"trials": [2, 1]})
     assert load_space(space).settings.rounds == 2
+
+
+def test_a_limit_that_the_fixed_widths_exceed_ends_with_its_cause(tmp_path):
+    quantization = {"bits": "learned", "layers": {"net.0": 8}, "bops": [100]}
+    with pytest.raises(SearchError, match="no trial of round 1 came within 100 bit operations"):
+        search_serially(blobs(tmp_path, model=SMALL, quantization=quantization), tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    "model", [SMALL, {"name": nn.Linear, "in_features": 3, "out_features": 1}], ids=["mlp", "own"]
+)
+def test_a_trained_regressor_keeps_its_scaling_when_it_is_quantised(tmp_path, run_cli, model):
+    inputs = np.random.default_rng(0).uniform(1, 2, (300, 3))
+    space = {
+        "task": "regression",
+        "data": {"inputs": inputs, "targets": 3000 * inputs.prod(1)},
+        "model": model,
+    }
+    space |= {"training": {"epochs": 3, "lr": 0.03}, "search": {"metric": "relative_error"}}
+    trained = search_serially(space, tmp_path / "float").rounds["val_mae"][0]
+    run_cli("export", tmp_path / "float", "--output", tmp_path / "w.pt")
+    space |= {
+        "training": {"epochs": 0},
+        "search": {"initial_weights": str(tmp_path / "w.pt")},
+        "quantization": 14,
+    }
+    assert search_serially(space, tmp_path / "fixed").rounds["val_mae"][0] == pytest.approx(trained, rel=0.01)
+
+
+def test_a_round_at_a_fixed_width_may_come_before_those_with_a_limit(tmp_path):
+    space = blobs(tmp_path, model=SMALL, quantization={"bits": ["float", 4, "learned"], "bops": [None, 900]})
+    results = search_serially(space, tmp_path / "run")
+    assert results.rounds["bops"][2] <= 900 and results.space(2)["quantization"] == space["quantization"]

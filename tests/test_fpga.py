@@ -16,6 +16,7 @@ from torch import nn
 from tune_sr import InputError
 from tune_sr.export.checked import export
 from tune_sr.export.hls import layers
+from tune_sr.export.trace import nodes
 from tune_sr.export.trained import load_trained
 
 SHAPES = ROOT / "search_spaces" / "data" / "shapes.root"
@@ -145,9 +146,9 @@ def test_every_other_export_agrees_in_every_event(learned, further, kind):
     branches = trained.graph.branches(np.stack(list(further.values()), axis=1)[events])
     np.testing.assert_allclose(written.runtime(branches)[0], trained.reference.run(branches)[0], atol=1e-6)
     if kind == "qonnx":
-        nodes = onnx.load_from_string(written.content).graph.node
-        quantised = {node.output[0] for node in nodes if node.op_type == "Quant"}
-        products = [node for node in nodes if node.op_type == "Gemm"]
+        graph = onnx.load_from_string(written.content).graph.node
+        quantised = {node.output[0] for node in graph if node.op_type == "Quant"}
+        products = [node for node in graph if node.op_type == "Gemm"]
         assert len(products) == 3 and all(set(node.input) <= quantised for node in products)
 
 
@@ -232,6 +233,19 @@ def test_the_perceptrons_of_shares_are_exported_one_by_one(run_cli, tmp_path):
     assert export(trained, ".c").deviation < 1e-5 and export(trained, ".onnx").deviation < 1e-5
     with pytest.raises(InputError, match="one by one"):
         export(trained, "qonnx")
+
+
+def test_a_sum_is_as_wide_as_the_step_that_it_is_rounded_to():
+    def rounded(source, step):
+        return nodes.Round(1, (source,), *(np.array([value]) for value in (step, -4 * step, 3 * step)), False)
+
+    first = rounded(nodes.Input(1, ()), 1.0)
+    faint = nodes.Linear(1, (first,), np.array([[2.0**-9]]), np.zeros(1))
+    graph = layers.graph_of([first, faint, rounded(faint, 8.0)])
+    assert [str(layer.types["result"]) for layer in graph.layers[1:]] == [
+        "ap_fixed<14,5>",
+        "ap_fixed<3,6,AP_RND_CONV,AP_SAT>",
+    ]
 
 
 def between(*middle):

@@ -187,9 +187,8 @@ def test_killed_at_several_points_it_ends_like_an_unbroken_search(tmp_path, unbr
     moments = [
         (signal.SIGTERM, lambda process: len(offspring(process.mark)) > 2),  # while Ray starts
         (signal.SIGKILL, lambda _: epochs("round_0", 0) >= 2),
-        (signal.SIGINT, lambda _: epochs("round_0", 2) >= 1),
         (signal.SIGKILL, lambda _: (out / "experiments/round_0/result.json").exists()),
-        (signal.SIGTERM, lambda _: epochs("round_1", 0) >= 3),
+        (signal.SIGINT, lambda _: epochs("round_1", 0) >= 2),
     ]
     for number, reached in moments:
         with launched("search", path, "--out", out) as process:

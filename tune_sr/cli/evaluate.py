@@ -2,12 +2,14 @@
 
 import sys
 from argparse import Namespace
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from tune_sr.errors import InputError, printable
+from tune_sr.data.splits import Split
+from tune_sr.errors import InputError, listing, printable
 from tune_sr.export.evaluation import evaluation_table
 from tune_sr.export.new_files import open_events
 from tune_sr.results import text
@@ -32,21 +34,21 @@ def main(arguments: Namespace) -> None:
     )
     assert inputs is not None
     new = open_events(stored, inputs, targets, arguments.bin)
-    edges = None if new.binned is None else np.array(arguments.edges or _edges(new.binned))
-    table = evaluation_table(stored, winners, new, edges)
+    bounds = None if new.binned is None else list(pairwise(arguments.edges or [])) or _bounds(new.binned)
+    table = evaluation_table(stored, winners, new, bounds)
     if table.empty:
         raise InputError(f"--edges: no event's {arguments.bin} lies between them.")
     print(text.to_csv(table) if arguments.csv else _summary(stored, table, arguments.bin), end="")
-    for note in _notes(stored, inputs, len(new.split), table):
+    for note in _notes(stored, inputs, new.split, table):
         print(printable(note), file=sys.stderr if arguments.csv else sys.stdout)
 
 
-def _edges(values: np.ndarray) -> list[float]:
+def _bounds(values: np.ndarray) -> list[tuple[float, float]]:
     """A bin for each of a few values, and else bins of equal counts."""
-    distinct = np.unique(values)
+    distinct = np.unique(values).tolist()
     if len(distinct) <= 2 * _BINS:
-        return [*distinct.tolist(), np.inf]
-    return np.unique(np.quantile(values, np.linspace(0, 1, _BINS + 1))).tolist()
+        return [(value, value) for value in distinct]
+    return list(pairwise(np.unique(np.quantile(values, np.linspace(0, 1, _BINS + 1))).tolist()))
 
 
 def _summary(stored: StoredRun, table: pd.DataFrame, branch: str | None) -> str:
@@ -55,7 +57,7 @@ def _summary(stored: StoredRun, table: pd.DataFrame, branch: str | None) -> str:
         line = {"round": f"{row['round']:.0f}", "nonzero weights": f"{row['nonzero_weights']:,.0f}"}
         if branch:
             line |= {
-                branch: f"{row['bin_low']:.5g} to {row['bin_high']:.5g}",
+                branch: " to ".join(dict.fromkeys(f"{row[end]:.6g}" for end in ("bin_low", "bin_high"))),
                 "events": f"{row['events']:,.0f}",
             }
         line[metric] = with_interval(row, metric)
@@ -68,12 +70,25 @@ def _summary(stored: StoredRun, table: pd.DataFrame, branch: str | None) -> str:
     )
 
 
-def _notes(stored: StoredRun, inputs: list[str], events: int, table: pd.DataFrame) -> list[str]:
-    data = stored.settings.data
+def _notes(stored: StoredRun, inputs: list[str], split: Split, table: pd.DataFrame) -> list[str]:
+    data, summary, events = stored.settings.data, stored.summary, len(split)
     cut = f" that pass the run's cut, {data.cut}" if data.cut else ""
     notes = [f"Scored on {events:,} events{cut}{', by their weights' if data.weight else ''}."]
     if outside := events - table.groupby("round")["events"].sum().iloc[0]:
         notes.append(f"{outside:,} of them lie outside the edges.")
+    present = set(split.all_labels().tolist()) if summary.classes else set()
+    if absent := [
+        name for code, name in zip(summary.classes, summary.class_names, strict=True) if code not in present
+    ]:
+        notes.append(
+            f"Warning: there is no event of the class {listing(absent, 10)}, "
+            "so the scores do not compare with the run's."
+        )
+    if table[stored.metric.name].isna().any():
+        notes.append(
+            "A score is blank where it is not defined, as for one class alone, "
+            "or weights that sum to zero or less."
+        )
     trained_on = [file for side in (data.inputs, data.targets) if side for file in side.files or []]
     if set(inputs) & set(trained_on):
         notes.append("Warning: the run was trained on events of these files, so the scores are too good.")

@@ -9,6 +9,7 @@ from pathlib import Path
 from tune_sr.cli.export_project import DEFAULT, export_project
 from tune_sr.cli.output import make_folder_for, permitted_output
 from tune_sr.compression.weights import size
+from tune_sr.data.cache import cache_root
 from tune_sr.errors import InputError, printable
 from tune_sr.export.checked import export
 from tune_sr.export.formats import FORMATS, NAMED_FORMATS, format_for
@@ -79,6 +80,8 @@ def _write_space(stored: StoredRun, winner: Winner, output: Path) -> None:
     make_folder_for(output)
     _write_together({output: text.encode()})
     print(printable(f"Wrote the settings of round {round_} to {output}. `search` trains them anew."))
+    if str(cache_root()) in text:
+        print("Warning: its data are arrays in the cache, which may be deleted. Name files in their place.")
 
 
 def _refuse_to_replace_a_stranger(path: Path, content: bytes) -> None:

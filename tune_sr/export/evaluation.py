@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 import pandas as pd
@@ -23,6 +22,8 @@ from tune_sr.training.evaluation import evaluate
 
 _BATCH = 256
 
+Bounds = Sequence[tuple[float, float]]  # of each bin
+
 
 class _Streaming(Loader):
     def fits(self, split: object, bytes_per_event: float) -> bool:
@@ -42,13 +43,13 @@ class _Scored:
 
 
 def evaluation_table(
-    stored: StoredRun, winners: Sequence[Winner], new: NewEvents, edges: np.ndarray | None
+    stored: StoredRun, winners: Sequence[Winner], new: NewEvents, bounds: Bounds | None
 ) -> pd.DataFrame:
     """A row for each round and each bin that holds events.
 
     Differences are from the dense round, and paired.
     """
-    scorer, dense, bins = stored.scorer, stored.winner(0), _bins(new, edges)
+    scorer, dense, bins = stored.scorer, stored.winner(0), _bins(new, bounds)
 
     def scored(model: nn.Module, winner: Winner, *, with_intervals: bool = True) -> list[_Scored]:
         training = Training.model_validate(winner.result.config.training)
@@ -73,13 +74,13 @@ def evaluation_table(
     return pd.DataFrame(rows)
 
 
-def _bins(new: NewEvents, edges: np.ndarray | None) -> list[_Bin]:
-    """The last bin holds its upper edge too."""
-    if edges is None or new.binned is None:
+def _bins(new: NewEvents, bounds: Bounds | None) -> list[_Bin]:
+    """The last bin holds its upper edge too, and so does a bin of one value."""
+    if bounds is None or new.binned is None:
         return [_Bin({"events": len(new.split)}, np.arange(len(new.split)))]
     found = []
-    for low, high in pairwise(edges.tolist()):
-        below = new.binned <= high if high == edges[-1] else new.binned < high
+    for low, high in bounds:
+        below = new.binned <= high if high in (low, bounds[-1][1]) else new.binned < high
         indices = np.flatnonzero((new.binned >= low) & below)
         found += (
             [_Bin({"bin_low": low, "bin_high": high, "events": len(indices)}, indices)]

@@ -73,7 +73,8 @@ def _request(stored: StoredRun, side: str, files: list[str]) -> Request:
         source, own = request.source, getattr(stored.settings.data, side)
         if request.role == "labels":  # they may be flags, of which the run's layout keeps one name
             source = source.model_copy(
-                update={"shape": None} | ({"branch": own.branch} if own and own.branch else {})
+                update={"shape": None}
+                | ({"branch": own.branch} if own and own.branch and source.branch else {})
             )
         return replace(request, source=source.model_copy(update={"files": files}))
     raise InputError(f"there are no events in {listing(files, 3)}.")

@@ -20,6 +20,8 @@ def number(value: Any, form: str = ".4g") -> str:
 def metric_value(value: Any, sign: str = "") -> str:
     if pd.isna(value):
         return ""
+    if 100 <= abs(value) < 1e6:
+        return format(value, f"{sign}.1f")
     fits_four_decimals = value == 0 or 1e-4 <= abs(value) < 100
     return format(value, f"{sign}.4f" if fits_four_decimals else f"{sign}.3g")
 

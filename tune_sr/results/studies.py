@@ -99,7 +99,7 @@ def space_of(stored: StoredRun, winner: Winner) -> Json:
     search = {
         key: value
         for key, value in space.pop("search", {}).items()
-        if key in ("metric", "mode", "initial_weights")
+        if key in ("metric", "mode", "rejection", "budget", "initial_weights")
     }
     pruning = space.pop("pruning", {})
     for key in ("controls", "replicates", "quantization"):
@@ -135,12 +135,17 @@ def _sparsity(stored: StoredRun, winner: Winner) -> float:
 
 
 def _quantization(stored: StoredRun, rounds: list[Winner]) -> Json:
-    settings, last = stored.settings, rounds[-1].result
+    settings, results = stored.settings, [winner.result for winner in rounds]
     assert settings.quantization is not None
-    section = _by_round([winner.result.config.quantization for winner in rounds])
-    if len(rounds) > 1 and last.goal and (settings.quantization.bops or not last.goal.sparsity):
-        limits = dict.fromkeys(one.result.goal.bops for one in rounds[1:] if one.result.goal)
-        section |= {"bops": list(limits)} if last.config.widths and last.config.widths.is_learned else {}
+    section = _by_round([result.config.quantization for result in results])
+    limits = [
+        one.goal.bops if one.goal and one.config.widths and one.config.widths.is_learned else None
+        for one in results[1:]
+    ]
+    while len(limits) > 1 and limits[-1] == limits[-2]:  # the last one holds for the rounds after it
+        limits.pop()
+    if any(limits):
+        section["bops"] = limits
     return section | ({"target": settings.quantization.target} if settings.quantization.target else {})
 
 

@@ -78,16 +78,19 @@ class Quantization(Section):
     inputs: Any = None
     layers: Json = Field(default_factory=dict)
     bops: (
-        Annotated[list[Positive], BeforeValidator(as_list, json_schema_input_type=Positive | list[Positive])]
+        Annotated[
+            list[Positive | None],
+            BeforeValidator(as_list, json_schema_input_type=Positive | list[Positive | None]),
+        ]
         | None
     ) = None
-    """With learned widths: the most bit operations of each round after the first."""
+    """With learned widths: the most bit operations of each round after the first, or null for no limit."""
     target: Literal["hls4ml"] | None = None
     """Refuse, before any training, a model that this export would."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if any(a <= b for a, b in pairwise(self.bops or [])):
+        if any(a <= b for a, b in pairwise(filter(None, self.bops or []))):
             raise fault("bops", "each round's limit must be below the last")
         if 0 in _lengths(self._widths):
             raise ValueError("a list of widths is empty. Give one for each round, from round 0 on")

@@ -104,8 +104,9 @@ class Goals:
         if best is not None:
             tries = len(chain) - 1 - fitting[0].experiment.round
             if over and self._excess(best) < _WELL_WITHIN and tries < _MOST_TRIES:
-                step = self._step_to_fit(over, self._exponent(over, best))
-                if _FINEST_STEP / 2 < step < _aimed(best) - self._octaves(over) - _FINEST_STEP / 2:
+                room = math.log2(_MARGIN / max(self._excess(best), 1e-9)) / self._exponent(over, best)
+                step = max(_FINEST_STEP / 2, self._octaves(best) - room - self._octaves(over))
+                if step < _aimed(best) - self._octaves(over) - _FINEST_STEP / 2:
                     return self._from(over, step, chain)
             return f"Round {best.experiment.round} is within the budget, so pruning ends here."
         assert over is not None

@@ -1,5 +1,6 @@
 """From a space to a problem: everything that can be refused before Ray starts."""
 
+import json
 from dataclasses import replace
 
 from torch import nn
@@ -20,8 +21,10 @@ from tune_sr.store.code import UserCode
 from tune_sr.study.initial_weights import initial_state
 from tune_sr.study.quantizable import check_quantization
 from tune_sr.study.space import completed
+from tune_sr.study.weight_files import read_weights
 from tune_sr.support.generators import seeded
 from tune_sr.tasks import task_named
+from tune_sr.tasks.base import Task
 from tune_sr.training.problem import Problem
 
 
@@ -42,12 +45,30 @@ def prepare(
             swaps = swaps_for_rare_classes(splits) if has_classes else []
             splits = splits.swapped(swaps)
             summary = task.survey(splits, replace(survey(splits, settings.data), swaps=swaps), settings)
+        summary = _as_the_weights_need(summary, space, task)
     problem = Problem(completed(space, task.default_model(summary)), summary, code, source)
     _check_built_in_models(space, problem)
     _check_initial_weights(space, problem)
     _check_pruning(space, problem)
     check_quantization(space, problem, splits.train)
     return problem, splits
+
+
+def _as_the_weights_need(summary: DataSummary, space: Space, task: Task) -> DataSummary:
+    """Initial weights that we have exported say how their targets were scaled."""
+    weights = space.settings.search.initial_weights
+    if (
+        not (task.weights_need and weights and weights.file)
+        or weights.skip
+        or space.settings.data.target_scaling != "auto"
+    ):
+        return summary
+    try:
+        carried = json.loads(read_weights(weights.file).metadata["fitted"])
+    except (InputError, AttributeError, KeyError):  # a file that cannot be read is refused further on
+        return summary
+    others = {key: values for key, values in summary.fitted.items() if key not in task.weights_need}
+    return replace(summary, fitted=others | carried)
 
 
 def _check_criterion(space: Space) -> None:

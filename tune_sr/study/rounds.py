@@ -118,7 +118,12 @@ class Rounds:
             self._run_trials(ledger)
         if record := ledger.winner():
             return record
-        first = next(one for one in ledger.records.values() if not one.status.succeeded)
+        first = next((one for one in ledger.records.values() if not one.status.succeeded), None)
+        if first is None:
+            raise SearchError(
+                f"no trial of {plan.experiment.title} came within {plan.goal.bops or 0:,.0f} bit operations. "
+                "The widths that are not learned cost more than that: learn them too, or raise the limit."
+            )
         raise SearchError(
             f"no trial of {plan.experiment.title} succeeded. The first cause, in trial {first.number} "
             f"({first.status}): {first.reason}\n{first.traceback or ''}".rstrip()

@@ -105,7 +105,9 @@ def _check_model(settings: Settings, task: Task, values: Any) -> None:
 def _check_widths(settings: Settings, task: Task, values: Any, round_: int) -> None:
     if not validate(Widths, values).is_learned and settings.bops_of(round_):
         raise Mistake(
-            ("bops",), f"needs widths that can come down, and round {round_} has none. Set bits: learned."
+            ("bops",),
+            f"needs widths that can come down, and round {round_} has none. Set bits: learned, "
+            "or write null for that round.",
         )
 
 

@@ -50,6 +50,7 @@ class Task(ABC):
     losses: Sequence[str]  # the first is the default
     metrics: ClassVar[Mapping[str, Mode]]  # those that can be `search.metric`; the first is the default
     ideals: ClassVar[Mapping[str, float]] = {}  # of the metrics that are best near a value; their mode is min
+    weights_need: ClassVar[Sequence[str]] = ()  # the keys of `DataSummary.fitted` that trained weights assume
     baseline_name: str
     draws_baseline = True  # whether the baseline is close enough to the rounds to share their figure
 

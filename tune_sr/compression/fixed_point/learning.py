@@ -19,7 +19,8 @@ from tune_sr.compression.fixed_point.quantized import folded_weight
 from tune_sr.compression.fixed_point.sites import by_input, sum_by_input
 from tune_sr.compression.method import Loop, Progress
 
-GENEROUS_BOPS = 20  # for each product, where no limit is given
+_GENEROUS_BITS = (4, 5)  # of a weight and of an input, on average, where no limit is given
+GENEROUS_BOPS = math.prod(_GENEROUS_BITS)
 _RAMP_UNTIL = 0.5  # of the training: the limit is reached
 _MOST_WEIGHT_BITS = 8
 _MOST_INPUT_BITS = 12
@@ -59,9 +60,8 @@ class Learner:
             if layer.input_bits is None:
                 widths.inputs.copy_(torch.stack([grid.top, grid.bits - grid.top]))
                 layer.input_slopes = slopes.inputs.unbind()
-        products = sum(int(layer.layer.weight.count_nonzero()) * layer.site.positions for layer in layers)
         self._start = self._bops()
-        self._limit = limit or GENEROUS_BOPS * products
+        self._limit = limit or sum(map(_generous_bops, layers))
         self._steps, self._updates, self._log_penalty = 0, 0, 0.0
         self._is_settled = False
         if not loop.steps:
@@ -185,6 +185,11 @@ class Learner:
         self._start, self._limit = float(state["start"]), float(state["limit"])
         self._steps, self._updates = int(state["steps"]), int(state["updates"])
         self._log_penalty, self._is_settled = float(state["log_penalty"]), bool(state["is_settled"])
+
+
+def _generous_bops(layer: LiveLayer) -> float:
+    bits = (layer.weight_bits or _GENEROUS_BITS[0]) * (layer.input_bits or _GENEROUS_BITS[1])
+    return bits * int(layer.layer.weight.count_nonzero()) * layer.site.positions
 
 
 def _sizes(layer: LiveLayer) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """The plain state dict of `results.model()`."""
 
 import copy
+import json
 from collections import OrderedDict
 from dataclasses import replace
 
@@ -22,6 +23,9 @@ def _write(trained: Trained, _: str) -> Written:
     usage = " ".join(note for note in notes if isinstance(note, str)) or None
     # As a key, no model would load it.
     vars(weights)["metadata"] = trained.description.properties() | ({"usage": usage} if usage else {})
+    if needed := stored.task.weights_need:
+        fitted = {key: values for key, values in stored.summary.fitted.items() if key in needed}
+        vars(weights)["metadata"]["fitted"] = json.dumps(fitted)
     content = to_bytes(weights)
     if state.grids:
         model = copy.deepcopy(trained.reference.model)

@@ -140,6 +140,7 @@ class _Builder:
         result = (
             Fixed(int(tops[alive].max()), int(lasts[alive].min()), signed) if alive.any() else Fixed(1, 0)
         )
+        self._widen_to(result.last + 1 if node.is_uniform else int(lasts.max()) + 1)
         rounding = {"result": replace(result, rounds=True)}
         if not layers:
             self._add("inputs", "InputLayer", rounding, input_shape=list(self._shape))
@@ -153,6 +154,14 @@ class _Builder:
             mask = tuple(part[self.order].reshape(1, *self._shape) for part in kbi)
             options = {"mask_kbi": mask, "RND": "RND_CONV", "SAT": "SAT", "overrides": None, "fusible": False}
             self._add("round", "FixedPointQuantizer", {"result": result}, **options)
+
+    def _widen_to(self, top: int) -> None:
+        """ap_fixed aborts if it is to round at a bit above all of its own."""
+        for layer in reversed(self.graph.layers):
+            kind = layer.types["result"]
+            layer.types["result"] = replace(kind, top=max(top, kind.top))
+            if "weight" in layer.types:
+                return
 
     def _sum_types(self, weight: np.ndarray, bias: np.ndarray) -> dict[str, Fixed]:
         """`weight` is (outputs, input channels, anything)."""

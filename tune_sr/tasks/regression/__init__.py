@@ -35,6 +35,7 @@ class Regression(Task):
     losses = ("l1", "mse", "huber")
     metrics: ClassVar[Mapping[str, Mode]] = dict.fromkeys((*METRICS, "loss"), "min")
     ideals: ClassVar[Mapping[str, float]] = {"response": 1.0}
+    weights_need = ("target_mean", "target_spread", "target_is_log")
     baseline_name = "training mean"
     draws_baseline = False
 

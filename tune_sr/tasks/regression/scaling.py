@@ -81,10 +81,13 @@ def fit_scaling(splits: Splits, settings: Settings, metric: str) -> dict[str, li
     sample = splits.train.sample(_FITTED_ON)
     targets, weights = _targets(sample), sample.all_weights()
     fitted = {"baseline": [mean_of(column, weights) for column in targets.T]}
-    kind = settings.data.target_scaling
+    kind, weights_given = settings.data.target_scaling, settings.search.initial_weights
+    is_for_firmware = settings.quantization is not None and (
+        weights_given is None or bool(weights_given.skip)
+    )
     if kind == "auto" and _is_trained(settings):
         kind = "none"
-    if kind == "log" or (kind == "auto" and metric in _RELATIVE and not settings.quantization):
+    if kind == "log" or (kind == "auto" and metric in _RELATIVE and not is_for_firmware):
         is_positive = all((_targets(split) > 0).all() for split in splits if len(split))
         if kind == "log" and not is_positive:
             raise InputError(
@@ -96,7 +99,7 @@ def fit_scaling(splits: Splits, settings: Settings, metric: str) -> dict[str, li
     targets = np.log(targets) if kind == "log" else targets
     spreads = [float(spread) or 1.0 for spread in targets.std(0)]
     means = targets.mean(0)
-    if settings.quantization:  # a fixed-point layer can then undo the scaling exactly
+    if is_for_firmware:  # a fixed-point layer can then undo the scaling exactly
         spreads = np.exp2(np.log2(spreads).round()).tolist()
         means = (means / spreads * 8).round() / 8 * spreads
     return fitted | {
