@@ -37,9 +37,10 @@ RECIPES = {
     "one shot": ONE_SHOT,
 }
 VARIANTS = {
-    "search in every round, LAMP": EVERY_ROUND | {"method": "lamp"},
     "one shot, LAMP": ONE_SHOT | {"method": "lamp"},
     "gradual": ONCE | {"gradual": 0.6},
+    "gradual, regrowth": ONCE | {"gradual": 0.6, "regrow": 0.1},
+    "gradual, Taylor": ONCE | {"gradual": 0.6, "criterion": "taylor"},
     "LAMP": ONCE | {"method": "lamp"},
     "per layer": ONCE | {"method": "layer"},
     "no flips in the rounds": ONCE | {"training": {"epochs": BUDGET, "flips": False}},

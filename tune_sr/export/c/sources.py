@@ -16,6 +16,7 @@ from tune_sr.export.c.events import EventProgram, event_program
 from tune_sr.export.c.lit_cells import LitCellProgram, lit_cell_program
 from tune_sr.export.c.literals import Tables
 from tune_sr.export.description import Description, Port
+from tune_sr.export.source_templates import templates_of
 from tune_sr.export.trace.nodes import UnsupportedError
 from tune_sr.export.trace.tracer import trace
 from tune_sr.models.program import SMALLEST_CELL, LitProgram
@@ -38,13 +39,7 @@ class Sources:
 
 @functools.cache
 def _templates() -> jinja2.Environment:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__ or ""),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
+    environment = templates_of(__package__)
     environment.filters |= {"quoted": literals.quoted, "literal": literals.literal, "braces": literals.braces}
     environment.globals |= {"signature": SIGNATURE, "smallest_cell": literals.floats([SMALLEST_CELL])[0]}
     return environment

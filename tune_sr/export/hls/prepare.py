@@ -2,13 +2,13 @@
 
 import pprint
 
-import jinja2
 import numpy as np
 
 from tune_sr.data.summary import DataSummary
 from tune_sr.export.description import Description
 from tune_sr.export.hls.firmware import Firmware
 from tune_sr.export.hls.formulas import Formulas
+from tune_sr.export.source_templates import templates_of
 from tune_sr.models.program import SMALLEST_CELL
 
 SIGNATURE = "# Written by tune-sr."  # its first line
@@ -28,13 +28,7 @@ def prepare_script(firmware: Firmware, summary: DataSummary, description: Descri
         after.insert(
             0, f"x = x[:, {formulas.array('PLACES', np.argsort(graph.output_order))}]  # channels first"
         )
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__ or ""),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-    )
+    environment = templates_of(__package__)
     environment.filters["literal"] = _literal
     return environment.get_template("prepare.py.jinja").render(
         signature=SIGNATURE,
