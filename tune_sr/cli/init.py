@@ -39,8 +39,7 @@ search:
   trials: 6                           # for the dense network
 pruning:
   sparsity: [0.5, 0.75, 0.875]        # cumulative, one round each
-  trials: 2                           # in each round
-  training: {{epochs: 5}}
+  trials: 1                           # with the last winner's values: one long trial beats several short ones
 """
 
 
