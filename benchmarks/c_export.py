@@ -1,6 +1,7 @@
 """The C export beside onnxruntime, on one thread: c_export.py RUN... [--flags=-march=x86-64-v3].
 
-`quality.py calorimeter fashion_mnist` makes the runs. Each run's last round is held against its dense round.
+`quality.py calorimeter fashion_mnist` makes the runs. Each run's round of about 2,300 weights is held against
+its dense round.
 """
 
 import argparse
@@ -72,7 +73,8 @@ def validation_cells(stored):
 
 def measure(location, compiler, flags):
     stored = StoredRun(Run(location))
-    dense, sparse = (load_trained(stored, winner) for winner in (stored.winner(0), stored.chain()[-1]))
+    pruned = min(stored.chain(), key=lambda winner: abs(winner.result.nonzero_weights - 2300))
+    dense, sparse = (load_trained(stored, winner) for winner in (stored.winner(0), pruned))
     batch = dense.graph.branches(validation_cells(stored))
     runtimes = [export(trained, ".onnx").written.runtime for trained in (dense, sparse)]
     sources = [sources_of(trained) for trained in (dense, sparse)]

@@ -103,6 +103,9 @@ def test_in_a_journals_style_all_text_lies_inside_a_column_and_no_legend_covers_
             boxes = [legend.get_window_extent(renderer) for legend in figure.legends]
             assert not any(box.overlaps(axes.bbox) for box in boxes for axes in figure.axes), panel.name
             assert len(numbers_of(panel)), panel.name
+    by_layer = numbers_of(next(one for one in panels if one.name == "misplaced_by_layer"))
+    drawn = by_layer.query("series == 'round 2' and x == 3").iloc[0]
+    assert drawn["y_low"] == pytest.approx(tables.rounds["test_misplaced_energy_L3_low"][2])
     histogram = numbers_of(next(one for one in panels if one.name == "histogram_occupancy"))
     assert (
         set(histogram["y_label"]) == {"events per bin", "/ truth"}

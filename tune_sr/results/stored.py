@@ -5,11 +5,11 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from tune_sr.errors import InputError, listing
-from tune_sr.results.budget import excess
 from tune_sr.spec.settings import COUNTED_COSTS
 from tune_sr.store.code import UserCode
 from tune_sr.store.records import Baseline, Cost, Costs, TrialRecord
 from tune_sr.store.run import Experiment, Run, Winner
+from tune_sr.support.limits import excess
 from tune_sr.tasks import task_named
 from tune_sr.tasks.defaults import with_defaults
 

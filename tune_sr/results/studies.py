@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import optuna
-from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from tune_sr.errors import InputError, listing
 from tune_sr.results.stored import StoredRun
 from tune_sr.spec import distributions as dist
+from tune_sr.spec.for_optuna import optuna_distribution
 from tune_sr.spec.space import search_tree
 from tune_sr.spec.usercode import Bundle
 from tune_sr.store.records import Status, TrialRecord
@@ -24,15 +25,6 @@ _STATES = {
     Status.STOPPED: TrialState.PRUNED,
     Status.RUNNING: TrialState.RUNNING,
 }
-
-
-def optuna_distribution(found: dist.Distribution) -> BaseDistribution:
-    """A choice is among the numbers of its options, as in a point."""
-    if isinstance(found, dist.Choice):
-        return CategoricalDistribution(range(len(found.options)))
-    if found.step:
-        return IntDistribution(int(found.low), int(found.high), step=found.step)
-    return FloatDistribution(found.low, found.high, log=found.log)
 
 
 def study_of(stored: StoredRun, round_: int) -> optuna.Study:

@@ -6,7 +6,6 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from tune_sr.results.budget import dominators
 from tune_sr.results.intervals import interval_columns
 from tune_sr.results.stored import StoredRun
 from tune_sr.results.text import to_csv
@@ -14,6 +13,7 @@ from tune_sr.spec.settings import FROM_DENSE
 from tune_sr.store.records import Config, Cost, Metrics, Result, TrialRecord
 from tune_sr.store.run import Winner, lineage, total_epochs
 from tune_sr.support.json_values import Json
+from tune_sr.support.limits import dominators
 
 Cells = dict[str, object]  # one row of a table, by column
 

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tune_sr.compression.fixed_point.learning import GENEROUS_BOPS
-from tune_sr.results.budget import excess
 from tune_sr.spec.settings import COUNTED_COSTS, Settings
 from tune_sr.store.records import Goal
 from tune_sr.store.run import Winner
+from tune_sr.support.limits import excess
 from tune_sr.tasks.metric import Metric
 
 _LARGE_STEP = 2.0  # while a round uses under half of the tolerance

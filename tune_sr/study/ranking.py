@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
-from tune_sr.results.budget import dominators, excess
 from tune_sr.store.records import EpochRow, TrialRecord
+from tune_sr.support.limits import dominators, excess
 from tune_sr.tasks.metric import Metric
 
 

@@ -8,8 +8,8 @@ from optuna.distributions import BaseDistribution
 from optuna.trial import FrozenTrial, TrialState, create_trial
 from torch.quasirandom import SobolEngine
 
-from tune_sr.results.studies import optuna_distribution
 from tune_sr.spec import distributions as dist
+from tune_sr.spec.for_optuna import optuna_distribution
 from tune_sr.store.records import Config, Status, TrialRecord
 from tune_sr.support.json_values import Json
 from tune_sr.support.optuna_notes import quiet_optuna

@@ -11,8 +11,10 @@ import matplotlib
 import matplotlib.style
 import pandas as pd
 from matplotlib.axes import Axes
+from matplotlib.container import ErrorbarContainer
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+from matplotlib.transforms import offset_copy
 
 from tune_sr.errors import InputError, suggest
 
@@ -120,6 +122,13 @@ def with_ratio(axes: Axes, label: str) -> Axes:
     axes.set_xlabel("")
     axes.tick_params(labelbottom=False)
     return below
+
+
+def set_aside(axes: Axes, bars: ErrorbarContainer, points: float) -> None:
+    """Draw them a little to the right, so that several series can be told apart. Their numbers stay."""
+    figure: Any = axes.figure
+    for artist in bars.get_children():
+        artist.set_transform(offset_copy(axes.transData, figure, x=points, units="points"))
 
 
 def plain_number(value: float, _: Any = None) -> str:

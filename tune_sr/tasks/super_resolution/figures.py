@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain, pairwise
+from itertools import chain
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from tune_sr.data.layout import blocks
 from tune_sr.data.summary import DataSummary
-from tune_sr.support.canvas import GREY, MARKERS, Panel, legend, logarithmic, panel, with_ratio
+from tune_sr.support.canvas import GREY, MARKERS, Panel, legend, logarithmic, panel, set_aside, with_ratio
 from tune_sr.tasks.figures import Outcome, ReportSection, Series
 from tune_sr.tasks.super_resolution.details import (
     PEAK_DISTANCES,
@@ -125,11 +125,11 @@ def _histogram(lines: _Lines, name: str, label: str, *, is_free: bool) -> Panel:
     ratios.fill_between(
         edges.repeat(2)[1:-1], (1 - band).repeat(2), (1 + band).repeat(2), color=_TRUTH, linewidth=0
     )
+    x = np.sqrt(edges[1:] * edges[:-1]) if name == "spectrum" else (edges[1:] + edges[:-1]) / 2
     for place, (details, series) in enumerate(lines):
         own = details.histograms[name]
         counts = wider(_inside(own.model, own.outside))
         errors = np.sqrt(wider(own.variances.model) if own.variances else counts)
-        x = edges[:-1] + np.diff(edges) * (place + 1) / (len(lines) + 1)
         beyond = _mark_overflows(axes, own, series, place)
         axes.errorbar(
             x,
@@ -138,7 +138,8 @@ def _histogram(lines: _Lines, name: str, label: str, *, is_free: bool) -> Panel:
             **series.styled(**_THIN, label=series.label + beyond),
         )
         ratio = counts / divisor
-        ratios.errorbar(x, ratio, errors / divisor, **series.styled(**_THIN, linestyle=""))
+        bars = ratios.errorbar(x, ratio, errors / divisor, **series.styled(**_THIN, linestyle=""))
+        set_aside(ratios, bars, 1.2 * (place - (len(lines) - 1) / 2))
         off_scale = x[ratio > _HIGHEST_RATIO]
         ratios.plot(
             off_scale,
@@ -177,7 +178,7 @@ def _mark_overflows(axes: Axes, histogram: Histogram, series: Series, place: int
 def _peaks(lines: _Lines) -> Iterator[Panel]:
     caption = (
         "Events whose peaks are found as in the truth, in the resolved layers. "
-        "The even split is the coarse image."
+        "Each point is the bin that starts at its distance. The even split is the coarse image."
     )
     made, axes = panel(
         "peaks", caption, "distance of the two highest true peaks [cells]", "peaks found [share of events]"
@@ -187,16 +188,10 @@ def _peaks(lines: _Lines) -> Iterator[Panel]:
             share, events = np.array(details.peaks.found).clip(0, 1), np.array(details.peaks.events)
             middle = (share * events + 0.5) / (events + 1)  # Wilson's interval, of one standard deviation
             half = np.sqrt(share * (1 - share) * events + 0.25) / (events + 1)
-            x = np.arange(len(share)) + 0.06 * (place - len(lines) / 2)
-            axes.errorbar(
-                x,
-                share,
-                np.abs([share - middle + half, middle + half - share]),
-                elinewidth=0.6,
-                **series.style,
-            )
-    ticks = [f"{low}–{high}" for low, high in pairwise(PEAK_DISTANCES)]
-    axes.set_xticks(range(len(PEAK_DISTANCES)), [*ticks, f"≥ {PEAK_DISTANCES[-1]}"])
+            errors = np.abs([share - middle + half, middle + half - share])
+            bars = axes.errorbar(PEAK_DISTANCES, share, errors, elinewidth=0.6, **series.style)
+            set_aside(axes, bars, 1.5 * (place - (len(lines) - 1) / 2))
+    axes.set_xticks(PEAK_DISTANCES, [*map(str, PEAK_DISTANCES[:-1]), f"≥ {PEAK_DISTANCES[-1]}"])
     axes.set_ylim(-0.02, 1.02)
     legend(axes)
     if axes.containers:
@@ -218,8 +213,8 @@ def _by_layer(lines: _Lines, copied: list[int]) -> Iterator[Panel]:
                 if known
                 else None
             )
-            x = layers + 0.12 * (place - (len(lines) - 1) / 2)
-            axes.errorbar(x, values, errors, elinewidth=0.6, **series.styled(linestyle=""))
+            bars = axes.errorbar(layers, values, errors, elinewidth=0.6, **series.styled(linestyle=""))
+            set_aside(axes, bars, 3 * (place - (len(lines) - 1) / 2))
     shown = layers[:: 1 + len(layers) // 13]
     axes.set_xticks(shown, [f"{layer}{'*' if layer - 1 in copied else ''}" for layer in shown])
     legend(axes)
