@@ -14,6 +14,21 @@ from common import PAIRS, SEARCH, show, write_space
 import tune_sr
 
 
+def evaluation(folder: Path) -> dict[str, float]:
+    """`evaluate` on the same files. Mapped pages of the cache, which the kernel may drop, do not count."""
+    arguments = ["evaluate", "run", "--input", "inputs_*.root", "--target", "targets_*.root"]
+    started, peak = time.perf_counter(), 0
+    options = {"cwd": folder, "env": os.environ | {"TUNE_SR_CACHE": str(folder / "cache")}}
+    with psutil.Popen([*SEARCH[:-1], *arguments], stdout=subprocess.DEVNULL, **options) as process:
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                memory = process.memory_info()
+                peak = max(peak, memory.rss - memory.shared)
+            time.sleep(0.05)
+    assert process.returncode == 0
+    return {"evaluate s": time.perf_counter() - started, "evaluate MB": peak / 1e6}
+
+
 def measure(folder: Path, copies: int) -> dict[str, float]:
     for side, source in PAIRS.items():
         for number in range(copies):
@@ -47,7 +62,7 @@ def measure(folder: Path, copies: int) -> dict[str, float]:
         "epoch s": epoch,
         "command s": time.perf_counter() - started,
         "peak MB": peak / 1000,
-    }
+    } | evaluation(folder)
 
 
 if __name__ == "__main__":
