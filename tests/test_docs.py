@@ -73,8 +73,8 @@ def test_the_wheel_runs_the_quick_start_in_an_empty_folder(tmp_path):
     options = {"cwd": tmp_path / "empty", "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
     command("init", **options)
     assert str(tmp_path / "site") in (tmp_path / "empty/space.yaml").read_text()
-    fewer = ("--set=search.trials=2", "--set=pruning.trials=1", "--set=pruning.training.epochs=3")
+    fewer = ("--set=search.trials=2", "--set=pruning.trials=1", "--set=pruning.sparsity=0.875")
     printed = command("search", "space.yaml", *fewer, timeout=600, **options).stdout
     rounds = tune_sr.load(tmp_path / "empty/runs/space").rounds
-    assert len(printed.splitlines()) < 75 and len(rounds) == 4
+    assert len(printed.splitlines()) < 75 and len(rounds) == 2
     assert (rounds["val_misplaced_energy"] < 0.7 * rounds["baseline_val_misplaced_energy"]).all()

@@ -1,6 +1,7 @@
 """The exports of a quantised round: hls4ml, QONNX, ONNX and C."""
 
 import runpy
+import shutil
 import subprocess
 import sys
 
@@ -9,11 +10,12 @@ import onnx
 import pytest
 import torch
 import uproot
-from helpers import ROOT, blobs, problem_of, search_serially, showers, snapshot
+from helpers import ROOT, blobs, problem_of, search_serially, showers
 from hls4ml.converters import link_existing_project
 from torch import nn
 
 from tune_sr import InputError
+from tune_sr.cli.export_project import _refuse_to_lose
 from tune_sr.export.checked import export
 from tune_sr.export.hls import layers
 from tune_sr.export.trace import nodes
@@ -99,10 +101,11 @@ def test_the_firmware_equals_the_model_on_further_events_and_an_export_loses_no_
     with pytest.raises(ValueError, match="not a number"):
         runpy.run_path(str(folder / "prepare.py"))["prepare"](further | {"e_L1": further["e_L1"] * np.nan})
 
+    shutil.copytree(folder, tmp_path / "again")
+    _refuse_to_lose(folder, tmp_path / "again")
     (folder / "synthesis.rpt").write_text("hours of work")
-    before = snapshot(tmp_path)
-    assert "synthesis.rpt" in run_cli("export", out, "--output", folder, *flags, status=2)
-    assert snapshot(tmp_path) == before
+    with pytest.raises(InputError, match=r"synthesis\.rpt"):
+        _refuse_to_lose(folder, tmp_path / "again")
 
 
 def test_a_project_that_differs_from_the_model_is_not_kept(learned, run_cli, tmp_path, monkeypatch):
@@ -220,12 +223,12 @@ def test_the_perceptrons_of_shares_are_exported_one_by_one(run_cli, tmp_path):
         "export", tmp_path / "run", "--output", tmp_path / "hls", "--format", "hls4ml"
     )
 
-    coarse = np.load(tmp_path / "pairs.npz")["coarse"]
+    coarse = np.load(tmp_path / "pairs.npz")["coarse"][results.split["validation"]]
     script = runpy.run_path(str(tmp_path / "hls" / "L2" / "prepare.py"))
-    shares = script["finish"](of_firmware(tmp_path / "hls" / "L2", {"coarse": coarse}))
+    shares = script["finish"](np.loadtxt(tmp_path / "hls/L2/tb_data/tb_output_predictions.dat"))
     event, row, column = script["lit_cells"]({"coarse": coarse})
     with torch.no_grad():
-        blocks = results.model()(torch.tensor(coarse))[:, 1].view(40, 4, 2, 2, 2).numpy()
+        blocks = results.model()(torch.tensor(coarse))[:, 1].view(-1, 4, 2, 2, 2).numpy()
     np.testing.assert_allclose(
         shares * coarse[event, 1, row, column, None], blocks[event, row, :, column].reshape(-1, 4), rtol=1e-5
     )

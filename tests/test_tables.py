@@ -306,7 +306,7 @@ def test_check_counts_the_events_around_the_cut_by_class(tmp_path, run_cli):
         ({"cut": "hit < 4"}, "Did you mean 'hits'"),
         ({"cut": "hits < 0"}, "none of the 300"),
         ({"weight": "-weight"}, "above zero"),
-        ({"weight": "1 / hits"}, "has the weight inf"),
+        ({"weight": "1 / hits"}, "has the value inf"),
     ):
         with pytest.raises(InputError, match=message):
             problem_of(space_of(path, **data))
