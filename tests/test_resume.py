@@ -126,7 +126,7 @@ def test_rounds_and_trials_extend_a_run(tmp_path):
     for space in (plain, longer, longest):
         results = search_serially(space, tmp_path / "run", reports=reports)
     assert_same_run(results, search_serially(longest, tmp_path / "direct"))
-    assert len(reports) == 2 * (len(results.trials) + len(results.extra_trials))
+    assert len(reports) == results.trials["epochs"].sum() + results.extra_trials["epochs"].sum()
     assert results.controls["round"].tolist() == [1, 2]
 
 
