@@ -72,10 +72,9 @@ def _beats_dense_by_longer_training(tables: Tables) -> pd.Series:
     rounds, metric = tables.rounds, tables.stored.metric
     if rounds.empty:
         return pd.Series(dtype=bool)
-    scores = rounds[[f"val_{metric.name}", f"test_{metric.name}"]].map(metric.score)
-    return (scores < scores.iloc[0]).any(axis=1) & (
-        rounds["cumulative_epochs"] > rounds["cumulative_epochs"][0]
-    )
+    split = "test" if tables.stored.summary.events["test"] else "val"
+    scores = rounds[f"{split}_{metric.name}"].map(metric.score)
+    return (scores < scores[0]) & (rounds["cumulative_epochs"] > rounds["cumulative_epochs"][0])
 
 
 def rounds_table(tables: Tables, *, wide: bool) -> pd.DataFrame:
