@@ -5,7 +5,7 @@ import sys
 
 from ray.cluster_utils import Cluster
 
-from tune_sr.backends.ray.private import without_dashboard
+from tune_sr.backends.ray.private import contacting_nothing
 
 
 def add_node(cluster, number, cpus):
@@ -17,7 +17,7 @@ def main():
     os.environ["RAY_TMPDIR"] = sys.argv[1]
     cluster = Cluster(enable_token_auth=True)
     try:
-        with without_dashboard():
+        with contacting_nothing(sys.argv[1]):
             nodes = [add_node(cluster, number, cpus) for number, cpus in enumerate((0, 1, 1))]
         print(cluster.address, flush=True)
         for line in sys.stdin:

@@ -16,6 +16,7 @@ from tune_sr.study.journal import Journal
 from tune_sr.study.ledger import Ledger
 from tune_sr.study.plan import Plan
 from tune_sr.study.ranking import Ranking
+from tune_sr.study.silence import Sighting
 from tune_sr.training.job import Report, Start
 
 UNUSED = {"lr": 0, "nonzero_weights": 0, "train_seconds": 0, "val_seconds": 0, "epoch_seconds": 0}
@@ -117,9 +118,9 @@ def test_a_lost_worker_is_retried_but_not_for_ever(tmp_path):
     ledger = ledger_of(tmp_path, search={"trials": 1}, training={"epochs": 5})
     play(ledger, ledger.next_job(), [0.5, 0.4], last=Status.RUNNING)
     for _ in range(3):
-        ledger.lost(0, "gone")
+        ledger.lost(0, Sighting(cause="gone"))
         assert ledger.next_job().resume.epoch == 2
-    ledger.lost(0, "gone")
+    ledger.lost(0, Sighting(cause="gone"))
     assert (ledger.records[0].status, ledger.next_job()) == ("failed", None)
 
 

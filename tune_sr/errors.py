@@ -1,6 +1,7 @@
 """The errors that users see, and helpers for wording them."""
 
 import difflib
+import errno
 import importlib
 import re
 from collections.abc import Iterable
@@ -13,6 +14,11 @@ class InputError(ValueError):
 
 class SearchError(RuntimeError):
     """Work that could not be finished. The command exits with status 1."""
+
+
+def is_full(error: OSError) -> bool:
+    """Whether a disk takes no more: it is full, over its quota, or read-only."""
+    return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 def suggest(name: object, valid: Iterable[str]) -> str:

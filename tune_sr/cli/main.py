@@ -7,11 +7,13 @@ import io
 import os
 import signal
 import sys
+import tempfile
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
-from tune_sr.errors import InputError, SearchError, printable
+from tune_sr.cli.streams import forgiving, open_closed_streams
+from tune_sr.errors import InputError, SearchError, is_full, printable
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -103,15 +105,19 @@ def _parser() -> argparse.ArgumentParser:
 
 def entry() -> int:
     """The command as a process of its own."""
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinding removes partial files
+    open_closed_streams()
     arguments = _parser().parse_args()
-    from tune_sr.support.processes import collect_rarely
+    from tune_sr.support.processes import collect_rarely, stop_signals
 
+    for number in set(stop_signals()) - {signal.SIGINT}:
+        signal.signal(number, lambda number, _: sys.exit(128 + number))  # unwinding removes partial files
     collect_rarely()
     if arguments.command != "search":
         return _run(arguments)
     from tune_sr.cli.supervisor import supervised
 
+    _write_by_lines()
+    sys.stdout, sys.stderr = forgiving(sys.stdout), forgiving(sys.stderr)
     return supervised(lambda: _run(arguments), lambda process: _unlock(arguments, process))
 
 
@@ -128,9 +134,13 @@ def _unlock(arguments: argparse.Namespace, process: int) -> None:
         release_dead(Run(arguments.out or default_location(arguments.space)), process)
 
 
-def _run(arguments: argparse.Namespace) -> int:
+def _write_by_lines() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace", line_buffering=True)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    _write_by_lines()
     try:
         importlib.import_module(f"tune_sr.cli.{arguments.command}").main(arguments)
         sys.stdout.flush()
@@ -147,11 +157,23 @@ def _explain(error: Exception) -> int:
     is_the_systems = isinstance(error, OSError) and error.errno and not _in_user_code(error)
     if isinstance(error, BrokenPipeError):
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    elif isinstance(error, OSError) and is_the_systems and is_full(error):
+        print(printable(f"error: {_cannot_write(error)}"), file=sys.stderr)
     elif is_worded or is_the_systems:
         print(printable(f"error: {error}"), file=sys.stderr)
     else:
         traceback.print_exception(error)
     return 2 if isinstance(error, InputError) else 1
+
+
+def _cannot_write(error: OSError) -> str:
+    temporary = tempfile.gettempdir()
+    if error.filename is None:
+        return f"{error.strerror}. Make room where the output goes and in {temporary}, which TMPDIR names."
+    remedy = "Make room there, or choose another place"
+    if str(error.filename).startswith(f"{temporary}/"):
+        remedy += "; TMPDIR names the place for temporary files"
+    return f"cannot write {error.filename}: {error.strerror}. {remedy}."
 
 
 def _in_user_code(error: BaseException) -> bool:

@@ -6,15 +6,17 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
+from tune_sr.cli.streams import forgiving
 from tune_sr.errors import printable
 
 
 class Terminal:
     def __init__(self) -> None:
-        self._console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+        output = forgiving(sys.stdout)
+        self._console = Console(file=output, markup=False, highlight=False, emoji=False, soft_wrap=True)
         columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn())
         notes = (TextColumn("{task.fields[note]}", markup=False), TimeElapsedColumn())
-        live = sys.stdout.isatty() and self._console.is_interactive
+        live = output.isatty() and self._console.is_interactive
         self._progress = Progress(
             *columns, *notes, console=self._console, transient=True, disable=not live, refresh_per_second=2
         )

@@ -12,9 +12,7 @@ import sys
 import threading
 from collections.abc import Callable
 
-from tune_sr.support.processes import keep_scratch_inside, kill_descendants, scratch_folder
-
-_STOPS = (signal.SIGINT, signal.SIGTERM)
+from tune_sr.support.processes import keep_scratch_inside, kill_descendants, scratch_folder, stop_signals
 
 
 def supervised(work: Callable[[], int], tidy: Callable[[int], None]) -> int:
@@ -22,21 +20,21 @@ def supervised(work: Callable[[], int], tidy: Callable[[int], None]) -> int:
     if sys.platform == "linux":
         # PR_SET_CHILD_SUBREAPER: orphans become ours, and can be found.
         ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)
-    received: list[int] = []
+    stops, received = stop_signals(), list[int]()
     with scratch_folder() as folder:
         watched, held = os.pipe()
-        signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)  # until both sides have their handlers
+        signal.pthread_sigmask(signal.SIG_BLOCK, stops)  # until both sides have their handlers
         child = os.fork()
         if not child:
             os.close(held)
             keep_scratch_inside(folder)
-            _work_as_child(work, watched)
+            _work_as_child(work, watched, stops)
 
         def stop(number: int, _: object) -> None:
             received.append(number)
             kill_descendants()
 
-        _handle_stops(stop)
+        _handle(stops, stop)
         status = _wait_for(child)
         kill_descendants()
     if not received and status >= 0:
@@ -57,13 +55,15 @@ def _wait_for(child: int) -> int:
             return os.waitstatus_to_exitcode(status)
 
 
-def _handle_stops(handler: Callable[[int, object], None]) -> None:
-    for number in _STOPS:
+def _handle(stops: list[int], handler: Callable[[int, object], None]) -> None:
+    for number in stops:
         signal.signal(number, handler)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOPS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, stops)
 
 
-def _work_as_child(work: Callable[[], int], watched: int) -> None:
+def _work_as_child(work: Callable[[], int], watched: int, stops: list[int]) -> None:
+    parent = os.getppid()
+
     def end_with_the_parent() -> None:
         os.read(watched, 1)
         os._exit(1)
@@ -71,7 +71,8 @@ def _work_as_child(work: Callable[[], int], watched: int) -> None:
     status = 1
     try:
         threading.Thread(target=end_with_the_parent, daemon=True).start()
-        _handle_stops(lambda number, frame: None)
+        # The kernel sends SIGXCPU to this process alone, and the lock names it to whoever wants to stop it.
+        _handle(stops, lambda number, _: os.kill(parent, number))
         status = work()
         sys.stderr.flush()
     finally:

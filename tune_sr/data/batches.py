@@ -10,12 +10,13 @@ from typing import TypeVar
 
 import numpy as np
 import torch
-from filelock import FileLock
 from torch import Tensor
 
 from tune_sr.data.events import Batch, Images, each
 from tune_sr.data.splits import Split
-from tune_sr.support.nested import map_tensors
+from tune_sr.support import pulse
+from tune_sr.support.locks import exclusively
+from tune_sr.support.nested import map_tensors, tensors_in
 
 CPU = torch.device("cpu")
 RESIDENT_BYTES = 512 * 2**20  # on a CPU: the most that one split's prepared batches may take
@@ -42,52 +43,64 @@ class Loader:
         key = (form, self.device)
         if key not in split.resident:
             split.resident.clear()
-            split.resident[key] = prepare(split)
+            with pulse.excused():  # another process may be at it. No user's code runs
+                split.resident[key] = prepare(split)
         return split.resident[key]
 
     def batch(self, split: Split, positions: np.ndarray) -> Batch:
         """These events, as dense tensors."""
         whole = self.resident(split, "dense", self._whole)
         if whole is None:
-            return self._moved(split.batch(positions))
-        index = torch.from_numpy(positions).to(self.device)
+            return map_tensors(split.batch(positions), self.moved)
+        index = self.moved(torch.from_numpy(positions))
         return map_tensors(whole, lambda tensor: tensor.index_select(0, index))
 
     def _whole(self, split: Split) -> Batch | None:
         if not self.fits(split, 4 * sum(layout.size for layout in split.events.layouts)):
             return None
-        return self._moved(split.batch(np.arange(len(split))))
+        whole = None
+        for positions in split.chunks():  # so that the host never holds more than a piece for the device
+            piece = map_tensors(split.batch(positions), self.moved)
+            whole = whole or map_tensors(piece, lambda part: part.new_empty(len(split), *part.shape[1:]))
+            for tensor, part in zip(tensors_in(whole), tensors_in(piece), strict=True):
+                tensor[positions[0] : positions[-1] + 1] = part
+        return whole
 
-    def _moved(self, batch: Batch) -> Batch:
-        return map_tensors(batch, lambda tensor: tensor.to(self.device))
+    def moved(self, tensor: Tensor) -> Tensor:
+        """To the device. From pinned memory, the copy does not wait for the work that is queued there."""
+        if self.device.type == "cuda" and not tensor.is_cuda:
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor.to(self.device)
+
+    def empty(self, *shape: int) -> Tensor:
+        """Of float32. NumPy asks the kernel for huge pages, which makes filling it twice as quick."""
+        if self.device == CPU:
+            return torch.from_numpy(np.empty(shape, np.float32))
+        return torch.empty(shape, device=self.device)
+
+    def shared(self, split: Split, form: Hashable, prepare: Callable[[], list[Tensor]]) -> list[Tensor]:
+        """What `prepare` gives. On CPUs, one process prepares it and the others on its node map it."""
+        if split.shared is None or self.device != CPU:
+            return prepare()
+        folder = split.shared / hashlib.sha256(repr(form).encode()).hexdigest()[:16]
+        with ExitStack() as stack:
+            with suppress(OSError):  # on a full disk each prepares its own
+                stack.enter_context(exclusively(folder))
+            if not folder.is_dir():
+                tensors = prepare()
+                if len(list(split.shared.glob("*/"))) < _MOST_SHARED:
+                    _share(tensors, folder)
+                return tensors
+        return [torch.from_numpy(np.load(path, mmap_mode="c")) for path in sorted(folder.iterdir())]
 
 
-def shared_arrays(split: Split, form: Hashable, prepare: Callable[[], list[np.ndarray]]) -> list[np.ndarray]:
-    """What `prepare` gives.
-
-    Where the split has a shared folder, one process prepares and the others map it.
-    """
-    if split.shared is None:
-        return prepare()
-    folder = split.shared / hashlib.sha256(repr(form).encode()).hexdigest()[:16]
-    with ExitStack() as stack:
-        with suppress(OSError):  # on a full disk each prepares its own
-            stack.enter_context(FileLock(folder.with_suffix(".lock")))
-        if not folder.is_dir():
-            arrays = prepare()
-            if len(list(split.shared.glob("*/"))) < _MOST_SHARED:
-                _share(arrays, folder)
-            return arrays
-    return [np.load(path, mmap_mode="c") for path in sorted(folder.iterdir())]
-
-
-def _share(arrays: list[np.ndarray], folder: Path) -> None:
+def _share(tensors: list[Tensor], folder: Path) -> None:
     with (
         suppress(OSError),
         tempfile.TemporaryDirectory(dir=folder.parent, ignore_cleanup_errors=True) as draft,
     ):
-        for place, array in enumerate(arrays):
-            np.save(f"{draft}/{place:04}.npy", array)
+        for place, tensor in enumerate(tensors):
+            np.save(f"{draft}/{place:04}.npy", tensor.numpy())
         Path(draft).rename(folder)
 
 

@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import shutil
+import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
@@ -14,13 +15,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from filelock import FileLock
 
+from tune_sr.data.cache_folder import Hold, adding_to_cache, cache_root
 from tune_sr.data.decode import CHUNK_CELLS, Chunk, decode, distinct_texts
 from tune_sr.data.hit_lists import Dropped
 from tune_sr.data.layout import Layout, coarsened, parents
 from tune_sr.data.select import Request, Selection
 from tune_sr.support import remote
+from tune_sr.support.locks import exclusively
 
 _FORMAT = 2
 META = "meta.json"
@@ -47,16 +49,12 @@ def runs(offsets: np.ndarray, indices: np.ndarray) -> tuple[np.ndarray, np.ndarr
     return shifts + np.arange(len(shifts)), counts
 
 
-def cache_root() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "tune_sr"
-    return Path(os.environ.get("TUNE_SR_CACHE") or default).absolute()
-
-
 class Cached:
     """One side of a set of events."""
 
-    def __init__(self, key: str, root: Path | None = None) -> None:
+    def __init__(self, key: str, root: Path | None = None, hold: Hold | None = None) -> None:
         self.key, self.folder = key, (root or cache_root()) / key
+        self._hold = hold or Hold(self.folder, self.folder.parent)
         meta = json.loads((self.folder / META).read_text())
         self.layout = Layout.from_json(meta["layout"])
         self.tree: str = meta["tree"]
@@ -168,24 +166,27 @@ def block_sums(fine: Hits, parent: np.ndarray, events: int, cells: int) -> np.nd
 
 def ensure(key: str, fill: Callable[[Path], None]) -> Cached:
     """The entry of this key. If it is not whole, one process makes it with `fill` while others wait."""
-    root = cache_root()
+    hold = Hold(cache_root() / key, cache_root())
     if not is_whole(key):
-        root.mkdir(parents=True, exist_ok=True)
-        with FileLock(root / f"{key}.lock"):
+        with adding_to_cache() as root, exclusively(root / key):
             if not is_whole(key):
-                partial = root / f"{key}.partial"
-                for leftover in (partial, root / key):
-                    shutil.rmtree(leftover, ignore_errors=True)
-                partial.mkdir()
-                try:
-                    fill(partial)
-                    for path in partial.iterdir():
-                        with path.open("rb") as file:
-                            os.fsync(file.fileno())
-                    partial.rename(root / key)
-                finally:
-                    shutil.rmtree(partial, ignore_errors=True)
-    return Cached(key)
+                _make(root / key, fill)
+    return Cached(key, hold=hold)
+
+
+def _make(entry: Path, fill: Callable[[Path], None]) -> None:
+    for leftover in (entry, *entry.parent.glob(f"{entry.name}.*partial")):
+        shutil.rmtree(leftover, ignore_errors=True)
+    partial = entry.with_suffix(f".{uuid.uuid4().hex[:8]}.partial")
+    partial.mkdir()
+    try:
+        fill(partial)
+        for path in partial.iterdir():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        partial.rename(entry)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def is_whole(key: str) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tune_sr.data.cache import cache_root
+from tune_sr.data.cache_folder import adding_to_cache, hold_for_good
 from tune_sr.errors import InputError
 from tune_sr.spec.data import Source
 from tune_sr.spec.usercode import sha256_of
@@ -117,13 +117,13 @@ def _write_archive(file: Any, arrays: dict[str, np.ndarray]) -> None:
 
 
 def _kept(write: Any, suffix: str) -> str:
-    folder = cache_root() / "arrays"
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+    with adding_to_cache() as root, tempfile.TemporaryDirectory(dir=root) as scratch:
         written = Path(scratch, "array")
         with written.open("wb") as file:
             write(file)
-        path = folder / (sha256_of(written)[:24] + suffix)
+        path = root / "arrays" / (sha256_of(written)[:24] + suffix)
+        path.parent.mkdir(exist_ok=True)
+        hold_for_good(path)
         if not path.exists():
             written.replace(path)
     return str(path)

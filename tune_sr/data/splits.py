@@ -19,6 +19,7 @@ from tune_sr.data.summary import DataSummary
 from tune_sr.errors import InputError
 from tune_sr.spec.data import Data
 from tune_sr.spec.usercode import Code, with_objects
+from tune_sr.support import pulse
 from tune_sr.support.generators import seeded
 
 
@@ -75,7 +76,9 @@ class Split:
     def chunks(self, most: int = 1024) -> Iterator[np.ndarray]:
         """All positions, in pieces whose dense images take little memory."""
         step = min(most, max(1, CHUNK_CELLS // sum(layout.size for layout in self.events.layouts)))
-        return (np.arange(start, min(start + step, len(self))) for start in range(0, len(self), step))
+        for start in range(0, len(self), step):
+            pulse.beat()
+            yield np.arange(start, min(start + step, len(self)))
 
 
 class Splits(NamedTuple):

@@ -22,6 +22,11 @@ from tune_sr.support.json_values import Json
 _MODELS_TRIED = 12
 
 
+def some_draws(section: Json) -> list[Json]:
+    """The middle of a `model` section, and then its corners."""
+    return [draw.values for draw in itertools.islice(draws(section, ("model",)), _MODELS_TRIED)]
+
+
 @dataclass(frozen=True)
 class ModelFactory:
     built_ins: BuiltIns
@@ -99,11 +104,11 @@ class ModelFactory:
         """Run it once, and leave it in eval mode."""
         call(model.eval(), self.example())
 
-    def some(self, section: Json) -> Iterator[nn.Module]:
-        """Models from the middle and the corners of a `model` section."""
-        for draw in itertools.islice(draws(section, ("model",)), _MODELS_TRIED):
+    def some(self, section: Json, most: int | None = None) -> Iterator[nn.Module]:
+        """Those of `some_draws`, or of the first `most`."""
+        for values in some_draws(section)[:most]:
             try:
-                yield self.build(draw.values)
+                yield self.build(values)
             except Exception:  # a trial that draws these values will record the error
                 continue
 

@@ -17,11 +17,13 @@ from tune_sr.data.batches import Loader
 from tune_sr.data.events import Batch, flatten
 from tune_sr.data.splits import Split
 from tune_sr.errors import InputError
-from tune_sr.support.nested import map_tensors
+from tune_sr.support.nested import map_tensors, tensors_in
 
 # Arrays with one entry for each event. Every metric is a function of these alone, so it is the same for any
 # batch size or number of workers, and the bootstrap only has to resample them.
 PerEvent = dict[str, np.ndarray]
+
+_HALVES = (torch.float16, torch.bfloat16)
 
 
 class BatchLoss(NamedTuple):
@@ -124,9 +126,13 @@ class EventLoss(nn.Module):
             self._unreduced = functools.partial(loss, reduction="none")
 
     def mean(self, output: Any, target: Any, weights: Tensor | None) -> Tensor:
-        if weights is None:
-            return self._loss(output, target).mean()
-        return (self._each(output, target, len(weights)) * weights).mean()
+        """In float32 under mixed precision too, which on CUDA refuses a cross-entropy of probabilities."""
+        if any(part.dtype in _HALVES for part in tensors_in(output)):
+            output = map_tensors(output, lambda part: part.float() if part.dtype in _HALVES else part)
+        with torch.autocast(next(tensors_in(target)).device.type, enabled=False):
+            if weights is None:
+                return self._loss(output, target).mean()
+            return (self._each(output, target, len(weights)) * weights).mean()
 
     def per_event(self, output: Any, target: Any, weights: Tensor | None) -> np.ndarray:
         """Without weights, each event has the batch's mean."""

@@ -1,117 +1,145 @@
-"""TensorBoard logs. They are written from the records, so a resume neither drops nor repeats an epoch."""
+"""TensorBoard logs. They follow the records, so a resume neither drops nor repeats an epoch.
 
-import io
+A TensorBoard that is open reads a folder's files in the order of their names, and never goes back. So a
+trial has one file that grows, and each launch gives it another, with a later name.
+"""
+
 import math
-import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-from PIL import Image
-from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary, SummaryMetadata
-from tensorboard.plugins.hparams import metadata, plugin_data_pb2
-from tensorboard.summary.writer.record_writer import RecordWriter
 
 from tune_sr.results.tables import hyperparameters
+from tune_sr.store.files import StorageError
+from tune_sr.store.logs import Logs
 from tune_sr.store.records import EpochRow, TrialRecord
-from tune_sr.store.run import Experiment, Winner
+from tune_sr.store.run import Experiment, Run, Winner
+from tune_sr.support.processes import scratch_folder
 from tune_sr.tasks.figures import BoardImage
 from tune_sr.training.job import Histogram, Report
 
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
+
 _TAGS = {"train_loss": "Plots/Train_Loss", "val_loss": "Plots/Val_Loss", "lr": "Plots/Learning_Rate"}
+_FILE = "events.out.tfevents"
 
 
-def _encode(steps: Iterable[tuple[int, list[Summary.Value]]], *, first: bool = False) -> bytes:
-    buffer = io.BytesIO()
-    writer = RecordWriter(buffer)
-    if first:
-        writer.write(Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString())
-    for step, values in steps:
-        writer.write(
-            Event(wall_time=time.time(), step=step, summary=Summary(value=values)).SerializeToString()
-        )
-    return buffer.getvalue()
+class Board:
+    def __init__(self, run: Run, logs: Logs) -> None:
+        self._files, self._logs = run.files.hasty(), logs
+        self._trials: dict[str, tuple[str, int]] = {}  # by folder: its growing file, and its last epoch
+
+    def catch_up(self, experiment: Experiment, record: TrialRecord, report: Report | None = None) -> None:
+        """Add the epochs that the trial's curves lack, and what else the report holds."""
+        folder = f"tensorboard/{experiment.name}/trial_{record.number}"
+        with self._as_a_log():
+            name, logged = self._trials.get(folder) or self._take_up(folder)
+            rows = [row for row in record.epochs[max(logged, 0) :] if row.epoch > logged]
+            if not (rows or report):
+                return
+            content = bytearray()
+            with _writing(content) as writer:
+                if rows and logged < 0:
+                    _add_hyperparameters(writer, experiment, record)
+                for row in rows:
+                    _add_epoch(writer, row)
+                if report:
+                    _add_extras(writer, report, len(record.epochs))
+            self._logs.append(name, bytes(content))
+            self._trials[folder] = name, rows[-1].epoch if rows else logged
+
+    def _take_up(self, folder: str) -> tuple[str, int]:
+        """A new file's name, and the last epoch in the earlier ones: −1 for none."""
+        names = [name for name in self._files.names(folder) if name.startswith(_FILE)]
+        logged = -1
+        if names:
+            from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+            with scratch_folder() as copy:
+                for name in names:
+                    self._files.download(f"{folder}/{name}", Path(copy, name))
+                curves = EventAccumulator(copy, {"scalars": 0}).Reload()
+            if _TAGS["lr"] in curves.Tags()["scalars"]:
+                logged = max(point.step for point in curves.Scalars(_TAGS["lr"]))
+        return f"{folder}/{_FILE}.segment_{len(names):04}", logged
+
+    def add_round(self, winner: Winner, metric: str, images: Iterable[BoardImage]) -> None:
+        experiment, result = winner.experiment, winner.result
+        quality = {f"val_{metric}": result.val[metric], f"test_{metric}": result.test.get(metric, math.nan)}
+        sizes = {"sparsity": result.sparsity, "nonzero_weights": result.nonzero_weights}
+        folder = "rounds"
+        if experiment.replicate:
+            folder += f".replicate_{experiment.replicate}"
+        if experiment.control:
+            folder += f".{experiment.control}"
+        content = bytearray()
+        with self._as_a_log():
+            with _writing(content) as writer:
+                _add_scalars(writer, "Rounds/", quality | sizes, experiment.round)
+                _add_scalars(writer, "Sparsity_per_mille/", quality, round(1000 * result.sparsity))
+                for image in images:
+                    writer.add_image(image.tag, image.pixels, experiment.round, dataformats="HWC")
+                    writer.add_text(image.tag, image.description, experiment.round)
+            self._files.write(f"tensorboard/{folder}/{_FILE}.round_{experiment.round:03}", bytes(content))
+        self._trials.clear()
+
+    @contextmanager
+    def _as_a_log(self) -> Iterator[None]:
+        try:
+            yield
+        except (StorageError, OSError) as error:
+            self._logs.failed(error)
 
 
-def _scalars(values: Mapping[str, float]) -> list[Summary.Value]:
-    return [
-        Summary.Value(tag=tag, simple_value=value) for tag, value in values.items() if math.isfinite(value)
-    ]
+@contextmanager
+def _writing(content: bytearray) -> Iterator["SummaryWriter"]:
+    """What is written ends up in `content`: the run's storage need not be a folder."""
+    from torch.utils.tensorboard import SummaryWriter
+
+    with scratch_folder() as folder:
+        with SummaryWriter(folder, max_queue=1000) as writer:
+            yield writer
+        for path in Path(folder).iterdir():
+            content += path.read_bytes()
 
 
-def _epoch(row: EpochRow) -> tuple[int, list[Summary.Value]]:
+def _add_scalars(writer: "SummaryWriter", prefix: str, values: Mapping[str, float], step: int) -> None:
+    for name, value in values.items():
+        if math.isfinite(value):
+            writer.add_scalar(prefix + name, value, step)
+
+
+def _add_epoch(writer: "SummaryWriter", row: EpochRow) -> None:
+    """The learning rate comes last, and so marks an epoch that is whole."""
     values = row.metrics() | {"lr": row.lr}
     tags = {name: _TAGS.get(name, f"Plots/{name[0].upper()}{name[1:]}") for name in values}
-    return row.epoch, _scalars({tags[name]: value for name, value in values.items()})
+    _add_scalars(writer, "", {tags[name]: value for name, value in values.items()}, row.epoch)
 
 
-def _hparams(experiment: Experiment, record: TrialRecord) -> Summary.Value:
-    start = plugin_data_pb2.SessionStartInfo(group_name=f"{experiment.name}/trial_{record.number}")
-    for key, value in ({"round": experiment.round} | hyperparameters(record.config)).items():
-        if isinstance(value, int | float) and not isinstance(value, bool):
-            start.hparams[key].number_value = value
-        else:
-            start.hparams[key].string_value = str(value)
-    content = metadata.create_summary_metadata(plugin_data_pb2.HParamsPluginData(session_start_info=start))
-    return Summary.Value(
-        tag=metadata.SESSION_START_INFO_TAG, metadata=SummaryMetadata.FromString(content.SerializeToString())
-    )
+def _add_hyperparameters(writer: "SummaryWriter", experiment: Experiment, record: TrialRecord) -> None:
+    """Not by `add_hparams`, which would fix the whole table's columns to those of one trial."""
+    from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+
+    values = {"round": experiment.round} | hyperparameters(record.config)
+    plain = {key: value if type(value) in (int, float) else str(value) for key, value in values.items()}
+    assert writer.file_writer is not None
+    writer.file_writer.add_summary(hparams_pb(plain, f"{experiment.name}/trial_{record.number}"), 0)
 
 
-def _file(experiment: Experiment, record: TrialRecord, name: str) -> str:
-    return experiment.run.board(f"{experiment.name}/trial_{record.number}", name)
-
-
-def rewrite_trial(experiment: Experiment, record: TrialRecord) -> None:
-    steps = [(0, [_hparams(experiment, record)]), *map(_epoch, record.epochs)]
-    experiment.run.files.write(_file(experiment, record, "epochs"), _encode(steps, first=True))
-
-
-def add_report(experiment: Experiment, record: TrialRecord, report: Report) -> None:
-    files = experiment.run.files
-    if report.row and len(record.epochs) == 1:
-        rewrite_trial(experiment, record)
-    elif report.row:
-        files.append(_file(experiment, record, "epochs"), _encode([_epoch(record.epochs[-1])]))
-    extras = []
+def _add_extras(writer: "SummaryWriter", report: Report, epoch: int) -> None:
     if snapshot := report.snapshot:
-        tags = {"Progress/Train_Loss": snapshot.loss, "Progress/Learning_Rate": snapshot.lr}
-        extras.append((snapshot.samples, _scalars(tags)))
+        progress = {"Train_Loss": snapshot.loss, "Learning_Rate": snapshot.lr}
+        _add_scalars(writer, "Progress/", progress, snapshot.samples)
     for tag, histogram in report.histograms.items():
-        extras.append((len(record.epochs), [_histogram(tag, histogram)]))
-    if extras:  # these are not in the record, so their file is never rewritten
-        files.append(_file(experiment, record, "extras"), _encode(extras, first=True))
+        _add_histogram(writer, tag, histogram, epoch)
 
 
-def _histogram(tag: str, histogram: Histogram) -> Summary.Value:
+def _add_histogram(writer: "SummaryWriter", tag: str, histogram: Histogram, step: int) -> None:
     counts, edges = histogram
     centres = (np.array(edges[1:]) + edges[:-1]) / 2
-    moments = {"num": sum(counts), "sum": centres @ counts, "sum_squares": centres**2 @ counts}
-    proto = HistogramProto(min=edges[0], max=edges[-1], bucket_limit=edges[1:], bucket=counts, **moments)
-    return Summary.Value(tag=tag, histo=proto)
-
-
-def add_round(winner: Winner, metric: str, images: Iterable[BoardImage]) -> None:
-    experiment, result = winner.experiment, winner.result
-    quality = {f"val_{metric}": result.val[metric], f"test_{metric}": result.test.get(metric, math.nan)}
-    sizes = {"sparsity": result.sparsity, "nonzero_weights": result.nonzero_weights}
-    by_round = _scalars({f"Rounds/{name}": value for name, value in (quality | sizes).items()})
-    by_round += map(_image, images)
-    by_sparsity = _scalars({f"Sparsity_per_mille/{name}": value for name, value in quality.items()})
-    steps = [(experiment.round, by_round), (round(1000 * result.sparsity), by_sparsity)]
-    folder = "rounds"
-    if experiment.replicate:
-        folder += f".replicate_{experiment.replicate}"
-    if experiment.control:
-        folder += f".{experiment.control}"
-    name = experiment.run.board(folder, f"round_{experiment.round:03}")
-    experiment.run.files.write(name, _encode(steps, first=True))
-
-
-def _image(image: BoardImage) -> Summary.Value:
-    png = io.BytesIO()
-    Image.fromarray(image.pixels).save(png, format="png")
-    height, width, _ = image.pixels.shape
-    picture = Summary.Image(height=height, width=width, colorspace=3, encoded_image_string=png.getvalue())
-    about = SummaryMetadata(summary_description=image.description)
-    return Summary.Value(tag=image.tag, image=picture, metadata=about)
+    moments = sum(counts), centres @ counts, centres**2 @ counts
+    writer.add_histogram_raw(tag, edges[0], edges[-1], *moments, edges[1:], counts, step)

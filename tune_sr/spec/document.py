@@ -13,6 +13,7 @@ from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
+from ruamel.yaml.events import CollectionEndEvent, CollectionStartEvent, MappingStartEvent, NodeEvent
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
 
@@ -170,6 +171,7 @@ class _Parser:
 
     def parse(self, content: bytes | str) -> Any:
         try:
+            self._refuse_too_much(content)
             node = self._yaml.compose(content)
         except MarkedYAMLError as error:
             mark = error.problem_mark or error.context_mark
@@ -185,9 +187,26 @@ class _Parser:
             ) from None
         except (YAMLError, AssertionError) as error:  # ruamel asserts on an unknown %YAML version
             raise InputError(f"{self.label}: not valid YAML ({str(error).splitlines()[0]}).") from None
-        except RecursionError:
-            raise InputError(f"{self.label}: nested more than {MAX_DEPTH} levels deep.") from None
         return None if node is None else self._value(node, (), 0)
+
+    def _refuse_too_much(self, content: bytes | str) -> None:
+        """While it is being read: the nodes of a whole file can take half a minute to make."""
+        values = 0.0
+        shares = [1.0]  # of a value, for each item of the open collections: a key is none
+        for event in YAML(typ="safe", pure=True).parse(content):
+            if isinstance(event, NodeEvent):
+                values += shares[-1]
+            if isinstance(event, CollectionStartEvent):
+                shares.append(0.5 if isinstance(event, MappingStartEvent) else 1.0)
+            elif isinstance(event, CollectionEndEvent):
+                shares.pop()
+            if values > MAX_VALUES:
+                raise InputError(
+                    f"{self.label}: over the limit of {MAX_VALUES:,} values. "
+                    "Use a range in place of a long grid, or a glob in place of a long list of files."
+                )
+            if len(shares) > MAX_DEPTH + 2:
+                raise InputError(f"{self.label}: nested more than {MAX_DEPTH} levels deep.")
 
     def _at(self, node: Node) -> str:
         return f"{self.label}, line {node.start_mark.line + 1}"

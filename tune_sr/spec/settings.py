@@ -108,6 +108,8 @@ class Search(Section):
     """Each is a file.py:callable that returns a Ray Tune callback."""
     time_budget: Positive | None = None
     """Seconds for each round. Once they are spent no trial starts, and running ones stop."""
+    trial_timeout: Positive | None = None
+    """Seconds without progress, after which a trial is started again once, and then counts as failed."""
     initial_weights: Annotated[
         InitialWeights | None,
         BeforeValidator(_file_shorthand, json_schema_input_type=InitialWeights | str | None),

@@ -78,8 +78,8 @@ class Training(Section):
     huber_delta: Positive = 1.0
     flips: bool = False
     """Mirror the training images at random. Right only for a detector with that symmetry."""
-    precision: Literal["float32", "bfloat16", "float16"] = "float32"
-    """Mixed precision, on a GPU."""
+    precision: Literal["float32", "tf32", "bfloat16", "float16"] = "float32"
+    """On a GPU: TF32 in matrix products and convolutions, or mixed precision."""
 
     def global_batch(self, workers: int) -> int:
         return self.batch_size if isinstance(self.batch_size, int) else self.batch_size[str(workers)]

@@ -8,8 +8,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
+from tune_sr.data.cache_folder import adding_to_cache
 from tune_sr.errors import InputError
 from tune_sr.spec import usercode
 from tune_sr.spec.base import is_object
@@ -17,6 +16,7 @@ from tune_sr.spec.code import mentions, object_names
 from tune_sr.spec.space import Space
 from tune_sr.store import objects
 from tune_sr.store.run import Run
+from tune_sr.support.locks import exclusively
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,10 @@ class UserCode:
         if self.run is None or bundle.is_at(Path(bundle.root)):
             return Path(bundle.root)
         copy = objects.folder_in_cache(bundle)
-        copy.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{copy}.lock"):
-            if not bundle.is_at(copy):
-                self.run.fetch_code(bundle.digest, bundle.files, copy)
+        if not bundle.is_at(copy):
+            with adding_to_cache(), exclusively(copy):
+                if not bundle.is_at(copy):
+                    self.run.fetch_code(bundle.digest, bundle.files, copy)
         return copy
 
 

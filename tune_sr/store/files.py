@@ -1,4 +1,4 @@
-"""Whole files below one root, on a file system or on S3."""
+"""Whole files below one root, and their form on a file system."""
 
 import json
 import os
@@ -9,13 +9,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import parse_qsl, urlsplit
 
 from pydantic import ValidationError
 
 from tune_sr.errors import InputError, SearchError
 from tune_sr.support.json_values import Record, finite
-from tune_sr.support.s3 import connect_to_s3
 
 R = TypeVar("R", bound=Record)
 
@@ -28,6 +26,7 @@ class Files(ABC):
     """Names are relative, with forward slashes. A reader sees a file whole, or not at all."""
 
     location: str
+    is_remote = False  # then an append rewrites the file, and nothing can be locked
 
     @abstractmethod
     def read(self, name: str) -> bytes | None:
@@ -42,16 +41,26 @@ class Files(ABC):
 
     @abstractmethod
     def remove(self, name: str) -> None:
-        """Remove a file or a folder, if it is there."""
+        """If it is there."""
+
+    @abstractmethod
+    def remove_folder(self, name: str) -> None:
+        """Likewise."""
 
     @abstractmethod
     def upload(self, source: Path, name: str) -> None: ...
 
     @abstractmethod
-    def download(self, name: str, target: Path) -> None: ...
+    def download(self, name: str, target: Path) -> None:
+        """A target that cannot be written raises OSError."""
 
+    @abstractmethod
     def append(self, name: str, content: bytes) -> None:
-        self.write(name, (self.read(name) or b"") + content)
+        """All of it or nothing. One process at a time may append to a file."""
+
+    def hasty(self) -> "Files":
+        """The same files, for what must not wait for an outage to end."""
+        return self
 
     def read_json(self, name: str) -> Any:
         content = self.read(name)
@@ -81,10 +90,13 @@ class Files(ABC):
         try:
             yield
         except OSError as error:
-            raise StorageError(
-                f"cannot {verb} {self.location}/{name}: {error.strerror or error}. "
-                "Nothing recorded is lost: mend the storage, then run the same command again."
-            ) from None
+            raise self._failure(verb, name, error.strerror or error) from None
+
+    def _failure(self, verb: str, name: str, cause: object) -> StorageError:
+        return StorageError(
+            f"cannot {verb} {self.location}/{name}: {cause}. "
+            "Nothing recorded is lost: mend the storage, then run the same command again."
+        )
 
 
 @contextmanager
@@ -96,8 +108,13 @@ def replacing(path: Path) -> Iterator[Path]:
         with temporary.open("rb") as file:
             os.fsync(file.fileno())
         temporary.replace(path)
+    except OSError as error:
+        if error.filename in (None, str(temporary)):  # a failed write names no file
+            error.filename = str(path)
+        raise
     finally:
-        temporary.unlink(missing_ok=True)
+        with suppress(OSError):
+            temporary.unlink()
 
 
 class LocalFiles(Files):
@@ -119,15 +136,29 @@ class LocalFiles(Files):
             temporary.write_bytes(content)
 
     def append(self, name: str, content: bytes) -> None:
-        with self._doing("write", name), self._target(name).open("ab") as file:
-            file.write(content)
+        with self._doing("write", name):
+            path = self._target(name)
+            before = path.stat().st_size if path.exists() else 0
+            try:
+                with path.open("ab") as file:
+                    file.write(content)
+            except OSError:
+                with suppress(OSError):
+                    os.truncate(path, before)
+                raise
 
     def names(self, folder: str) -> list[str]:
-        return sorted(os.listdir(self.root / folder)) if (self.root / folder).is_dir() else []
+        with self._doing("list", folder), suppress(FileNotFoundError, NotADirectoryError):
+            return sorted(os.listdir(self.root / folder))
+        return []
 
     def remove(self, name: str) -> None:
         with self._doing("remove", name), suppress(FileNotFoundError):
-            (shutil.rmtree if (self.root / name).is_dir() else os.unlink)(self.root / name)
+            os.unlink(self.root / name)
+
+    def remove_folder(self, name: str) -> None:
+        with self._doing("remove", name), suppress(FileNotFoundError):
+            shutil.rmtree(self.root / name)
 
     def upload(self, source: Path, name: str) -> None:
         with self._doing("write", name), replacing(self._target(name)) as temporary:
@@ -135,92 +166,16 @@ class LocalFiles(Files):
 
     def download(self, name: str, target: Path) -> None:
         with self._doing("copy", name):
-            shutil.copyfile(self.root / name, target)
-
-
-class S3Files(Files):
-    """Credentials come from the environment or the AWS files alone, so that no URI or log can hold them."""
-
-    def __init__(self, uri: str) -> None:
-        self.location = uri.partition("?")[0].rstrip("/")
-        self._options = dict(parse_qsl(urlsplit(uri).query))
-        if (
-            "@" in uri.removeprefix("s3://").partition("/")[0]
-            or "@" in urlsplit(uri).query
-            or ":" in self.location[5:].partition("/")[0]
-        ):
-            raise InputError(
-                "the s3:// URI holds credentials. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY instead."
-            )
-        if self._options.keys() - {"endpoint_override", "scheme", "region"}:
-            raise InputError(f"{self.location}: the URI's options are endpoint_override, scheme and region.")
-        self._connection: Any = None
-
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_connection": None}
-
-    @property
-    def _s3(self) -> Any:
-        if self._connection is None:
-            self._connection = connect_to_s3(self._options)
-        return self._connection
-
-    def _path(self, name: str) -> str:
-        return f"{self.location.removeprefix('s3://')}/{name}".rstrip("/")
-
-    def read(self, name: str) -> bytes | None:
-        with (
-            self._doing("read", name),
-            suppress(FileNotFoundError),
-            self._s3.open_input_file(self._path(name)) as file,
-        ):
-            return file.read()
-        return None
-
-    def write(self, name: str, content: bytes) -> None:
-        with (
-            self._doing("write", name),
-            self._s3.open_output_stream(self._path(name), compression=None) as file,
-        ):
-            file.write(content)
-
-    def names(self, folder: str) -> list[str]:
-        from pyarrow import fs
-
-        with self._doing("list", folder):
-            found = self._s3.get_file_info(fs.FileSelector(self._path(folder), allow_not_found=True))
-        return sorted(entry.base_name for entry in found)
-
-    def remove(self, name: str) -> None:
-        inside = self.names(name)
-        for child in inside:
-            self.remove(f"{name}/{child}")
-        with self._doing("remove", name), suppress(FileNotFoundError):
-            if self._s3.get_file_info(self._path(name)).is_file:
-                self._s3.delete_file(self._path(name))
-            else:
-                self._s3.delete_dir(self._path(name))
-
-    def upload(self, source: Path, name: str) -> None:
-        with (
-            self._doing("write", name),
-            source.open("rb") as file,
-            self._s3.open_output_stream(self._path(name), compression=None) as remote,
-        ):
-            shutil.copyfileobj(file, remote, 2**23)
-
-    def download(self, name: str, target: Path) -> None:
-        with (
-            self._doing("copy", name),
-            self._s3.open_input_file(self._path(name)) as remote,
-            target.open("wb") as file,
-        ):
-            shutil.copyfileobj(remote, file, 2**23)
+            source = (self.root / name).open("rb")
+        with source, target.open("wb") as file:
+            shutil.copyfileobj(source, file, 2**23)
 
 
 def open_files(location: str | os.PathLike[str]) -> Files:
     text = os.fspath(location)
     if text.startswith("s3://"):
+        from tune_sr.store.s3_files import S3Files
+
         return S3Files(text)
     if "://" in text:
         raise InputError(

@@ -6,62 +6,47 @@ import threading
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from pathlib import Path
-from typing import Any
+from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
-from filelock import FileLock
 
 from tune_sr.errors import InputError
-from tune_sr.store.files import LocalFiles, StorageError
+from tune_sr.store.files import Files, LocalFiles, StorageError
 from tune_sr.store.records import LockHolder
-from tune_sr.store.run import LOCK, Run
+from tune_sr.store.run import HEADER, LOCK, LOG, Run, log_line
+from tune_sr.support.locks import exclusively
+from tune_sr.support.processes import live_process, process_table
 
 LEASE_SECONDS = 60
 
 
-def _process_table() -> str:
-    """Equal for two processes only if they see the same process ids: containers share host names."""
-    try:
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
-    except OSError:
-        return ""
-
-
-def holder(run: Run) -> LockHolder | None:
+def holder(files: Files) -> LockHolder | None:
     with suppress(ValueError):
-        return LockHolder.model_validate_json(run.files.read(LOCK) or b"")
+        return LockHolder.model_validate_json(files.read(LOCK) or b"")
     return None
 
 
 def _is_here(other: LockHolder) -> bool:
-    return (other.host, other.process_table) == (socket.gethostname(), _process_table())
-
-
-def _is_alive(other: LockHolder) -> bool:
-    try:
-        process = psutil.Process(other.pid)
-        return abs(process.create_time() - other.started) < 2 and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+    return (other.host, other.process_table) == (socket.gethostname(), process_table())
 
 
 def release_dead(run: Run, process: int) -> None:
     """Remove the lock, if this process, which has been killed, holds it."""
-    other = holder(run)
+    files = run.files.hasty()  # a batch system gives a job seconds to end
+    other = holder(files)
     if other and _is_here(other) and other.pid == process:
-        if run.header():
-            run.log("Interrupted.")
-        run.files.remove(LOCK)
+        with suppress(StorageError):
+            if files.read(HEADER):
+                files.append(LOG, log_line("Interrupted."))
+        files.remove(LOCK)
 
 
 def _refuse_if_live(run: Run) -> None:
-    other = holder(run)
+    other = holder(run.files)
     if other is None:
         return
     if _is_here(other):
-        if _is_alive(other) and _same_place(other.location, run.location):
+        if live_process(other.pid, other.started) and _same_place(other.location, run.location):
             raise InputError(
                 f"{run.location} is in use by a running search (process {other.pid}). "
                 "Wait for it, stop it, or choose another --out."
@@ -91,50 +76,42 @@ class Lease:
         if self._lost:
             raise StorageError(f"another launch has taken over {self._run.location}, so this one stops.")
 
-    def _is_mine(self) -> bool:
-        other = holder(self._run)
+    def _is_mine(self, files: Files) -> bool:
+        other = holder(files)
         return other is None or other.token == self.token
 
-    def _write(self) -> None:
+    def _write(self, files: Files) -> None:
         me = LockHolder(
             token=self.token,
             host=socket.gethostname(),
-            process_table=_process_table(),
+            process_table=process_table(),
             pid=os.getpid(),
             started=psutil.Process().create_time(),
             renewed=time.time(),
             location=self._run.location,
         )
-        self._run.files.write_record(LOCK, me)
+        files.write_record(LOCK, me)
 
-    def _renew(self) -> None:
+    def _renew(self, files: Files) -> None:
+        """`files` must not wait for an outage: a write that came late could displace the next holder."""
         while not self._lost and not self._ended.wait(LEASE_SECONDS / 6):
             with suppress(StorageError):  # the search's own next write reports it
-                self._lost = not self._is_mine()
+                self._lost = not self._is_mine(files)
                 if not self._lost:
-                    self._write()
+                    self._write(files)
 
 
 @contextmanager
 def locked(run: Run) -> Iterator[Lease]:
     lease, files = Lease(run), run.files
-    alone: AbstractContextManager[Any] = nullcontext()
-    if isinstance(files, LocalFiles):
-        try:
-            files.root.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(
-                f"cannot make the folder {run.location}: {error.strerror}. Choose another --out."
-            ) from None
-        alone = FileLock(files.root / ".lock")
-    with alone:
+    with _one_at_a_time(files):
         _refuse_if_live(run)
-        lease._write()
-    if not isinstance(files, LocalFiles):
+        lease._write(files)
+    if files.is_remote:
         time.sleep(1)  # S3 has no locks: of two launches that both wrote, the later one has won by now
-    if not lease._is_mine():
+    if not lease._is_mine(files):
         raise InputError(f"{run.location} is in use by a search that has just started. Choose another --out.")
-    thread = threading.Thread(target=lease._renew, daemon=True)
+    thread = threading.Thread(target=lease._renew, args=[files.hasty()], daemon=True)
     thread.start()
     try:
         yield lease
@@ -142,5 +119,20 @@ def locked(run: Run) -> Iterator[Lease]:
         lease._ended.set()
         thread.join()
         with suppress(StorageError):
-            if lease._is_mine():
+            if lease._is_mine(files):
                 files.remove(LOCK)
+
+
+@contextmanager
+def _one_at_a_time(files: Files) -> Iterator[None]:
+    with ExitStack() as stack:
+        if isinstance(files, LocalFiles):
+            try:
+                files.root.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise InputError(
+                    f"cannot make the folder {files.location}: {error.strerror}. Choose another --out."
+                ) from None
+            with files._doing("write", LOCK):
+                stack.enter_context(exclusively(files.root / "lock"))
+        yield

@@ -13,8 +13,8 @@ from typing import Any
 
 import cloudpickle
 
-from tune_sr.data.cache import cache_root
-from tune_sr.errors import InputError
+from tune_sr.data.cache_folder import adding_to_cache, cache_root, hold_for_good
+from tune_sr.errors import InputError, SearchError
 from tune_sr.spec.usercode import Bundle, sha256_of
 from tune_sr.store.fingerprint import CACHED_FUNCTION, fingerprint, is_users
 
@@ -27,7 +27,9 @@ _supplied: OrderedDict[str, object] = OrderedDict()
 
 
 def folder_in_cache(bundle: Bundle) -> Path:
-    return cache_root() / f"code-{bundle.digest}"
+    folder = cache_root() / f"code-{bundle.digest}"
+    hold_for_good(folder)
+    return folder
 
 
 def bundle_object(name: str, value: object) -> Bundle:
@@ -35,14 +37,15 @@ def bundle_object(name: str, value: object) -> Bundle:
     try:
         value = _plain_copy(value) if hasattr(value, "state_dict") and not isinstance(value, type) else value
         mark = fingerprint(value)
-        cache_root().mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=cache_root()) as folder:
+        with adding_to_cache() as cache, tempfile.TemporaryDirectory(dir=cache) as folder:
             path = Path(folder, _FILE)
             _dump(value, path)
             bundle = Bundle("", None, {_FILE: sha256_of(path)}, mark, _PYTHON)
             root = folder_in_cache(bundle)
             root.mkdir(exist_ok=True)
             path.replace(root / _FILE)
+    except (InputError, SearchError):
+        raise
     except (pickle.PicklingError, TypeError, RuntimeError, ValueError, AttributeError) as error:
         raise InputError(
             f"{name} cannot be sent to the workers ({error}). Keep open files, "

@@ -138,6 +138,7 @@ class TrialRecord(Record):
     checkpoints: list[CheckpointFile] = Field(default_factory=list)  # oldest first
     # Those that the trial is ranked by: of its first epoch while it runs, and then of its best.
     costs: Metrics = Field(default_factory=dict, exclude_if=operator.not_)
+    parts: int = Field(default=0, exclude_if=operator.not_)  # the TrialParts that precede it on the storage
 
     @property
     def trained_epochs(self) -> int:
@@ -146,6 +147,13 @@ class TrialRecord(Record):
 
     def checkpoint(self, epoch: int) -> CheckpointFile | None:
         return next((one for one in self.checkpoints if (one.epoch, one.samples) == (epoch, 0)), None)
+
+
+class TrialPart(Record):
+    """Earlier epochs of a running trial."""
+
+    epochs: list[EpochRow]
+    checkpoints: list[CheckpointFile]
 
 
 class Interval(Record):

@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tune_sr.errors import InputError
+from tune_sr.store import trial_files
 from tune_sr.store.files import Files, StorageError, open_files
 from tune_sr.store.records import FORMAT_VERSION, Baseline, CheckpointFile, Costs, Header, Result, TrialRecord
 from tune_sr.support.seeds import derive
 
-LOCK = "lock.json"
+HEADER, LOCK, LOG = "run.json", "lock.json", "log.txt"
 _TOP_LEVEL = re.compile(
     r"space\.yaml|split\.npz|log\.txt|report\.html|code|experiments|staging|tensorboard|(baseline|costs|finished)\.json"
     r"|(rounds|trials|epochs|controls|replicates|extra_trials)\.csv"
@@ -26,6 +27,10 @@ def default_location(space: object) -> str:
     return str(Path("runs", Path(space).stem if isinstance(space, str | os.PathLike) else "space"))
 
 
+def log_line(text: str) -> bytes:
+    return f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {text}\n".encode(errors="replace")
+
+
 class Run:
     def __init__(self, location: str | os.PathLike[str]) -> None:
         self.files: Files = open_files(location)
@@ -35,7 +40,7 @@ class Run:
         return self.files.location
 
     def header(self) -> Header | None:
-        header = self.files.read_json("run.json")
+        header = self.files.read_json(HEADER)
         if header is None:
             return None
         version = header.get("format_version") if isinstance(header, dict) else None
@@ -46,10 +51,10 @@ class Run:
                 f"{self.location} has the format version {version}, which is newer than this tune_sr's "
                 f"({FORMAT_VERSION}). Upgrade tune_sr to open it."
             )
-        return self.files.read_record("run.json", Header)
+        return self.files.read_record(HEADER, Header)
 
     def save_header(self, header: Header, space_text: str) -> None:
-        self.files.write_record("run.json", header)
+        self.files.write_record(HEADER, header)
         self.files.write("space.yaml", space_text.encode())
 
     def space_text(self) -> str:
@@ -87,11 +92,6 @@ class Run:
     def reopen(self) -> None:
         self.files.remove("finished.json")
 
-    def log(self, text: str) -> None:
-        self.files.append(
-            "log.txt", f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {text}\n".encode(errors="replace")
-        )
-
     def save_table(self, name: str, csv: str) -> None:
         self.files.write(f"{name}.csv", csv.encode(errors="replace"))
 
@@ -122,11 +122,7 @@ class Run:
             self.files.download(f"staging/{key}/{name}", target / name)
 
     def unstage(self) -> None:
-        self.files.remove("staging")
-
-    def board(self, folder: str, name: str) -> str:
-        """The name of a TensorBoard event file."""
-        return f"tensorboard/{folder}/events.out.tfevents.{name}"
+        self.files.remove_folder("staging")
 
     def read_checkpoint(self, checkpoint: CheckpointFile) -> bytes | None:
         """None if it is missing or damaged."""
@@ -188,11 +184,11 @@ class Experiment:
     def _path(self, name: str) -> str:
         return f"experiments/{self.name}/{name}"
 
-    def _trial_path(self, number: int) -> str:
-        return self._path(f"trials/{number:04}.json")
+    def _trial_stem(self, number: int) -> str:
+        return self._path(f"trials/{number:04}")
 
     def trial(self, number: int) -> TrialRecord | None:
-        return self.run.files.read_record(self._trial_path(number), TrialRecord)
+        return trial_files.read(self.run.files, self._trial_stem(number))
 
     def trials(self) -> list[TrialRecord]:
         names = self.run.files.names(self._path("trials"))
@@ -200,10 +196,14 @@ class Experiment:
         return [record for number in numbers if (record := self.trial(number))]
 
     def save_trial(self, record: TrialRecord) -> None:
-        self.run.files.write_record(self._trial_path(record.number), record)
+        trial_files.write(self.run.files, self._trial_stem(record.number), record)
 
-    def log_trial(self, number: int, text: str) -> None:
-        self.run.files.append(self._path(f"logs/trial_{number:04}.txt"), text.encode(errors="replace"))
+    def save_progress(self, record: TrialRecord, *, every_epoch: bool) -> None:
+        """For a trial that has only gone on since it was last saved."""
+        trial_files.write_latest(self.run.files, self._trial_stem(record.number), record, every_epoch)
+
+    def trial_log(self, number: int) -> str:
+        return self._path(f"logs/trial_{number:04}.txt")
 
     def winner(self) -> "Winner | None":
         """An experiment is complete once it has one."""

@@ -146,7 +146,7 @@ class Assessor:
         details = scorer.details(events).model_dump()
         if not len(test):
             return Scores(val=val, test={}, resampled=[], details=details), {}
-        (of_metric,) = scorer.resampled([scorer.search_metric.name], events).values()
+        (of_metric,) = resampled(scorer, events, [scorer.search_metric.name], most=len(test)).values()
         of_observables = resampled(scorer, events, scorer.observables)
         scores = Scores(
             val=val,

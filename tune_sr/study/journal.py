@@ -3,15 +3,16 @@
 from typing import Protocol
 
 from tune_sr.data.summary import DataSummary
-from tune_sr.reporting import board
+from tune_sr.reporting.board import Board
 from tune_sr.results.overview import metric_value
 from tune_sr.results.stored import StoredRun
 from tune_sr.results.tables import Tables
 from tune_sr.spec.distributions import extremes, values_at
 from tune_sr.spec.flat import differing, flatten
 from tune_sr.spec.settings import Settings
+from tune_sr.store.logs import Logs
 from tune_sr.store.records import Status, TrialRecord
-from tune_sr.store.run import Experiment, Run, Winner
+from tune_sr.store.run import LOG, Experiment, Run, Winner, log_line
 from tune_sr.study.plan import Plan
 from tune_sr.tasks import task_named
 from tune_sr.tasks.base import Task
@@ -49,14 +50,20 @@ class Journal:
         self._task = task_named(settings.task)
         self._metric = self._task.search_metric(settings)
         self._searched: list[str] = []  # the keys that vary in the current experiment
+        self._logs = Logs(run.files, lambda text: display.say(f"Warning: {text}"))
+        self._board = Board(run, self._logs)
 
     def say(self, text: str) -> None:
         self._display.say(text)
-        self._run.log(text.strip())
+        self.note(text.strip())
+        self.flush()
 
     def note(self, text: str) -> None:
         """For the log alone."""
-        self._run.log(text)
+        self._logs.append(LOG, log_line(text))
+
+    def flush(self) -> None:
+        self._logs.flush()
 
     def warn(self, text: str) -> None:
         self.say(f"Warning: {text}")
@@ -79,7 +86,7 @@ class Journal:
         self.say(f"\n{experiment.title.capitalize()}: {', '.join(remarks)}")
         self._display.experiment_started(experiment.title, plan.trials, len(ended))
         for record in ended:
-            board.rewrite_trial(experiment, record)
+            self._board.catch_up(experiment, record)
 
     def _goal(self, plan: Plan) -> str:
         goal, settings = plan.goal, self._settings
@@ -92,20 +99,24 @@ class Journal:
             parts.append(f"from round {goal.parent}")
         return ", ".join(parts) or "dense"
 
-    def trial_reopened(self, experiment: Experiment, record: TrialRecord) -> None:
-        board.rewrite_trial(experiment, record)
+    def trial_troubled(self, experiment: Experiment, record: TrialRecord, warning: str, log: str) -> None:
+        self._log_trial(experiment, record, f"\nThis trial {warning}\n{log}")
+        self.warn(f"{experiment.title}, trial {record.number} {warning}")
+
+    def _log_trial(self, experiment: Experiment, record: TrialRecord, text: str) -> None:
+        if text:
+            self._logs.append(experiment.trial_log(record.number), text.encode(errors="replace"))
 
     def trial_reported(self, experiment: Experiment, record: TrialRecord, report: Report) -> None:
-        if report.log:
-            experiment.log_trial(record.number, report.log)
-        board.add_report(experiment, record, report)
+        self._log_trial(experiment, record, report.log)
+        self._board.catch_up(experiment, record, report)
         best = self._metric.best_epoch(record.epochs)
         quality = self._quality(best.val[self._metric.name]) if best else ""
         done: float = record.trained_epochs
         if snapshot := report.snapshot:
             done = snapshot.samples / self._summary.events["train"]
             trial = f"{experiment.title}, trial {record.number}"
-            self._run.log(f"{trial}: {snapshot.samples:,} samples, loss {snapshot.loss:.5g}")
+            self.note(f"{trial}: {snapshot.samples:,} samples, loss {snapshot.loss:.5g}")
         self._display.trial_progressed(record.number, record.config.epochs, done, quality)
         if record.status != Status.RUNNING:
             self._display.trial_ended(record.number)
@@ -132,7 +143,7 @@ class Journal:
             images = self._task.board_images(
                 winner.experiment.pictures(), self._summary, self._settings.plots
             )
-        board.add_round(winner, self._metric.name, images)
+        self._board.add_round(winner, self._metric.name, images)
 
     def experiment_ended(self, winner: Winner) -> None:
         Tables(StoredRun(self._run)).save()

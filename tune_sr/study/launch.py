@@ -75,13 +75,14 @@ def _launch(space: Space, run: Run, backend: Backend, display: Display, scratch:
             raise InputError(f"another launch has just changed {run.location}. Run the command again.")
         _record_start(run, earlier, problem, pairs, digests)
         run.save_split(packed(_entry_flags(splits, pairs)))
+        journal.note(f"Launched with {', '.join(map(' '.join, _versions().items()))}.")
         journal.launched(
             account(space.settings.data, problem.task.roles, pairs),
             tried.warnings,
             resumed=earlier is not None,
         )
         run_trials = partial(backend.run_trials, problem, lease)
-        with _noting_an_early_end(run, lease):
+        with _noting_an_early_end(run, lease, journal):
             with (
                 closing(backend),
                 preparing_batches(problem, splits, tried.config),
@@ -94,7 +95,8 @@ def _launch(space: Space, run: Run, backend: Backend, display: Display, scratch:
                 _publish(run, batch, journal)
             # This comes last, so that a launch that is killed before it still gets its report.
             run.mark_finished(trial_counts(problem.settings))
-            run.log("Finished.")
+            journal.note("Finished.")
+            journal.flush()
 
 
 def _earlier_launch(run: Run) -> StoredRun | None:
@@ -109,13 +111,14 @@ def _earlier_launch(run: Run) -> StoredRun | None:
 
 
 @contextmanager
-def _noting_an_early_end(run: Run, lease: Lease) -> Iterator[None]:
+def _noting_an_early_end(run: Run, lease: Lease, journal: Journal) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
         with suppress(StorageError):
             lease.check()
-            run.log(f"Ended early: {str(error) or type(error).__name__}")
+            journal.note(f"Ended early: {str(error) or type(error).__name__}")
+            journal.flush()
             Tables(StoredRun(run)).save()
         raise
 
@@ -140,21 +143,20 @@ def _publish(run: Run, batch: np.ndarray, journal: Journal) -> None:
 def _record_start(
     run: Run, earlier: Header | None, problem: "Problem", pairs: dict[str, Pair], digests: dict[str, str]
 ) -> None:
-    versions, main = _versions(), pairs.get("main")
+    main = pairs.get("main")
     header = Header(
         space=problem.settings,
         summary=problem.summary,
         digests=digests,
         trees={side: getattr(main, side).tree if main else "" for side in ("inputs", "targets")},
         code=problem.code.bundles,
-        versions=earlier.versions if earlier else versions,
+        versions=earlier.versions if earlier else _versions(),
     )
     run.reopen()
     run.save_header(header, to_yaml(problem.settings.model_dump(mode="json", exclude_none=True)))
     for bundle in header.code.values():
         if bundle.root and bundle.is_at(Path(bundle.root)):  # else it has come from the run
             run.save_code(bundle.digest, Path(bundle.root), bundle.files)
-    run.log(f"Launched with {', '.join(f'{name} {version}' for name, version in versions.items())}.")
 
 
 def _entry_flags(splits: "Splits", pairs: dict[str, Pair]) -> dict[str, np.ndarray]:

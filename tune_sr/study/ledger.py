@@ -1,5 +1,6 @@
 """The driver's book of one experiment. It alone writes trial records, each before anything acts on it."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -10,13 +11,17 @@ from tune_sr.spec.distributions import Point
 from tune_sr.spec.settings import Settings
 from tune_sr.store.records import CheckpointFile, Metrics, Status, TrialRecord
 from tune_sr.store.run import Experiment
-from tune_sr.study import asha, sampler
+from tune_sr.study import asha, sampler, silence
 from tune_sr.study.plan import Plan, config_at
 from tune_sr.study.ranking import Ranking
+from tune_sr.study.silence import Sighting
 from tune_sr.support.seeds import derive
 from tune_sr.training.job import Job, Report
 
 MAX_LOSSES = 3  # of its worker in a row, without progress, before a trial counts as failed
+MAX_TIMEOUTS = 1  # likewise: a stalled mount or a lost message is no fault of the trial
+_UNKNOWN_CAUSE = "it left no word, as after SIGKILL, a lack of memory, os._exit or the loss of its node"
+_BUDGET_SPENT = "the time budget was spent"
 
 Measure = Callable[[Experiment, TrialRecord, CheckpointFile, Sequence[str]], Metrics]  # the named costs
 
@@ -26,7 +31,7 @@ class Observer(Protocol):
 
     def experiment_started(self, plan: Plan, records: list[TrialRecord]) -> None: ...
 
-    def trial_reopened(self, experiment: Experiment, record: TrialRecord) -> None: ...
+    def trial_troubled(self, experiment: Experiment, record: TrialRecord, warning: str, log: str) -> None: ...
 
     def trial_reported(self, experiment: Experiment, record: TrialRecord, report: Report) -> None: ...
 
@@ -47,6 +52,8 @@ class Ledger:
         self._experiment, self._ranking, self._observer = plan.experiment, ranking, observer
         self.records = {record.number: record for record in self._experiment.trials()}
         self._losses: Counter[int] = Counter()
+        self._timeouts: Counter[int] = Counter()
+        self._warned: set[int] = set()  # the trials whose present silence has been warned of
         self._retrained: set[int] = set()
         self._waiting: list[int] = []
         self._spent = max((record.clock for record in self.records.values()), default=0.0)
@@ -89,7 +96,8 @@ class Ledger:
             raise SearchError(f"{report.reason}{where}\n{report.traceback or ''}".rstrip())
         record = self.records[number]
         self._started = self._started or time.monotonic() - report.seconds
-        self._losses.pop(number, None)
+        del self._losses[number], self._timeouts[number]
+        self._warned.discard(number)
         record.status, record.reason, record.traceback = report.status, report.reason, report.traceback
         record.node = report.node or record.node
         record.seconds += report.seconds
@@ -102,23 +110,77 @@ class Ledger:
             record.status, record.reason = Status.STOPPED, reason
             self._measure_costs(record, report)
         dropped = self._drop_checkpoints(record)
-        self._experiment.save_trial(record)
+        if record.status == Status.RUNNING:
+            self._experiment.save_progress(record, every_epoch=self.settings.checkpoints.every_epoch)
+        else:
+            self._experiment.save_trial(record)
         for checkpoint in dropped:  # only now that the new one is on record
             self._experiment.run.files.remove(checkpoint.file)
         self._observer.trial_reported(self._experiment, record, report)
         return record.status == Status.RUNNING
 
-    def lost(self, number: int, cause: str) -> None:
+    def lost(self, number: int, sighting: Sighting) -> None:
         """A trial's worker or node has died."""
         self._losses[number] += 1
+        cause = sighting.cause or _UNKNOWN_CAUSE
         if self._losses[number] > MAX_LOSSES:
-            reason = f"its worker died {MAX_LOSSES + 1} times in a row: {cause}"
-            self.record(number, Report(Status.FAILED, reason))
+            self._give_up(number, f"its worker died {MAX_LOSSES + 1} times in a row ({cause})", sighting)
         else:
-            self._observer.warn(
-                f"{self._experiment.title}, trial {number} lost its worker, and goes on from its checkpoint."
+            self._try_again(number, f"lost its worker ({cause})", sighting)
+
+    def patience(self, number: int) -> float:
+        """The seconds of silence after which `must_end` wants to hear of a running trial."""
+        search, limits = self.settings.search, [self.settings.search.trial_timeout or math.inf]
+        if not search.trial_timeout and number not in self._warned:
+            rows = [record.epochs[-1] for record in self.records.values() if record.epochs]
+            limits.append(silence.until_warning([row.epoch_seconds for row in rows]))
+        if self._out_of_time() or self._started is None:  # silence starts the clock, if nothing else has
+            limits.append(self._past_the_budget(number))
+        return min(limits)
+
+    def must_end(self, number: int, sighting: Sighting) -> bool:
+        """Whether a silent trial's worker is to be killed. Call `ended_silent` once it has been."""
+        self._started = self._started or time.monotonic() - sighting.silent
+        timeout = self.settings.search.trial_timeout
+        if timeout and sighting.silent >= timeout:
+            return True
+        if self._out_of_time() and sighting.silent >= self._past_the_budget(number):
+            return True
+        if not timeout and number not in self._warned:
+            self._warned.add(number)
+            warning = (
+                f"has made no progress for {sighting.silent:.0f} s. search.trial_timeout would end it, and "
+                f"may be added to a search that has begun.\n{sighting.details}"
             )
-            self._reopen(self.records[number])
+            self._observer.trial_troubled(self._experiment, self.records[number], warning.rstrip(), "")
+        return False
+
+    def ended_silent(self, number: int, sighting: Sighting) -> None:
+        self._timeouts[number] += 1
+        silent = f"made no progress for {sighting.silent:.0f} s"
+        if self._out_of_time() and self._could_win(self.records[number]):
+            reason = f"{_BUDGET_SPENT}, and it {silent}"
+            self.record(number, Report(Status.STOPPED, reason, log=f"\n{reason}\n{sighting.details}"))
+        elif self._out_of_time():
+            self._give_up(number, f"{_BUDGET_SPENT}, and it {silent}", sighting)
+        elif self._timeouts[number] > MAX_TIMEOUTS:
+            self._give_up(number, f"timed out: it {silent}, twice in a row (search.trial_timeout)", sighting)
+        else:
+            self._try_again(number, f"{silent} (search.trial_timeout)", sighting)
+
+    def _past_the_budget(self, number: int) -> float:
+        has_result = self._could_win(self.records[number]) or self.winner() is not None
+        return silence.past_the_budget(self.settings.search.time_budget, has_result=has_result)
+
+    def _give_up(self, number: int, reason: str, sighting: Sighting) -> None:
+        details = sighting.details
+        self.record(number, Report(Status.FAILED, reason, details or None, log=f"\n{reason}\n{details}"))
+
+    def _try_again(self, number: int, trouble: str, sighting: Sighting) -> None:
+        record, warning = self.records[number], f"{trouble}, and goes on from its checkpoint."
+        self._observer.trial_troubled(self._experiment, record, warning, sighting.details)
+        self._warned.discard(number)
+        self._reopen(record)
 
     def winner(self) -> TrialRecord | None:
         return self._ranking.winner(self.records.values())
@@ -126,12 +188,16 @@ class Ledger:
     def _reason_to_stop(self, record: TrialRecord, report: Report) -> str | None:
         if record.status != Status.RUNNING or len(record.epochs) < self._rewind_epoch:
             return None
-        if self._out_of_time() and self._ranking.best_epoch(record):
-            return "the time budget was spent"
+        if self._out_of_time() and self._could_win(record):
+            return _BUDGET_SPENT
         stopping = self.settings.search.early_stopping
         if report.row and asha.falls_behind(record, self.records.values(), stopping, self._ranking):
             return f"behind the others at epoch {len(record.epochs)}"
         return None
+
+    def _could_win(self, record: TrialRecord) -> bool:
+        """If it stopped now."""
+        return len(record.epochs) >= self._rewind_epoch and bool(self._ranking.best_epoch(record))
 
     def _clock(self) -> float:
         """The experiment's running time, over all launches."""
@@ -240,5 +306,4 @@ class Ledger:
         record.costs = record.costs if record.epochs else {}
         self._ranking.forget(record)
         self._experiment.save_trial(record)
-        self._observer.trial_reopened(self._experiment, record)
         self._waiting.append(record.number)

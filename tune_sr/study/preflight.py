@@ -30,6 +30,7 @@ from tune_sr.training.job import Start
 from tune_sr.training.optimizer import make_optimizer
 from tune_sr.training.problem import Problem
 
+_FEWEST_HELD_OUT = 30  # events
 _MANY_ZEROS = 0.1  # of the prunable weights
 
 
@@ -49,6 +50,9 @@ def preflight(problem: Problem, splits: Splits, *, is_first_launch: bool = True)
     planner = Planner(settings, problem.models, problem.scorer, splits.train, notes.append)
     plan = planner.plan(Experiment(Run("."), 0), [], Goal())  # nothing is written to it
     found = Preflight(plan.start, config_at(plan.tree, {}), _about_data(problem, splits))
+    found.warnings += _about_gpus(problem) + _about_unsafe_models(problem)
+    if problem.safe_draws == 0:
+        return found
     try:
         fresh = problem.models.build(found.config.model, settings.seed)
         dense = (
@@ -89,7 +93,8 @@ def preparing_batches(problem: Problem, splits: Splits, config: Config) -> Itera
     with ThreadPoolExecutor(1) as thread:
         with suppress(Exception):
             training = Training.model_validate(config.training)
-            if config.model["name"] in problem.task.models and shared.train.repeatable:
+            is_built_in = config.model["name"] in problem.task.models
+            if is_built_in and shared.train.repeatable and not problem.settings.resources.gpus:
                 trainee = problem.scorer.trainee(problem.models.build(config.model), training, Loader())
                 for split in (shared.train, shared.validation):
                     thread.submit(trainee.prepare_for_others, split)
@@ -98,6 +103,12 @@ def preparing_batches(problem: Problem, splits: Splits, config: Config) -> Itera
 
 def _about_data(problem: Problem, splits: Splits) -> list[str]:
     found = problem.task.cautions(problem.summary)
+    for name, harm in (("validation", "to choose a winner by"), ("test", "for its scores to mean much")):
+        if 0 < (count := problem.summary.events[name]) < _FEWEST_HELD_OUT:
+            found.append(
+                f"the {name} split has {count} event{'s' * (count > 1)}, too few {harm}. "
+                f"Add events, or raise data.split.{name}."
+            )
     found += dict.fromkeys(split.events._passed_over for split in splits if split.events._passed_over)
     metric = problem.scorer.own_metric
     if metric is not None and problem.summary.mean_weight is not None and not takes_weights(metric):
@@ -107,6 +118,27 @@ def _about_data(problem: Problem, splits: Splits) -> list[str]:
             "an argument named 'weights'."
         )
     return found
+
+
+def _about_gpus(problem: Problem) -> list[str]:
+    resources = problem.settings.resources
+    if resources.gpus <= 1:
+        return []
+    rest = "are left to your code" if problem.code.bundles else "are not taken"
+    return [
+        f"resources.gpus is {resources.gpus:g}, but a worker trains on one GPU, and the others {rest}. "
+        f"To train on all, set gpus: 1 and workers: {resources.gpus * resources.workers:g}."
+    ]
+
+
+def _about_unsafe_models(problem: Problem) -> list[str]:
+    if problem.safe_draws is None:
+        return []
+    return [
+        "with some values of the space, the model hangs or ends its process when it is built or first run. "
+        "So not all of its checks were made. Its trials will say more, "
+        "and search.trial_timeout ends those that hang."
+    ]
 
 
 def _check_training(problem: Problem, model: nn.Module) -> None:

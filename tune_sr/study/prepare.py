@@ -20,6 +20,7 @@ from tune_sr.spec.space import Space, draws
 from tune_sr.store.code import UserCode
 from tune_sr.study.initial_weights import initial_state
 from tune_sr.study.quantizable import check_quantization
+from tune_sr.study.rehearsal import safe_draws
 from tune_sr.study.space import completed
 from tune_sr.study.weight_files import read_weights
 from tune_sr.support.generators import seeded
@@ -48,6 +49,7 @@ def prepare(
         summary = _as_the_weights_need(summary, space, task)
     problem = Problem(completed(space, task.default_model(summary)), summary, code, source)
     _check_built_in_models(space, problem)
+    problem = replace(problem, safe_draws=safe_draws(problem.models, problem.settings))
     _check_initial_weights(space, problem)
     _check_pruning(space, problem)
     check_quantization(space, problem, splits.train)
@@ -112,7 +114,7 @@ def _check_initial_weights(space: Space, problem: Problem) -> None:
     settings = problem.settings.search.initial_weights
     if settings is None:
         return
-    for model in problem.models.some(problem.settings.model):
+    for model in problem.some_models():
         try:
             initial_state(settings, model)
         except InputError as error:
@@ -121,7 +123,7 @@ def _check_initial_weights(space: Space, problem: Problem) -> None:
 
 def _check_pruning(space: Space, problem: Problem) -> None:
     pruning = problem.settings.pruning
-    models = list(problem.models.some(problem.settings.model)) if pruning.levels() else []
+    models = list(problem.some_models()) if pruning.levels() else []
     if not models:
         return
     names = {name for model in models for name, _ in model.named_parameters(remove_duplicate=False)}

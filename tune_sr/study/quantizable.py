@@ -34,7 +34,7 @@ def check_quantization(space: Space, problem: Problem, train: Split) -> None:
     with seeded(settings.seed):
         events = sample.take(next(sample.chunks()))[0]
     layers: dict[str, None] = {}
-    for model in problem.models.some(settings.model):
+    for model in problem.some_models():
         try:
             problem.models.try_out(model)
         except Exception:  # its trials will record the error

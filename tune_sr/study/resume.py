@@ -16,7 +16,14 @@ from tune_sr.spec.space import Space, trial_counts
 from tune_sr.spec.usercode import Bundle
 from tune_sr.support.json_values import Json
 
-_FREE = ("resources.", "search.concurrency", "search.callbacks", "plots.style")
+_FREE = (
+    "resources.",
+    "search.concurrency",
+    "search.callbacks",
+    "search.time_budget",
+    "search.trial_timeout",
+    "plots.style",
+)
 _EXTENDABLE = (
     "search.trials",
     "pruning.trials",

@@ -21,7 +21,7 @@ def seeded(seed: int) -> Iterator[None]:
     """Seed the global generators for a block, and leave the caller's streams as they were."""
     python, numpy = random.getstate(), np.random.get_state()
     try:
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
             seed_everything(seed)
             yield
     finally:

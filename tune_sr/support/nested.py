@@ -1,5 +1,6 @@
 """The tensors inside lists, tuples and dicts."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -19,7 +20,11 @@ def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
     if isinstance(value, Tensor):
         return change(value)
     if isinstance(value, Mapping):
-        return {key: map_tensors(item, change) for key, item in value.items()}
+        changed = {key: map_tensors(item, change) for key, item in value.items()}
+        if hasattr(value, "_metadata"):  # a state dict, with the versions of its modules
+            changed = OrderedDict(changed)
+            vars(changed).update(vars(value))
+        return changed
     if isinstance(value, list | tuple):
         items = [map_tensors(item, change) for item in value]
         return getattr(value, "_make", type(value))(items)  # a named tuple has its own way

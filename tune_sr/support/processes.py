@@ -1,10 +1,13 @@
 """Housekeeping for the processes that a search starts."""
 
 import gc
+import os
 import shutil
+import signal
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 
@@ -15,6 +18,30 @@ _scratch_parent: str | None = None
 def collect_rarely() -> None:
     """At its default pace, Python's cycle collector takes a quarter of the time that importing torch does."""
     gc.set_threshold(50_000, 20, 20)
+
+
+def stop_signals() -> list[int]:
+    """Those by which users, terminals and batch systems end a job, less what `nohup` has set aside."""
+    optional = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
+    heeded = [number for number in optional if signal.getsignal(number) != signal.SIG_IGN]
+    return [signal.SIGINT, signal.SIGTERM, *heeded]
+
+
+def process_table() -> str:
+    """Equal for two processes only if they see the same process ids: containers share host names."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return ""
+
+
+def live_process(pid: int, started: float) -> psutil.Process | None:
+    """None if it has ended, also where another has its id by now."""
+    with suppress(psutil.NoSuchProcess):
+        process = psutil.Process(pid)
+        if abs(process.create_time() - started) < 2 and process.status() != psutil.STATUS_ZOMBIE:
+            return process
+    return None
 
 
 def keep_scratch_inside(folder: str) -> None:

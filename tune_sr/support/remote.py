@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from tune_sr.errors import InputError, require
-from tune_sr.support.s3 import connect_to_s3
+from tune_sr.support.s3 import s3_file_system
 
 _BLOCK = 2**20  # bytes in one request
 _STAMPS = ("size", "ETag", "mtime", "Last-Modified", "Content-MD5")
@@ -29,7 +29,7 @@ def _file_system(url: str) -> tuple[Any, str]:
     if parts.scheme == "s3":
         from fsspec.implementations.arrow import ArrowFSWrapper
 
-        return ArrowFSWrapper(connect_to_s3({}), skip_instance_cache=True), url.removeprefix("s3://")
+        return ArrowFSWrapper(s3_file_system(), skip_instance_cache=True), url.removeprefix("s3://")
     for module in ("XRootD", "fsspec_xrootd") if parts.scheme == "root" else ("aiohttp",):
         require(module, "xrootd" if parts.scheme == "root" else "https", f"Reading {parts.scheme}:// files")
     # An instance that fsspec keeps would also keep its listings, and miss that a file has changed.

@@ -33,18 +33,21 @@ def draws(count: int) -> Iterator[np.ndarray]:
     return (generator.randint(count, size=count) for _ in range(RESAMPLES))
 
 
-def resampled(scorer: "Scorer", events: PerEvent, names: Sequence[str]) -> dict[str, np.ndarray]:
+def resampled(
+    scorer: "Scorer", events: PerEvent, names: Sequence[str], most: int = MOST_EVENTS
+) -> dict[str, np.ndarray]:
     """Each metric on each resample.
 
-    Of very many events, a fixed sample is resampled. Its spread is scaled to their number, around their
-    value.
+    Of more than `most` events, a fixed sample is resampled. Its spread is scaled to their number, around
+    their value. One event has no spread to show.
     """
     count = len(events["loss"])
-    if count <= MOST_EVENTS:
+    if count < 2:
+        return dict.fromkeys(names, np.full(RESAMPLES, np.nan))
+    if count <= most:
         return scorer.resampled(names, events)
-    sample = Chosen(events, np.random.RandomState(0).choice(count, MOST_EVENTS, replace=False))
+    sample = Chosen(events, np.random.RandomState(0).choice(count, most, replace=False))
     return {
-        name: scorer.value(name, events)
-        + (values - scorer.value(name, sample)) * np.sqrt(MOST_EVENTS / count)
+        name: scorer.value(name, events) + (values - scorer.value(name, sample)) * np.sqrt(most / count)
         for name, values in scorer.resampled(names, sample).items()
     }

@@ -13,6 +13,7 @@ from tune_sr.models.factory import ModelFactory
 from tune_sr.store.migrations import upgraded_checkpoint
 from tune_sr.store.records import FORMAT_VERSION, CheckpointFile
 from tune_sr.store.run import Run, Winner
+from tune_sr.support.nested import map_tensors
 from tune_sr.training.run_manager import ManagerState
 
 
@@ -42,7 +43,8 @@ class Checkpoint:
             "position": asdict(self.position),
             "manager": self.manager,
         }
-        return to_bytes(vars(self.model) | training | {"format_version": FORMAT_VERSION})
+        content = vars(self.model) | training | {"format_version": FORMAT_VERSION}
+        return to_bytes(map_tensors(content, Tensor.cpu))
 
     @classmethod
     def from_bytes(cls, content: bytes) -> "Checkpoint":

@@ -1,6 +1,7 @@
 """Where a worker computes."""
 
 import ctypes
+import gc
 import os
 import platform
 import resource
@@ -11,6 +12,7 @@ import torch
 from tune_sr.data.batches import CPU
 from tune_sr.errors import InputError
 from tune_sr.spec.settings import Resources
+from tune_sr.spec.training import Training
 
 
 def claim(resources: Resources) -> torch.device:
@@ -24,8 +26,26 @@ def claim(resources: Resources) -> torch.device:
         raise InputError(
             "resources.gpus is set, but this node's torch finds no GPU. Install a CUDA build, or use 0."
         )
-    torch.cuda.set_device(0)  # Ray shows each worker its own GPUs alone
-    return torch.device("cuda", 0)
+    return torch.device("cuda", torch.cuda.current_device())  # the first that Ray shows, unless one was set
+
+
+def begin_on(device: torch.device, training: Training) -> None:
+    """Left to itself, torch would use TF32 for convolutions and not for matrix products."""
+    if device.type == "cuda":
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = training.precision == "tf32"
+        torch.cuda.reset_peak_memory_stats(device)
+
+
+def release_memory() -> bool:
+    """After a failed trial. False if every CUDA call now fails, as it does after a device-side assert."""
+    if torch.cuda.is_initialized():
+        gc.collect()  # a traceback's cycles hold the trial's tensors
+        try:
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+        except RuntimeError:
+            return False
+    return True
 
 
 def _keep_freed_memory() -> None:

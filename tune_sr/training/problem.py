@@ -1,7 +1,10 @@
 """All that a search is about. Only the study and the workers see it whole; they hand on its parts."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+from torch import nn
 
 from tune_sr.data.splits import Splits, SplitSource
 from tune_sr.data.summary import DataSummary
@@ -22,6 +25,7 @@ class Problem:
     code: UserCode
     source: SplitSource
     scratch: str | None = None  # a folder on the driver's node that lasts as long as the launch
+    safe_draws: int | None = None  # of `some_draws`, if not all can be tried in the driver
 
     @property
     def task(self) -> Task:
@@ -30,6 +34,10 @@ class Problem:
     @property
     def models(self) -> ModelFactory:
         return self.task.model_factory(self.settings, self.summary, self.code.load)
+
+    def some_models(self) -> Iterator[nn.Module]:
+        """For the checks ahead of training."""
+        return self.models.some(self.settings.model, self.safe_draws)
 
     @property
     def scorer(self) -> Scorer:

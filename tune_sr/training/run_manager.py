@@ -11,7 +11,6 @@ Row = dict[str, Any]  # its columns are the caller's to choose
 
 
 class ManagerState(TypedDict):
-    rows: list[Row]
     sums: dict[str, float] | None
     seconds: float
 
@@ -109,9 +108,9 @@ class RunManager:
             sums[key] = sums.get(key, 0) + (amount if samples else 0)
 
     def _state(self) -> ManagerState:
-        """Plain values from which `_restore` goes on, also in the middle of an epoch."""
-        return {"rows": self._rows, "sums": self._sums, "seconds": time.perf_counter() - self._epoch_start}
+        """Plain values from which `_restore` goes on with an epoch. The rows are on record elsewhere."""
+        return {"sums": self._sums, "seconds": time.perf_counter() - self._epoch_start}
 
     def _restore(self, state: ManagerState) -> None:
-        self._rows, self._sums = state["rows"], state["sums"]
+        self._sums = state["sums"]
         self._epoch_start = time.perf_counter() - state["seconds"]

@@ -14,8 +14,11 @@ from tune_sr.errors import InputError
 from tune_sr.models.losses import BatchLoss, ModelWithLoss
 from tune_sr.spec.training import Training
 from tune_sr.spec.usercode import Code
+from tune_sr.support import pulse
 from tune_sr.training.optimizer import make_optimizer
 from tune_sr.training.parallel import ProcessGroup
+
+_MIXED = {"bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 class Stepper:
@@ -39,6 +42,7 @@ class Stepper:
 
     def step(self, train: Split, positions: np.ndarray, lr: float, flip: int = 0) -> BatchLoss:
         """`positions` is the global batch. Returns the sums over this worker's share of it."""
+        pulse.beat()
         mine = positions[self._group.rank :: self._group.world_size]
         # A worker without events still takes part, with weight zero: the others wait for its gradients.
         batch = self.trainee.batch(train, mine if len(mine) else positions[:1], flip)
@@ -64,7 +68,7 @@ class Stepper:
     def _backward(self, batch: Any, events: int, weight: float) -> BatchLoss:
         """Leaves the gradients as the optimiser is to see them."""
         precision, parameters = self._training.precision, self.optimizer.parameters
-        autocast = torch.autocast(self._device, getattr(torch, precision), enabled=precision != "float32")
+        autocast = torch.autocast(self._device, _MIXED.get(precision), enabled=precision in _MIXED)
         statistics = _running_statistics(self.trainee) if events < 2 else nullcontext()
         with statistics, autocast:
             loss, correct = self._parallel(batch)

@@ -3,15 +3,15 @@
 import contextlib
 import copy
 import errno
-import gc
+import importlib
 import io
 import time
 import traceback
 from dataclasses import dataclass
 from functools import partial
+from typing import TextIO
 
 import numpy as np
-import torch
 from torch import nn
 
 from tune_sr.compression.fixed_point.training import FixedPoint
@@ -21,9 +21,10 @@ from tune_sr.data.splits import Splits
 from tune_sr.errors import InputError, SearchError
 from tune_sr.models.network import fit
 from tune_sr.store.records import Status
+from tune_sr.support import pulse
 from tune_sr.support.generators import seeded
 from tune_sr.training.checkpoint import read_checkpoint
-from tune_sr.training.devices import claim
+from tune_sr.training.devices import begin_on, claim, release_memory
 from tune_sr.training.job import Histogram, Job, Report, Start
 from tune_sr.training.parallel import ALONE, ProcessGroup
 from tune_sr.training.problem import Problem
@@ -43,6 +44,7 @@ class Node:
 def set_up(problem: Problem) -> Node:
     resources = problem.settings.resources
     loader = Loader(claim(resources), gpu_share=min(resources.gpus, 1))
+    importlib.import_module("torch._dynamo")  # the first optimiser would, in seconds of a trial's silence
     for name in problem.code.bundles:
         if name not in problem.settings.search.callbacks:  # these run in the driver alone
             problem.code.load(name)
@@ -51,7 +53,9 @@ def set_up(problem: Problem) -> Node:
 
 def begin_trial(problem: Problem, node: Node, start: Start, job: Job, group: ProcessGroup = ALONE) -> Trial:
     """At its start, or where its checkpoint left off."""
-    checkpoint = read_checkpoint(start.experiment.run, job.resume) if job.resume else None
+    begin_on(node.loader.device, job.training)
+    with pulse.excused():
+        checkpoint = read_checkpoint(start.experiment.run, job.resume) if job.resume else None
     state = checkpoint.model if checkpoint else copy.deepcopy(start.state)  # the next trial needs it too
     fresh = problem.models.build(job.model, job.seed)
     compressed = CompressedModel.restore(fresh, state) if state else CompressedModel(fresh)
@@ -68,53 +72,79 @@ def begin_trial(problem: Problem, node: Node, start: Start, job: Job, group: Pro
     return trial
 
 
+class UnusableDevice(RuntimeError):
+    """This worker must make way for another process."""
+
+
 class Worker:
-    def __init__(self, problem: Problem, start: Start, group: ProcessGroup = ALONE) -> None:
+    def __init__(
+        self, problem: Problem, start: Start, group: ProcessGroup = ALONE, output: TextIO | None = None
+    ) -> None:
+        """What trials print passes through `output`, on its way to their logs."""
         self._problem, self._start, self._group = problem, start, group
+        self._output = output or io.StringIO()
         self._node: Node | None = None
         self._trial: Trial | None = None
+        self._is_usable = True
 
     def advance(self, job: Job) -> Report:
         """The next stretch of this job, with its checkpoint saved."""
-        started, printed = time.perf_counter(), io.StringIO()
+        if not self._is_usable:
+            raise UnusableDevice("an error in the trial before left this process without its GPU")
+        started, output = time.perf_counter(), self._output
         try:
-            with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
+            with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output), pulse.watched():
                 report = self._advance(job)
-        except Exception as error:  # not SystemExit: that is how Ray ends a worker, whose trial must go on
+        except (Exception, SystemExit) as error:
+            if isinstance(error, SystemExit) and _is_from_ray(error):
+                raise
             self._trial = None
             report = self._failure(error)
-        if self._trial is None and torch.cuda.is_initialized():
-            gc.collect()  # a traceback's cycles hold the failed trial's tensors
-            torch.cuda.empty_cache()
-        report.log = printed.getvalue()[:_MAX_PRINTED] + report.log + (report.traceback or "")
+        if self._trial is None:
+            self._is_usable = release_memory()
+        report.log = self._printed() + report.log + (report.traceback or "")
         report.seconds = time.perf_counter() - started
         return report
+
+    def _printed(self) -> str:
+        self._output.seek(0)
+        printed = self._output.read(_MAX_PRINTED)
+        self._output.seek(0)
+        self._output.truncate()
+        return printed
 
     def _advance(self, job: Job) -> Report:
         settings = self._problem.settings
         if self._trial is None or self._trial.job != job:
             self._trial = None  # free the last trial's memory first
-            self._node = self._node or set_up(self._problem)
-            if self._node.loader.device.type == "cuda":
-                torch.cuda.reset_peak_memory_stats()
+            with pulse.excused():
+                self._node = self._node or set_up(self._problem)
             self._trial = begin_trial(self._problem, self._node, self._start, job, self._group)
         trial = self._trial
         report = trial.advance(settings.checkpoints.every_samples)
         if report.row and settings.plots.histograms:
             report.histograms = _histograms(trial.compressed.model)
         if report.status != Status.DIVERGED and self._group.rank == 0:
-            report.checkpoint = self._start.experiment.save_checkpoint(
-                job.number, trial.position.epoch, trial.position.samples, trial.checkpoint().to_bytes()
-            )
+            content, at = trial.checkpoint().to_bytes(), trial.position
+            with pulse.excused():
+                report.checkpoint = self._start.experiment.save_checkpoint(
+                    job.number, at.epoch, at.samples, content
+                )
         return report
 
-    def _failure(self, error: Exception) -> Report:
+    def _failure(self, error: BaseException) -> Report:
         """A node that could not be set up would fail every trial that it was given."""
         disk_is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
         fatal = disk_is_full or isinstance(error, SearchError) or self._node is None
         if isinstance(error, InputError | SearchError):
             return Report(Status.FAILED, str(error), fatal=fatal)
         return Report(Status.FAILED, f"{type(error).__name__}: {error}", traceback.format_exc(), fatal=fatal)
+
+
+def _is_from_ray(error: SystemExit) -> bool:
+    """That is how Ray's handler of SIGTERM ends a worker, whose trial must go on elsewhere."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    return frame.f_globals.get("__name__", "").startswith("ray.")
 
 
 def _histograms(model: nn.Module) -> dict[str, Histogram]:

@@ -58,7 +58,7 @@ class RayBackend(Backend):
         require("ray", "all", "A search")
         from tune_sr.backends.ray import cluster, local
 
-        self._started, resources = True, self._resources
+        self._started, resources = True, cluster.requested(problem)
         self.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", module=r"ray\b")
         if not self._joined:
@@ -72,8 +72,8 @@ class RayBackend(Backend):
             if threading.current_thread() is threading.main_thread():
                 signal.signal(signal.SIGTERM, handler)  # Ray has put in its own, which exits with 15
         cluster.check_resources(resources)
+        self.callback(self._run.unstage)
         if not self._own:
             cluster.check_storage(self._run, token, resources)
-            self.callback(self._run.unstage)
             for key in {key for keys in problem.source.cache_keys.values() for key in keys}:
                 self._run.stage(key, Cached(key).folder)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 import ray
@@ -17,11 +18,14 @@ from tune_sr.backends.ray.credentials import adopt, credentials
 from tune_sr.backends.ray.environment import environment
 from tune_sr.backends.ray.private import forget_token
 from tune_sr.errors import InputError
-from tune_sr.spec.settings import Resources, Settings
+from tune_sr.spec.settings import Resources
 from tune_sr.store.files import StorageError
 from tune_sr.store.lock import holder
 from tune_sr.store.run import Run
 from tune_sr.support.json_values import Json
+
+if TYPE_CHECKING:
+    from tune_sr.training.problem import Problem
 
 _PACKAGE = Path(__file__).parents[2]
 _PROBE_SECONDS = 40
@@ -80,6 +84,13 @@ def _check_reachable(address: str) -> None:
         ) from None
 
 
+def requested(problem: "Problem") -> Resources:
+    """A worker trains on one GPU. It is given more only if the user's code is there to use them."""
+    resources = problem.settings.resources
+    is_wasted = resources.gpus > 1 and not problem.code.bundles
+    return resources.model_copy(update={"gpus": 1}) if is_wasted else resources
+
+
 def _slots(node: Json, resources: Resources) -> int:
     asked = {"CPU": resources.cpus, "GPU": resources.gpus}
     room = [node["Resources"].get(name, 0) / amount for name, amount in asked.items() if amount]
@@ -89,11 +100,12 @@ def _slots(node: Json, resources: Resources) -> int:
 class Capacity:
     """How many trials may run now. It follows the nodes as they come and go."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings, self._asked, self._trials = settings, -float("inf"), 0
+    def __init__(self, resources: Resources, limit: int | None) -> None:
+        self._resources, self._limit = resources, limit
+        self._asked, self._trials = -float("inf"), 0
 
     def __call__(self) -> int:
-        resources, limit = self._settings.resources, self._settings.search.concurrency
+        resources, limit = self._resources, self._limit
         if time.monotonic() - self._asked > 2:
             self._asked = time.monotonic()
             self._trials = sum(_slots(node, resources) for node in ray.nodes()) // resources.workers
@@ -123,7 +135,7 @@ def check_storage(run: Run, token: str, resources: Resources) -> None:
     def token_seen() -> str:
         adopt(variables)
         try:
-            launch = holder(run)
+            launch = holder(run.files)
         except StorageError as error:
             return str(error)
         return launch.token if launch else "it finds no run there"

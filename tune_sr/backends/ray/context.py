@@ -26,6 +26,7 @@ class Context:
     problem_and_start: bytes  # still pickled, so that a data-parallel coordinator does not import torch
     resources: Resources
     folder: str
+    scratch: str | None
     run: Run
     credentials: dict[str, str] = field(repr=False)
 

@@ -2,7 +2,6 @@
 
 import os
 
-from tune_sr.store.files import S3Files
 from tune_sr.store.run import Run
 from tune_sr.support.s3 import S3_SECRETS
 
@@ -10,7 +9,7 @@ _PLACE = ("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_
 
 
 def credentials(run: Run) -> dict[str, str]:
-    names = [*S3_SECRETS.values(), *_PLACE] if isinstance(run.files, S3Files) else []
+    names = [*S3_SECRETS.values(), *_PLACE] if run.files.is_remote else []
     return {name: os.environ[name] for name in names if name in os.environ}
 
 

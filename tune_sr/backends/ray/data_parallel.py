@@ -4,23 +4,44 @@ import os
 import re
 import socket
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import ray
 
 from tune_sr.backends.ray.context import Context, node_name
+from tune_sr.backends.ray.recorder import Recorder, Whereabouts
 from tune_sr.store.records import Status
 from tune_sr.training.job import Job, Report
 
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
 _PEER_GONE = re.compile(
     r"gloo.*(Connection|Timed out|Read error)|^Dist(Backend|Network|Store)Error", re.DOTALL
 )
 
 
+class Gpus(NamedTuple):
+    visible: list[str]
+    own: int  # among those
+
+
+def shared_gpus(members: list[tuple[str, list[str]]]) -> list[Gpus]:
+    """From each member's node and GPUs. NCCL joins those on one node directly only if they see each other."""
+    found = []
+    for node, own in members:
+        visible = sorted({gpu for other, gpus in members if other == node for gpu in gpus})
+        found.append(Gpus(visible, visible.index(own[0])))
+    return found
+
+
 class _Member:
     def __init__(self, context: Context) -> None:
         self._context, self._address = context, ray.util.get_node_ip_address()
+        self._recorder = Recorder(context.scratch)
+
+    def place(self) -> tuple[Whereabouts, list[str]]:
+        """With the GPUs that Ray has given it."""
+        return self._recorder.whereabouts, os.environ.get(_VISIBLE, "").split(",")
 
     def listen(self) -> tuple[str, int]:
         """Open the meeting point, on this node's Ray address alone."""
@@ -28,7 +49,8 @@ class _Member:
         self._socket = socket.create_server((self._address, 0), family=family)
         return self._address, self._socket.getsockname()[1]
 
-    def join(self, host: str, port: int, rank: int) -> None:
+    def join(self, host: str, port: int, rank: int, gpus: Gpus) -> None:
+        import torch
         from torch import distributed
 
         from tune_sr.training.parallel import ProcessGroup
@@ -43,8 +65,13 @@ class _Member:
             host, port, resources.workers, rank == 0, timedelta(minutes=5), master_listen_fd=own
         )
         backend = "nccl" if resources.gpus >= 1 else "gloo"  # NCCL refuses two workers on one GPU
+        if backend == "nccl":
+            os.environ[_VISIBLE] = ",".join(gpus.visible)
+            torch.cuda.set_device(gpus.own)
         distributed.init_process_group(backend, store=store, rank=rank, world_size=resources.workers)
-        self._worker = Worker(*self._context.unpack(), ProcessGroup(rank, resources.workers))
+        self._worker = Worker(
+            *self._context.unpack(), ProcessGroup(rank, resources.workers), self._recorder.output
+        )
 
     def advance(self, job: Job) -> Report:
         report = self._worker.advance(job)
@@ -58,18 +85,23 @@ class DataParallelWorkers:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._members: list[Any] = []
+        self._whereabouts: list[Whereabouts] = []
 
-    def advance(self, job: Job) -> Report:
+    def whereabouts(self) -> list[Whereabouts]:
+        """Call it before each job."""
         if not self._members:
             self._assemble()
+        return self._whereabouts
+
+    def advance(self, job: Job) -> Report:
         answers = waiting = [member.advance.remote(job) for member in self._members]
         while waiting:
             ready, waiting = ray.wait(waiting)
             report: Report = ray.get(ready[0])
             if report.status == Status.FAILED:  # the others would wait for this one for ever
-                self._disband()
                 if _PEER_GONE.search(report.reason or ""):
                     raise ConnectionError(report.reason)  # a lost worker, not a fault of the trial
+                self._disband()
                 return report
         first: Report = ray.get(answers[0])
         return first
@@ -79,7 +111,10 @@ class DataParallelWorkers:
         member = ray.remote(num_cpus=resources.cpus, num_gpus=resources.gpus)(_Member)
         self._members = [member.remote(self._context) for _ in range(resources.workers)]
         host, port = ray.get(self._members[0].listen.remote())
-        ray.get([one.join.remote(host, port, rank) for rank, one in enumerate(self._members)])
+        places = ray.get([one.place.remote() for one in self._members])
+        self._whereabouts = [whereabouts for whereabouts, _ in places]
+        gpus = shared_gpus([(whereabouts.node, own) for whereabouts, own in places])
+        ray.get([one.join.remote(host, port, rank, gpus[rank]) for rank, one in enumerate(self._members)])
 
     def _disband(self) -> None:
         for member in self._members:

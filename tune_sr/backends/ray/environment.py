@@ -16,6 +16,7 @@ Variables = Mapping[str, str | None]  # None removes a variable
 PRIVATE_RAY = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps the node's address at 127.0.0.1
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",  # a dashboard would report that they are off
     "RAY_AUTH_MODE": "token",
 }
 

@@ -6,20 +6,24 @@ a new Tuner in a scratch folder.
 
 import os
 import pickle
+import signal
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
 from ray import tune
+from ray.exceptions import OutOfMemoryError, RayError
 from ray.tune.schedulers import FIFOScheduler, TrialScheduler
 from ray.tune.search import Searcher
 
 from tune_sr.backends.ray.callbacks import Relay
-from tune_sr.backends.ray.cluster import Capacity
+from tune_sr.backends.ray.cluster import Capacity, requested
 from tune_sr.backends.ray.context import REPORT, Context
 from tune_sr.backends.ray.credentials import credentials
 from tune_sr.backends.ray.environment import python_environment
 from tune_sr.backends.ray.trainable import EpochTrainable
+from tune_sr.backends.ray.watch import Watch
 from tune_sr.study.ledger import Ledger
 from tune_sr.support.json_values import Json
 from tune_sr.support.processes import scratch_folder
@@ -44,7 +48,7 @@ class _Bridge:
 
     def __init__(self, ledger: Ledger, capacity: Callable[[], int], keep_going: Callable[[], None]) -> None:
         self.ledger, self.capacity, self._keep_going = ledger, capacity, keep_going
-        self.running: dict[str, int] = {}  # Tune's trial id -> our trial number
+        self.running = Watch(ledger)
         self.issued = 0
         self.error: BaseException | None = None
 
@@ -78,7 +82,7 @@ class _LedgerSearcher(Searcher):
         job = bridge.guarded(bridge.ledger.next_job)
         if job is None:
             return None if bridge.running and bridge.ledger.awaits_scouts() else Searcher.FINISHED
-        bridge.running[trial_id] = job.number
+        bridge.running.started(trial_id, job.number)
         bridge.issued += 1
         experiment = bridge.ledger.plan.experiment
         place = {"round": experiment.round, "replicate": experiment.replicate, "control": experiment.control}
@@ -98,18 +102,26 @@ class _LedgerScheduler(FIFOScheduler):
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: Json) -> str:
         bridge = self._bridge
-        number, report = bridge.running[trial.trial_id], pickle.loads(result[REPORT])
+        number, report = bridge.running.reported(trial.trial_id), pickle.loads(result[REPORT])
         goes_on = bridge.guarded(lambda: bridge.ledger.record(number, report))
         if goes_on:
             return TrialScheduler.CONTINUE
-        del bridge.running[trial.trial_id]
+        bridge.guarded(lambda: bridge.running.ended(trial.trial_id))
         return TrialScheduler.STOP
 
     def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
         bridge = self._bridge
-        if (number := bridge.running.pop(trial.trial_id, None)) is not None:
-            cause = " ".join(str(trial.get_error()).split())[-400:]
-            bridge.guarded(lambda: bridge.ledger.lost(number, cause))
+        bridge.guarded(lambda: bridge.running.died(trial.trial_id, _cause(trial.get_error())))
+
+
+def _cause(error: BaseException | None) -> str | None:
+    """Of a worker that is simply gone, Ray has paragraphs of guesses."""
+    error = getattr(error, "cause", None) or error
+    if isinstance(error, OutOfMemoryError):
+        return "Ray killed it, since its node was short of memory"
+    if error is None or isinstance(error, RayError):
+        return None
+    return f"{type(error).__name__}: {' '.join(str(error).split())[-300:]}"
 
 
 class _Silent(tune.ProgressReporter):
@@ -124,9 +136,22 @@ class _Silent(tune.ProgressReporter):
 
 class _Checker(tune.Callback):
     def __init__(self, bridge: _Bridge) -> None:
-        self._bridge = bridge
+        self._bridge, self._on_usr1 = bridge, signal.getsignal(signal.SIGUSR1)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tune.Callback, ()
+
+    def on_step_begin(self, iteration: int, trials: list[Any], **info: Any) -> None:
+        """Tune has put in a handler of its own."""
+        if (
+            not iteration
+            and callable(self._on_usr1)
+            and threading.current_thread() is threading.main_thread()
+        ):
+            signal.signal(signal.SIGUSR1, self._on_usr1)
 
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
+        self._bridge.guarded(self._bridge.running.look)
         self._bridge.check()
 
 
@@ -134,13 +159,18 @@ def run_trials(
     problem: Problem, ledger: Ledger, keep_going: Callable[[], None], callbacks: dict[str, tune.Callback]
 ) -> None:
     """One Tuner's worth of the ledger's work. `keep_going` is called often, and may raise to end it."""
-    settings = problem.settings
-    resources, capacity = settings.resources, Capacity(settings)
+    resources = requested(problem)
+    capacity = Capacity(resources, problem.settings.search.concurrency)
     run, name = ledger.plan.experiment.run, ledger.plan.experiment.name
     bundle = {"CPU": resources.cpus, "GPU": resources.gpus}
     bundles = [bundle] if resources.workers == 1 else [{}, *[bundle] * resources.workers]
     context = Context(
-        pickle.dumps((problem, ledger.plan.start)), resources, os.getcwd(), run, credentials(run)
+        pickle.dumps((problem, ledger.plan.start)),
+        resources,
+        os.getcwd(),
+        problem.scratch,
+        run,
+        credentials(run),
     )
     trainable = tune.with_resources(
         tune.with_parameters(EpochTrainable, context=context), tune.PlacementGroupFactory(bundles)
@@ -173,6 +203,6 @@ def run_trials(
             tuner.fit()
         finally:
             bridge.check()
-    # Tune returns as if all were well after SIGUSR1, which batch systems send as a warning.
+    # In a program without a handler for SIGUSR1, Tune has its own, and returns as if all were well.
     if bridge.running:
         raise KeyboardInterrupt

@@ -12,43 +12,50 @@ from tune_sr.backends.ray import private
 from tune_sr.backends.ray.environment import PRIVATE_RAY, environment
 from tune_sr.backends.ray.forks import REQUEST
 from tune_sr.backends.ray.forks.request import RAYS_SCRIPT
+from tune_sr.support.json_values import Json
 from tune_sr.support.processes import scratch_folder
 
 _OBJECT_STORE_BYTES = 512 * 2**20  # it holds one starting network; the data is memory-mapped
+_ONLY_TOKEN = secrets.token_hex(32)
 
 
 def private_variables() -> dict[str, str]:
-    return PRIVATE_RAY | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}  # given one, Ray writes none to ~/.ray
+    """Given a token, Ray writes none to ~/.ray. Where it cannot forget one, a process keeps to its first."""
+    token = secrets.token_hex(32) if private.can_forget_token() else _ONLY_TOKEN
+    return PRIVATE_RAY | {"RAY_AUTH_TOKEN": token}
 
 
 @contextmanager
 def _forking_workers(forks: dict[str, str]) -> Iterator[None]:
     with ExitStack() as stack:
-        if forks:
-            stack.enter_context(environment(forks | {RAYS_SCRIPT: str(private.worker_script())}))
+        if forks and (script := private.worker_script()):
+            stack.enter_context(environment(forks | {RAYS_SCRIPT: str(script)}))
             stack.enter_context(private.starting_workers_with(REQUEST))
         yield
 
 
 @contextmanager
-def local_ray(gpus: bool, options: dict[str, object], forks: dict[str, str]) -> Iterator[None]:
+def local_ray(gpus: bool, options: Json, forks: dict[str, str]) -> Iterator[None]:
     """`forks` comes from `fork_server`."""
     owned = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
     me = psutil.Process()
     others = set(me.children(recursive=True))
     ours: set[psutil.Process] = set()
-    with scratch_folder() as folder, environment(private_variables()):
+    with scratch_folder() as folder, environment(private_variables() | {"RAY_TMPDIR": folder}):
         try:
             private.forget_token()
-            with private.without_dashboard(), private.without_monitors(), _forking_workers(forks):
-                private.init_in(
-                    folder,
+            with (
+                private.contacting_nothing(folder) as quiet,
+                private.without_monitors(),
+                _forking_workers(forks),
+            ):
+                ray.init(
                     address="local",
                     num_cpus=owned if owned != os.cpu_count() else None,  # a batch job owns only some
                     num_gpus=None if gpus else 0,
                     include_dashboard=False,
                     object_store_memory=min(_OBJECT_STORE_BYTES, psutil.virtual_memory().available // 4),
-                    **options,
+                    **options | quiet,
                 )
             ours = set(me.children()) - others
             yield

@@ -1,71 +1,109 @@
-"""Every use of Ray's private interfaces, each with its reason. This is why Ray's version is bounded."""
+"""Every use of Ray's private interfaces, each with its reason, and with what is done where one is missing."""
 
+import importlib
+import ipaddress
+import os
+import site
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import ray
-from ray._private import node, ray_constants, services
-from ray._private.runtime_env.context import RuntimeEnvContext
 
+from tune_sr.backends.ray.environment import environment
+from tune_sr.errors import InputError
+from tune_sr.support.json_values import Json
 from tune_sr.support.patching import do_nothing, replaced
 
 # What a worker process runs. The fork server imports it ahead of time, and Ray does not publish its name.
 WORKER_MODULE = "ray._private.workers.default_worker"
+_CONSTANTS, _NODE = "ray._private.ray_constants", "ray._private.node"
+
+
+def _find(module: str, *names: str) -> Any:
+    """None where this version of Ray lacks it."""
+    try:
+        found = importlib.import_module(module)
+    except ImportError:
+        return None
+    for name in names:
+        found = getattr(found, name, None)  # type: ignore[assignment]
+    return found
+
+
+def _replaced(owner: Any, name: str, value: object) -> AbstractContextManager[None]:
+    return replaced(owner, name, value) if hasattr(owner, name) else nullcontext()
 
 
 @contextmanager
-def without_dashboard() -> Iterator[None]:
+def contacting_nothing(folder: str) -> Iterator[Json]:
     """Ray's dashboard process asks cloud metadata addresses even when it is switched off, so never start it.
 
     There is no public switch for that. The constant keeps the node on loopback in programs that imported Ray
-    before its variable was set.
+    before its variable was set. Yields further options for `ray.init`.
     """
-    with (
-        replaced(services, "start_api_server", lambda *arguments, **keywords: (None, None)),
-        replaced(ray_constants, "ENABLE_RAY_CLUSTER", False),
-    ):
-        yield
+    services = _find("ray._private.services")
+    with ExitStack() as stack:
+        stack.enter_context(_replaced(_find(_CONSTANTS), "ENABLE_RAY_CLUSTER", False))
+        if hasattr(services, "start_api_server"):
+            stack.enter_context(replaced(services, "start_api_server", lambda *_, **__: (None, None)))
+            yield {}
+        else:
+            yield stack.enter_context(_on_a_known_provider(folder))
+    if not ipaddress.ip_address(address := ray.util.get_node_ip_address()).is_loopback:
+        raise InputError(
+            f"Ray {ray.__version__} has started on {address}, and not on loopback. "
+            "Set RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0 before Ray is imported."
+        )
+
+
+@contextmanager
+def _on_a_known_provider(folder: str) -> Iterator[Json]:
+    """The dashboard asks nobody where its home holds a cluster's configuration. Workers get the real home."""
+    Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    real = {"HOME": os.path.expanduser("~")}
+    with environment({"HOME": folder, "PYTHONUSERBASE": site.getuserbase()}):
+        yield {"runtime_env": {"env_vars": real}}
 
 
 @contextmanager
 def without_monitors() -> Iterator[None]:
     """The autoscaler and the relay of logs each import Ray for nothing. `ray.init` cannot leave them out."""
-    with (
-        replaced(node.Node, "start_monitor", do_nothing),
-        replaced(node.Node, "start_log_monitor", do_nothing),
-    ):
+    node = _find(_NODE, "Node")
+    with _replaced(node, "start_monitor", do_nothing), _replaced(node, "start_log_monitor", do_nothing):
         yield
 
 
-def worker_script() -> Path:
-    """What a node runs to start a worker. We fall back on it whenever a worker cannot be forked."""
-    return Path(node.__file__).with_name("workers") / ray_constants.SETUP_WORKER_FILENAME
+def worker_script() -> Path | None:
+    """What a node runs to start a worker, and we too whenever one cannot be forked. Without it, none is."""
+    node, name = _find(_NODE, "__file__"), _find(_CONSTANTS, "SETUP_WORKER_FILENAME")
+    script = Path(node).with_name("workers") / name if node and name else None
+    return script if script and script.exists() else None
 
 
-@contextmanager
-def starting_workers_with(script: Path) -> Iterator[None]:
+def starting_workers_with(script: Path) -> AbstractContextManager[None]:
     """Ray's public hooks run inside a worker, after the imports that forking is meant to save."""
-    with replaced(ray_constants, "SETUP_WORKER_FILENAME", str(script)):
-        yield
+    return _replaced(_find(_CONSTANTS), "SETUP_WORKER_FILENAME", str(script))
 
 
 def plain_worker_variables(serialized_context: str) -> dict[str, str] | None:
-    """A worker's environment variables, or None if its runtime environment asks for more than those.
+    """A worker's environment variables, or None if its runtime environment may ask for more than those.
 
     The fork server stands in for Ray's worker script, and so must read the argument that Ray gives that.
     """
-    context = RuntimeEnvContext.deserialize(serialized_context)
-    if vars(context) != vars(RuntimeEnvContext(env_vars=context.env_vars)):
+    kind = _find("ray._private.runtime_env.context", "RuntimeEnvContext")
+    if kind is None:
         return None
-    return context.env_vars
+    context = kind.deserialize(serialized_context)
+    return context.env_vars if vars(context) == vars(kind(env_vars=context.env_vars)) else None
+
+
+def can_forget_token() -> bool:
+    return _find("ray._raylet", "AuthenticationTokenLoader", "reset_cache") is not None
 
 
 def forget_token() -> None:
     """Ray reads its token once in a process, and the next search may need another."""
-    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()  # type: ignore[attr-defined]
-
-
-def init_in(folder: str, **options: object) -> None:
-    """Only a private argument moves Ray's files and sockets without touching the environment."""
-    ray.init(_temp_dir=folder, **options)  # type: ignore[arg-type]
+    if can_forget_token():
+        _find("ray._raylet", "AuthenticationTokenLoader").instance().reset_cache()

@@ -1,12 +1,13 @@
 """The Tune Trainable. One step is one epoch, or the stretch up to a snapshot."""
 
 import pickle
-from typing import Any
 
 from ray import tune
 
 from tune_sr.backends.ray.context import REPORT, Context, node_name
 from tune_sr.backends.ray.data_parallel import DataParallelWorkers
+from tune_sr.backends.ray.recorder import Recorder, Whereabouts, note_name
+from tune_sr.store.files import StorageError
 from tune_sr.store.lock import holder
 from tune_sr.store.records import Status
 from tune_sr.support.json_values import Json
@@ -25,17 +26,14 @@ class EpochTrainable(tune.Trainable):
         collect_rarely()
         context.enter()
         # A node that joined after the launch's own check would save checkpoints where no other finds them.
-        self._unshared = None if holder(context.run) else context.run.location
-        if context.resources.workers > 1:
-            self._worker: Any = DataParallelWorkers(context)
-        else:
-            from tune_sr.training.worker import Worker
-
-            self._worker = Worker(*context.unpack())
+        self._unshared = None if holder(context.run.files) else context.run.location
+        self._run = context.run
+        self._workers = DataParallelWorkers(context) if context.resources.workers > 1 else _OneWorker(context)
         self.reset_config(config)
 
     def reset_config(self, new_config: Json) -> bool:
         self._job = Job.from_config(new_config)  # the worker rebuilds everything for a new job
+        self._is_announced = False
         return True
 
     def step(self) -> Json:
@@ -47,9 +45,30 @@ class EpochTrainable(tune.Trainable):
                 fatal=True,
             )
         else:
-            report = self._worker.advance(self._job)
+            report = self._advance()
         report.node = report.node or node_name()
         return _named(report) | {REPORT: pickle.dumps(report)}
+
+    def _advance(self) -> Report:
+        if not self._is_announced:
+            workers = [one.model_dump() for one in self._workers.whereabouts()]
+            try:
+                self._run.files.write_json(note_name(self.trial_id), workers)
+            except StorageError as error:
+                return Report(Status.FAILED, str(error), fatal=True)
+            self._is_announced = True
+        return self._workers.advance(self._job)
+
+
+class _OneWorker:
+    def __init__(self, context: Context) -> None:
+        from tune_sr.training.worker import Worker
+
+        self._recorder = Recorder(context.scratch)
+        self.advance = Worker(*context.unpack(), output=self._recorder.output).advance
+
+    def whereabouts(self) -> list[Whereabouts]:
+        return [self._recorder.whereabouts]
 
 
 def _named(report: Report) -> Json:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from tune_sr.compression.layers import can_bypass
-from tune_sr.data.batches import Loader, shared_arrays
+from tune_sr.data.batches import Loader
 from tune_sr.data.cache import runs
 from tune_sr.data.layout import Layout, parents
 from tune_sr.data.splits import Split
@@ -48,10 +48,10 @@ class LitCells:
     def _offsets(self) -> list[np.ndarray]:
         return [np.concatenate([[0], np.cumsum(counts)]) for counts in self.counts]
 
-    def take(self, positions: np.ndarray, flip: int) -> "LitCells":
+    def take(self, positions: np.ndarray, flip: int, loader: Loader) -> "LitCells":
         chosen = [runs(offsets, positions) for offsets in self._offsets]
         tables = [
-            table.index_select(0, torch.from_numpy(rows).to(table.device))
+            table.index_select(0, loader.moved(torch.from_numpy(rows)))
             for table, (rows, _) in zip(self.tables, chosen, strict=True)
         ]
         return LitCells(tables, [counts for _, counts in chosen], self.totals[positions], flip)
@@ -70,20 +70,17 @@ class LitCellLoss(ModelWithLoss):
 
     def batch(self, split: Split, positions: np.ndarray, flip: int = 0) -> LitCells:
         whole = self.loader.resident(split, self._geometry, self._whole)
-        return whole.take(positions, flip) if whole else self._prepare(split, positions, flip)
+        return whole.take(positions, flip, self.loader) if whole else self._prepare(split, positions, flip)
 
     def prepare_for_others(self, split: Split) -> None:
-        shared_arrays(split, self._geometry, lambda: self._all_events(split))
+        self._whole(split)
 
     def _whole(self, split: Split) -> LitCells | None:
         """Features do not depend on the weights, so they are worked out once where they fit."""
-        arrays = shared_arrays(split, self._geometry, lambda: self._all_events(split))
-        if not arrays:
-            return None
-        tables = [torch.from_numpy(table).to(self.loader.device) for table in arrays[:-2]]
-        return LitCells(tables, list(arrays[-2]), arrays[-1])
+        parts = self.loader.shared(split, self._geometry, lambda: self._all_events(split))
+        return LitCells(parts[:-2], list(parts[-2].numpy()), parts[-1].numpy()) if parts else None
 
-    def _all_events(self, split: Split) -> list[np.ndarray]:
+    def _all_events(self, split: Split) -> list[Tensor]:
         """The tables, the counts and the totals; or nothing, if they do not fit."""
         heads, chunks = self._heads, list(split.chunks(most=32))
         widths = [head.feature_flips.shape[1] + 1 + head.share_flips.shape[1] for head in heads]
@@ -93,18 +90,17 @@ class LitCellLoss(ModelWithLoss):
             rows = [int(lit[head.start : head.stop].sum()) for head in heads]
             if not self.loader.fits(split, 4 * np.dot(rows, widths) / len(split)):
                 return []
-        # NumPy asks the kernel for huge pages, which makes filling these tables twice as quick.
-        tables = [np.empty(shape, np.float32) for shape in zip(rows, widths, strict=True)]
+        tables = [self.loader.empty(*shape) for shape in zip(rows, widths, strict=True)]
         filled, rest = [0] * len(heads), []
         for positions in chunks:
             piece = self._prepare(split, positions)
             for n, table in enumerate(tables):
-                table[filled[n] : filled[n] + len(piece.tables[n])] = piece.tables[n].cpu().numpy()
+                table[filled[n] : filled[n] + len(piece.tables[n])] = piece.tables[n]
                 filled[n] += len(piece.tables[n])
             rest.append((piece.tables[-1], piece.totals, *piece.counts))
         fixed, totals, *counts = zip(*rest, strict=True)
         counted = np.array([np.concatenate(own) for own in counts])
-        return [*tables, torch.cat(fixed).cpu().numpy(), counted, np.concatenate(totals)]
+        return [*tables, torch.cat(fixed), *map(torch.from_numpy, (counted, np.concatenate(totals)))]
 
     def _prepare(self, split: Split, positions: np.ndarray, flip: int = 0) -> LitCells:
         coarse, fine = split.hits(positions)
@@ -112,7 +108,7 @@ class LitCellLoss(ModelWithLoss):
         parent, place = (table[fine.cell] for table in self._parents)
         cells = np.zeros((events, size), np.float32)
         cells[coarse.event, coarse.cell] = coarse.value
-        sizes = padded_sizes(torch.from_numpy(cells).to(self.loader.device))
+        sizes = padded_sizes(self.loader.moved(torch.from_numpy(cells)))
         lit_at, parent_at = coarse.event * size + coarse.cell, fine.event * size + parent
         row_at = np.full(events * size, -1, np.int32)
         tables, counts, missed = [], [], []
@@ -129,7 +125,7 @@ class LitCellLoss(ModelWithLoss):
             known[rows[rows >= 0], 1 + place[inside][rows >= 0]] = values[rows >= 0]
             missed.append((fine.event[inside][rows < 0], -values[rows < 0]))
             event, cell, rest = (
-                torch.from_numpy(array).to(self.loader.device)
+                self.loader.moved(torch.from_numpy(array))
                 for array in (coarse.event[lit], coarse.cell[lit] - head.start, known)
             )
             tables.append(torch.cat([head.features(sizes, event, cell), rest], dim=1))
@@ -141,9 +137,7 @@ class LitCellLoss(ModelWithLoss):
         owners, errors = (
             np.concatenate(column) for column in zip(*missed, (wrong // size, residuals[wrong]), strict=True)
         )
-        tables.append(
-            torch.from_numpy(errors[np.argsort(owners, kind="stable")][:, None]).to(self.loader.device)
-        )
+        tables.append(self.loader.moved(torch.from_numpy(errors[np.argsort(owners, kind="stable")][:, None])))
         counts.append(np.bincount(owners, minlength=events))
         return LitCells(tables, counts, np.bincount(fine.event, np.abs(fine.value), events), flip)
 

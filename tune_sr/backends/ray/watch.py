@@ -1,0 +1,108 @@
+"""The driver's eye on the workers that do not report. It looks through tasks on their nodes.
+
+Tune does not say where a trial runs, so each leaves that in the run's storage as it starts.
+"""
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import psutil
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from tune_sr.backends.ray import recorder
+from tune_sr.backends.ray.recorder import Whereabouts
+from tune_sr.store.run import Run
+from tune_sr.study.ledger import Ledger
+from tune_sr.study.silence import Sighting
+
+_ANSWER_SECONDS = 20
+_LOOKS_EVERY = 1.0  # seconds, at most
+
+T = TypeVar("T")
+
+
+@dataclass
+class _Running:
+    number: int
+    progressed: float = field(default_factory=time.monotonic)  # the latest that is known of
+    killed_as: Sighting | None = None
+
+
+class Watch:
+    """The running trials, by Tune's ids."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger, self._run = ledger, ledger.plan.experiment.run
+        self._running: dict[str, _Running] = {}
+        self._looked = time.monotonic()
+
+    def __len__(self) -> int:
+        return len(self._running)
+
+    def started(self, trial_id: str, number: int) -> None:
+        self._running[trial_id] = _Running(number)
+
+    def reported(self, trial_id: str) -> int:
+        """Returns its number."""
+        self._running[trial_id].progressed = time.monotonic()
+        return self._running[trial_id].number
+
+    def ended(self, trial_id: str) -> None:
+        del self._running[trial_id]
+        self._run.files.remove(recorder.note_name(trial_id))
+
+    def died(self, trial_id: str, cause: str | None) -> None:
+        """`cause` is what Ray knows."""
+        if trial_id not in self._running:
+            return
+        trial = self._running[trial_id]
+        found = [_on_its_node(recorder.examine, worker) for worker in _workers(self._run, trial_id)]
+        self.ended(trial_id)
+        if trial.killed_as:
+            self._ledger.ended_silent(trial.number, trial.killed_as)
+            return
+        telling = max(filter(None, found), key=lambda one: bool(one.cause), default=Sighting())
+        self._ledger.lost(trial.number, replace(telling, cause=telling.cause or cause))
+
+    def look(self) -> None:
+        if time.monotonic() - self._looked < _LOOKS_EVERY:
+            return
+        for trial_id, trial in self._running.items():
+            quiet = time.monotonic() - trial.progressed
+            if quiet >= _LOOKS_EVERY and quiet >= (patience := self._ledger.patience(trial.number)):
+                self._look_at(trial, _workers(self._run, trial_id), patience)
+        self._looked = time.monotonic()
+
+    def _look_at(self, trial: _Running, workers: list[Whereabouts], patience: float) -> None:
+        """Of several workers, the one that fell silent first holds up the rest."""
+        sightings = [_on_its_node(recorder.look, worker, patience) for worker in workers]
+        seen = max(filter(None, sightings), key=lambda one: one.silent, default=Sighting())
+        trial.progressed = time.monotonic() - seen.silent
+        if seen.silent >= patience and self._ledger.must_end(trial.number, seen):
+            trial.killed_as = trial.killed_as or seen
+            for worker in workers:
+                _on_its_node(recorder.end, worker)
+
+
+def _workers(run: Run, trial_id: str) -> list[Whereabouts]:
+    """None, while it waits for its place."""
+    return [Whereabouts(**one) for one in run.files.read_json(recorder.note_name(trial_id)) or []]
+
+
+def _on_its_node(action: Callable[..., T], worker: Whereabouts, *arguments: Any) -> T | None:
+    """None if the node does not answer."""
+    try:
+        if worker.node == ray.get_runtime_context().get_node_id() and os.path.isdir(worker.folder):
+            return action(worker, *arguments)
+        place = NodeAffinitySchedulingStrategy(worker.node, soft=False)
+        task: Any = ray.remote(num_cpus=0, max_retries=0)(action)
+        return ray.get(
+            task.options(scheduling_strategy=place).remote(worker, *arguments), timeout=_ANSWER_SECONDS
+        )
+    except (RayError, OSError, psutil.Error):
+        return None
