@@ -1,4 +1,4 @@
-"""What grows with a long search: the driver's memory over 30 rounds, and the bytes written over many epochs."""
+"""What grows with a long search: the memory over 30 rounds, and the bytes written over many epochs."""
 
 import subprocess
 import tempfile
@@ -13,7 +13,11 @@ ROUNDS = 30
 
 
 def memory_by_round(folder: Path) -> None:
-    values = {"data": TINY, "training": {"epochs": 2, "lr": 0.01}, "pruning": {"rounds": ROUNDS, "amount": 0.1}}
+    values = {
+        "data": TINY,
+        "training": {"epochs": 2, "lr": 0.01},
+        "pruning": {"rounds": ROUNDS, "amount": 0.1},
+    }
     command = [*SEARCH, write_space(folder / "space.yaml", values), "--out", folder / "rounds"]
     peaks: dict[int, float] = {}
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:

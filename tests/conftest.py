@@ -1,4 +1,5 @@
 import os
+import subprocess
 
 import pytest
 import torch
@@ -43,6 +44,36 @@ def run_cli(capsys):
         return printed.out if status == 0 else printed.err
 
     return run
+
+
+@pytest.fixture
+def s3(monkeypatch):
+    """With the empty bucket `runs`."""
+    from flaky_s3 import FlakyS3
+
+    server = FlakyS3()
+    for name, value in server.variables.items():
+        monkeypatch.setenv(name, value)
+    server.new_bucket()
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """Gives a folder that is mounted with some options, such as size=4k or ro."""
+    folder = tmp_path / "disk"
+    folder.mkdir()
+
+    def mounted(options):
+        if subprocess.run(
+            ["mount", "-t", "tmpfs", "-o", options, "none", folder], capture_output=True
+        ).returncode:
+            pytest.skip("needs the right to mount")
+        return folder
+
+    yield mounted
+    subprocess.run(["umount", "--lazy", folder], capture_output=True)
 
 
 @pytest.fixture(scope="session")

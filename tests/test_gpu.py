@@ -6,6 +6,9 @@ import torch
 from helpers import Interrupted, blobs, search_serially, showers
 from torch import nn
 
+from tune_sr.support.generators import seeded
+from tune_sr.support.nested import tensors_in
+
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 ON_GPU = {"resources": {"gpus": 1}, "search": {"trials": 1}}
 WAYS = [{}, {"gradual": 0.5}, {"structured": True}, {"carryover": "weight_rewind"}]
@@ -61,3 +64,17 @@ def test_a_regressor_trains_on_weighted_events(tmp_path, model, way):
     space = {"task": "regression", "data": data, "model": model, "training": {"epochs": 8, "lr": 0.02}}
     rounds = _search(space | {"pruning": {"sparsity": [0.5]} | way} | ON_GPU, tmp_path / "run")
     assert (rounds["val_mae"] < 0.5 * rounds["baseline_val_mae"]).all()
+
+
+def test_checkpoints_hold_no_cuda_tensor(tmp_path):
+    search_serially(blobs(tmp_path, training={"precision": "tf32"}, **ON_GPU), tmp_path / "run")
+    saved = torch.load(next((tmp_path / "run").rglob("*.pt")), weights_only=True)
+    assert {tensor.device.type for tensor in tensors_in(saved)} == {"cpu"}
+
+
+def test_a_seeded_block_leaves_the_callers_cuda_generator():
+    torch.rand(1, device="cuda")
+    before = torch.cuda.get_rng_state()
+    with seeded(1):
+        torch.rand(1, device="cuda")
+    assert torch.cuda.get_rng_state().equal(before)

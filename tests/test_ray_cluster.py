@@ -9,13 +9,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-import boto3
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from flaky_s3 import SECRET
 from helpers import ROOT, blobs, command, merged, search_serially, showers, write_space
-from moto.server import ThreadedMotoServer
 from processes import assert_no_variable_added, launched, noting_variables, offspring, wait_until
 
 import tune_sr
@@ -24,7 +23,6 @@ from tune_sr.store.lock import locked
 from tune_sr.store.run import Run
 
 pytestmark = pytest.mark.ray
-SECRET = "a-secret-that-must-not-leak"
 
 
 class Nodes:
@@ -68,26 +66,8 @@ def nodes():
             process.kill()
 
 
-@pytest.fixture
-def s3(monkeypatch):
-    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
-    server.start()
-    variables = {
-        "ACCESS_KEY_ID": "testing",
-        "SECRET_ACCESS_KEY": SECRET,
-        "DEFAULT_REGION": "us-east-1",
-        "EC2_METADATA_DISABLED": "true",
-    }
-    variables["ENDPOINT_URL"] = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
-    for name, value in variables.items():
-        monkeypatch.setenv(f"AWS_{name}", value)
-    bucket = boto3.Session().resource("s3").create_bucket(Bucket="runs")
-    yield bucket, {f"AWS_{name}": value for name, value in variables.items()}
-    server.stop()
-
-
 def test_a_run_on_s3_is_searched_read_and_locked(nodes, s3, tmp_path, run_cli):
-    bucket, variables = s3
+    bucket, variables = s3.bucket, s3.variables
     own = shutil.copytree(ROOT / "tests/data/own", tmp_path / "own")
     space, out = blobs(tmp_path, model={"name": f"{own}/mine.py:Net"}, pruning={"rounds": 1}), "s3://runs/a b"
     printed = nodes.search(tmp_path, space, "--out", out, env=variables | noting_variables(tmp_path))

@@ -60,10 +60,8 @@ with open(os.environ["AUDIT_LOG"] + ".armed", "a") as log:
 ISOLATED = ["unshare", "-n", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
 
-@pytest.fixture(scope="module")
-def watched(tmp_path_factory):
-    """A search with none of Ray's settings given, under an audit hook, in a namespace with loopback alone."""
-    folder = tmp_path_factory.mktemp("watched")
+def _under_audit(folder):
+    """A prefix and variables: none of Ray's settings, an audit hook, and a namespace with loopback alone."""
     for name in ("home", "hook", "x" * 120):
         (folder / name).mkdir()
     (folder / "hook/sitecustomize.py").write_text(AUDIT)
@@ -77,6 +75,13 @@ def watched(tmp_path_factory):
     isolated = (
         shutil.which("unshare") and not subprocess.run([*ISOLATED, "true"], capture_output=True).returncode
     )
+    return ISOLATED if isolated else (), env
+
+
+@pytest.fixture(scope="module")
+def watched(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("watched")
+    prefix, env = _under_audit(folder)
     space = showers(
         search={"trials": 4, "concurrency": 2},
         training={"epochs": 3},
@@ -86,7 +91,7 @@ def watched(tmp_path_factory):
     with launched(
         "search",
         write_space(folder / "s.yaml", space),
-        prefix=ISOLATED if isolated else (),
+        prefix=prefix,
         env=env,
         cwd=folder,
     ) as process:
@@ -185,10 +190,10 @@ def test_killed_at_several_points_it_ends_like_an_unbroken_search(tmp_path, unbr
         return len(json.loads(record.read_text())["epochs"]) if record.exists() else 0
 
     moments = [
-        (signal.SIGTERM, lambda process: len(offspring(process.mark)) > 2),  # while Ray starts
+        (signal.SIGINT, lambda process: len(offspring(process.mark)) > 2),  # while Ray starts
         (signal.SIGKILL, lambda _: epochs("round_0", 0) >= 2),
         (signal.SIGKILL, lambda _: (out / "experiments/round_0/result.json").exists()),
-        (signal.SIGINT, lambda _: epochs("round_1", 0) >= 2),
+        (signal.SIGUSR1, lambda _: epochs("round_1", 0) >= 2),  # which Tune has a use for
     ]
     for number, reached in moments:
         with launched("search", path, "--out", out) as process:
@@ -198,18 +203,44 @@ def test_killed_at_several_points_it_ends_like_an_unbroken_search(tmp_path, unbr
             if number != signal.SIGKILL:
                 assert "Traceback" not in process.stdout.read()
                 wait_until(lambda: not offspring(process.mark), seconds=3)
-    command("search", path, "--out", out)
+    with launched("search", path, "--out", out) as process:
+        process.stdout.close()
+        assert process.wait(200) == 0
     assert_same_run(tune_sr.load(out), tune_sr.load(unbroken / "run"))
 
 
-def test_if_every_trial_fails_the_command_exits_1_with_the_users_traceback(tmp_path):
+def test_trials_that_raise_crash_or_hang_leave_their_cause_stack_and_last_output(tmp_path):
+    faults = ["raise", "segfault", "hang"]
     space = blobs(
-        tmp_path, model={"name": f"{ROOT}/tests/data/own/mine.py:Net", "broken": True}, search={"trials": 2}
+        tmp_path,
+        model={"name": f"{ROOT}/tests/data/own/faulty.py:Faulty", "fault": {"grid": faults}},
+        search={"trial_timeout": 1.5, "concurrency": 2},
     )
-    printed = command("search", write_space(tmp_path / "s.yaml", space), cwd=tmp_path, status=1).stderr
-    assert (
-        "The first cause, in trial 0 (failed): ZeroDivisionError" in printed and 'mine.py", line' in printed
-    )
+    done = command("search", write_space(tmp_path / "s.yaml", space), cwd=tmp_path, status=1)
+    assert "The first cause, in trial 0 (failed): ZeroDivisionError" in done.stderr
+    assert 'faulty.py", line' in done.stderr and "raylet" not in done.stdout + done.stderr
+    reasons = tune_sr.load(tmp_path / "runs/s").trials["reason"]
+    assert "SIGSEGV" in reasons[1] and "timed out" in reasons[2]
+    for number, fault in enumerate(faults):
+        log = (tmp_path / f"runs/s/experiments/round_0/logs/trial_{number:04}.txt").read_text()
+        assert f"about to {fault}" in log and re.search(r'faulty.py", line \d+,? in forward', log)
+
+
+WITHOUT_PRIVATE_CALLS = """
+import sys, tune_sr
+from tune_sr.backends.ray import private
+private._find = lambda *names: None
+tune_sr.search(sys.argv[1])
+"""
+
+
+def test_without_rays_private_calls_a_search_runs_and_still_contacts_nothing(tmp_path):
+    prefix, env = _under_audit(tmp_path)
+    space = write_space(tmp_path / "s.yaml", blobs(tmp_path))
+    program = [*prefix, sys.executable, "-c", WITHOUT_PRIVATE_CALLS, space]
+    subprocess.run(program, cwd=tmp_path, env=env, check=True, timeout=300)
+    assert len(tune_sr.load(tmp_path / "runs/s").rounds) == 1
+    assert not (tmp_path / "audit").exists(), (tmp_path / "audit").read_text()
 
 
 def test_two_searches_from_one_program_and_a_users_batch_norm_network_on_dict_batches(tmp_path):

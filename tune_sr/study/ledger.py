@@ -130,10 +130,7 @@ class Ledger:
 
     def patience(self, number: int) -> float:
         """The seconds of silence after which `must_end` wants to hear of a running trial."""
-        search, limits = self.settings.search, [self.settings.search.trial_timeout or math.inf]
-        if not search.trial_timeout and number not in self._warned:
-            rows = [record.epochs[-1] for record in self.records.values() if record.epochs]
-            limits.append(silence.until_warning([row.epoch_seconds for row in rows]))
+        limits = [self.settings.search.trial_timeout or self._until_warning(number)]
         if self._out_of_time() or self._started is None:  # silence starts the clock, if nothing else has
             limits.append(self._past_the_budget(number))
         return min(limits)
@@ -146,7 +143,7 @@ class Ledger:
             return True
         if self._out_of_time() and sighting.silent >= self._past_the_budget(number):
             return True
-        if not timeout and number not in self._warned:
+        if not timeout and sighting.silent >= self._until_warning(number):
             self._warned.add(number)
             warning = (
                 f"has made no progress for {sighting.silent:.0f} s. search.trial_timeout would end it, and "
@@ -167,6 +164,12 @@ class Ledger:
             self._give_up(number, f"timed out: it {silent}, twice in a row (search.trial_timeout)", sighting)
         else:
             self._try_again(number, f"{silent} (search.trial_timeout)", sighting)
+
+    def _until_warning(self, number: int) -> float:
+        if number in self._warned:
+            return math.inf
+        rows = [record.epochs[-1] for record in self.records.values() if record.epochs]
+        return silence.until_warning([row.epoch_seconds for row in rows])
 
     def _past_the_budget(self, number: int) -> float:
         has_result = self._could_win(self.records[number]) or self.winner() is not None

@@ -16,6 +16,7 @@ from tune_sr.compression.state import CompressedModel, ModelState
 from tune_sr.compression.weights import matrices, size, to_prune
 from tune_sr.data.batches import Loader
 from tune_sr.data.splits import Split
+from tune_sr.errors import InputError
 from tune_sr.models.factory import ModelFactory
 from tune_sr.models.settings import ModelSettings, model_settings
 from tune_sr.spec.settings import FROM_DENSE, Settings
@@ -42,6 +43,7 @@ class Planner:
     scorer: Scorer
     train: Split
     note: Callable[[str], None]  # gets what the log should say about a cut
+    safe_draws: int | None = None  # as in Problem
 
     def plan(self, experiment: Experiment, chain: list[Winner], goal: Goal) -> Plan:
         """For a control, the chain ends with the round that it answers, and the goal is that round's."""
@@ -129,7 +131,12 @@ class Planner:
 
     def _initial_state(self) -> ModelState | None:
         settings = self.settings.search.initial_weights
-        model = next(self.models.some(self.settings.model), None) if settings else None
+        if settings and self.safe_draws == 0:
+            raise InputError(
+                "the model hangs or ends its process when it is built or first run, so "
+                "search.initial_weights cannot be loaded. A search without them shows the cause."
+            )
+        model = next(self.models.some(self.settings.model, self.safe_draws), None) if settings else None
         return None if model is None else initial_state(settings, model)
 
     def weights_to_keep(self, sparsity: float, dense: Config) -> int:

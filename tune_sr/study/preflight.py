@@ -47,7 +47,9 @@ class Preflight:
 def preflight(problem: Problem, splits: Splits, *, is_first_launch: bool = True) -> Preflight:
     """Raises InputError if the first cut cannot be made."""
     settings, pruning, notes = problem.settings, problem.settings.pruning, list[str]()
-    planner = Planner(settings, problem.models, problem.scorer, splits.train, notes.append)
+    planner = Planner(
+        settings, problem.models, problem.scorer, splits.train, notes.append, problem.safe_draws
+    )
     plan = planner.plan(Experiment(Run("."), 0), [], Goal())  # nothing is written to it
     found = Preflight(plan.start, config_at(plan.tree, {}), _about_data(problem, splits))
     found.warnings += _about_gpus(problem) + _about_unsafe_models(problem)

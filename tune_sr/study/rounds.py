@@ -34,7 +34,9 @@ class Rounds:
             run_trials,
         )
         models, scorer = problem.models, problem.scorer
-        self._planner = Planner(problem.settings, models, scorer, splits.train, journal.note)
+        self._planner = Planner(
+            problem.settings, models, scorer, splits.train, journal.note, problem.safe_draws
+        )
         self._assessor = Assessor(problem.settings, models, scorer, splits)
         self._metric = scorer.search_metric
         self._goals = Goals(problem.settings, self._metric)

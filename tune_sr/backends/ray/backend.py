@@ -56,7 +56,7 @@ class RayBackend(Backend):
 
     def _start(self, problem: "Problem", token: str) -> None:
         require("ray", "all", "A search")
-        from tune_sr.backends.ray import cluster, local
+        from tune_sr.backends.ray import cluster, local, private
 
         self._started, resources = True, cluster.requested(problem)
         self.enter_context(warnings.catch_warnings())
@@ -65,6 +65,7 @@ class RayBackend(Backend):
             options: Json = {"log_to_driver": False, "logging_level": logging.CRITICAL}
             handler = signal.getsignal(signal.SIGTERM)
             self.enter_context(room_for_ray())
+            self.enter_context(private.without_notices())
             if self._own:
                 self.enter_context(local.local_ray(resources.gpus > 0, options, self._forks))
             else:

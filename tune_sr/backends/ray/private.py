@@ -75,6 +75,11 @@ def without_monitors() -> Iterator[None]:
         yield
 
 
+def without_notices() -> AbstractContextManager[None]:
+    """Ray prints paragraphs of guesses for each worker that dies, whatever `log_to_driver` says."""
+    return _replaced(_find("ray._private.worker"), "_worker_logs_enabled", False)
+
+
 def worker_script() -> Path | None:
     """What a node runs to start a worker, and we too whenever one cannot be forked. Without it, none is."""
     node, name = _find(_NODE, "__file__"), _find(_CONSTANTS, "SETUP_WORKER_FILENAME")
