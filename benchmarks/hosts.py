@@ -35,7 +35,8 @@ def end(namespace: str) -> None:
     ip("netns", "delete", namespace)
 
 
-def main(folder: Path, stack: ExitStack) -> None:
+def two_hosts(folder: Path, stack: ExitStack) -> tuple[str, str]:
+    """The namespaces of HEAD and WORKER. It sets the variables with which Ray contacts nothing else."""
     head, worker = (f"tune-sr-{role}-{os.getpid()}" for role in ("head", "worker"))
     for name in (head, worker):
         ip("netns", "add", name)
@@ -45,10 +46,18 @@ def main(folder: Path, stack: ExitStack) -> None:
         ip("-n", name, "address", "add", f"{address}/24", "dev", "wire")
         for device in ("lo", "wire"):
             ip("-n", name, "link", "set", device, "up")
-    private = folder / "private"
-    private.mkdir()
     # Ray then asks no metadata address.
     (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    os.environ.update(HOME=str(folder), RAY_USAGE_STATS_ENABLED="0", AWS_EC2_METADATA_DISABLED="true")
+    os.environ["RAY_USAGE_STATS_REPORT_URL"] = "http://127.0.0.1:9/"
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"  # Linux's default: 0 allows one node only
+    return head, worker
+
+
+def main(folder: Path, stack: ExitStack) -> None:
+    head, worker = two_hosts(folder, stack)
+    private = folder / "private"
+    private.mkdir()
     (private / "own.py").write_text(
         "def loss(predicted, truth):\n    return (predicted - truth).abs().mean()\n"
     )
@@ -61,14 +70,7 @@ def main(folder: Path, stack: ExitStack) -> None:
         private / "space.yaml",
         values | {"data": {side: shutil.copy(path, private) for side, path in TINY.items()}},
     )
-    os.environ.update(
-        HOME=str(folder),
-        RAY_AUTH_MODE="token",
-        RAY_AUTH_TOKEN=secrets.token_hex(32),
-        RAY_USAGE_STATS_ENABLED="0",
-    )
-    os.environ.update(RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/", AWS_EC2_METADATA_DISABLED="true")
-    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "1"  # Linux's default: 0 allows one node only
+    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     keys = [
         "AWS_ACCESS_KEY_ID=testing",
         "AWS_SECRET_ACCESS_KEY=testing",
