@@ -54,6 +54,11 @@ def main(arguments: Namespace) -> None:
         lines.append(
             f"It takes {stored.summary.inputs}, and returns {stored.task.describe_outputs(stored.summary)}."
         )
+        if numbers := trained.graph.noise_size:
+            name = trained.graph.input_names[-1]
+            lines.append(
+                f"It also takes {name}: {numbers:,} new random numbers for each event, uniform in [0, 1)."
+            )
         held = size(trained.graph.parameters())
         lines.append(
             made.written.usage or f"It holds {held:,} of the model's {winner.result.parameters:,} parameters."

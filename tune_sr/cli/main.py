@@ -81,6 +81,9 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument(
         "--keep", nargs="+", action="extend", default=[], metavar="BRANCH", help="copy these into the output"
     )
+    predict.add_argument(
+        "--seed", type=int, metavar="N", help="for a model that draws its showers; default: 0"
+    )
     export = command("export", "write a round's network for use without this package")
     for one, kinds in (
         (predict, "a .root file"),

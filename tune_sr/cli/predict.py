@@ -4,6 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from tune_sr.cli.output import checked_output
+from tune_sr.errors import InputError
 from tune_sr.export.predict import predict
 from tune_sr.results.stored import StoredRun
 from tune_sr.spec.paths import expand
@@ -15,8 +16,14 @@ def main(arguments: Namespace) -> None:
     files = [file for pattern in arguments.input for file in expand([pattern], Path.cwd())]
     winner = stored.winner(arguments.round)
     output = checked_output(arguments.output, (".root",), [stored], files)
-    tally = predict(stored, winner, files, output, arguments.keep)
+    if (seed := arguments.seed or 0) < 0:
+        raise InputError("--seed: must be 0 or more.")
+    tally = predict(stored, winner, files, output, arguments.keep, seed)
     print(f"Wrote round {winner.experiment.round}'s predictions for {tally.events:,} events to {output}")
+    if tally.is_drawn:
+        print(f"They are drawn with --seed {seed}. Another seed gives other showers.")
+    elif arguments.seed is not None:
+        print("--seed had no effect: this model takes no random numbers.")
     if tally.undefined:
         print(
             f"{tally.undefined:,} of them have NaN or infinity among their inputs, "

@@ -50,7 +50,9 @@ def deviation(trained: Trained, runtime: Runtime) -> float:
         raise ValueError("the trained model has no finite outputs to compare it with")
     worst = float(np.max(differences))
     # A library's last digit, as of a SiLU, can move a quantised value to the next step in the odd event.
-    nearly_all = worst if trained.compressed.grids is None else np.quantile(differences, 0.95, method="lower")
+    # It can likewise tip one of a sampler's draws, and with it the draws around.
+    has_steps = trained.compressed.grids is not None or trained.graph.noise_size
+    nearly_all = np.quantile(differences, 0.95, method="lower") if has_steps else worst
     if not nearly_all <= TOLERANCE:
         raise ValueError(f"its outputs differ from the trained model's by {worst:.2g} of their size")
     return worst

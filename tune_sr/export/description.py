@@ -43,7 +43,9 @@ class Description:
         return {key: value if isinstance(value, str) else json.dumps(value) for key, value in fields.items()}
 
 
-def describe(stored: StoredRun, winner: Winner, output_shapes: Sequence[Shape]) -> Description:
+def describe(
+    stored: StoredRun, winner: Winner, output_shapes: Sequence[Shape], noise: Sequence[Port] = ()
+) -> Description:
     summary, task, data, result = stored.summary, stored.task, stored.settings.data, winner.result
     inputs = zip(summary.inputs.names, summary.inputs.shapes, strict=True)
     outputs = zip(task.output_names(summary), output_shapes, strict=True)
@@ -53,7 +55,7 @@ def describe(stored: StoredRun, winner: Winner, output_shapes: Sequence[Shape]) 
     metrics |= {f"val_{name}": value for name, value in result.val.items()}
     metrics |= {f"test_{name}": value for name, value in result.test.items()}
     return Description(
-        inputs=tuple(Port(name, shape, _unit(task.roles.inputs, data)) for name, shape in inputs),
+        inputs=(*(Port(name, shape, _unit(task.roles.inputs, data)) for name, shape in inputs), *noise),
         outputs=tuple(Port(name, shape, _unit(task.roles.targets, data)) for name, shape in outputs),
         classes=tuple(summary.class_names),
         task=stored.settings.task,

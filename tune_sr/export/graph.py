@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from tune_sr.data.calling import call
 from tune_sr.data.events import joined
 from tune_sr.data.summary import DataSummary
+from tune_sr.models.network import noise_size
+from tune_sr.models.noise import Noise
 from tune_sr.tasks.base import Task
 
 Runtime = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]
@@ -19,17 +21,23 @@ class Graph(nn.Module):
         super().__init__()
         self.model, self.task, self.summary = model, task, summary
         self.input_names = list(summary.inputs.names)
+        self.noise_size = noise_size(model)  # a sampler's random numbers are its last input
+        if self.noise_size:
+            self.input_names.append("random_numbers" if "noise" in self.input_names else "noise")
         self.output_names = task.output_names(summary)
         self.eval()
 
     def forward(self, *branches: Tensor) -> tuple[Tensor, ...]:
+        if self.noise_size:
+            return self.task.outputs(self.summary, self.model(joined(list(branches[:-1])), branches[-1]))
         return self.task.outputs(self.summary, call(self.model, joined(list(branches))))
 
     @torch.no_grad()
     def run(self, branches: Sequence[np.ndarray]) -> list[np.ndarray]:
         return [output.numpy() for output in self(*map(torch.tensor, branches))]
 
-    def branches(self, cells: np.ndarray) -> list[np.ndarray]:
-        """What `run` takes, from (events, cells)."""
+    def branches(self, cells: np.ndarray, noise: Noise | None = None) -> list[np.ndarray]:
+        """What `run` takes, from (events, cells). A sampler's noise is by default that of seed 0."""
         typed = zip(self.summary.inputs.branches(cells), self.summary.input_dtypes, strict=True)
-        return [np.ascontiguousarray(branch, dtype) for branch, dtype in typed]
+        branches = [np.ascontiguousarray(branch, dtype) for branch, dtype in typed]
+        return [*branches, (noise or Noise(0, self.noise_size))(cells)] if self.noise_size else branches

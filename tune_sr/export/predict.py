@@ -20,6 +20,7 @@ from tune_sr.errors import InputError, suggest
 from tune_sr.export.graph import Graph
 from tune_sr.export.new_files import holds, request_like_the_runs
 from tune_sr.models.network import compacted
+from tune_sr.models.noise import Noise
 from tune_sr.results.stored import StoredRun
 from tune_sr.store.files import replacing
 from tune_sr.store.run import Winner
@@ -32,23 +33,27 @@ Columns = dict[str, Any]  # NumPy's or Awkward's arrays
 
 @dataclass
 class Tally:
+    is_drawn: bool = False  # with random numbers
     events: int = 0
     undefined: int = 0  # with NaN among their inputs, and so as their predictions
     dropped: Dropped = field(default_factory=Dropped)
 
 
 def predict(
-    stored: StoredRun, winner: Winner, files: list[str], output: Path, keep: Sequence[str] = ()
+    stored: StoredRun, winner: Winner, files: list[str], output: Path, keep: Sequence[str] = (), seed: int = 0
 ) -> Tally:
     """For every entry, whatever the run's cut. The output appears only once it is whole."""
     graph = Graph(compacted(load_winner(stored.models, winner).deployed()), stored.task, stored.summary)
-    tree, types, tally = None, Columns(), Tally()
+    if graph.noise_size:
+        graph.double()  # a float's last digit depends on the batch's size, and can tip a draw
+    tree, types, tally = None, Columns(), Tally(is_drawn=bool(graph.noise_size))
+    noise = Noise(seed, graph.noise_size)
     with replacing(output) as temporary, temporary.open("w+b") as handle, uproot.recreate(handle) as file:
         for span, number, cells in _inputs(stored, files, tally):
             copied = {name: _spectator(span, name) for name in keep}
             if number and number not in copied and (tree is None or number in types):
                 copied[number] = np.asarray(span.read(number), np.int64)
-            for columns in _batches(graph, cells, copied, tally):
+            for columns in _batches(graph, noise, cells, copied, tally):
                 if tree is None:
                     types = {name: _branch_type(values) for name, values in columns.items()}
                     tree = file.mktree(stored.header.trees["targets"] or DEFAULT_TREE, types)
@@ -66,13 +71,15 @@ def predict(
     return tally
 
 
-def _batches(graph: Graph, cells: np.ndarray, copied: Columns, tally: Tally) -> Iterator[Columns]:
+def _batches(
+    graph: Graph, noise: Noise, cells: np.ndarray, copied: Columns, tally: Tally
+) -> Iterator[Columns]:
     summary = graph.summary
     step = max(1, min(1024, CHUNK_CELLS // (summary.inputs.size + summary.targets.size)))
     for start in range(0, len(cells), step):
         batch = cells[start : start + step]
         undefined = ~np.isfinite(batch).all(1)
-        outputs = graph.run(graph.branches(np.where(undefined[:, None], 0, batch)))
+        outputs = graph.run(graph.branches(np.where(undefined[:, None], 0, batch), noise))
         for output in outputs:
             output[undefined] = np.nan
         predicted = graph.task.predicted_branches(summary, outputs)

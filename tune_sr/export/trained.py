@@ -8,7 +8,7 @@ import numpy as np
 
 from tune_sr.compression.state import CompressedModel
 from tune_sr.errors import InputError
-from tune_sr.export.description import Description, describe
+from tune_sr.export.description import Description, Port, describe
 from tune_sr.export.graph import Graph
 from tune_sr.models.network import compacted
 from tune_sr.results.stored import StoredRun
@@ -43,7 +43,10 @@ class Trained:
     @cached_property
     def description(self) -> Description:
         shapes = [output.shape[1:] for output in self.reference.run(self.example)]
-        return describe(self.stored, self.winner, shapes)
+        size = self.graph.noise_size
+        return describe(
+            self.stored, self.winner, shapes, [Port(self.graph.input_names[-1], (size,))] if size else []
+        )
 
 
 def load_trained(stored: StoredRun, winner: Winner, events: np.ndarray | None = None) -> Trained:

@@ -1,12 +1,14 @@
 """What a built-in network may offer beyond `forward`. The functions here serve users' models too."""
 
 import copy
+from abc import ABC, abstractmethod
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from tune_sr.compression.layers import CompressionAware, is_plain, only_layers_are_changed
 from tune_sr.data.batches import Loader
+from tune_sr.data.events import Images
 from tune_sr.data.splits import Split
 from tune_sr.models.layers import Preparation
 from tune_sr.models.losses import CellLoss, ModelWithLoss
@@ -32,6 +34,28 @@ class BuiltInModel(CompressionAware):
     def lit_program(self) -> LitProgram | None:
         """For a code generator, if it computes lit cells only. Otherwise its `forward` is traced."""
         return None
+
+
+class Sampler(BuiltInModel, ABC):
+    """It draws one of the targets that an input may have, and trains by their likelihood."""
+
+    noise_size: int  # the random numbers that it takes for an event
+
+    @abstractmethod
+    def forward(self, images: Images, noise: Tensor | None = None) -> Images:
+        """`noise` is uniform in [0, 1), and by default from torch's generator. Nothing else is random."""
+
+    @abstractmethod
+    def surprise(self, targets: Tensor) -> Tensor:
+        """The loss of each of (events, cells): its negative log-likelihood, on a fixed scale."""
+
+    @abstractmethod
+    def likelihood(self, loader: Loader, mean_weight: float | None) -> ModelWithLoss:
+        """The same loss, for training."""
+
+
+def noise_size(model: nn.Module) -> int:
+    return model.noise_size if isinstance(model, Sampler) else 0
 
 
 def fit(model: nn.Module, train: Split) -> None:

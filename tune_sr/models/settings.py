@@ -36,6 +36,7 @@ class ModelSettings(Section):
     name: str
     learning_rates: ClassVar[tuple[float, float]] = LEARNING_RATES
     conserves_energy: ClassVar[bool] = False
+    is_sampler: ClassVar[bool] = False  # whether it builds a `network.Sampler`
 
     @abstractmethod
     def build(self, context: ModelContext) -> "BuiltInModel": ...
@@ -90,3 +91,20 @@ def nesting_objection(name: str, summary: DataSummary) -> str | None:
         f"{summary.inputs} and the targets {summary.targets} do not nest. "
         "Check that the two are not swapped, or name your own model."
     )
+
+
+def sharing_objection(name: str, summary: DataSummary) -> str | None:
+    """For one whose fine cells also sum to the coarse one."""
+    if not_nested := nesting_objection(name, summary):
+        return not_nested
+    if not summary.upscales:
+        return (
+            f"{name} has nothing to divide: the inputs {summary.inputs} and the targets "
+            f"{summary.targets} are on the same grid. Use model.name: cnn."
+        )
+    if not summary.conserved:
+        return (
+            f"{name} conserves energy, but the targets do not sum to the inputs (they are off by "
+            f"{summary.mismatch:.1%} of the energy). Use model.name: cnn."
+        )
+    return None

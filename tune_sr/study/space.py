@@ -38,8 +38,9 @@ def load_space(source: SpaceSource, assignments: Iterable[str] = ()) -> Space:
             task = task_named(settings.task)
         except InputError as error:
             raise Mistake(("task",), str(error)) from None
-        _check_metric(settings, task)
         _check_draws(settings, task)
+        task.check(settings)
+        _check_metric(settings, task)
         _check_plots(settings)
         return Space(_with_absolute_paths(settings, document), document)
 

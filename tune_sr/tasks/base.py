@@ -78,6 +78,16 @@ class Task(ABC):
     def default_model(self, summary: DataSummary) -> str:
         return next(iter(self.models))
 
+    def default_loss(self, settings: Settings) -> str:
+        return self.losses[0]
+
+    def default_metric(self, settings: Settings) -> str:
+        return next(iter(self.metrics))
+
+    def check(self, settings: Settings) -> None:
+        """Raise `Mistake` for sections that are valid each, and do not go together in this task."""
+        return
+
     def output_size(self, summary: DataSummary) -> int:
         """The numbers that a model returns for an event."""
         return summary.targets.size
@@ -134,7 +144,7 @@ class Task(ABC):
 
     def search_metric(self, settings: Settings) -> Metric:
         """A user's own metric has its callable's name, unless that is taken."""
-        name = settings.search.metric or next(iter(self.metrics))
+        name = settings.search.metric or self.default_metric(settings)
         if not is_code(name):
             return Metric(name, self.metrics[name], ideal=self.ideals.get(name))
         assert settings.search.mode is not None

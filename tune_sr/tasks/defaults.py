@@ -29,7 +29,7 @@ def with_defaults(settings: Settings, task: Task, default_model: str) -> Setting
 
     model = dist.map_options(settings.model, (), complete_model)
     first_model = _middle(model)["name"]
-    defaults = _training_defaults(task, first_model)
+    defaults = _training_defaults(task, first_model) | {"loss": task.default_loss(settings)}
     if settings.search.sampler == "grid":
         defaults["lr"] = _middle(defaults["lr"])
     training = dist.map_options(settings.training, (), lambda own, _: defaults | without_nulls(own))
@@ -44,4 +44,4 @@ def _training_defaults(task: Task, model: str) -> Json:
     """The learning rate is searched."""
     rates = task.models[model].learning_rates if model in task.models else LEARNING_RATES
     fixed = Training().model_dump(mode="json")
-    return fixed | {"optimizer": "adamw", "loss": task.losses[0], "lr": {"loguniform": list(rates)}}
+    return fixed | {"optimizer": "adamw", "lr": {"loguniform": list(rates)}}

@@ -4,6 +4,7 @@ from tune_sr.export.c.compiler import NO_COMPILER, find_compiler
 from tune_sr.export.c.library import build
 from tune_sr.export.c.sources import Sources, generate
 from tune_sr.export.formats.base import Format, Written
+from tune_sr.export.trace.nodes import UnsupportedError
 from tune_sr.export.trained import Trained
 from tune_sr.models.network import lit_program
 
@@ -11,6 +12,8 @@ from tune_sr.models.network import lit_program
 def sources_of(trained: Trained, name: str = "model") -> Sources:
     """Raises UnsupportedError for a model that C export does not serve."""
     graph = trained.graph
+    if graph.noise_size:
+        raise UnsupportedError("random numbers", "Export it as .onnx, which takes them as an input.")
     return generate(lit_program(graph.model) or graph, trained.description, name, trained.events.dtype)
 
 

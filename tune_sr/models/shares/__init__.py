@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from pydantic import Field
 
 from tune_sr.data.summary import DataSummary
-from tune_sr.models.settings import Activation, ModelContext, ModelSettings, nesting_objection
+from tune_sr.models.settings import Activation, ModelContext, ModelSettings, sharing_objection
 from tune_sr.spec.base import Count, Whole
 
 if TYPE_CHECKING:
@@ -35,16 +35,4 @@ class SharesSettings(ModelSettings):
 
     @classmethod
     def objection(cls, summary: DataSummary) -> str | None:
-        if not_nested := nesting_objection("shares", summary):
-            return not_nested
-        if not summary.upscales:
-            return (
-                f"shares has nothing to divide: the inputs {summary.inputs} and the targets "
-                f"{summary.targets} are on the same grid. Use model.name: cnn."
-            )
-        if not summary.conserved:
-            return (
-                f"shares conserves energy, but the targets do not sum to the inputs (they are off by "
-                f"{summary.mismatch:.1%} of the energy). Use model.name: cnn."
-            )
-        return None
+        return sharing_objection("shares", summary)

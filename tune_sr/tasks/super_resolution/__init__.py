@@ -15,13 +15,18 @@ from tune_sr.errors import InputError
 from tune_sr.models.residual import ResidualSettings
 from tune_sr.models.settings import BuiltIns
 from tune_sr.models.shares import SharesSettings
-from tune_sr.spec.data import edges_of
+from tune_sr.models.splits import SplitsSettings
+from tune_sr.spec.data import edges_of, name_shorthand
+from tune_sr.spec.document import Mistake
 from tune_sr.spec.settings import Mode, Plots, Settings
+from tune_sr.spec.space import draws
 from tune_sr.spec.usercode import Code
 from tune_sr.store.records import Metrics
 from tune_sr.support.json_values import Json
 from tune_sr.tasks.base import Proposal, Task
 from tune_sr.tasks.super_resolution.details import (
+    CLASSIFIER_AUC,
+    FEWEST_TO_CLASSIFY,
     PEAKS_FOUND,
     PHYSICS_METRICS,
     RESOLVED,
@@ -34,6 +39,7 @@ if TYPE_CHECKING:
     from tune_sr.tasks.figures import BoardImage, Outcome, ReportSection
     from tune_sr.tasks.scorer import Scorer
 
+_LIKELIHOOD = "likelihood"
 _CALO_CHALLENGE_RADIUS = 41.85  # mm
 _UNITS = {
     "misplaced_energy": "fraction",
@@ -46,18 +52,57 @@ _UNITS = {
 
 class SuperResolution(Task):
     roles = Roles(inputs="coarse", targets="fine")
-    models: ClassVar[BuiltIns] = {"shares": SharesSettings, "cnn": ResidualSettings}
-    losses = ("l1", "mse", "huber")
+    models: ClassVar[BuiltIns] = {"shares": SharesSettings, "cnn": ResidualSettings, "splits": SplitsSettings}
+    losses = ("l1", "mse", "huber", _LIKELIHOOD)
     metrics: ClassVar[Mapping[str, Mode]] = {
-        **dict.fromkeys(("misplaced_energy", "loss", RESOLVED, *PHYSICS_METRICS), "min"),
+        **dict.fromkeys(("misplaced_energy", "loss", RESOLVED, *PHYSICS_METRICS, CLASSIFIER_AUC), "min"),
         PEAKS_FOUND: "max",
     }
+    ideals: ClassVar[Mapping[str, float]] = {CLASSIFIER_AUC: 0.5}
     baseline_name = "even split"
 
     def scorer(self, settings: Settings, summary: DataSummary, code: Code) -> "Scorer":
+        from tune_sr.tasks.super_resolution.drawn import DrawnScorer
         from tune_sr.tasks.super_resolution.scoring import ImageScorer
 
-        return ImageScorer(self, settings, summary, code)
+        return (DrawnScorer if self._samplers(settings) else ImageScorer)(self, settings, summary, code)
+
+    def _model_names(self, settings: Settings) -> set[str]:
+        return {(name_shorthand(draw.values) or {}).get("name") for draw in draws(settings.model, ("model",))}
+
+    def _samplers(self, settings: Settings) -> set[str]:
+        return self._model_names(settings) & {name for name, kind in self.models.items() if kind.is_sampler}
+
+    def default_loss(self, settings: Settings) -> str:
+        return _LIKELIHOOD if self._samplers(settings) else super().default_loss(settings)
+
+    def default_metric(self, settings: Settings) -> str:
+        return "loss" if self._samplers(settings) else super().default_metric(settings)
+
+    def check(self, settings: Settings) -> None:
+        samplers = self._samplers(settings)
+        if samplers and samplers != self._model_names(settings):
+            raise Mistake(
+                ("model",),
+                f"{min(samplers)} trains by its likelihood, which the others lack. Search it apart, "
+                f"and compare the runs by {CLASSIFIER_AUC}.",
+            )
+        for key, section in {
+            ("training",): settings.training,
+            ("pruning", "training"): settings.pruning.training,
+        }.items():
+            for draw in draws(section, key):
+                loss = draw.values.get("loss")
+                if samplers and loss not in (None, _LIKELIHOOD):
+                    raise Mistake(
+                        draw.locate(("loss",)),
+                        f"{min(samplers)} trains by its likelihood alone. Remove 'loss'.",
+                    )
+                if not samplers and loss == _LIKELIHOOD:
+                    raise Mistake(
+                        draw.locate(("loss",)),
+                        "needs a model that draws its showers. Use model.name: splits.",
+                    )
 
     def propose(self, found: Discovery) -> Proposal | None:
         if found.target and found.target.is_stated:
@@ -75,7 +120,7 @@ class SuperResolution(Task):
         return Proposal(coarse.source, fine.source)
 
     def survey(self, splits: "Splits", summary: DataSummary, settings: Settings) -> DataSummary:
-        from tune_sr.tasks.super_resolution.scoring import energy_mismatch
+        from tune_sr.tasks.super_resolution.survey import energy_mismatch, energy_step
 
         if settings.data.cylinder is not None:
             radii, layers = edges_of(settings.data.cylinder), set(summary.targets.layers)
@@ -85,7 +130,14 @@ class SuperResolution(Task):
                     "the same in all layers."
                 )
 
-        return replace(summary, mismatch=energy_mismatch(splits.train))
+        if settings.search.metric == CLASSIFIER_AUC and len(splits.validation) < FEWEST_TO_CLASSIFY:
+            raise InputError(
+                f"search.metric: {CLASSIFIER_AUC} needs {FEWEST_TO_CLASSIFY} validation events, and there are "
+                f"{len(splits.validation)}. Add events, or raise data.split.validation."
+            )
+        mismatch, lowest = energy_mismatch(splits.train)
+        fitted = {"lowest": [lowest], "step": [energy_step(splits.train)]}
+        return replace(summary, mismatch=mismatch, fitted=fitted)
 
     def default_model(self, summary: DataSummary) -> str:
         return "cnn" if SharesSettings.objection(summary) else "shares"
@@ -95,7 +147,7 @@ class SuperResolution(Task):
             return "mm"
         if metric != "loss":
             return _UNITS.get(metric)
-        of_losses = {"l1": settings.data.unit, "mse": f"{settings.data.unit}²"}
+        of_losses = {"l1": settings.data.unit, "mse": f"{settings.data.unit}²", _LIKELIHOOD: "nats"}
         return of_losses.get(str(settings.training.get("loss")), "own units")
 
     def further_metrics(self, details: Json) -> Metrics:
@@ -105,20 +157,26 @@ class SuperResolution(Task):
         return {"copied_layers": " ".join(f"L{layer + 1}" for layer in copied_layers(summary))}
 
     def remarks(self, summary: DataSummary, details: Json) -> list[str]:
-        copied, resolved = self.columns(summary)["copied_layers"], self.further_metrics(details).get(RESOLVED)
-        if not copied or resolved is None:
-            return []
-        return [
-            f"The inputs hold {copied} at full resolution already. In the other layers, "
-            f"it misplaces {resolved:.3g} of the energy."
-        ]
+        copied, metrics, found = self.columns(summary)["copied_layers"], self.further_metrics(details), []
+        if copied and RESOLVED in metrics:
+            found.append(
+                f"The inputs hold {copied} at full resolution already. In the other layers, "
+                f"it misplaces {metrics[RESOLVED]:.3g} of the energy."
+            )
+        if math.isfinite(auc := metrics.get(CLASSIFIER_AUC, math.nan)):
+            found.append(
+                f"A classifier tells its showers from true ones with an AUC of {auc:.2f}; 0.5 is chance."
+            )
+        return found
 
     def report(self, outcome: "Outcome") -> Iterator["ReportSection"]:
         from tune_sr.tasks.super_resolution.displays import events_section
         from tune_sr.tasks.super_resolution.figures import physics_section
+        from tune_sr.tasks.super_resolution.realism import realism_sections
 
         model = self.models.get(outcome.rounds[0].config.model["name"])
         yield physics_section(outcome, conserving=model is not None and model.conserves_energy)
+        yield from realism_sections(outcome)
         yield events_section(outcome)
 
     def board_images(self, pictures: bytes | None, summary: DataSummary, plots: Plots) -> list["BoardImage"]:

@@ -27,6 +27,8 @@ PHYSICS_METRICS = (
 )
 RESOLVED = "misplaced_energy_resolved"
 PEAKS_FOUND = "peaks_found"
+CLASSIFIER_AUC = "classifier_auc"
+FEWEST_TO_CLASSIFY = 50  # events: a classifier that has learnt from fewer would flatter any model
 PEAK_DISTANCES = (2, 3, 4, 5, 7, 10)  # in cells: where each bin starts. The last has no end
 QUANTILES = (0.025, 0.16, 0.5, 0.84, 0.975)
 

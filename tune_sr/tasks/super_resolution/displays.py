@@ -1,6 +1,7 @@
 """Event displays: the layers one below another, and the rounds side by side, zoomed to the shower."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -41,6 +42,19 @@ def _panels(outcome: Outcome) -> Iterator[Panel]:
         yield _display(
             outcome, number, sides | {"truth": on_one_grid(summary.targets, truth, summary.targets)}
         )
+    yield from _several_draws(outcome)
+
+
+def _several_draws(outcome: Outcome) -> Iterator[Panel]:
+    content, fine = outcome.pictures(outcome.recommended), outcome.summary.targets
+    kept = unpacked(content) if content else {}
+    if "draws" not in kept or not len(kept["truth"]):
+        return
+    sides = {"coarse": on_one_grid(outcome.summary.inputs, kept["inputs"][0], fine)}
+    sides |= {f"draw {n + 1}": on_one_grid(fine, cells, fine) for n, cells in enumerate(kept["draws"])}
+    made = _display(outcome, 0, sides | {"truth": on_one_grid(fine, kept["truth"][0], fine)})
+    caption = f"Several showers that round {outcome.recommended} draws for one coarse image. {made.caption}"
+    yield replace(made, name="draws", caption=caption)
 
 
 def zoom(profile: np.ndarray) -> slice:

@@ -10,7 +10,9 @@ import numpy as np
 
 from tune_sr.data.layout import Layout
 from tune_sr.models.losses import PerEvent, weights_of
+from tune_sr.tasks.super_resolution.classifier import Contest
 from tune_sr.tasks.super_resolution.details import (
+    CLASSIFIER_AUC,
     HISTOGRAMS,
     PEAK_DISTANCES,
     PEAKS_FOUND,
@@ -23,6 +25,7 @@ from tune_sr.tasks.super_resolution.details import (
     ShowerDetails,
 )
 from tune_sr.tasks.super_resolution.peaks import compare_peaks, projected
+from tune_sr.tasks.super_resolution.texture import texture
 
 BINS = 30
 _SIDES = ("model", "truth")
@@ -115,6 +118,7 @@ class Physics:
                 minlength=len(cells),
             ),
         }
+        found["texture"] = texture(self.layout, cells, occupied, self.spectrum_edges, self._resolved)
         positive = self.layout.images(np.maximum(cells, 0))
         moments = self._moments_on_cylinder if self.radii else self._moments
         for name in _AXES:
@@ -180,9 +184,14 @@ class Physics:
     @property
     def metrics(self) -> list[str]:
         layers = [f"misplaced_energy_L{layer + 1}" for layer in range(len(self.layout.layers))]
-        return [RESOLVED, *layers, PEAKS_FOUND, *PHYSICS_METRICS]
+        return [RESOLVED, *layers, PEAKS_FOUND, *PHYSICS_METRICS, CLASSIFIER_AUC]
+
+    def contest(self, events: PerEvent) -> Contest:
+        return Contest.between(events["model_texture"], events["truth_texture"], weights_of(events))
 
     def metric(self, name: str, events: PerEvent) -> float:
+        if name == CLASSIFIER_AUC:
+            return self.contest(events).auc()
         if name.endswith("_separation"):
             return float(separation_power(*self.histograms(name.removesuffix("_separation"), events)[1:]))
         return float(self._from_sums(name, _summed(self._terms(name, events), weights_of(events))))

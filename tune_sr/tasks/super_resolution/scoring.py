@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from tune_sr.data.batches import Loader, mirrored
-from tune_sr.data.cache import block_sums
 from tune_sr.data.calling import call
 from tune_sr.data.events import Images, each, flatten
-from tune_sr.data.layout import blocks, parents
+from tune_sr.data.layout import blocks
 from tune_sr.data.splits import Split
 from tune_sr.data.summary import DataSummary
 from tune_sr.errors import InputError
@@ -33,11 +32,11 @@ from tune_sr.spec.data import edges_of
 from tune_sr.spec.training import Training
 from tune_sr.tasks.bootstrap import MOST_EVENTS, draws
 from tune_sr.tasks.scorer import Scorer
-from tune_sr.tasks.super_resolution.details import ShowerDetails, copied_layers
+from tune_sr.tasks.super_resolution.details import CLASSIFIER_AUC, ShowerDetails, copied_layers
 from tune_sr.tasks.super_resolution.physics import Physics
 
 
-class _Batch(NamedTuple):
+class ImageBatch(NamedTuple):
     inputs: Images
     truth: Images
     weights: Tensor | None
@@ -49,39 +48,44 @@ class ImagesWithLoss(ModelWithLoss):
         model: nn.Module,
         loader: Loader,
         mean_weight: float | None,
-        loss: CellLoss | EventLoss,
+        loss: CellLoss | EventLoss | None,
         own_metric: Callable[..., Any] | None = None,
         physics: Physics | None = None,
     ) -> None:
         super().__init__(model, loader, mean_weight)
         self.loss, self.own_metric, self.physics = loss, own_metric, physics
 
-    def batch(self, split: Split, positions: np.ndarray, flip: int = 0) -> _Batch:
+    def batch(self, split: Split, positions: np.ndarray, flip: int = 0) -> ImageBatch:
         inputs, truth, weights = self.dense_batch(split, positions)
-        return _Batch(mirrored(inputs, flip), mirrored(each(truth, Tensor.float), flip), weights)
+        return ImageBatch(mirrored(inputs, flip), mirrored(each(truth, Tensor.float), flip), weights)
 
-    def _predict(self, batch: _Batch) -> Images:
+    def _predict(self, batch: ImageBatch) -> Images:
         predicted = call(self.model, batch.inputs)
         found, wanted = _shapes(predicted), _shapes(batch.truth)
         if found != wanted:  # broadcasting would hide this
             raise InputError(f"the model returned {found}, but the targets have the shape {wanted}.")
         return each(predicted, Tensor.float)
 
-    def forward(self, batch: _Batch) -> BatchLoss:
+    def _losses(self, batch: ImageBatch, predicted: Images) -> Tensor:
+        """Of each event. NaN for a model to which the search's loss does not apply."""
+        if isinstance(self.loss, CellLoss):
+            return self.loss.of(flatten(predicted) - flatten(batch.truth)).mean(1)
+        if self.loss is None:
+            return torch.full((len(flatten(predicted)),), torch.nan)
+        return torch.from_numpy(self.loss.per_event(predicted, batch.truth, batch.weights))
+
+    def forward(self, batch: ImageBatch) -> BatchLoss:
+        assert self.loss is not None
         predicted = self._predict(batch)
         if isinstance(self.loss, CellLoss):
             return BatchLoss(weighted(self.loss.of(flatten(predicted) - flatten(batch.truth)), batch.weights))
         return BatchLoss(self.loss.mean(predicted, batch.truth, batch.weights))
 
-    def per_event(self, batch: _Batch) -> PerEvent:
+    def per_event(self, batch: ImageBatch) -> PerEvent:
         predicted = self._predict(batch)
         cells, true_cells = flatten(predicted), flatten(batch.truth)
-        residual = cells - true_cells
-        if isinstance(self.loss, CellLoss):
-            loss = self.loss.of(residual).mean(1)
-        else:
-            loss = torch.from_numpy(self.loss.per_event(predicted, batch.truth, batch.weights))
-        columns = {"loss": loss, "error": residual.abs().sum(1), "total": true_cells.abs().sum(1)}
+        error, loss = (cells - true_cells).abs().sum(1), self._losses(batch, predicted)
+        columns = {"loss": loss, "error": error, "total": true_cells.abs().sum(1)}
         events = {name: column.double().cpu().numpy() for name, column in columns.items()}
         if self.own_metric:
             values = [
@@ -116,16 +120,19 @@ class EvenSplit(nn.Module):
 
 
 class ImageScorer(Scorer):
-    tracked = ("misplaced_energy",)
+    tracked: tuple[str, ...] = ("misplaced_energy",)
+
+    @property
+    def _threshold(self) -> float:
+        return self.settings.data.threshold or self.summary.faintest
 
     @cached_property
     def _physics(self) -> Physics:
         summary, data = self.summary, self.settings.data
-        threshold = data.threshold or summary.faintest
         radii = () if data.cylinder is None else tuple(edges_of(data.cylinder).tolist())
         return Physics(
             summary.targets,
-            threshold,
+            self._threshold,
             summary.brightest,
             tuple(data.periodic),
             radii,
@@ -168,17 +175,20 @@ class ImageScorer(Scorer):
         return self._physics.metrics
 
     def resampled(self, names: Sequence[str], events: PerEvent) -> dict[str, np.ndarray]:
-        count = len(events["loss"])
+        count, found = len(events["loss"]), {}
+        if CLASSIFIER_AUC in names:
+            found[CLASSIFIER_AUC] = self._physics.contest(events).resampled(draws(count))
+        rest = [name for name in names if name not in found]
         quick = [
             name
-            for name in names
-            if name in self.observables and not self.is_own(name) and count <= MOST_EVENTS
+            for name in rest
+            if name in self._physics.metrics and not self.is_own(name) and count <= MOST_EVENTS
         ]
-        found = super().resampled([name for name in names if name not in quick], events)
+        found |= super().resampled([name for name in rest if name not in quick], events)
         if quick:
             counts = np.array([np.bincount(indices, minlength=count) for indices in draws(count)], float)
             found |= {name: self._physics.resampled(name, events, counts) for name in quick}
-        return found
+        return {name: found[name] for name in names}
 
     def details(self, events: PerEvent) -> ShowerDetails:
         return self._physics.details(events)
@@ -192,20 +202,3 @@ class ImageScorer(Scorer):
 
     def baseline(self, train: Split) -> nn.Module | None:
         return EvenSplit(self.summary) if blocks(self.summary.inputs, self.summary.targets) else None
-
-
-def energy_mismatch(split: Split) -> float | None:
-    """Σ|input − sum of its fine cells| / Σ|target|, if the grids nest."""
-    coarse, fine = split.events.layouts
-    if blocks(coarse, fine) is None:
-        return None
-    parent, wrong, total = parents(coarse, fine)[0], 0.0, 0.0
-    for positions in split.chunks(most=32):
-        inputs, targets = split.hits(positions)
-        sums = block_sums(targets, parent, len(positions), coarse.size).astype(np.float64, copy=False)
-        sums[inputs.event, inputs.cell] -= inputs.value
-        wrong += np.abs(sums).sum()
-        total += np.abs(targets.value).sum(dtype=np.float64)
-    if not total:
-        raise InputError(f"every cell of the training targets {fine} is zero. Check data.targets.")
-    return float(wrong / total)

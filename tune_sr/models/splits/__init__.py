@@ -1,0 +1,41 @@
+"""`splits`: the network that draws a random shower, and conserves its energy."""
+
+from typing import TYPE_CHECKING, Literal
+
+from tune_sr.data.summary import DataSummary
+from tune_sr.models.settings import Activation, ModelContext, ModelSettings, sharing_objection
+from tune_sr.spec.base import Count
+
+if TYPE_CHECKING:
+    from tune_sr.models.network import BuiltInModel
+
+
+class SplitsSettings(ModelSettings):
+    """Halves each lit cell again and again, and draws how its energy is divided."""
+
+    name: Literal["splits"] = "splits"
+    width: Count = 48
+    depth: Count = 3
+    """Hidden layers."""
+    activation: Activation = "silu"
+
+    learning_rates = (3e-3, 2e-2)
+    conserves_energy = True
+    is_sampler = True
+
+    def build(self, context: ModelContext) -> "BuiltInModel":
+        from tune_sr.models.splits.network import Splits
+
+        return Splits(self, context)
+
+    @classmethod
+    def objection(cls, summary: DataSummary) -> str | None:
+        if not_shared := sharing_objection("splits", summary):
+            return not_shared
+        (lowest,) = summary.fitted["lowest"]
+        if lowest < 0:
+            return (
+                f"splits draws no negative energies, and the targets go down to {lowest:.3g}. "
+                "Use targets without noise, or model.name: shares."
+            )
+        return None

@@ -1,0 +1,238 @@
+"""Which cells are halved when, and where their neighbours are.
+
+A level halves cells along one axis. Levels are counted back from the last, so that all layers reach the fine
+grid together, and a cell's neighbours in the next layer are about its own size. An odd length is cut into a
+longer and a shorter part. Until a cell is fine, its energy is kept at its anchor: its first fine cell.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from tune_sr.data.layout import Layout, blocks
+
+LAYERS, ROWS, COLUMNS = range(3)
+NOT_HALVED = 8  # or more, in place of a pass
+# By the parities of a cell's layer, row and column: cells that touch are never drawn in the same pass.
+_ORDER = (0, 3, 1, 2, 4, 7, 5, 6)
+_MOST_LAYER_MARKS = 6
+_PLUS = {-2: (-1, 0), -1: (0, -1), 0: (0, 0), 1: (0, 1), 2: (1, 0)}
+
+
+class Place(NamedTuple):
+    """From the first half, in cells of that size. The second half is at `along` 1."""
+
+    along: int
+    across: float
+    aside: int = 0  # layers
+
+    def mirrored(self, along: bool, across: bool) -> "Place":
+        return Place(
+            1 - self.along if along else self.along, -self.across if across else self.across, self.aside
+        )
+
+    def offsets(self, axis: int) -> tuple[int, float, float]:
+        """In layers, rows and columns. A cut between layers sees the eight cells around it."""
+        if axis == ROWS:
+            return self.aside, self.along, self.across
+        if axis == COLUMNS:
+            return self.aside, self.across, self.along
+        if not self.aside:
+            return self.along, *_PLUS[int(self.across)]
+        return self.along, np.sign(self.across), np.sign(self.across) * self.aside
+
+
+WINDOW = (
+    *(
+        Place(along, across)
+        for along in range(-2, 4)
+        for across in range(-2, 3)
+        if across or along not in (0, 1)
+    ),
+    *(Place(along, across, aside) for aside in (-1, 1) for along in range(-1, 3) for across in (-0.25, 0.25)),
+)
+_SECOND = Place(1, 0)
+
+
+class Table(NamedTuple):
+    """For all layers' rows, or for their columns. A cell's values are its row's plus its column's."""
+
+    slots: np.ndarray  # each one's place in the other arrays
+    passes: np.ndarray
+    second: np.ndarray  # the anchor of the second half
+    window: np.ndarray  # those of the WINDOW: the image's size or more, where it is outside
+    position: np.ndarray  # along and across, from 0 to 1
+    marks: np.ndarray  # from 0 to 1: which layer, level and pass, and how uneven the cut is
+
+
+@dataclass(frozen=True)
+class Level:
+    rows: Table
+    columns: Table
+    passes: tuple[int, ...]  # in their order
+    anchors: np.ndarray  # of each fine cell, once this level is done
+
+
+@dataclass(frozen=True)
+class _Grid:
+    """The edges of the cells between two levels, in fine cells."""
+
+    layers: np.ndarray
+    planes: list[tuple[np.ndarray, np.ndarray]]  # of each fine layer's rows and columns
+
+
+def _edges(length: int, block: int, halvings_left: int) -> np.ndarray:
+    edges = np.arange(0, length + 1, block)
+    for _ in range((block - 1).bit_length() - halvings_left):
+        edges = np.union1d(edges, (edges[:-1] + edges[1:] + 1) // 2)
+    return edges
+
+
+def _containing(edges: np.ndarray, points: np.ndarray | int) -> np.ndarray:
+    return np.searchsorted(edges, points, side="right") - 1
+
+
+@dataclass(frozen=True)
+class Geometry:
+    coarse: Layout
+    fine: Layout
+    periodic: tuple[str, ...]
+
+    @functools.cached_property
+    def blocks(self) -> list[tuple[int, int, int]]:
+        return blocks(self.coarse, self.fine) or []
+
+    @property
+    def halvings(self) -> list[int]:
+        """Along each axis, of the layer that needs the most."""
+        return [(max(lengths) - 1).bit_length() for lengths in zip(*self.blocks, strict=True)]
+
+    @functools.cached_property
+    def coarse_anchors(self) -> np.ndarray:
+        return self.anchors(self.grid(self.halvings))
+
+    def grid(self, halvings_left: list[int]) -> _Grid:
+        depth, layers = self.blocks[0][LAYERS], self.fine.layers
+        planes = []
+        for layer, (rows, columns) in enumerate(layers):
+            _, down, across = self.blocks[layer // depth]
+            planes.append(
+                (_edges(rows, down, halvings_left[ROWS]), _edges(columns, across, halvings_left[COLUMNS]))
+            )
+        return _Grid(_edges(len(layers), depth, halvings_left[LAYERS]), planes)
+
+    def anchors(self, grid: _Grid) -> np.ndarray:
+        found, starts = [], self.fine.layer_starts
+        for layer, plane in enumerate(grid.planes):
+            row, column = (edges[_containing(edges, np.arange(edges[-1]))] for edges in plane)
+            start = starts[grid.layers[_containing(grid.layers, layer)]]
+            found.append((start + row[:, None] * len(column) + column).ravel())
+        return np.concatenate(found)
+
+
+@functools.lru_cache(maxsize=4)
+def levels_of(geometry: Geometry) -> list[Level]:
+    left = geometry.halvings
+    axes = [axis for count in range(max(left), 0, -1) for axis in range(3) if left[axis] >= count]
+    levels = []
+    for number, axis in enumerate(axes):
+        before = geometry.grid(left)
+        left[axis] -= 1
+        levels.append(_Cut(geometry, axis, before, geometry.grid(left), np.eye(len(axes))[number]).level())
+    return levels
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """Works out one level."""
+
+    geometry: Geometry
+    axis: int
+    before: _Grid
+    after: _Grid
+    level_marks: np.ndarray
+
+    def level(self) -> Level:
+        firsts = self.before.layers[:-1]
+        halved = [layer for layer in firsts if self._shares(layer, self.axis).min() < 1]
+        rows, columns = ([self._lines(layer, axis) for layer in halved] for axis in (ROWS, COLUMNS))
+        met = {
+            int(a + b)
+            for r, c in zip(rows, columns, strict=True)
+            for a in set(r.passes)
+            for b in set(c.passes)
+        }
+        return Level(
+            self._joined(rows, ROWS),
+            self._joined(columns, COLUMNS),
+            tuple(code for code in _ORDER if code in met),
+            self.geometry.anchors(self.after),
+        )
+
+    def _shares(self, layer: int, axis: int) -> np.ndarray:
+        """The part of each cell's length that its first half takes."""
+        if axis == LAYERS:
+            place = _containing(self.before.layers, layer)
+            old, new = self.before.layers[place : place + 2], self.after.layers
+        else:
+            old, new = self.before.planes[layer][axis - 1], self.after.planes[layer][axis - 1]
+        return np.diff(new)[_containing(new, old[:-1])] / np.diff(old)
+
+    def _lines(self, layer: int, axis: int) -> Table:
+        """One layer's rows or columns. Here `slots` counts them among those of all layers."""
+        edges, sizes = self.before.planes[layer][axis - 1], self.geometry.fine.layers
+        starts, parity = edges[:-1], np.arange(len(edges) - 1) % 2
+        is_along = axis == (self.axis or ROWS)
+        position, parities = np.zeros((len(starts), 2)), np.zeros((len(starts), 3))
+        position[:, int(not is_along)] = (edges[:-1] + edges[1:]) / 2 / edges[-1]
+        parities[:, int(not is_along)] = parity
+        passes, shares = parity * (2 if axis == ROWS else 1), np.full(len(starts), 0.5)
+        layer_marks = np.zeros(min(len(sizes), _MOST_LAYER_MARKS))
+        if is_along:  # it carries what belongs to the whole layer too
+            parities[:, 2] = _containing(self.before.layers, layer) % 2
+            shares[:] = self._shares(layer, self.axis)
+            passes = passes + 4 * parities[:, 2] + NOT_HALVED * (shares == 1)
+            depth = layer * (len(layer_marks) - 1) / max(1, len(sizes) - 1)
+            layer_marks = (1 - np.abs(depth - np.arange(len(layer_marks)))).clip(0)
+        shared = np.tile(np.concatenate([layer_marks, self.level_marks * is_along]), (len(starts), 1))
+        is_even = all(length & (length - 1) == 0 for block in self.geometry.blocks for length in block)
+        return Table(
+            slots=sum(size[axis - 1] for size in sizes[:layer]) + starts,
+            passes=passes.astype(int),
+            second=self._addresses(layer, axis, _SECOND),
+            window=np.column_stack([self._addresses(layer, axis, place) for place in WINDOW]),
+            position=position,
+            marks=np.column_stack([shared, parities, *([] if is_even else [2 * shares - 1])]),
+        )
+
+    def _addresses(self, layer: int, axis: int, place: Place) -> np.ndarray:
+        """The rows' or the columns' part in the anchors at this place."""
+        fine, offsets, after = self.geometry.fine, place.offsets(self.axis), self.after
+        starts, own = self.before.planes[layer][axis - 1][:-1], after.planes[layer][axis - 1]
+        group = _containing(after.layers, layer) + offsets[LAYERS]
+        if not 0 <= group < len(after.layers) - 1:
+            return np.full(len(starts), fine.size)
+        other_layer, whole = after.layers[group], round(offsets[axis])
+        other, wanted = after.planes[other_layer][axis - 1], _containing(own, starts) + whole
+        cell = wanted % (len(own) - 1)
+        points = own[cell] + (0.5 + offsets[axis] - whole) * np.diff(own)[cell]
+        found = other[_containing(other, points * other[-1] / own[-1])]
+        if axis == ROWS:
+            found = self._layer_starts[other_layer] + found * after.planes[other_layer][1][-1]
+        wraps = ("rows", "columns")[axis - 1] in self.geometry.periodic
+        return np.where(wraps | (cell == wanted), found, fine.size)
+
+    @functools.cached_property
+    def _layer_starts(self) -> list[int]:
+        return self.geometry.fine.layer_starts
+
+    def _joined(self, parts: list[Table], axis: int) -> Table:
+        """Slot 0 stands for all that are not halved."""
+        lines, *rest = (np.concatenate(column) for column in zip(*parts, strict=True))
+        slots = np.zeros(sum(size[axis - 1] for size in self.geometry.fine.layers), int)
+        slots[lines] = 1 + np.arange(len(lines))
+        table = Table(slots, *(np.concatenate([np.zeros_like(values[:1]), values]) for values in rest))
+        table.passes[0] = NOT_HALVED
+        return table

@@ -1,0 +1,78 @@
+"""How a cell's energy is divided between its halves.
+
+Either half may get all of it. Otherwise log(first / second) follows a mixture of logistic distributions. As
+in the data, a half below the faintest cell is empty, and energies may come in steps.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+_PARTS = 3
+OUTPUTS = (
+    2 + 3 * _PARTS
+)  # the weights of the two certain outcomes and of the parts; their means; their scales
+_FAR = 1e4  # stands for an infinite log-ratio
+_NARROWEST = 0.02  # the half-width of an outcome's interval, so that no part can collapse onto one value
+_LOG_SCALES = (-5.0, 3.0)
+_LEAST_PROBABILITY = 1e-12
+
+
+@dataclass(frozen=True)
+class Mixture:
+    faintest: float
+    step: float  # 0 if energies are not rounded
+
+    @property
+    def _least(self) -> float:
+        """Before it is rounded."""
+        return self.faintest - self.step / 2
+
+    def intervals(self, first: Tensor, second: Tensor) -> Tensor:
+        """(halvings, 2): between which log-ratios a draw would give these energies."""
+        half, ratio = self.step / 2, (first / second).log()
+        low = ((first - half) / (second + half)).log().minimum(ratio - _NARROWEST)
+        high = ((first + half) / (second - half)).log().maximum(ratio + _NARROWEST)
+        edge = ((first + second) / self._least - 1).clamp(min=1).log()
+        is_whole, to_first = first.minimum(second) < self._least, first > second
+        low = torch.where(is_whole, torch.where(to_first, edge, -_FAR), low)
+        high = torch.where(is_whole, torch.where(to_first, _FAR, -edge), high)
+        return torch.stack([low, high], dim=1).clamp(-_FAR, _FAR)
+
+    def surprise(self, outputs: Tensor, intervals: Tensor) -> Tensor:
+        """The negative logarithm of each interval's probability."""
+        weights, means, log_scales = _parameters(outputs)
+        low, high = intervals.t().contiguous()
+        sharpness = (-log_scales).exp()
+        side = torch.where(
+            low + high > 2 * means, -sharpness, sharpness
+        )  # the lower tail has the more digits
+        inside = (((high - means) * side).sigmoid() - ((low - means) * side).sigmoid()).abs()
+        chances = torch.cat([torch.stack([high >= _FAR, low <= -_FAR]).to(inside.dtype), inside])
+        return -((weights * chances).sum(0) + _LEAST_PROBABILITY).log()
+
+    def draw(self, outputs: Tensor, energy: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """One uniform number chooses the part, and what is left of it the value.
+
+        The halves sum to the energy exactly: the difference of floats within a factor of two is not rounded.
+        """
+        weights, means, log_scales = _parameters(outputs)
+        reached, noise = weights.cumsum(0), noise.to(outputs.dtype)[None]
+        chosen = (noise >= reached[:-1]).long().sum(0, keepdim=True)
+        weight, part = weights.gather(0, chosen), (chosen - 2).clamp(min=0)
+        rest = (1 - (reached.gather(0, chosen) - noise) / (weight + _LEAST_PROBABILITY)).clamp(1e-6, 1 - 1e-6)
+        ratio = means.gather(0, part) + log_scales.gather(0, part).exp() * (rest / (1 - rest)).log()
+        ratio = torch.where(chosen < 2, (1 - 2 * chosen).to(ratio.dtype) * _FAR, ratio)[0]
+        smaller = energy.to(ratio.dtype) / (1 + ratio.abs().clamp(max=80).exp())
+        rounded = (smaller / self.step).round() * self.step if self.step else smaller
+        larger = energy - torch.where(smaller < self._least, 0, rounded).to(energy.dtype)
+        return torch.where(ratio > 0, larger, energy - larger), torch.where(
+            ratio > 0, energy - larger, larger
+        )
+
+
+def _parameters(outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each with the halvings on its last axis."""
+    logits, means, log_scales = outputs.t().contiguous().split([2 + _PARTS, _PARTS, _PARTS])
+    return logits.softmax(0), means, log_scales.clamp(*_LOG_SCALES)

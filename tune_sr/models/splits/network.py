@@ -1,0 +1,110 @@
+"""One perceptron, for all layers, levels and axes."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tune_sr.data.batches import Loader
+from tune_sr.data.events import Images, flatten
+from tune_sr.models.compaction import compact_chain
+from tune_sr.models.layers import even_split, perceptron
+from tune_sr.models.losses import ModelWithLoss
+from tune_sr.models.network import Sampler
+from tune_sr.models.settings import ModelContext
+from tune_sr.models.splits import SplitsSettings
+from tune_sr.models.splits.levels import Geometry, levels_of
+from tune_sr.models.splits.likelihood import Likelihood, TrueHalvings
+from tune_sr.models.splits.mixture import OUTPUTS, Mixture
+from tune_sr.models.splits.walk import Halvings, Walk
+
+_GAIN = 3.0  # on the features, most of which are 0
+_BYTE = 255
+
+
+class Splits(Sampler):
+    def __init__(self, settings: SplitsSettings, context: ModelContext) -> None:
+        super().__init__()
+        summary = context.summary
+        self.coarse, self.fine, self.noise_size = summary.inputs, summary.targets, summary.targets.size
+        self.walk = Walk(Geometry(self.coarse, self.fine, tuple(context.periodic)), summary)
+        self.mixture = Mixture(summary.faintest, summary.fitted["step"][0])
+        self.net = perceptron(
+            [self.walk.features, *[settings.width] * settings.depth, OUTPUTS], settings.activation
+        )
+        self._lit_cells = summary.occupancy * self.coarse.size  # of a mean event
+
+    @torch.no_grad()
+    def forward(self, images: Images, noise: Tensor | None = None) -> Images:
+        """A halving takes the number at the first fine cell of its second half."""
+        cells = flatten(images).float()
+        if noise is None:
+            noise = torch.rand(len(cells), self.noise_size, device=cells.device)
+        numbers = noise.flatten()
+
+        def drawn(halvings: Halvings) -> tuple[Tensor, Tensor]:
+            own = numbers.index_select(0, halvings.second - halvings.event)
+            halves = self.mixture.draw(self.net(_GAIN * halvings.features), halvings.energy, own)
+            return _swapped(halvings.is_turned, *halves)
+
+        sizes = self.walk(self.walk.start(cells.abs()), drawn)
+        return self.fine.shaped(sizes * even_split(cells.sign(), self.coarse, self.fine).sign())
+
+    @torch.no_grad()
+    def observe(self, targets: Tensor) -> TrueHalvings:
+        """Of (events, fine cells), starting from their own sums."""
+        event, cell = (targets > 0).nonzero(as_tuple=True)
+        energies, stride = targets[event, cell].float(), self.walk.stride
+
+        def summed(anchors: np.ndarray) -> Tensor:
+            places = event * stride + torch.as_tensor(anchors, device=cell.device)[cell]
+            return energies.new_zeros(len(targets) * stride).index_add_(0, places, energies)
+
+        truth, seen = [summed(level.anchors) for level in levels_of(self.walk.geometry)], []
+
+        def told(halvings: Halvings) -> tuple[Tensor, Tensor]:
+            first, second = truth[halvings.level][halvings.first], truth[halvings.level][halvings.second]
+            intervals = self.mixture.intervals(*_swapped(halvings.is_turned, first, second))
+            seen.append((halvings.features.mul_(_BYTE).round_().byte(), intervals, halvings.event))
+            return first, second
+
+        self.walk(summed(self.walk.geometry.coarse_anchors).view(-1, stride), told)
+        features, intervals, owners = map(torch.cat, zip(*seen, strict=True))
+        order = owners.argsort(stable=True)
+        return TrueHalvings(features[order], intervals[order], owners.bincount(minlength=len(targets)))
+
+    def _losses(self, halvings: TrueHalvings) -> Tensor:
+        outputs = self.net(halvings.features.float().mul_(_GAIN / _BYTE)).float()
+        each, counts = self.mixture.surprise(outputs, halvings.intervals), halvings.counts
+        return (
+            each.new_zeros(len(counts)).index_add(
+                0, torch.repeat_interleave(counts, output_size=len(each)), each
+            )
+            / self._lit_cells
+        )
+
+    def surprise(self, targets: Tensor) -> Tensor:
+        return self._losses(self.observe(targets))
+
+    def likelihood(self, loader: Loader, mean_weight: float | None) -> ModelWithLoss:
+        return Likelihood(self, loader, mean_weight, self.walk.geometry, self.observe, self._losses)
+
+    def traceable(self) -> nn.Module:
+        return _Perceptron(self)
+
+    def compact(self) -> None:
+        compact_chain(self.net)
+
+
+def _swapped(where: Tensor, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.where(where, second, first), torch.where(where, first, second)
+
+
+class _Perceptron(nn.Module):
+    """For structured pruning, which need not follow the walk."""
+
+    def __init__(self, model: Splits) -> None:
+        super().__init__()
+        self.net, self._features = model.net, model.walk.features
+
+    def forward(self, _: Images) -> Tensor:
+        return self.net(torch.ones(1, self._features))

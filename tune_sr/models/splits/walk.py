@@ -1,0 +1,186 @@
+"""From a coarse image down to a fine one, with what the network sees at each halving.
+
+Training and drawing take the same walk: one is told each halving's outcome, and the other draws it. A level
+first divides its cells evenly, and then settles them in passes, each of which sees the earlier ones.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tune_sr.data.summary import DataSummary
+from tune_sr.models.layers import root
+from tune_sr.models.splits.levels import NOT_HALVED, WINDOW, Geometry, Level, levels_of
+
+_LEAST_LEAN = 1e-3  # so that no last digit decides which way a symmetric window is turned
+_ABOVE_THE_BRIGHTEST = 3.0  # e-folds: a layer holds more than any cell
+_OF_CELL_AND_LAYER, _OF_MIRRORS = 7, 4  # features
+
+
+class Halvings(NamedTuple):
+    """Those of one pass. Anchors count through all events."""
+
+    level: int
+    features: Tensor  # from 0 to 1
+    is_turned: Tensor  # whether the features show the second half as the first
+    energy: Tensor
+    event: Tensor
+    first: Tensor
+    second: Tensor
+
+
+Outcome = Callable[[Halvings], tuple[Tensor, Tensor]]  # the energies of the first and of the second halves
+
+
+class _Buffers(nn.Module):
+    """Arrays that follow a model to its device, and stay out of its state."""
+
+    def __init__(self, **arrays: np.ndarray) -> None:
+        super().__init__()
+        for name, array in arrays.items():
+            kind = torch.float32 if array.dtype.kind == "f" else torch.int32
+            self.register_buffer(name, torch.tensor(array, dtype=kind), persistent=False)
+
+    def at(self, name: str, index: Tensor) -> Tensor:
+        return self.get_buffer(name).index_select(0, index)
+
+
+class _Level(nn.Module):
+    def __init__(self, level: Level) -> None:
+        super().__init__()
+        self.rows, self.columns = _Buffers(**level.rows._asdict()), _Buffers(**level.columns._asdict())
+        self.passes = level.passes
+
+    def at(self, name: str, row: Tensor, column: Tensor) -> Tensor:
+        """One of the fields of `levels.Table`."""
+        return self.rows.at(name, row) + self.columns.at(name, column)
+
+
+class _Cells(NamedTuple):
+    """The lit ones."""
+
+    anchor: Tensor
+    event: Tensor
+    row: Tensor  # among the rows of all layers; or its slot
+    column: Tensor
+    energy: Tensor
+    features: Tensor  # of the cell and of its layer
+
+    def only(self, flags: Tensor) -> "_Cells":
+        index = flags.nonzero()[:, 0]
+        return _Cells(*(values.index_select(0, index) for values in self))
+
+
+class Walk(nn.Module):
+    """Its state is flat, with one more cell for each event: it stays empty, and stands for the outside."""
+
+    def __init__(self, geometry: Geometry, summary: DataSummary) -> None:
+        super().__init__()
+        self.geometry, self.stride = geometry, geometry.fine.size + 1
+        self._faintest = summary.faintest
+        self._range = math.log(summary.brightest / summary.faintest) + _ABOVE_THE_BRIGHTEST
+        levels = levels_of(geometry)
+        self.levels = nn.ModuleList(map(_Level, levels))
+        self.features = len(WINDOW) + levels[0].rows.marks.shape[1] + _OF_CELL_AND_LAYER + _OF_MIRRORS
+        sizes, turns = np.array(geometry.fine.layers), [(a, b) for a in (False, True) for b in (False, True)]
+        self.tables = _Buffers(
+            starts=np.array(geometry.fine.layer_starts[:-1]),
+            widths=sizes[:, 1],
+            lines_before=sizes.cumsum(0) - sizes,
+            coarse_layer=np.arange(len(sizes)) // geometry.blocks[0][0],
+            sides=np.sign([(place.along - 0.5, place.across) for place in WINDOW]),
+            turned=np.array([[WINDOW.index(place.mirrored(*turn)) for place in WINDOW] for turn in turns]),
+        )
+
+    def start(self, coarse: Tensor) -> Tensor:
+        """The state of (events, coarse cells)."""
+        parts = [
+            nn.functional.pad(
+                image[:, None, :, None, :, None], (0, across - 1, 0, 0, 0, down - 1, 0, 0, 0, depth - 1)
+            )
+            for image, (depth, down, across) in zip(
+                self.geometry.coarse.images(coarse), self.geometry.blocks, strict=True
+            )
+        ]
+        return torch.cat([*(part.flatten(1) for part in parts), torch.zeros_like(coarse[:, :1])], dim=1)
+
+    def forward(self, start: Tensor, outcome: Outcome) -> Tensor:
+        """Returns (events, fine cells). It writes into `start`, whose energies must not be negative."""
+        layers = len(self.geometry.coarse.layers)
+        state, counts_at_first = start.flatten(), None
+        no_sums = start.new_zeros(start.shape[0] * layers, dtype=self.tables.get_buffer("sides").dtype)
+        for number, level in enumerate(self.levels):
+            assert isinstance(level, _Level)
+            cells, counts_at_first = self._lit(state, no_sums, counts_at_first)
+            cells = cells._replace(
+                row=level.rows.at("slots", cells.row), column=level.columns.at("slots", cells.column)
+            )
+            cells = cells.only(level.at("passes", cells.row, cells.column) < NOT_HALVED)
+            halves = cells.energy / 2
+            state[torch.cat([cells.anchor, self._second(level, cells)])] = torch.cat([halves, halves])
+            passes = level.at("passes", cells.row, cells.column)
+            for code in level.passes:
+                halvings = self._halvings(number, level, cells.only(passes == code), state)
+                state[torch.cat([halvings.first, halvings.second])] = torch.cat(outcome(halvings))
+        return state.reshape(-1, self.stride)[:, :-1]
+
+    def _lit(self, state: Tensor, no_sums: Tensor, counts_at_first: Tensor | None) -> tuple[_Cells, Tensor]:
+        """With the number of lit cells that each event's coarse layers began with."""
+        tables, anchor = self.tables, state.nonzero()[:, 0]
+        event = torch.div(anchor, self.stride, rounding_mode="trunc")
+        cell = anchor - event * self.stride
+        layer = (cell[:, None] >= tables.get_buffer("starts")).long().sum(1) - 1
+        within, width = cell - tables.at("starts", layer), tables.at("widths", layer).long()
+        row, before = torch.div(within, width, rounding_mode="trunc"), tables.at("lines_before", layer)
+
+        energy = state.index_select(0, anchor)
+        own, owner = (
+            energy.to(no_sums.dtype),
+            event * len(self.geometry.coarse.layers) + tables.at("coarse_layer", layer),
+        )
+        counts = no_sums.scatter_add(0, owner, torch.ones_like(own))
+        counts_at_first = counts if counts_at_first is None else counts_at_first
+        sums = (
+            counts,
+            counts_at_first,
+            no_sums.scatter_add(0, owner, own),
+            no_sums.scatter_reduce(0, owner, own, "amax"),
+        )
+        count, count_at_first, total, peak = (values.index_select(0, owner) for values in sums)
+        features = [
+            (own / self._faintest).log() / self._range,
+            (self._faintest / own).sqrt(),
+            count.log() / math.log(self.stride),
+            (total / self._faintest).log() / self._range,
+            1 - count_at_first / count,
+            (own / total).sqrt(),
+            peak / total,
+        ]
+        rows, columns = before[:, 0] + row, before[:, 1] + within - row * width
+        return _Cells(
+            anchor, event, rows, columns, energy, torch.stack(features, dim=1).clamp(0, 1)
+        ), counts_at_first
+
+    def _second(self, level: _Level, cells: _Cells) -> Tensor:
+        return level.at("second", cells.row, cells.column) + cells.event * self.stride
+
+    def _halvings(self, number: int, level: _Level, cells: _Cells, state: Tensor) -> Halvings:
+        """Each window is mirrored to have its brighter sides first: the network learns one case of four."""
+        sides, slots = self.tables.get_buffer("sides"), (cells.row, cells.column)
+        window = level.at("window", *slots).clamp(max=self.stride - 1) + (cells.event * self.stride)[:, None]
+        near = state.index_select(0, window.flatten()).reshape(-1, len(WINDOW)).to(sides.dtype)
+        near = root(near / (near + cells.energy[:, None].to(sides.dtype)))
+        is_turned = near @ sides > _LEAST_LEAN
+        turned = is_turned.to(sides.dtype)
+        near = near.gather(
+            1,
+            self.tables.get_buffer("turned").long().index_select(0, (2 * turned[:, 0] + turned[:, 1]).long()),
+        )
+        position = (level.at("position", *slots) - turned).abs()
+        features = torch.cat([near, cells.features, position, turned, level.at("marks", *slots)], dim=1)
+        second = self._second(level, cells)
+        return Halvings(number, features, is_turned[:, 0], cells.energy, cells.event, cells.anchor, second)

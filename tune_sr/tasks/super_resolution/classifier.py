@@ -1,0 +1,68 @@
+"""How well a small classifier tells two samples of showers apart.
+
+It is a logistic regression on the features and their squares. Each event is scored by a classifier that has
+seen neither of its two showers.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tune_sr.tasks.super_resolution.details import FEWEST_TO_CLASSIFY
+
+_FOLDS = 5
+_MOST_FITTED = 10_000  # events
+_PENALTY = 1.0  # on the squared weights, for standardised features
+_NEWTON_STEPS = 8
+_FURTHEST = 4.0  # standard deviations
+# Each fold's events also train the other folds' classifiers. That doubles the variance that resampling shows.
+_WIDER = 2**0.5
+
+
+@dataclass(frozen=True)
+class Contest:
+    ranks: np.ndarray | None  # (2, events) of the scores, the drawn showers' first; None if there are none
+    weights: np.ndarray
+
+    @classmethod
+    def between(cls, drawn: np.ndarray, true: np.ndarray, weights: np.ndarray | None) -> "Contest":
+        """Both are (events, features)."""
+        weights = np.ones(len(true)) if weights is None else weights
+        pairs = np.stack([drawn, true])
+        if np.count_nonzero(weights > 0) < FEWEST_TO_CLASSIFY or not np.isfinite(pairs).all():
+            return cls(None, weights)
+        pairs = (pairs - pairs.mean((0, 1), np.float64)) / pairs.std((0, 1), np.float64).clip(1e-6)
+        pairs = pairs.clip(-_FURTHEST, _FURTHEST).astype(np.float32)
+        pairs = np.concatenate([pairs, (pairs**2 - 1) / 2, np.ones_like(pairs[..., :1])], axis=2)
+        order, scores = np.random.RandomState(0).permutation(len(true)), np.empty((2, len(true)))
+        for held_out in np.array_split(order, _FOLDS):
+            seen = order[~np.isin(order, held_out) & (weights[order] > 0)][:_MOST_FITTED]
+            fitted = _fit(pairs[:, seen], weights[seen] / weights[seen].mean()) if len(seen) else 0
+            scores[:, held_out] = (pairs[:, held_out] * fitted).sum(2)
+        return cls(np.unique(scores.ravel(), return_inverse=True)[1].reshape(scores.shape), weights)
+
+    def auc(self, counts: np.ndarray | int = 1) -> float:
+        """`counts` says how often each event is taken. A tie counts half."""
+        weights = self.weights * counts
+        if self.ranks is None or weights.sum() <= 0:
+            return np.nan
+        drawn, true = (np.bincount(ranks, weights, self.ranks.size) for ranks in self.ranks)
+        return float(np.clip(drawn @ (true.cumsum() - true / 2) / weights.sum() ** 2, 0, 1))
+
+    def resampled(self, draws: Iterable[np.ndarray]) -> np.ndarray:
+        values = np.array([self.auc(np.bincount(indices, minlength=len(indices))) for indices in draws])
+        return (self.auc() + _WIDER * (values - self.auc())).clip(0, 1)
+
+
+def _fit(pairs: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    signed, weights = np.concatenate([pairs[0], -pairs[1]]).astype(np.float64), np.tile(weights, 2)
+    fitted, penalty = np.zeros(signed.shape[1]), _PENALTY * np.eye(signed.shape[1])
+    for _ in range(_NEWTON_STEPS):
+        wrong = (1 - np.tanh(signed @ fitted / 2)) / 2
+        scaled = signed * np.sqrt(weights * wrong * (1 - wrong))[:, None]
+        step = np.linalg.solve(scaled.T @ scaled + penalty, (weights * wrong) @ signed - _PENALTY * fitted)
+        fitted += step
+        if np.abs(step).max() < 1e-2:
+            break
+    return fitted

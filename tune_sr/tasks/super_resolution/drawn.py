@@ -1,0 +1,98 @@
+"""The scorer of a model that draws its showers, and trains by their likelihood."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tune_sr.data.batches import Loader
+from tune_sr.data.events import Images, each, flatten
+from tune_sr.models.losses import ModelWithLoss, PerEvent
+from tune_sr.models.network import Sampler
+from tune_sr.models.noise import Noise
+from tune_sr.spec.training import Training
+from tune_sr.tasks.super_resolution.details import ShowerDetails
+from tune_sr.tasks.super_resolution.physics import Physics
+from tune_sr.tasks.super_resolution.scoring import ImageBatch, ImageScorer, ImagesWithLoss
+
+_MISPLACED = "misplaced_energy"
+_DRAWS = 4  # for one coarse image
+_ROUNDING = 1e-3  # of the threshold: what is left of 0.3 after 0.2 may be a last digit short of 0.1
+
+
+def _drawn(model: Sampler, inputs: Images, noise: Noise) -> Images:
+    cells = flatten(inputs)
+    return model(inputs, torch.from_numpy(noise(cells.cpu().numpy())).to(cells.device))
+
+
+class _DrawnWithLoss(ImagesWithLoss):
+    """All rounds meet the same random numbers."""
+
+    model: Sampler
+
+    def __init__(
+        self,
+        model: Sampler,
+        loader: Loader,
+        mean_weight: float | None,
+        own_metric: Callable[..., Any] | None,
+        physics: Physics,
+        seed: int,
+    ) -> None:
+        super().__init__(model, loader, mean_weight, None, own_metric, physics)
+        self._noise = Noise(seed, model.noise_size)
+
+    def _predict(self, batch: ImageBatch) -> Images:
+        return _drawn(self.model, batch.inputs, self._noise)
+
+    def _losses(self, batch: ImageBatch, predicted: Images) -> Tensor:
+        return self.model.surprise(flatten(batch.truth))
+
+
+class DrawnScorer(ImageScorer):
+    """An epoch draws no shower, unless the search metric needs it."""
+
+    tracked = ()
+
+    @property
+    def _threshold(self) -> float:
+        return super()._threshold * (1 - _ROUNDING * bool(self.summary.fitted["step"][0]))
+
+    def trainee(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
+        assert isinstance(model, Sampler)
+        return model.likelihood(loader, self.summary.mean_weight)
+
+    def evaluator(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
+        if self.search_metric.name == "loss" and isinstance(model, Sampler):
+            return self.trainee(model, training, loader)
+        return self.thorough_evaluator(model, training, loader)
+
+    def thorough_evaluator(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
+        mean_weight = self.summary.mean_weight
+        if isinstance(model, Sampler):
+            return _DrawnWithLoss(
+                model, loader, mean_weight, self.own_metric, self._physics, self.settings.seed
+            )
+        return ImagesWithLoss(model, loader, mean_weight, None, self.own_metric, self._physics)
+
+    @property
+    def observables(self) -> Sequence[str]:
+        return [_MISPLACED, *super().observables]
+
+    def details(self, events: PerEvent) -> ShowerDetails:
+        details = super().details(events)
+        return details.model_copy(
+            update={"physics": {_MISPLACED: self.metric(_MISPLACED, events)} | details.physics}
+        )
+
+    def pictures(self, model: nn.Module, inputs: Images, targets: Images) -> dict[str, np.ndarray]:
+        assert isinstance(model, Sampler)
+        count, noise = self.settings.plots.events, Noise(self.settings.seed, model.noise_size)
+        again = each(inputs, lambda part: part[[0] * _DRAWS])
+        return {
+            "truth": flatten(targets)[:count].numpy(),
+            "predicted": flatten(_drawn(model, inputs, noise))[:count].numpy(),
+            "draws": flatten(_drawn(model, again, noise)).numpy(),
+        }
