@@ -18,7 +18,7 @@ class FlakyS3:
         self.requests = []
         self.denied = None  # a pattern of the paths that may not be written
         self._down_until, self._drops = 0.0, False
-        self._moto = DomainDispatcherApplication(create_backend_app, "s3")
+        self._moto = DomainDispatcherApplication(create_backend_app)
         self._server = make_server("127.0.0.1", 0, self._answer, threaded=True)
         self.variables = {
             "AWS_ACCESS_KEY_ID": "testing",

@@ -13,14 +13,14 @@ from tune_sr.compression.layers import transform_weight
 from tune_sr.compression.masks import Masking
 from tune_sr.compression.weights import LAYERS, matrices, nonzero, prunable, size
 from tune_sr.data.batches import Loader
-from tune_sr.data.events import flatten
-from tune_sr.models.network import compacted, fit
+from tune_sr.data.events import each, flatten
+from tune_sr.models.network import compacted, fit, noise_size
 from tune_sr.spec.training import Training
 
 
 class Case:
     def __init__(self, space, name):
-        self.problem = problem_of(space)
+        self.problem = problem_of(space | {"model": {"name": name}})
         self.kind, self.models = self.problem.task.models[name], self.problem.models
         self.train = self.problem.open_splits().train
         self.inputs = self.train.take(np.arange(6))[0]
@@ -29,6 +29,12 @@ class Case:
         model = self.models.build(self.kind(**values).narrowed(width).model_dump(), seed).eval()
         fit(model, self.train)
         return model
+
+    def outputs(self, model, events=slice(None), factor=1):
+        """A sampler gets the same random numbers each time."""
+        noise = torch.rand(6, noise_size(model), generator=torch.Generator().manual_seed(0))
+        inputs = each(self.inputs, lambda part: part[events] if factor == 1 else factor * part[events])
+        return model(inputs, noise[events]) if noise_size(model) else model(inputs)
 
     def pruned(self, keep, **settings):
         return prune(self.build(), keep, self.models.example(), **settings)
@@ -57,17 +63,17 @@ def layers(model):
 def test_it_declares_its_name_and_follows_from_its_seed(case):
     assert case.problem.task.models[case.kind().name] is case.kind
     assert case.kind.objection(case.problem.summary) is None
-    first, again, other = (case.build(seed)(case.inputs) for seed in (1, 1, 2))
+    first, again, other = (case.outputs(case.build(seed)) for seed in (1, 1, 2))
     assert flatten(first).shape == (6, case.models.context.outputs)
     assert torch.equal(first, again) and not torch.equal(first, other)
 
 
 def test_events_do_not_affect_each_other_and_inputs_are_left_alone(case):
     model, before = case.build(), case.inputs.clone()
-    alone = torch.cat([model(case.inputs[n : n + 1]) for n in range(6)])
-    torch.testing.assert_close(alone, model(case.inputs))
+    alone = torch.cat([case.outputs(model, slice(n, n + 1)) for n in range(6)])
+    torch.testing.assert_close(alone, case.outputs(model))
     assert torch.equal(case.inputs, before)
-    assert model(0 * case.inputs).isfinite().all()
+    assert case.outputs(model, factor=0).isfinite().all()
 
 
 def test_it_can_be_narrowed(case):
@@ -83,7 +89,7 @@ def test_it_is_pruned_and_restored(case, structured):
     assert 0.6 * keep < nonzero(prunable(compressed.model).values()) <= keep
     values = case.kind().narrowed(40).model_dump()
     restored = case.models.restore(values, compressed.state()).model
-    assert torch.equal(restored(case.inputs), compressed.model(case.inputs))
+    assert torch.equal(case.outputs(restored), case.outputs(compressed.model))
     assert case.training_loss(restored).isfinite()
 
 
@@ -97,7 +103,7 @@ def test_compaction_removes_dead_units_and_keeps_the_outputs(case, activation, k
         model = prune(one.build(width=128, activation=activation), keep, one.models.example()).model
         small = compacted(model)
         assert size(matrices(small).values()) < 0.7 * size(matrices(model).values())
-        torch.testing.assert_close(small(one.inputs), model(one.inputs), rtol=1e-4, atol=1e-5)
+        torch.testing.assert_close(one.outputs(small), one.outputs(model), rtol=1e-4, atol=1e-5)
 
 
 def rounded(weight):
@@ -122,7 +128,7 @@ def test_it_trains_on_the_weights_that_compression_gives_it(case):
         gradients = torch.autograd.grad(loss, list(model.parameters()))
         for (name, _), *pair in zip(model.named_parameters(), gradients, wanted, strict=True):
             torch.testing.assert_close(*(gradient * compressed.masks.get(name, 1) for gradient in pair))
-    torch.testing.assert_close(compacted(model)(case.inputs), baked(case.inputs))
+    torch.testing.assert_close(case.outputs(compacted(model)), case.outputs(baked))
     assert list(model.state_dict()) == keys
 
 

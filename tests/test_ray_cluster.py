@@ -175,7 +175,7 @@ def test_a_killed_nodes_trial_goes_on_elsewhere_and_a_new_node_is_used(nodes, tm
     seen = {}
 
     def at_work():
-        for path in out.glob("experiments/round_0/trials/0*.json"):
+        for path in out.glob("experiments/round_0/trials/????.json"):
             if (record := json.loads(path.read_text()))["node"]:
                 seen.setdefault(record["node"], record["number"])
         return len(seen)

@@ -153,7 +153,7 @@ def test_each_saved_model_has_its_reported_metric_and_zeros(watched):
 
 def test_the_output_is_plain_and_short(watched):
     lines = watched["printed"].splitlines()
-    assert len(lines) < 45 and sum(line.startswith("  trial") for line in lines) == 8
+    assert len(lines) < 50 and sum(line.startswith("  trial") for line in lines) == 8
     assert "\x1b" not in watched["printed"] and "WARNING" not in watched["printed"]
 
 

@@ -3,7 +3,6 @@
 import errno
 import fcntl
 import gc
-import os
 import threading
 import time
 
@@ -99,11 +98,12 @@ def test_of_launches_at_the_same_moment_one_gets_the_run(tmp_path):
     assert outcomes == ["got it"]
 
 
-def test_a_claim_that_was_cut_off_by_a_kill_expires(tmp_path):
+def test_a_claim_that_was_cut_off_by_a_kill_expires(tmp_path, monkeypatch):
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 0.1)
     (tmp_path / "x.claim").touch()
-    os.utime(tmp_path / "x.claim", (time.time() - 2 * locks.LEASE_SECONDS,) * 2)
-    with locks.exclusively(tmp_path / "x").acquire(timeout=5):
+    with locks.exclusively(tmp_path / "x"):
         assert (tmp_path / "x.claim").read_text()
+    assert not (tmp_path / "x.claim").exists()
 
 
 def test_the_cache_drops_what_was_used_longest_ago_and_is_not_in_use(tmp_path, monkeypatch):

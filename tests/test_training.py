@@ -181,10 +181,8 @@ def test_a_node_without_the_data_ends_the_launch_rather_than_the_trials(tmp_path
     assert worker.advance(job).fatal
 
 
-def test_a_worker_that_is_told_to_exit_does_not_fail_its_trial(tmp_path):
+def test_a_worker_that_ray_tells_to_exit_does_not_fail_its_trial(tmp_path):
     worker, job = worker_of(tmp_path)
-    with (
-        torch.nn.modules.module.register_module_forward_hook(lambda *_: sys.exit(1)),
-        pytest.raises(SystemExit),
-    ):
+    handler = eval("lambda *_: sys.exit(1)", {"__name__": "ray._private.worker", "sys": sys})
+    with torch.nn.modules.module.register_module_forward_hook(handler), pytest.raises(SystemExit):
         worker.advance(job)

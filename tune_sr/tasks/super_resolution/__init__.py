@@ -68,7 +68,8 @@ class SuperResolution(Task):
         return (DrawnScorer if self._samplers(settings) else ImageScorer)(self, settings, summary, code)
 
     def _model_names(self, settings: Settings) -> set[str]:
-        return {(name_shorthand(draw.values) or {}).get("name") for draw in draws(settings.model, ("model",))}
+        models = (name_shorthand(draw.values) or {} for draw in draws(settings.model, ("model",)))
+        return {str(model.get("name")) for model in models}
 
     def _samplers(self, settings: Settings) -> set[str]:
         return self._model_names(settings) & {name for name, kind in self.models.items() if kind.is_sampler}
@@ -132,8 +133,8 @@ class SuperResolution(Task):
 
         if settings.search.metric == CLASSIFIER_AUC and len(splits.validation) < FEWEST_TO_CLASSIFY:
             raise InputError(
-                f"search.metric: {CLASSIFIER_AUC} needs {FEWEST_TO_CLASSIFY} validation events, and there are "
-                f"{len(splits.validation)}. Add events, or raise data.split.validation."
+                f"search.metric: {CLASSIFIER_AUC} needs {FEWEST_TO_CLASSIFY} validation events, and there "
+                f"are {len(splits.validation)}. Add events, or raise data.split.validation."
             )
         mismatch, lowest = energy_mismatch(splits.train)
         fitted = {"lowest": [lowest], "step": [energy_step(splits.train)]}
