@@ -17,6 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugins.hparams import metadata
 
 import tune_sr
+from tune_sr.export import costs
 from tune_sr.spec.settings import Plots
 from tune_sr.study.space import load_space
 from tune_sr.tasks.super_resolution.pictures import colour_scale, displays
@@ -207,3 +208,13 @@ def test_an_export_that_differs_is_not_written(tmp_path, run_cli):
         "export", tmp_path / "run", "--output", tmp_path / "m.onnx", status=1
     )
     assert not (tmp_path / "m.onnx").exists()
+
+
+def test_winners_that_are_timed_in_groups_share_one_clock(shower_run, monkeypatch):
+    slowness = iter([1.0, 10.0])
+    monkeypatch.setattr(costs, "_AT_A_TIME", 1)
+    monkeypatch.setattr(costs, "find_compiler", lambda: None)
+    monkeypatch.setattr(costs, "taking_turns", lambda jobs, _: next(slowness) * np.array([[4, 8, 1, 2]]))
+    cells = costs.timing_batch(splits_of(shower_run[0]).validation, 0)[:2]
+    found = costs.costs_of_run(shower_run[2]._stored, cells, print).experiments.values()
+    assert [(one.latency_us, one.latency_single_us_high) for one in found] == [(4, 8), (1, 2), (1, 2)]

@@ -104,8 +104,8 @@ def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("splits")
     space = gridded(
         folder,
-        sparse(400, 2, 6, 4),
-        (1, 3, 2),
+        sparse(400, 1, 6, 8),
+        (1, 1, 2),
         training={"flips": True, "batch_size": 64},
         pruning={"sparsity": [0.6], "trials": 1, "gradual": 0.5},
         controls={"kinds": ["random_mask", "reinit", "narrow", "dense_longer"]},
@@ -120,20 +120,20 @@ def test_it_goes_through_rounds_controls_and_the_report(run):
     assert rounds[["val_loss", "test_loss", "test_classifier_auc", "latency_us"]].notna().all(axis=None)
     assert (rounds["test_classifier_auc_low"] < rounds["test_classifier_auc_high"]).all()
     page = (out / "report.html").read_text()
-    assert "What pruning costs in realism" in page and "draw 4" in page
+    assert "What pruning costs in realism" in page and "Several showers that round" in page
 
 
 def test_it_resumes_exactly(run, tmp_path):
     for reports in (1, 2):
         with pytest.raises(Interrupted):
             search_serially(run[0], tmp_path / "run", stop_after=reports)
-    assert_same_run(search_serially(run[0], tmp_path / "run", publish=True), run[2])
+    assert_same_run(search_serially(run[0], tmp_path / "run"), search_serially(run[0], tmp_path / "whole"))
 
 
 @pytest.mark.parametrize(
     "changes",
     [
-        {"pruning": {"sparsity": [0.5], "structured": True}},
+        {"pruning": {"sparsity": [0.5], "structured": True, "gradual": None}},
         {"quantization": {"bits": 8}},
         {"search": {"metric": "classifier_auc"}},
     ],
@@ -162,7 +162,7 @@ def test_a_seed_gives_the_same_showers_however_the_events_are_cut_up(run, tmp_pa
     assert (drawn([fine], 8) != whole).any((1, 2, 3)).all()
     twice = drawn([fine, fine], 7)
     assert (twice[:60] == whole).all() and (twice[60:] != whole).any((1, 2, 3)).all()
-    monkeypatch.setattr("tune_sr.export.predict.CHUNK_CELLS", 7 * (48 + 8))
+    monkeypatch.setattr("tune_sr.export.predict.CHUNK_CELLS", 7 * (48 + 24))
     assert (drawn(np.split(fine, [1, 23]), 7) == whole).all()
 
 

@@ -63,6 +63,9 @@ def _summary(stored: StoredRun, table: pd.DataFrame, branch: str | None) -> str:
         line[metric] = with_interval(row, metric)
         line["minus dense"] = with_interval(row, f"{metric}_diff", "+") if row["round"] else ""
         line[stored.task.baseline_name] = metric_value(row[f"baseline_{metric}"])
+        for name in stored.task.ideals:
+            if name != metric and name in table and table[name].notna().any():
+                line[name] = with_interval(row, name)
         lines.append(line)
     return (
         f"{text.to_plain(pd.DataFrame(lines))}\n\nBrackets are 95% bootstrap intervals. "

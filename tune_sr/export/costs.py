@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import zlib
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,7 +20,8 @@ from tune_sr.export.formats.base import Written
 from tune_sr.export.formats.c import sources_of
 from tune_sr.export.timing import Batch, TimedJob, c_job, one_by_one, runtime_job, taking_turns
 from tune_sr.export.trace.nodes import UnsupportedError
-from tune_sr.export.trained import Trained
+from tune_sr.export.trained import Trained, load_trained
+from tune_sr.results.stored import StoredRun
 from tune_sr.store.records import Cost, Costs
 from tune_sr.support.generators import seeded
 from tune_sr.training.checkpoint import to_bytes
@@ -28,6 +30,8 @@ BATCH = 256
 _MOST_CELLS = 2**24
 _SINGLE_EVENTS = 16
 _SECONDS = 0.5
+_AT_A_TIME = 7
+_TORCH = "torch"
 
 
 def timing_batch(validation: Split, seed: int) -> np.ndarray:
@@ -38,15 +42,54 @@ def timing_batch(validation: Split, seed: int) -> np.ndarray:
         return flatten(validation.take(np.arange(events) % len(validation))[0]).numpy()
 
 
-def measure_costs(
-    networks: list[Trained], cells: np.ndarray, warn: Callable[[str], None], *, with_c: bool = True
+def costs_of_run(
+    stored: StoredRun, cells: np.ndarray, warn: Callable[[str], None], *, with_onnx: bool = True
 ) -> Costs:
-    """`cells` comes from `timing_batch`."""
+    """A few winners at a time, to bound the memory. The first is in every group, and sets its clock."""
+    first, *others = stored.winners
+    costs: Costs | None = None
+    for start in range(0, max(1, len(others)), _AT_A_TIME):
+        networks = [load_trained(stored, one) for one in (first, *others[start : start + _AT_A_TIME])]
+        group = measure_costs(networks, cells, warn, with_onnx=with_onnx)
+        if costs and group.runtime != costs.runtime:
+            return costs_of_run(stored, cells, warn, with_onnx=False)
+        with_onnx = group.runtime != _TORCH
+        costs = _joined(costs, group, first.experiment.name) if costs else group
+    assert costs is not None
+    return costs
+
+
+def _joined(costs: Costs, group: Costs, shared: str) -> Costs:
+    before, now = costs.experiments[shared].model_dump(), group.experiments[shared].model_dump()
+    medians = {name: re.sub("_(low|high)$", "", name) for name in now if name.startswith("latency")}
+    factors = {name: float(np.nan_to_num(before[of] / now[of], nan=1)) for name, of in medians.items()}
+    experiments = dict(costs.experiments)
+    for name, cost in group.experiments.items():
+        scaled = {column: factor * getattr(cost, column) for column, factor in factors.items()}
+        experiments.setdefault(name, cost.model_copy(update=scaled))
+    return Costs(
+        runtime=costs.runtime,
+        batch=costs.batch,
+        repeats=min(costs.repeats, group.repeats),
+        experiments=experiments,
+        why_no_c=costs.why_no_c or group.why_no_c,
+    )
+
+
+def measure_costs(
+    networks: list[Trained],
+    cells: np.ndarray,
+    warn: Callable[[str], None],
+    *,
+    with_c: bool = True,
+    with_onnx: bool = True,
+) -> Costs:
+    """They take turns. `cells` comes from `timing_batch`."""
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as compilers:
         builds = _CBuilds(
             networks if with_c else [], compilers
         )  # they go on while the other exports are made
-        in_onnx = _in_onnx(networks, warn)
+        in_onnx = _in_onnx(networks, warn) if with_onnx else []
         exports = in_onnx or [_in_torch(trained) for trained in networks]
         libraries = builds.checked()
     jobs = _jobs(exports, libraries, networks[0].graph.branches(cells))
@@ -71,7 +114,7 @@ def measure_costs(
             **own_latencies,
         )
     return Costs(
-        runtime="onnxruntime" if in_onnx else "torch",
+        runtime="onnxruntime" if in_onnx else _TORCH,
         batch=len(cells),
         repeats=len(times),
         experiments=measured,

@@ -9,6 +9,7 @@ import awkward as ak
 import numpy as np
 import uproot
 
+from tune_sr.compression.weights import LAYERS
 from tune_sr.data.cache import Hits, block_sums
 from tune_sr.data.decode import CHUNK_CELLS, is_empty, read_values, spans
 from tune_sr.data.hit_lists import Dropped
@@ -45,7 +46,7 @@ def predict(
     """For every entry, whatever the run's cut. The output appears only once it is whole."""
     graph = Graph(compacted(load_winner(stored.models, winner).deployed()), stored.task, stored.summary)
     if graph.noise_size:
-        graph.double()  # a float's last digit depends on the batch's size, and can tip a draw
+        _compute_in_double(graph)
     tree, types, tally = None, Columns(), Tally(is_drawn=bool(graph.noise_size))
     noise = Noise(seed, graph.noise_size)
     with replacing(output) as temporary, temporary.open("w+b") as handle, uproot.recreate(handle) as file:
@@ -69,6 +70,14 @@ def predict(
         if tree is None:
             raise InputError(f"--input: no events in {', '.join(files)}.")
     return tally
+
+
+def _compute_in_double(graph: Graph) -> None:
+    """A float's last digit depends on the batch's size, and can tip a draw. Fixed point rounds to floats."""
+    for layer in graph.double().modules():
+        if isinstance(layer, LAYERS):
+            layer.register_forward_pre_hook(lambda _, inputs: inputs[0].double())
+            layer.register_forward_hook(lambda _, inputs, output: output.double())
 
 
 def _batches(

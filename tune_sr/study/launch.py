@@ -124,15 +124,11 @@ def _noting_an_early_end(run: Run, lease: Lease, journal: Journal) -> Iterator[N
 
 
 def _publish(run: Run, batch: np.ndarray, journal: Journal) -> None:
-    from tune_sr.export.costs import measure_costs
-    from tune_sr.export.trained import load_trained
+    from tune_sr.export.costs import costs_of_run
     from tune_sr.reporting.report import render
 
     journal.say("Measuring the rounds' size and latency, and writing the report.")
-    stored = StoredRun(run)
-    run.save_costs(
-        measure_costs([load_trained(stored, winner) for winner in stored.winners], batch, journal.warn)
-    )
+    run.save_costs(costs_of_run(StoredRun(run), batch, journal.warn))
     stored = StoredRun(run)
     stored.finished = True  # as it will be by the time that anyone reads the report
     tables = Tables(stored)

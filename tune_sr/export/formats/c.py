@@ -13,7 +13,7 @@ def sources_of(trained: Trained, name: str = "model") -> Sources:
     """Raises UnsupportedError for a model that C export does not serve."""
     graph = trained.graph
     if graph.noise_size:
-        raise UnsupportedError("random numbers", "Export it as .onnx, which takes them as an input.")
+        raise UnsupportedError("random numbers", "which C export lacks. ONNX takes them as an input.")
     return generate(lit_program(graph.model) or graph, trained.description, name, trained.events.dtype)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from tune_sr.data.batches import Loader
 from tune_sr.data.events import Images, each, flatten
-from tune_sr.models.losses import ModelWithLoss, PerEvent
+from tune_sr.models.losses import BatchLoss, ModelWithLoss, PerEvent, weighted
 from tune_sr.models.network import Sampler
 from tune_sr.models.noise import Noise
 from tune_sr.spec.training import Training
@@ -49,6 +49,9 @@ class _DrawnWithLoss(ImagesWithLoss):
 
     def _losses(self, batch: ImageBatch, predicted: Images) -> Tensor:
         return self.model.surprise(flatten(batch.truth))
+
+    def forward(self, batch: ImageBatch) -> BatchLoss:
+        return BatchLoss(weighted(self.model.surprise(flatten(batch.truth))[:, None], batch.weights))
 
 
 class DrawnScorer(ImageScorer):
