@@ -120,7 +120,7 @@ class Search:
         if fault == "damaged checkpoint":
             run = Run(self.out)
             saved = [
-                one for e in run.experiments() if not e.result() for t in e.trials() for one in t.checkpoints
+                one for e in run.experiments() if not e.winner() for t in e.trials() for one in t.checkpoints
             ]
             for checkpoint in saved[-1:]:
                 run.files.write(checkpoint.file, b"damaged")
@@ -160,7 +160,7 @@ def main(folder: Path, stack: ExitStack) -> None:
     ]
     faults = [fault for half in halves for fault in generator.sample(half, len(half))]
     started, search = time.monotonic(), Search(folder, command, s3)
-    stack.callback(lambda: search.process.terminate())
+    stack.callback(lambda: search.process.poll() is None and search.stop())
     for number, fault in enumerate(faults):
         if number == FAULTS // 2:
             search.move_to_s3()
@@ -176,5 +176,5 @@ def main(folder: Path, stack: ExitStack) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as name, ExitStack() as cleanups:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name, ExitStack() as cleanups:
         main(Path(name), cleanups)

@@ -7,10 +7,12 @@ data:
   split: {validation: 0.05, test: 0.15}   # one event has hundreds of halvings, so a few measure the likelihood well
 model: {name: splits, width: 48}
 training:
-  epochs: 30
+  epochs: 36
   batch_size: 8
   lr: {grid: [0.007, 0.014]}
 pruning:
-  sparsity: [0.53, 0.7645]
+  sparsity: [0.53, 0.7646]   # 4,000 and 2,000 weights
   gradual: 0.6
-  training: {epochs: 20}
+  trials: 1
+  training: {epochs: 14, lr: 0.014}
+  tolerance: 0.002   # most of the likelihood is the showers' own randomness

@@ -123,6 +123,7 @@ def _against_latency(drawn: list[tuple[str, Tables]], way: str, y: str, y_label:
         logarithmic(axes, "x")
     else:
         axes.set_xlim(0, 1.15 * axes.dataLim.x1)  # from zero, so that noise looks as small as it is
+        axes.locator_params("x", nbins=5)
     axes.margins(y=0.12)
     legend(axes)
     return made

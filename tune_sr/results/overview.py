@@ -93,7 +93,7 @@ def rounds_table(tables: Tables, *, wide: bool) -> pd.DataFrame:
         )
         for _, row in tables.rounds.iterrows()
     ]
-    if lines and baseline:
+    if lines and baseline and pd.notna(baseline.val.get(metric)):
         line = dict.fromkeys(lines[0], "") | {"round": baseline.name, "nonzero weights": "0"}
         line[f"val_{metric}"] = metric_value(baseline.val.get(metric))
         line[f"test_{metric}"] = metric_value(baseline.test.get(metric))
