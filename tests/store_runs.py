@@ -69,6 +69,16 @@ RUNS = {
         {"model": OWN, "training": {"epochs": 3, "optimizer": "sgd"}, "pruning": {"sparsity": [0.5]}},
         4,
     ),
+    "inside_a_long_trial": ({"model": MLP, "training": {"epochs": 20}, "pruning": {"sparsity": [0.5]}}, 39),
+    "drawn_showers": (
+        {
+            "task": "super_resolution",
+            "data": {"inputs": {"coarsen": [2, 3]}, "targets": {"files": "blobs.npz", "branch": "images"}},
+            "model": {"name": "splits", "width": 8},
+            "pruning": {"sparsity": [0.5]},
+        },
+        None,
+    ),
 }
 
 
@@ -78,9 +88,13 @@ def extended(space):
 
 
 def logits(results):
+    """Or the showers that are drawn with fixed random numbers."""
     images = torch.from_numpy(np.load("blobs.npz")["images"][:20])
+    inputs = [images]
+    if "test_misplaced_energy" in results.rounds:
+        inputs = [images.view(20, 1, 3, 2, 2, 3).sum((3, 5)), images.flatten(1) % 1]
     with torch.no_grad():
-        return np.stack([results.model(number)(images).numpy() for number in results.rounds["round"]])
+        return np.stack([results.model(number)(*inputs).numpy() for number in results.rounds["round"]])
 
 
 def _freeze(changes, stop_after):
