@@ -62,7 +62,7 @@ def realism(results, splits) -> None:
     for row in results.rounds.to_dict("records"):
         model = results.model(row["round"])
         drawn = np.concatenate([features(stored.summary, model(coarse)) for coarse, _ in batches])
-        details = ShowerDetails.model_validate(stored.winner(row["round"]).result.test.details)
+        details = ShowerDetails.model_validate(stored.winner(row["round"]).result.details)
         spectrum = details.histograms["spectrum"]
         names = ("loss", "classifier_auc", "classifier_auc_low", "classifier_auc_high", "spectrum_separation")
         rows.append(
