@@ -26,7 +26,7 @@ SlurmUser=root
 AuthType=auth/none
 CredType=cred/none
 MpiDefault=none
-ProctrackType=proctrack/linuxproc
+ProctrackType=proctrack/pgid
 TaskPlugin=task/none
 SlurmdParameters=config_overrides
 StateSaveLocation={folder}/state
@@ -49,11 +49,15 @@ for process in psutil.process_iter(["name", "environ"]):
 """
 
 
+def logs(folder: Path) -> str:
+    return "\n".join(path.read_text() for path in sorted(folder.glob("*.out")))
+
+
 def wait_until(condition: Callable[[], object], folder: Path) -> None:
-    deadline = time.monotonic() + 300
+    deadline = time.monotonic() + 120
     while not condition():
         if time.monotonic() > deadline:
-            raise SystemExit("\n".join(path.read_text()[-3000:] for path in sorted(folder.glob("*.out"))))
+            raise SystemExit(logs(folder))
         time.sleep(0.5)
 
 
@@ -61,6 +65,9 @@ def start_slurm(folder: Path, stack: ExitStack) -> list[str]:
     """Returns what goes before SLURM's commands."""
     head, worker = two_hosts(folder, stack)
     (folder / "slurm.conf").write_text(CONFIGURATION.format(head=HEAD, worker=WORKER, folder=folder))
+    (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")  # unused, but slurmd would look for one
+    for name in ("spool-n1", "spool-n2"):
+        (folder / name).mkdir()
     (folder / "ray").write_text(RAY.format(python=sys.executable, ray=BIN / "ray", folder=folder))
     (folder / "ray").chmod(0o755)
     os.environ.update(SLURM_CONF=f"{folder}/slurm.conf", PATH=f"{folder}:{BIN}:{os.environ['PATH']}")
@@ -96,14 +103,12 @@ def main(folder: Path, stack: ExitStack) -> None:
     wait_until((run / "experiments/round_0/result.json").exists, folder)
     timed([*on_head, "scancel", job])
     wait_until(lambda: not timed([*on_head, "squeue", "--noheader"])[1], folder)
-    assert not (run / "finished.json").exists()
-    print(f"Cancelled. The lock is {'left' if (run / 'lock.json').exists() else 'released'}.")
+    assert not (run / "lock.json").exists() and not (run / "finished.json").exists(), logs(folder)
 
-    seconds, job = timed([*submit, "--wait", "job.sh"], cwd=folder)
-    trials = tune_sr.load(run).trials
-    print((folder / f"slurm-{job.strip()}.out").read_text()[-3000:], trials.iloc[:, :7], sep="\n")
-    assert (run / "finished.json").exists() and trials["node"].str.partition("-host")[0].nunique() == 2
-    print(f"The second job finished the search in {seconds:.0f} s, with trials on both nodes.")
+    status = subprocess.run([*submit, "--wait", "job.sh"], cwd=folder).returncode
+    assert status == 0 and (run / "finished.json").exists(), logs(folder)
+    assert tune_sr.load(run).trials["node"].str.partition("-host")[0].nunique() == 2
+    print("The cancelled job released its lock. The next finished the search, with trials on both nodes.")
 
 
 if __name__ == "__main__":
