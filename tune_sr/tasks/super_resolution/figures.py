@@ -114,9 +114,8 @@ def _histogram(lines: _Lines, name: str, label: str, *, is_free: bool) -> Panel:
     caption = _caption(label.partition(" [")[0].capitalize(), is_free)
     if any(details.histograms[name].outside is None for details, _ in lines):
         caption += " The outer bins hold the overflows."
-    made, axes = panel(
-        f"histogram_{name}", caption, label, f"{'cells' if name == 'spectrum' else 'events'} per bin"
-    )
+    counted, room = ("cells", {"left": 0.76}) if name == "spectrum" else ("events", {})  # for 1,000,000
+    made, axes = panel(f"histogram_{name}", caption, label, f"{counted} per bin", **room)
     ratios, edges = with_ratio(axes, "/ truth"), np.array(first.edges[::merged])
     truth = wider(_inside(first.truth, first.truth_outside))
     divisor = np.where(truth > 0, truth, np.nan)
