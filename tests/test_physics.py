@@ -114,7 +114,7 @@ def test_resampling_by_sums_gives_what_resampling_the_events_does():
     events = PHYSICS.per_event(truth * generator.uniform(0.5, 1.5, truth.shape).astype(np.float32), truth)
     events["weight"], indices = generator.uniform(-0.2, 2, 40), generator.integers(40, size=(3, 40))
     counts = np.array([np.bincount(row, minlength=40) for row in indices])
-    for name in PHYSICS.metrics:
+    for name in set(PHYSICS.metrics) - {"classifier_auc"}:  # which is no function of sums
         if name.endswith("_separation"):
             assert PHYSICS._from_sums(name, events["weight"] @ PHYSICS._terms(name, events)) == pytest.approx(
                 PHYSICS.metric(name, events)

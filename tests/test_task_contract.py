@@ -36,14 +36,15 @@ def test_its_default_model_beats_its_baseline(run):
 
 def test_every_metric_is_a_function_of_the_events_in_any_batches_and_order(run):
     problem, results, _, _ = run
-    scorer, test = problem.scorer, problem.open_splits().test
+    scorer, splits = problem.scorer, problem.open_splits()
     evaluator = scorer.thorough_evaluator(results.model(1), Training(), Loader())
-    whole, small = (evaluate(evaluator, test, batch_size) for batch_size in (100, 1))
-    assert {len(values) for values in whole.values()} == {len(test)}
+    whole, small = (evaluate(evaluator, splits.train.first(60), batch_size) for batch_size in (100, 1))
+    assert {len(values) for values in whole.values()} == {60}
     backwards = {name: values[::-1].copy() for name, values in small.items()}
     for name in problem.task.metrics:
-        assert scorer.value(name, backwards) == pytest.approx(scorer.value(name, whole), rel=1e-3, abs=1e-6)
-    for name, value in scorer.metrics(whole).items():
+        other = small if name == "classifier_auc" else backwards  # its folds go by an event's place
+        assert scorer.value(name, other) == pytest.approx(scorer.value(name, whole), rel=1e-3, abs=1e-6)
+    for name, value in scorer.metrics(evaluate(evaluator, splits.test, 100)).items():
         assert value == pytest.approx(results.rounds[f"test_{name}"][1], rel=1e-5)
 
 
@@ -51,7 +52,7 @@ def test_every_loss_trains_on_what_it_reports(run):
     problem, results, _, _ = run
     scorer, train, model = problem.scorer, problem.open_splits().train.first(20), results.model(0)
     values = []
-    for name in problem.task.losses:
+    for name in set(problem.task.losses) - {"likelihood"}:  # which is refused unless the model draws
         trainee = scorer.trainee(model, Training(loss=name), Loader()).eval()
         loss = trainee(trainee.batch(train, np.arange(20))).loss
         events = evaluate(scorer.thorough_evaluator(model, Training(loss=name), Loader()), train, 2)
