@@ -1,3 +1,5 @@
+import os
+import py_compile
 import shutil
 import subprocess
 import sys
@@ -133,6 +135,19 @@ def test_an_error_in_users_code_shows_their_traceback(own, tmp_path, run_cli):
         search_serially(space, tmp_path / "run")
     (own / "mine.py").write_text("import a_package_that_is_missing\n")
     assert 'mine.py", line 1, in <module>' in run_cli("check", space, status=1)
+
+
+@pytest.mark.parametrize("name", ["mine.py", "parts.py"])
+def test_an_edit_that_keeps_the_size_and_the_time_is_not_hidden_by_bytecode(own, tmp_path, name):
+    source = own / name
+    text, before = source.read_text(), source.stat()
+    source.write_text("raise SystemExit".ljust(before.st_size))
+    os.utime(source, ns=(before.st_atime_ns, before.st_mtime_ns))
+    py_compile.compile(source, invalidation_mode=py_compile.PycInvalidationMode.TIMESTAMP)
+    source.write_text(text)
+    os.utime(source, ns=(before.st_atime_ns, before.st_mtime_ns))
+    results = search_serially(write_space(own / "s.yaml", stripes()), tmp_path / "run")
+    assert results.trials["status"].tolist() == ["complete"]
 
 
 def test_mended_code_may_go_on_until_it_has_results(own, tmp_path):

@@ -10,6 +10,7 @@ import inspect
 import sys
 import sysconfig
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -175,6 +176,8 @@ def _import(bundle: Bundle, root: Path) -> ModuleType:
     # Two runs opened in one process may both have a model.py or a blocks.py. Forget the other's.
     for name, sha in bundle.files.items():
         owner = (str(root), sha)
+        if _owners.get(Path(name).stem) != owner:
+            _drop_bytecode(root / name)
         for alias in {name.removesuffix(".py").removesuffix("/__init__").replace("/", "."), Path(name).stem}:
             if _owners.setdefault(alias, owner) != owner:
                 _forget(_owners[alias][0])
@@ -195,6 +198,12 @@ def _import(bundle: Bundle, root: Path) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+def _drop_bytecode(source: Path) -> None:
+    """Python trusts it by the source's size and second, which an edit or a copy may leave as they were."""
+    with suppress(OSError):
+        Path(importlib.util.cache_from_source(source)).unlink()
 
 
 def _forget(root: str) -> None:
