@@ -7,7 +7,9 @@ from helpers import blobs, search_serially, showers
 from hypothesis import settings
 
 from tune_sr.cli import main as cli
+from tune_sr.support.processes import collect_rarely
 
+collect_rarely()
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("quick")
 
@@ -24,6 +26,12 @@ def _own_environment(tmp_path_factory):
     os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
     os.environ.pop("RAY_ADDRESS", None)
     torch.set_num_threads(1)  # the other core runs tests too
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _small_cache(tmp_path_factory):
+    """Each new entry has the whole cache measured."""
+    os.environ["TUNE_SR_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture(autouse=True)
