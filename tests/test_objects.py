@@ -151,6 +151,7 @@ except Interrupted:
 """
 
 
+@pytest.mark.slow
 def test_a_scripts_run_resumes_opens_elsewhere_and_notices_other_code(tmp_path, monkeypatch, run_cli):
     def launch(**values):
         (tmp_path / "script.py").write_text(SCRIPT.format(**values))
@@ -398,6 +399,7 @@ def test_a_third_item_that_is_no_weight_is_passed_over_with_a_warning(tmp_path, 
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_the_example_notebook_runs_and_shows_its_progress_in_place(tmp_path, monkeypatch):
     (tmp_path / "docs").mkdir()
     (tmp_path / "search_spaces").symlink_to(ROOT / "search_spaces")

@@ -269,6 +269,7 @@ def test_two_searches_from_one_program_and_a_users_batch_norm_network_on_dict_ba
     torch.testing.assert_close(results.model(1).state_dict(), reference.model(1).state_dict())
 
 
+@pytest.mark.slow
 def test_rays_mlflow_callback_gets_one_run_for_each_trial(tmp_path):
     from mlflow import MlflowClient
 
