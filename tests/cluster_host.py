@@ -15,7 +15,7 @@ def add_node(cluster, number, cpus):
 
 def main():
     os.environ["RAY_TMPDIR"] = sys.argv[1]
-    cluster = Cluster(enable_token_auth=True)
+    cluster = Cluster()
     try:
         with contacting_nothing(sys.argv[1]):
             nodes = [add_node(cluster, number, cpus) for number, cpus in enumerate((0, 1, 1))]

@@ -20,9 +20,24 @@ _ONLY_TOKEN = secrets.token_hex(32)
 
 
 def private_variables() -> dict[str, str]:
-    """Given a token, Ray writes none to ~/.ray. Where it cannot forget one, a process keeps to its first."""
-    token = secrets.token_hex(32) if private.can_forget_token() else _ONLY_TOKEN
-    return PRIVATE_RAY | {"RAY_AUTH_TOKEN": token}
+    """Given a token, Ray writes none to ~/.ray.
+
+    Where it cannot forget one, a process keeps to its first, and to the mode in which Ray was imported.
+    """
+    if private.can_forget_token():
+        return PRIVATE_RAY | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    others = {name: value for name, value in PRIVATE_RAY.items() if name != "RAY_AUTH_MODE"}
+    return others | {"RAY_AUTH_TOKEN": _ONLY_TOKEN}
+
+
+@contextmanager
+def _private_environment(folder: str) -> Iterator[None]:
+    try:
+        with environment(private_variables() | {"RAY_TMPDIR": folder}):
+            private.forget_token()
+            yield
+    finally:
+        private.forget_token()
 
 
 @contextmanager
@@ -41,9 +56,8 @@ def local_ray(gpus: bool, options: Json, forks: dict[str, str]) -> Iterator[None
     me = psutil.Process()
     others = set(me.children(recursive=True))
     ours: set[psutil.Process] = set()
-    with scratch_folder() as folder, environment(private_variables() | {"RAY_TMPDIR": folder}):
+    with scratch_folder() as folder, _private_environment(folder):
         try:
-            private.forget_token()
             with (
                 private.contacting_nothing(folder) as quiet,
                 private.without_monitors(),
@@ -62,7 +76,6 @@ def local_ray(gpus: bool, options: Json, forks: dict[str, str]) -> Iterator[None
         finally:
             ours = ours or set(me.children()) - others
             _shut_down(ours)
-            private.forget_token()
 
 
 def _shut_down(started: set[psutil.Process]) -> None:

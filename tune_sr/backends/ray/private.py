@@ -105,10 +105,15 @@ def plain_worker_variables(serialized_context: str) -> dict[str, str] | None:
 
 
 def can_forget_token() -> bool:
-    return _find("ray._raylet", "AuthenticationTokenLoader", "reset_cache") is not None
+    needed = (("AuthenticationTokenLoader", "reset_cache"), ("Config", "initialize"))
+    return all(_find("ray._raylet", *names) for names in needed)
 
 
 def forget_token() -> None:
-    """Ray reads its token once in a process, and the next search may need another."""
+    """Ray reads its token once in a process, and the next search may need another.
+
+    Older versions also read whether to use one only once, when they are imported.
+    """
     if can_forget_token():
+        _find("ray._raylet", "Config").initialize("")
         _find("ray._raylet", "AuthenticationTokenLoader").instance().reset_cache()
