@@ -9,6 +9,7 @@ import ray
 
 from tune_sr.backends.ray.forks import fork_server
 from tune_sr.backends.ray.local import local_ray
+from tune_sr.backends.ray.private import can_fork
 from tune_sr.spec.settings import Resources
 
 pytestmark = pytest.mark.ray
@@ -29,6 +30,7 @@ def fresh_worker(**variables):
     return ray.get(Probe.remote().look.remote(), timeout=120)
 
 
+@pytest.mark.skipif(not can_fork(), reason="this version of Ray starts its own workers")
 def test_workers_are_forked_where_they_can_be(tmp_path):
     before = set(psutil.Process().children())
     with fork_server(Resources()) as forks:

@@ -95,7 +95,9 @@ def watched(tmp_path_factory):
         env=env,
         cwd=folder,
     ) as process:
+        deadline = time.monotonic() + 300
         while process.poll() is None:
+            assert time.monotonic() < deadline, "timed out"
             for one in offspring(process.mark):
                 with suppress(psutil.Error, OSError):
                     inodes = {

@@ -18,7 +18,7 @@ from tune_sr.support.patching import do_nothing, replaced
 
 # What a worker process runs. The fork server imports it ahead of time, and Ray does not publish its name.
 WORKER_MODULE = "ray._private.workers.default_worker"
-_CONSTANTS, _NODE = "ray._private.ray_constants", "ray._private.node"
+_CONSTANTS, _CORE, _NODE = "ray._private.ray_constants", "ray._raylet", "ray._private.node"
 
 
 def _find(module: str, *names: str) -> Any:
@@ -87,6 +87,11 @@ def worker_script() -> Path | None:
     return script if script and script.exists() else None
 
 
+def can_fork() -> bool:
+    """Older versions read a worker's job on import, so a process forked after that would have none."""
+    return tuple(map(int, ray.__version__.split(".")[:2])) >= (2, 61) and _can_read_settings()
+
+
 def starting_workers_with(script: Path) -> AbstractContextManager[None]:
     """Ray's public hooks run inside a worker, after the imports that forking is meant to save."""
     return _replaced(_find(_CONSTANTS), "SETUP_WORKER_FILENAME", str(script))
@@ -104,16 +109,21 @@ def plain_worker_variables(serialized_context: str) -> dict[str, str] | None:
     return context.env_vars if vars(context) == vars(kind(env_vars=context.env_vars)) else None
 
 
+def _can_read_settings() -> bool:
+    return _find(_CORE, "Config", "initialize") is not None
+
+
+def read_settings() -> None:
+    """Ray reads its variables on import, such as whether to use a token. This has it read them anew."""
+    _find(_CORE, "Config").initialize("")
+
+
 def can_forget_token() -> bool:
-    needed = (("AuthenticationTokenLoader", "reset_cache"), ("Config", "initialize"))
-    return all(_find("ray._raylet", *names) for names in needed)
+    return _can_read_settings() and _find(_CORE, "AuthenticationTokenLoader", "reset_cache") is not None
 
 
 def forget_token() -> None:
-    """Ray reads its token once in a process, and the next search may need another.
-
-    Older versions also read whether to use one only once, when they are imported.
-    """
+    """Ray reads its token once in a process, and the next search may need another."""
     if can_forget_token():
-        _find("ray._raylet", "Config").initialize("")
-        _find("ray._raylet", "AuthenticationTokenLoader").instance().reset_cache()
+        read_settings()
+        _find(_CORE, "AuthenticationTokenLoader").instance().reset_cache()

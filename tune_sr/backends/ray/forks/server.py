@@ -23,6 +23,8 @@ _PRELOADED = (
 
 def serve(descriptor: int) -> None:
     """Returns when the driver's end of the standard input closes."""
+    if not private.can_fork():
+        return
     for name in _PRELOADED:
         importlib.import_module(name)
     gc.freeze()  # so that a worker's collector leaves the shared pages alone
@@ -55,5 +57,6 @@ def _work(connection: socket.socket) -> None:
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(variables | added)
+    private.read_settings()
     sys.argv = command[next(n for n, word in enumerate(command) if not word.startswith("-")) :]
     runpy.run_path(sys.argv[0], run_name="__main__")
