@@ -151,7 +151,6 @@ except Interrupted:
 """
 
 
-@pytest.mark.slow
 def test_a_scripts_run_resumes_opens_elsewhere_and_notices_other_code(tmp_path, monkeypatch, run_cli):
     def launch(**values):
         (tmp_path / "script.py").write_text(SCRIPT.format(**values))

@@ -93,7 +93,8 @@ def test_mistakes_about_the_cluster_are_refused_at_once(nodes, tmp_path):
     def refusal(space, *arguments, **options):
         return nodes.search(tmp_path, space, *arguments, status=2, timeout=60, **options).stderr
 
-    assert "refuses this token" in refusal(showers(), env={"RAY_AUTH_TOKEN": "0" * 64})
+    last_line = refusal(showers(), env={"RAY_AUTH_TOKEN": "0" * 64}).splitlines()[-1]
+    assert "refuses this token" in last_line or "with its token" in last_line
     assert "1 CPUs and 0 GPUs" in refusal(showers(resources={"gpus": 1}))
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

@@ -49,10 +49,10 @@ def joined(address: str, options: Json) -> Iterator[None]:
                 f"the Ray cluster at {address} refuses this token, or there is none. "
                 "Give the cluster's own in RAY_AUTH_TOKEN, RAY_AUTH_TOKEN_PATH or ~/.ray/auth_token."
             ) from None
-        except (ConnectionError, RuntimeError, RayError) as error:
+        except (ConnectionError, RuntimeError, RayError) as error:  # in older Rays, a wrong token too
             raise InputError(
                 f"cannot join the Ray cluster at {address}: {' '.join(str(error).split())[:300]} "
-                "Run the command on one of its nodes, with the same Ray and Python."
+                "Run the command on one of its nodes, with the same Ray and Python, and with its token."
             ) from None
         yield
     finally:
