@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ import pytest
 import torch
 from flaky_s3 import SECRET
 from helpers import ROOT, blobs, command, merged, search_serially, showers, write_space
+from packaging.version import Version
 from processes import assert_no_variable_added, launched, noting_variables, offspring, wait_until
 
 import tune_sr
@@ -94,7 +96,8 @@ def test_mistakes_about_the_cluster_are_refused_at_once(nodes, tmp_path):
         return nodes.search(tmp_path, space, *arguments, status=2, timeout=60, **options).stderr
 
     last_line = refusal(showers(), env={"RAY_AUTH_TOKEN": "0" * 64}).splitlines()[-1]
-    assert "refuses this token" in last_line or "with its token" in last_line
+    older = Version(version("ray")) < Version("2.61")  # these may not tell a wrong token from other failures
+    assert "refuses this token" in last_line or (older and "with its token" in last_line)
     assert "1 CPUs and 0 GPUs" in refusal(showers(resources={"gpus": 1}))
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
