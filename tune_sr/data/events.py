@@ -46,6 +46,7 @@ class Events(Dataset[tuple[Images, Images]], ABC):
 
     layouts: tuple[Layout, Layout]
     _is_weighted = False
+    _groups: np.ndarray | None = None  # entries with one number here lie in one split
     _passed_over: str | None = None  # what the user should know is not used
 
     @abstractmethod

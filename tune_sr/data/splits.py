@@ -40,6 +40,12 @@ class Split:
         """False for a user's Dataset, which may augment an event anew each time."""
         return isinstance(self.events, FileEvents)
 
+    @property
+    def groups(self) -> np.ndarray | None:
+        """Return a number for each entry, which those of one collision share. None if each stands alone."""
+        groups = self.events._groups
+        return None if groups is None else groups[self.indices]
+
     def take(self, positions: np.ndarray) -> tuple[Images, Images]:
         return self.events._take(self.indices[positions])
 

@@ -199,6 +199,8 @@ class Pruning(Section):
     """Replaces these keys of `training` from round 1 on."""
     tolerance: NonNegative = 0.02
     """How far a recommended round's validation metric may fall behind the dense winner's, relatively."""
+    kept_gain: Annotated[NonNegative, Field(le=1)] = 0.9
+    """The share of the dense winner's gain over the baseline that a recommended round keeps. 0 ignores it."""
     stop_outside_tolerance: bool = False
 
     @model_validator(mode="after")

@@ -7,18 +7,34 @@ from tune_sr.support.json_values import Json
 
 
 def upgraded_header(header: Json) -> Json:
+    version = header.get("format_version")
+    if version == 1:
+        header = _header_1_to_2(header)
+    if version in (1, 2):
+        header = _header_2_to_3(header)
+    return header
+
+
+def _header_1_to_2(header: Json) -> Json:
     """Format 1 pruned no recurrent weight, and its sparsities do not count them.
 
     Its controls had one round's epochs.
     """
-    if header.get("format_version") != 1:
-        return header
     space = dict(header.get("space", {}))
     pruning, controls = space.get("pruning", {}), space.get("controls", {})
     if pruning.get("sparsity") or pruning.get("rounds"):
         space["pruning"] = pruning | {"recurrent": False}
     if controls.get("kinds"):
         space["controls"] = controls | {"epochs": "round"}
+    return header | {"space": space}
+
+
+def _header_2_to_3(header: Json) -> Json:
+    """Format 2 recommended a round by the tolerance alone."""
+    space = dict(header.get("space", {}))
+    pruning = space.get("pruning", {})
+    if pruning.get("sparsity") or pruning.get("rounds"):
+        space["pruning"] = pruning | {"kept_gain": 0}
     return header | {"space": space}
 
 

@@ -16,7 +16,7 @@ from tune_sr.spec.usercode import Bundle
 from tune_sr.store.migrations import upgraded_header
 from tune_sr.support.json_values import Json, Measured, Record
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 Metrics = dict[str, Measured]
 

@@ -1,4 +1,7 @@
-"""The paired bootstrap: every model on the same events meets the same resamples."""
+"""The paired bootstrap: every model on the same events meets the same resamples.
+
+Entries that share a value in the column `group`, such as the jets of one collision, are resampled together.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -12,6 +15,7 @@ if TYPE_CHECKING:
 
 RESAMPLES = 1000
 MOST_EVENTS = 10_000
+_FEWEST_GROUPS = 100  # in a sample whose spread stands for that of all groups
 
 
 class Chosen(PerEvent):
@@ -27,27 +31,40 @@ class Chosen(PerEvent):
         return self.setdefault(name, self._events[name][self._indices])
 
 
-def draws(count: int) -> Iterator[np.ndarray]:
-    """The indices of each resample."""
-    generator = np.random.RandomState(0)
-    return (generator.randint(count, size=count) for _ in range(RESAMPLES))
+def groups_of(events: PerEvent) -> np.ndarray:
+    """Return each entry's group, numbered from 0 without gaps. Without groups, each entry is its own."""
+    if "group" not in events:
+        return np.arange(len(events["loss"]))
+    return np.unique(events["group"], return_inverse=True)[1]
+
+
+def draws(events: PerEvent) -> Iterator[np.ndarray]:
+    """Yield the indices of each resample. Where the groups differ in size, so do the resamples."""
+    groups, generator = groups_of(events), np.random.RandomState(0)
+    count, entries = int(groups.max()) + 1, np.arange(len(groups))
+    for _ in range(RESAMPLES):
+        drawn = generator.randint(count, size=count)
+        yield drawn if count == len(groups) else entries.repeat(np.bincount(drawn, minlength=count)[groups])
 
 
 def resampled(
     scorer: "Scorer", events: PerEvent, names: Sequence[str], most: int = MOST_EVENTS
 ) -> dict[str, np.ndarray]:
-    """Each metric on each resample.
+    """Compute each metric on each resample.
 
-    Of more than `most` events, a fixed sample is resampled. Its spread is scaled to their number, around
-    their value. One event has no spread to show.
+    Of more than `most` entries, a fixed sample of whole groups is resampled. Its spread is scaled to the
+    number of all groups, around the value of all. One group has no spread to show.
     """
-    count = len(events["loss"])
+    groups = groups_of(events)
+    count = int(groups.max(initial=0)) + 1
     if count < 2:
         return dict.fromkeys(names, np.full(RESAMPLES, np.nan))
-    if count <= most:
+    if len(groups) <= most:
         return scorer.resampled(names, events)
-    sample = Chosen(events, np.random.RandomState(0).choice(count, most, replace=False))
+    taken = min(count, max(_FEWEST_GROUPS, most * count // len(groups)))
+    chosen = np.random.RandomState(0).choice(count, taken, replace=False)
+    sample = Chosen(events, chosen if count == len(groups) else np.flatnonzero(np.isin(groups, chosen)))
     return {
-        name: scorer.value(name, events) + (values - scorer.value(name, sample)) * np.sqrt(most / count)
+        name: scorer.value(name, events) + (values - scorer.value(name, sample)) * np.sqrt(taken / count)
         for name, values in scorer.resampled(names, sample).items()
     }

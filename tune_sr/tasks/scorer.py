@@ -86,7 +86,9 @@ class Scorer(ABC):
 
     def resampled(self, names: Sequence[str], events: PerEvent) -> dict[str, np.ndarray]:
         """These metrics on each of `bootstrap.draws`."""
-        resamples = (Chosen(events, indices) for indices in draws(len(events["loss"]) if names else 1))
+        if not names:
+            return {}
+        resamples = (Chosen(events, indices) for indices in draws(events))
         values = np.array([[self.value(name, chosen) for name in names] for chosen in resamples], float)
         return dict(zip(names, values.T, strict=True))
 

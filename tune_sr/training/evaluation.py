@@ -34,7 +34,8 @@ def evaluate(
             if name not in events:
                 events[name] = np.empty((sum(map(len, mine)), *values.shape[1:]), values.dtype)
             events[name][positions - mine[0][0]] = values
-    return _joined(group.all_gather(events))
+    events = _joined(group.all_gather(events))
+    return events if split.groups is None or not events else events | {"group": split.groups}
 
 
 def _joined(pieces: Iterable[PerEvent]) -> PerEvent:

@@ -177,7 +177,7 @@ class ImageScorer(Scorer):
     def resampled(self, names: Sequence[str], events: PerEvent) -> dict[str, np.ndarray]:
         count, found = len(events["loss"]), {}
         if CLASSIFIER_AUC in names:
-            found[CLASSIFIER_AUC] = self._physics.contest(events).resampled(draws(count))
+            found[CLASSIFIER_AUC] = self._physics.contest(events).resampled(draws(events))
         rest = [name for name in names if name not in found]
         quick = [
             name
@@ -186,7 +186,7 @@ class ImageScorer(Scorer):
         ]
         found |= super().resampled([name for name in rest if name not in quick], events)
         if quick:
-            counts = np.array([np.bincount(indices, minlength=count) for indices in draws(count)], float)
+            counts = np.array([np.bincount(indices, minlength=count) for indices in draws(events)], float)
             found |= {name: self._physics.resampled(name, events, counts) for name in quick}
         return {name: found[name] for name in names}
 
