@@ -66,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--style", help="in place of plots.style: mplhep's or Matplotlib's, or a file")
     evaluate = command("evaluate", "score rounds on new events")
     evaluate.add_argument("run", metavar="RUN")
-    evaluate.add_argument("--input", nargs="+", action="extend", required=True, metavar="FILE")
+    evaluate.add_argument("--input", nargs="+", action="extend", metavar="FILE")
     evaluate.add_argument(
         "--target", nargs="+", action="extend", metavar="FILE", help="default: the inputs' files"
     )
@@ -86,7 +86,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     export = command("export", "write a round's network for use without this package")
     for one, kinds in (
-        (predict, "a .root file"),
+        (predict, "a .root, .h5 or .parquet file"),
         (
             export,
             "a .c (with its .h), .onnx, .pt2 (torch.export), .pt (state dict) or .yaml (its space) file",
@@ -103,6 +103,35 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--part", help="for hls4ml: the FPGA; default: xcvu13p-flga2577-2-e")
     export.add_argument("--clock-period", type=float, metavar="NS", help="for hls4ml; default: 5")
     export.add_argument("--reuse-factor", type=int, metavar="N", help="for hls4ml; default: 1")
+    for one in (init, evaluate):
+        one.add_argument(
+            "--sample",
+            nargs="+",
+            action="extend",
+            default=[],
+            metavar="NAME=FILE",
+            help="a class's name, and a file or a pattern that holds its events",
+        )
+    for one in (init, evaluate, predict):
+        one.add_argument("--tree", help="the tree to read, where a file has several")
+    for one in (evaluate, predict):
+        one.add_argument(
+            "--any-scale",
+            action="store_true",
+            help="go on although the inputs' scale is far from the training's",
+        )
+    for one in (init, search, report, predict, export):
+        one.add_argument(
+            "--force",
+            action="store_true",
+            help="replace files that tune-sr did not write, or that were edited since (never an input)",
+        )
+    for one in (search, evaluate, predict, export):
+        one.add_argument(
+            "--trust-code",
+            action="store_true",
+            help="run the code that someone else's search stored in the run",
+        )
     return parser
 
 
