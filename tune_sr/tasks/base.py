@@ -142,8 +142,11 @@ class Task(ABC):
 
     # What follows from the above
 
-    def search_metric(self, settings: Settings) -> Metric:
-        """A user's own metric has its callable's name, unless that is taken."""
+    def search_metric(self, settings: Settings, summary: DataSummary | None = None) -> Metric:
+        """Return the metric to optimise. A task may suit it to the data, once that has been surveyed.
+
+        A user's own metric has its callable's name, unless that is taken.
+        """
         name = settings.search.metric or self.default_metric(settings)
         if not is_code(name):
             return Metric(name, self.metrics[name], ideal=self.ideals.get(name))
