@@ -11,6 +11,8 @@ from tune_sr.data.readers.base import Ragged
 from tune_sr.data.span import Span
 from tune_sr.spec.data import Hits, edges_of
 
+_TIE = 1e-6  # of a cell. A shower in one coarse cell is often a tie, which rounding noise must not decide
+
 
 @dataclass(frozen=True)
 class Dropped:
@@ -59,20 +61,45 @@ class HitList:
     def _position(self) -> list[np.ndarray]:
         return [self._stored(branch) for branch in self._hits.xyz]
 
+    def _place(self, name: str) -> np.ndarray:
+        return _computed(name, *self._position) if self._hits.is_computed(name) else self._stored(name)
+
+    def centres(self) -> dict[str, np.ndarray]:
+        """Return the position that each event's edges count from, for each centred coordinate."""
+        return {name: self._centre(name, self._place(name)) for name in self._hits.centre or []}
+
     def coordinate(self, name: str) -> np.ndarray:
-        """Of each hit; from its event's centre, if this coordinate has one."""
-        place = _computed(name, *self._position) if self._hits.is_computed(name) else self._stored(name)
+        """Return each hit's coordinate, counted from its event's centre if this coordinate has one."""
+        place = self._place(name)
         if name not in (self._hits.centre or []):
             return place
+        place = place - self._centre(name, place)[self._owner]
+        return _wrapped(place) if self._is_angle(name) else place
+
+    def _centre(self, name: str, place: np.ndarray) -> np.ndarray:
+        """Return each event's energy-weighted mean.
+
+        A window that super-resolution is to fill moves by whole coarse cells, and goes by the coarse cells'
+        energies alone. Its position then holds nothing that the coarse image does not.
+        """
         weights = np.maximum(self.energies, 0) * np.isfinite(place)
 
         def sums(values: np.ndarray | float) -> np.ndarray:
             return np.bincount(self._owner, weights * np.nan_to_num(values), len(self._span))
 
-        if self._is_angle(name):
-            centres = np.arctan2(sums(np.sin(place)), sums(np.cos(place)))
-            return (place - centres[self._owner] + np.pi) % (2 * np.pi) - np.pi
-        return place - (sums(place) / np.maximum(sums(1.0), 1e-300))[self._owner]
+        def mean(values: np.ndarray) -> np.ndarray:
+            return sums(values) / np.maximum(sums(1.0), 1e-300)
+
+        is_angle = self._is_angle(name)
+        exact = np.arctan2(sums(np.sin(place)), sums(np.cos(place))) if is_angle else mean(place)
+        step = dict(self._span.request.centre_steps).get(name)
+        if step is None:
+            return exact
+        if is_angle:
+            place = exact[self._owner] + _wrapped(place - exact[self._owner])
+        edges = self._hits.edges_along(name)
+        coarse_cell = mean(np.floor((place - edges[0]) / step)) + 0.5
+        return step * np.floor(coarse_cell + edges[0] / step + 0.5 + _TIE)
 
     def _is_angle(self, name: str) -> bool:
         """A stored branch is taken for one only where it is centred, which would otherwise go wrong at ±π."""
@@ -107,6 +134,10 @@ class HitList:
         summed = np.bincount((self._owner * size + cell)[inside], self.energies[inside], len(span) * size)
         sizes = np.abs(np.nan_to_num(self.energies))
         return span.finite(hits.value, summed), Dropped(float(sizes[~inside].sum()), float(sizes.sum()))
+
+
+def _wrapped(angle: np.ndarray) -> np.ndarray:
+    return (angle + np.pi) % (2 * np.pi) - np.pi
 
 
 def _computed(name: str, x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:

@@ -53,6 +53,7 @@ class Request:
     key: str  # where the source stands in the space, for messages
     texts: tuple[str, ...] = ()  # all that a branch of texts holds, in the order of their codes
     lenient: bool = False  # whether NaN and unclear labels are passed on
+    centre_steps: tuple[tuple[str, float], ...] = ()  # the coarse cell's width along centred coordinates
 
 
 @dataclass(frozen=True)

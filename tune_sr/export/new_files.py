@@ -84,9 +84,11 @@ def holds(trees: dict[str, Tree], names: Sequence[str]) -> bool:
     return any(all(tree.named(name) for name in names) for tree in trees.values())
 
 
-def request_like_the_runs(stored: StoredRun, side: str, path: str, trees: dict[str, Tree]) -> Request:
-    """A file is read as the run's own were."""
-    data, layout, tree = stored.settings.data, getattr(stored.summary, side), stored.header.trees[side]
+def request_like_the_runs(
+    stored: StoredRun, side: str, path: str, trees: dict[str, Tree], tree: str | None = None
+) -> Request:
+    """Return the request that reads a file as the run's own were read. `tree` is the user's choice."""
+    data, layout, usual = stored.settings.data, getattr(stored.summary, side), stored.header.trees[side]
     own: Source | None = getattr(data, side)
     hits = own.hits if own else None
     branches = {name for one in trees.values() for name in one.columns if one.entries(name)}
@@ -94,7 +96,7 @@ def request_like_the_runs(stored: StoredRun, side: str, path: str, trees: dict[s
     lengths = {name: length for name in layout.names if own and (length := padded_length(own, name))}
     source = Source(
         files=[path],
-        tree=tree if tree and tree in trees else None,
+        tree=tree or (usual if usual and usual in trees else None),
         branch=list(layout.names) if is_named and not hits else None,
         shape=[list(shape) or [1] for shape in layout.shapes],
         hits=hits,

@@ -1,5 +1,6 @@
 """Settings of the `data` section."""
 
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Annotated, Any, Literal, Self
 
@@ -81,6 +82,10 @@ class Hits(Section):
         """All that are read, the energies first."""
         stored = [name for name in self.indices or self.coordinates or [] if not self.is_computed(name)]
         return [self.value, *stored, *self.xyz]
+
+    def edges_along(self, coordinate: str) -> np.ndarray:
+        assert self.coordinates and self.edges
+        return edges_of(self.edges[self.coordinates.index(coordinate)])
 
     def is_computed(self, coordinate: str) -> bool:
         return bool(self.position) and coordinate in ("x", "y", "z", "r", "eta", "phi")
@@ -217,7 +222,23 @@ class Data(Sample):
         """A sample that says nothing has the training events' setting."""
         return self.weight if sample.weight is None else sample.weight
 
+    @property
+    def cell_unit(self) -> str:
+        """The unit of an image's cells: the stated one, GeV for EDM4hep's hits, and MeV otherwise."""
+        return self.unit
+
     def samples(self) -> dict[str, Sample]:
+        return self.by_split()
+
+    def file_lists(self) -> Iterator[tuple[Key, list[str]]]:
+        """Yield every list of data files, with the key at which it stands in the space."""
+        for name, sample in self.by_split().items():
+            for side in ("inputs", "targets", "weight"):
+                if files := getattr(getattr(sample, side), "files", None):
+                    yield (*sample_key(name), side, "files"), files
+
+    def by_split(self) -> dict[str, Sample]:
+        """Return the events of `data` itself as "main", and those of `validation` and `test` if given."""
         named = {"main": self, "validation": self.validation, "test": self.test}
         return {name: sample for name, sample in named.items() if sample is not None}
 
