@@ -13,7 +13,7 @@ from tune_sr.spec.document import dotted
 from tune_sr.spec.flat import differing, flatten
 from tune_sr.spec.settings import Settings
 from tune_sr.spec.space import Space, trial_counts
-from tune_sr.spec.usercode import Bundle
+from tune_sr.spec.usercode import Bundle, Code
 from tune_sr.support.json_values import Json
 
 _FREE = (
@@ -34,7 +34,7 @@ _EXTENDABLE = (
 )
 
 
-def content_digests(settings: Settings, pairs: dict[str, Pair]) -> dict[str, str]:
+def content_digests(settings: Settings, pairs: dict[str, Pair], code: Code | None = None) -> dict[str, str]:
     """Files count by what they hold, so they may move."""
     digests = {
         f"{dotted(sample_key(name))}.{side}": getattr(pair, side).digest
