@@ -43,7 +43,7 @@ def _data_identity(stored: StoredRun) -> dict[str, object]:
     identity: dict[str, object] = {
         key: value for key, value in header.digests.items() if key.startswith("data")
     }
-    for name, sample in stored.settings.data.samples().items():
+    for name, sample in stored.settings.data.by_split().items():
         if sample.dataset:
             identity[name] = (sample.dataset, header.code[sample.dataset.name].files)
     return identity

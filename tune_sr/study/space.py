@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
+from functools import partial, reduce
+from operator import getitem
 from typing import Any
 
 from tune_sr.data.in_memory import with_arrays_as_files
@@ -10,7 +11,7 @@ from tune_sr.errors import InputError, suggest
 from tune_sr.models.settings import UserModelSettings, model_settings
 from tune_sr.spec import distributions as dist
 from tune_sr.spec.base import is_code, known_name, validate
-from tune_sr.spec.data import name_shorthand, sample_key
+from tune_sr.spec.data import name_shorthand
 from tune_sr.spec.document import Document, Key, Mistake, read_document
 from tune_sr.spec.paths import expand
 from tune_sr.spec.quantization import Widths
@@ -170,11 +171,8 @@ def _with_absolute_paths(settings: Settings, document: Document) -> Settings:
         except InputError as error:
             raise Mistake(key, str(error)) from None
 
-    for name in settings.data.samples():
-        sample = values["data"] if name == "main" else values["data"][name]
-        for side in ("inputs", "targets", "weight"):
-            if isinstance(sample[side], dict) and sample[side]["files"]:
-                sample[side]["files"] = files(sample[side]["files"], (*sample_key(name), side, "files"))
+    for key, patterns in settings.data.file_lists():
+        reduce(getitem, key[:-1], values)["files"] = files(patterns, key)
     if (style := settings.plots.style) and style.endswith(".mplstyle"):
         values["plots"]["style"] = files([style], ("plots", "style"))[0]
     if weights := settings.search.weights_file:
