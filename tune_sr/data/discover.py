@@ -6,13 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from tune_sr.data import barrel
 from tune_sr.data.cache import cached, cached_with_texts
 from tune_sr.data.decode import decode, is_empty
+from tune_sr.data.inference.discovery import CALO_CHALLENGE, Discovery, ImageSet, Target
 from tune_sr.data.layout import Layout
 from tune_sr.data.readers import open_file
 from tune_sr.data.readers.base import Ragged, Tree
@@ -25,43 +25,8 @@ from tune_sr.support.json_values import Json
 Say = Callable[[str], None]
 
 
-class Geometry(NamedTuple):
-    shape: list[int]
-    coarsen: list[int]
-
-
-# CaloChallenge's data sets 2 and 3, by their number of cells. They store flat lists.
-CALO_CHALLENGE = {6480: Geometry([45, 16, 9], [5, 2, 1]), 40500: Geometry([45, 50, 18], [5, 2, 2])}
 _MOST_CLASSES = 100
 _FEW_ENTRIES = 10
-
-
-@dataclass(frozen=True)
-class ImageSet:
-    """One kind of image, and how to read it."""
-
-    source: Json
-    layout: Layout
-    lit: float  # cells in an event
-
-
-@dataclass(frozen=True)
-class Target:
-    """What is to be predicted, other than an image."""
-
-    source: Json
-    has_classes: bool
-    is_stated: bool  # by the user
-
-
-@dataclass
-class Discovery:
-    files: list[str] = field(default_factory=list)  # those that hold events
-    images: list[ImageSet] = field(default_factory=list)  # the coarsest first
-    inputs: Json | None = None  # a source: the one kind of image, or a table's features
-    target: Target | None = None  # looked for only beside `inputs`
-    weight: str | None = None
-    remarks: list[str] = field(default_factory=list)  # what was chosen, and what else there is
 
 
 @dataclass
