@@ -33,7 +33,7 @@ def _header_2_to_3(header: Json) -> Json:
     """Format 2 recommended a round by the tolerance alone."""
     space = dict(header.get("space", {}))
     pruning = space.get("pruning", {})
-    if pruning.get("sparsity") or pruning.get("rounds"):
+    if pruning.get("sparsity") or pruning.get("rounds") or space.get("quantization"):
         space["pruning"] = pruning | {"kept_gain": 0}
     return header | {"space": space}
 

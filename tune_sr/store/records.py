@@ -205,6 +205,9 @@ class Result(Scores):
     macs_effective: float
     unprunable: dict[str, int] | None = None  # the size of each matrix that pruning leaves alone
     bops: float | None = None  # if it is quantised
+    trained_epochs: int | None = (
+        None  # of the winner's trial, which may have been stopped; None before format 3
+    )
     goal: Goal | None = None  # None in format 1, whose rounds follow the space's list
     measured: Metrics = Field(default_factory=dict)  # the bytes and latencies that steered `sparsity: auto`
 

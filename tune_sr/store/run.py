@@ -241,7 +241,9 @@ class Experiment:
 
 
 def total_epochs(winners: Sequence["Winner"]) -> int:
-    return sum(winner.result.config.epochs for winner in winners)
+    """Sum the epochs that the winners' trials trained for. Older runs recorded only the planned epochs."""
+    results = (winner.result for winner in winners)
+    return sum(one.config.epochs if one.trained_epochs is None else one.trained_epochs for one in results)
 
 
 def lineage(chain: Sequence["Winner"], round_: int | None) -> list["Winner"]:

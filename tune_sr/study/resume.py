@@ -54,7 +54,7 @@ def continuing(space: Space, stored: StoredRun) -> Space:
     settings, old = space.settings, stored.settings
     for name, key, applies in (
         ("pruning", "recurrent", old.pruning.levels()),
-        ("pruning", "kept_gain", old.pruning.levels()),
+        ("pruning", "kept_gain", old.rounds),
         ("controls", "epochs", old.controls.kinds),
     ):
         written = space.document.values.get(name)
