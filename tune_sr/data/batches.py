@@ -14,6 +14,7 @@ from torch import Tensor
 
 from tune_sr.data.events import Batch, Images, each
 from tune_sr.data.splits import Split
+from tune_sr.data.summary import DataSummary
 from tune_sr.support import pulse
 from tune_sr.support.locks import exclusively
 from tune_sr.support.nested import map_tensors, tensors_in
@@ -21,6 +22,7 @@ from tune_sr.support.nested import map_tensors, tensors_in
 CPU = torch.device("cpu")
 RESIDENT_BYTES = 512 * 2**20  # on a CPU: the most that one split's prepared batches may take
 _MOST_SHARED = 3  # forms of one split on disk
+ROWS, COLUMNS = 1, 2  # the bits of a flip
 
 T = TypeVar("T")
 
@@ -104,10 +106,16 @@ def _share(tensors: list[Tensor], folder: Path) -> None:
         Path(draft).rename(folder)
 
 
+def mirrors_of(summary: DataSummary) -> int:
+    """Return the bits of the axes that a run may mirror. A run that did not record them mirrors both."""
+    return int(summary.fitted.get("mirrors", [ROWS | COLUMNS])[0])
+
+
 def mirrored(images: Images, flip: int) -> Images:
-    """Bit 0 of `flip` mirrors the rows, and bit 1 the columns."""
+    """Mirror the rows, the columns or both, as the bits of `flip` say."""
 
     def mirror(tensor: Tensor) -> Tensor:
-        return tensor.flip([axis for bit, axis in ((1, -2), (2, -1)) if flip & bit and tensor.ndim > -axis])
+        axes = ((ROWS, -2), (COLUMNS, -1))
+        return tensor.flip([axis for bit, axis in axes if flip & bit and tensor.ndim > -axis])
 
     return each(images, mirror) if flip else images

@@ -20,6 +20,7 @@ class Layout:
     texts: tuple[str, ...] = field(default=(), compare=False)  # that the codes 0, 1, … stand for
     keyed: bool = field(default=False, compare=False)  # whether the user gave the branches as a dict
     stacked: int = field(default=0, compare=False)  # the parts of a Dataset's item that its one branch stacks
+    parts: int = 1  # consecutive images, such as charged and neutral, that sum to each cell's energy
 
     @property
     def is_table(self) -> bool:
@@ -36,7 +37,10 @@ class Layout:
 
     @property
     def layers(self) -> list[tuple[int, int]]:
-        """Rows and columns of each layer. A branch's last two axes are a layer; others count layers."""
+        """Rows and columns of each layer, part after part.
+
+        A branch's last two axes are a layer, and its other axes count layers.
+        """
         padded = [(1, 1, *shape) for shape in self.shapes]
         return [(shape[-2], shape[-1]) for shape in padded for _ in range(math.prod(shape[:-2]))]
 
@@ -44,6 +48,23 @@ class Layout:
     def layer_starts(self) -> list[int]:
         """Where each layer starts in the flat vector, and where the last one ends."""
         return [0, *np.cumsum([rows * columns for rows, columns in self.layers]).tolist()]
+
+    @property
+    def total(self) -> "Layout":
+        """The layout of the sum of the parts."""
+        if self.parts == 1:
+            return self
+        layers = self.layers
+        return Layout(("total",), tuple(layers[: len(layers) // self.parts]))
+
+    def summed(self, flat: Any) -> Any:
+        """Add up the parts of (events, cells), which gives the cells of `total`."""
+        return flat if self.parts == 1 else flat.reshape(len(flat), self.parts, -1).sum(1)
+
+    def divides_into(self, parts: int) -> bool:
+        """Return whether the layers make this many consecutive images on one grid."""
+        layers = self.layers
+        return layers[: len(layers) // parts] * parts == layers
 
     def shaped(self, flat: Any) -> Any:
         """What models see of (events, cells): one array, or a list if the branches differ in shape."""
@@ -68,7 +89,8 @@ class Layout:
         names = self.names[0] if len(self.names) == 1 else f"{self.names[0]} … {self.names[-1]}"
         if len(self.names) > 1 and self.is_table:
             return f"{names} ({len(self.names)} numbers)"
-        return f"{names} ({', '.join(shapes)})"
+        parts = f", as {self.parts} parts of each cell's energy" if self.parts > 1 else ""
+        return f"{names} ({', '.join(shapes)}{parts})"
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
@@ -79,8 +101,13 @@ class Layout:
 
 
 def blocks(coarse: Layout, fine: Layout) -> list[tuple[int, int, int]] | None:
-    """The fine layers, rows and columns that one cell of each coarse layer covers; None unless whole."""
-    fine_layers = fine.layers
+    """Return the fine layers, rows and columns that one cell of each coarse layer covers, or None.
+
+    None means that the grids do not nest. A coarse image without parts covers this block in every fine part.
+    """
+    if coarse.parts not in (1, fine.parts):
+        return None
+    fine_layers = fine.total.layers * coarse.parts
     depth, rest = divmod(len(fine_layers), len(coarse.layers))
     if rest or not depth:
         return None
@@ -94,9 +121,21 @@ def blocks(coarse: Layout, fine: Layout) -> list[tuple[int, int, int]] | None:
     return found
 
 
+def parts_per_cell(coarse: Layout, fine: Layout) -> int:
+    """Return the number of fine parts among which a coarse cell's energy is divided."""
+    return fine.parts // coarse.parts
+
+
+def covered_layers(coarse: Layout, fine: Layout) -> np.ndarray:
+    """Return, in a row for each coarse layer, the numbers of the fine layers that it covers."""
+    count = len(coarse.layers)
+    numbers = np.arange(len(fine.layers)).reshape(parts_per_cell(coarse, fine), count, -1)
+    return numbers.swapaxes(0, 1).reshape(count, -1)
+
+
 def parents(coarse: Layout, fine: Layout) -> tuple[np.ndarray, np.ndarray]:
-    """For each fine cell: its coarse cell, and its place within that cell's block."""
-    cells, places = [], []
+    """Return each fine cell's coarse cell, and its place among the fine cells of that one."""
+    cells, places, parts = [], [], parts_per_cell(coarse, fine)
     sizes = blocks(coarse, fine)
     assert sizes is not None
     for start, (rows, columns), (depth, down, across) in zip(
@@ -104,13 +143,14 @@ def parents(coarse: Layout, fine: Layout) -> tuple[np.ndarray, np.ndarray]:
     ):
         layer, row, column = np.indices((depth, rows * down, columns * across)).reshape(3, -1)
         cells.append(start + row // down * columns + column // across)
+        layer = layer + depth * np.arange(parts)[:, None]
         places.append((layer * down + row % down) * across + column % across)
-    return np.concatenate(cells), np.concatenate(places)
+    return np.tile(np.concatenate(cells), parts), np.hstack(places).ravel()
 
 
 def coarsened(fine: Layout, block: list[Any]) -> Layout:
-    """The layout that summing these blocks leaves: one block for all, or one for each layer."""
-    name, layers = fine.names[0], fine.layers
+    """Return the layout left by summing the parts and blocks: one block for all, or one for each layer."""
+    name, layers = fine.total.names[0], fine.total.layers
     per_layer = isinstance(block[0], list)
     if per_layer and len(block) != len(layers):
         raise InputError(f"data.inputs.coarsen has {len(block)} blocks, but {fine} has {len(layers)} layers.")
@@ -121,7 +161,7 @@ def coarsened(fine: Layout, block: list[Any]) -> Layout:
             "data.inputs.coarsen: write [layers, rows, columns], or [rows, columns] for each layer."
         )
     sizes = [[1, 1, *one][-3:] for one in of_layers]
-    if all(size == [1, 1, 1] for size in sizes):
+    if fine.parts == 1 and all(size == [1, 1, 1] for size in sizes):
         raise InputError(
             "data.inputs.coarsen: blocks of one cell leave the inputs equal to the targets. Use larger ones."
         )
@@ -132,7 +172,7 @@ def coarsened(fine: Layout, block: list[Any]) -> Layout:
     if len(set(shapes)) > 1:
         coarse = Layout(tuple(f"{name}_L{n + 1}" for n in range(len(shapes))), tuple(shapes))
     else:
-        flat = len(fine.shapes) == 1 and len(fine.shapes[0]) < 3
+        flat = len(fine.shapes) == fine.parts and len(fine.shapes[0]) < 3 and len(layers) == 1
         shape = shapes[0][-len(fine.shapes[0]) :] if flat else (len(shapes), *shapes[0])
         coarse = Layout((f"{name}_coarse",), (shape,))
     if not min(map(min, shapes)) or blocks(coarse, fine) != [tuple(size) for size in sizes[::depth]]:

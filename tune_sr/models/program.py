@@ -56,3 +56,4 @@ class Splitter:
 @dataclass(frozen=True)
 class LitProgram:
     splitters: tuple[Splitter | None, ...]  # one for each coarse layer; None copies it
+    covered: list[list[int]]  # for each coarse layer, the fine layers that it fills, in the logits' order

@@ -97,7 +97,7 @@ def sharing_objection(name: str, summary: DataSummary) -> str | None:
     """For one whose fine cells also sum to the coarse one."""
     if not_nested := nesting_objection(name, summary):
         return not_nested
-    if not summary.upscales:
+    if summary.targets.size == summary.inputs.size:
         return (
             f"{name} has nothing to divide: the inputs {summary.inputs} and the targets "
             f"{summary.targets} are on the same grid. Use model.name: cnn."

@@ -77,7 +77,7 @@ class Training(Section):
     """A factor on the loss of each class, by its code or name. `balanced` makes all classes count alike."""
     huber_delta: Positive = 1.0
     flips: bool = False
-    """Mirror the training images at random. Right only for a detector with that symmetry."""
+    """Mirror the training images at random, along those axes in which the events are symmetric."""
     precision: Literal["float32", "tf32", "bfloat16", "float16"] = "float32"
     """On a GPU: TF32 in matrix products and convolutions, or mixed precision."""
 

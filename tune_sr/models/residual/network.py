@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from tune_sr.data.events import Images, flatten
 from tune_sr.models.compaction import drop_between, keep_units, read_inputs, until_stable
-from tune_sr.models.layers import Pad, Standardise, activation, even_split
+from tune_sr.models.even_split import even_split
+from tune_sr.models.layers import Pad, Standardise, activation
 from tune_sr.models.network import BuiltInModel
 from tune_sr.models.residual import ResidualSettings
 from tune_sr.models.settings import ModelContext

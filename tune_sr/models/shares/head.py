@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tune_sr.compression.layers import can_bypass, weight_of
-from tune_sr.data.layout import Layout, blocks
+from tune_sr.data.layout import Layout, blocks, parts_per_cell
 from tune_sr.data.summary import DataSummary
 from tune_sr.models.compaction import at_least_one, compact_chain, keep_inputs, read_inputs
 from tune_sr.models.layers import Preparation, perceptron, root
@@ -35,8 +35,9 @@ def _span(own: int, other: int, radius: int, periodic: bool) -> Span:
 
 
 def _windows(layer: int, settings: SharesSettings, coarse: Layout, periodic: Sequence[str]) -> list[Window]:
-    layers, windows = coarse.layers, []
-    for other in range(max(0, layer - settings.reach), min(len(layers), layer + settings.reach + 1)):
+    """Return what a layer's cells see: the layers within reach, in every part of the inputs."""
+    layers, depth, windows = coarse.layers, len(coarse.total.layers), []
+    for other in [n for n in range(len(layers)) if abs(n % depth - layer % depth) <= settings.reach]:
         rows = _span(layers[layer][0], layers[other][0], settings.radius, "rows" in periodic)
         columns = _span(layers[layer][1], layers[other][1], settings.radius, "columns" in periodic)
         windows.append(Window(other, rows, columns))
@@ -116,9 +117,9 @@ class Head(Preparation):
         }
 
     def _filled(self, layer: int, coarse: Layout, fine: Layout) -> dict[str, np.ndarray]:
-        (rows, columns), block = coarse.layers[layer], (blocks(coarse, fine) or [])[layer]
-        depth, down, across = block
-        cells = np.arange(rows * columns * math.prod(block)).reshape(depth, rows, down, columns, across)
+        (rows, columns), (depth, down, across) = coarse.layers[layer], (blocks(coarse, fine) or [])[layer]
+        block = (parts_per_cell(coarse, fine) * depth, down, across)
+        cells = np.arange(rows * columns * math.prod(block)).reshape(-1, rows, down, columns, across)
         places = np.arange(math.prod(block)).reshape(block)
         return {
             "filled_by_row": cells[:, :, :, 0].transpose(1, 0, 2, 3).reshape(rows, -1),
@@ -149,7 +150,7 @@ class Head(Preparation):
         return Splitter(tuple(self._windows), self.neighbours.numpy(), logits, *seen, self.start)
 
     def forward(self, cells: Tensor, sizes: Tensor) -> Tensor:
-        """The fine cells of this layer, as (events, cells)."""
+        """Return the fine cells that this layer covers, part after part, as (events, cells)."""
         count, energies = self.stop - self.start, cells[:, self.start : self.stop].flatten()
         lit = energies.nonzero().flatten()
         event = torch.div(lit, count, rounding_mode="trunc")

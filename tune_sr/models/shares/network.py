@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from tune_sr.data.batches import Loader
 from tune_sr.data.events import Images, flatten
-from tune_sr.data.layout import blocks
+from tune_sr.data.layout import blocks, covered_layers, parts_per_cell
 from tune_sr.models.losses import CellLoss, ModelWithLoss
 from tune_sr.models.network import BuiltInModel
 from tune_sr.models.program import LitProgram
@@ -25,9 +25,9 @@ class Shares(BuiltInModel):
         super().__init__()
         self.settings = settings
         self.coarse, self.fine = context.summary.inputs, context.summary.targets
-        self.heads = nn.ModuleDict()
+        self.heads, self._parts = nn.ModuleDict(), parts_per_cell(self.coarse, self.fine)
         for layer, block in enumerate(blocks(self.coarse, self.fine) or []):
-            if math.prod(block) > 1:
+            if self._parts * math.prod(block) > 1:
                 self.heads[f"L{layer + 1}"] = Head(layer, settings, context.summary, context.periodic)
 
     def all_heads(self) -> list[Head]:
@@ -39,6 +39,9 @@ class Shares(BuiltInModel):
         for n, (start, stop) in enumerate(pairwise(self.coarse.layer_starts)):
             name = f"L{n + 1}"
             fine.append(self.heads[name](cells, sizes) if name in self.heads else cells[:, start:stop])
+        if self._parts > 1:
+            by_part = [layer.reshape(cells.shape[0], self._parts, -1) for layer in fine]
+            return self.fine.shaped(torch.cat(by_part, dim=2).flatten(1))
         if len(self.fine.shapes) == 1 and len(self.fine.shapes[0]) == 3:  # spares a runtime one large copy
             depth, rows, columns = len(self.fine.layers) // len(fine), *self.fine.layers[0]
             return torch.cat([part.reshape(-1, depth, rows, columns) for part in fine], dim=1)
@@ -57,7 +60,8 @@ class Shares(BuiltInModel):
 
     def lit_program(self) -> LitProgram:
         splitters = {head.start: head.splitter() for head in self.all_heads()}
-        return LitProgram(tuple(splitters.get(start) for start in self.coarse.layer_starts[:-1]))
+        by_layer = tuple(splitters.get(start) for start in self.coarse.layer_starts[:-1])
+        return LitProgram(by_layer, covered_layers(self.coarse, self.fine).tolist())
 
 
 class _Perceptrons(nn.Module):

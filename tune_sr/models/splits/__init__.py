@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Literal
 
+from tune_sr.data.layout import parts_per_cell
 from tune_sr.data.summary import DataSummary
 from tune_sr.models.settings import Activation, ModelContext, ModelSettings, sharing_objection
 from tune_sr.spec.base import Count
@@ -32,6 +33,11 @@ class SplitsSettings(ModelSettings):
     def objection(cls, summary: DataSummary) -> str | None:
         if not_shared := sharing_objection("splits", summary):
             return not_shared
+        if parts_per_cell(summary.inputs, summary.targets) > 1:
+            return (
+                f"splits cannot divide a cell's energy among the targets {summary.targets}. "
+                "Use model.name: shares, or name one image as the target."
+            )
         (lowest,) = summary.fitted["lowest"]
         if lowest < 0:
             return (

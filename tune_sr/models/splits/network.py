@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from tune_sr.data.batches import Loader
 from tune_sr.data.events import Images, flatten
 from tune_sr.models.compaction import compact_chain
-from tune_sr.models.layers import even_split, perceptron
+from tune_sr.models.even_split import even_split
+from tune_sr.models.layers import perceptron
 from tune_sr.models.losses import ModelWithLoss
 from tune_sr.models.network import Sampler
 from tune_sr.models.settings import ModelContext

@@ -15,7 +15,7 @@ from tune_sr.data.layout import blocks
 from tune_sr.data.splits import Split
 from tune_sr.data.summary import DataSummary
 from tune_sr.errors import InputError
-from tune_sr.models.layers import even_split
+from tune_sr.models.even_split import even_split
 from tune_sr.models.losses import (
     BatchLoss,
     CellLoss,

@@ -1,0 +1,136 @@
+"""Decide which axes `training.flips` may mirror: those along which the events are symmetric."""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+
+from tune_sr.data.batches import COLUMNS, ROWS, mirrors_of
+from tune_sr.data.events import flatten
+from tune_sr.data.layout import Layout
+from tune_sr.data.select import Roles, padded_length
+from tune_sr.data.splits import Split
+from tune_sr.data.summary import DataSummary
+from tune_sr.spec.data import Data, Hits, edges_of
+from tune_sr.spec.document import Key
+from tune_sr.spec.settings import Settings
+from tune_sr.spec.space import Space, draws, training_sections
+
+_AXES = {ROWS: -2, COLUMNS: -1}
+_RADIUS = re.compile(r"(.*[^a-z])?(r|rho)|.*(radius|radial|depth|layer).*|(?-i:.*[a-z]R(ho)?)", re.IGNORECASE)
+_EVENTS = 2000
+_MOST_NUMBERS = 100  # of each event, that are tested for a link to the side on which its energy lies
+_SIGNIFICANT = 5.5  # standard deviations; thousands of differences are tested
+
+
+def with_mirrors(summary: DataSummary, train: Split, data: Data, roles: Roles) -> DataSummary:
+    """Add the axes that may be mirrored to the summary, where `data.batches.mirrors_of` finds them."""
+    axes = set() if _not_an_image(summary.inputs, data) else {ROWS, COLUMNS}
+    if data.cylinder is not None:
+        axes.discard(COLUMNS)
+    for source in (data.inputs, data.targets):
+        if source and source.hits:
+            axes = {axis for axis in axes if not _is_one_sided(source.hits, _AXES[axis])}
+    if axes:
+        axes -= _asymmetric(train.sample(_EVENTS), summary, roles)
+    return replace(summary, fitted=summary.fitted | {"mirrors": [sum(axes)]})
+
+
+def check_flips(space: Space, summary: DataSummary) -> None:
+    """Refuse `training.flips` for inputs that are not images. A run from before this check may go on."""
+    key, branch = _flips_key(space.settings), _not_an_image(summary.inputs, space.settings.data)
+    if key and branch and "mirrors" in summary.fitted:
+        raise space.document.error(
+            key,
+            f"mirrors images, and the input {branch} is not one. Remove 'flips', "
+            "or give a flat image its `shape`.",
+        )
+
+
+def flip_notes(settings: Settings, summary: DataSummary) -> list[str]:
+    """Say which axes `training.flips` leaves alone."""
+    kept = [name for axis, name in ((ROWS, "rows"), (COLUMNS, "columns")) if not mirrors_of(summary) & axis]
+    if not (kept and _flips_key(settings)):
+        return []
+    return [
+        f"training.flips does not mirror the {' or the '.join(kept)}: in a mirror, the training events "
+        "or their targets would look different, as they do along a radius."
+    ]
+
+
+def _flips_key(settings: Settings) -> Key | None:
+    for key, section in training_sections(settings).items():
+        for draw in draws(section, key):
+            if draw.values.get("flips"):
+                return draw.locate(("flips",))
+    return None
+
+
+def _not_an_image(inputs: Layout, data: Data) -> str | None:
+    """Return a branch that a mirror would scramble. Single numbers may stand beside images, and stay."""
+    for name, shape, size in zip(inputs.names, inputs.shapes, inputs.sizes, strict=True):
+        if size > 1 and (len(shape) < 2 or (data.inputs and padded_length(data.inputs, name))):
+            return name
+    return inputs.names[0] if inputs.is_table else None
+
+
+def _is_one_sided(hits: Hits, axis: int) -> bool:
+    """Return whether this axis of a hit list's image is a radius or a depth, or has lopsided bins."""
+    names = hits.indices or hits.coordinates or []
+    if len(names) < 2:
+        return False
+    widths = np.diff(edges_of(hits.edges[axis])) if hits.edges else np.ones(1)
+    return bool(_RADIUS.fullmatch(names[axis])) or not np.allclose(widths, widths[::-1], rtol=1e-2, atol=0)
+
+
+def _asymmetric(sample: Split, summary: DataSummary, roles: Roles) -> set[int]:
+    """Return the axes along which the events differ from their mirror images, by a sign test.
+
+    Under a symmetry, the difference between a row's energy and its mirror row's has a random sign, whatever
+    the event's class, targets and single numbers are. A position or a charge that changes with the mirror
+    shows as a link between such a number and that sign.
+    """
+    inputs, numbers = summary.inputs, []
+    differences: dict[int, list[np.ndarray]] = {axis: [] for axis in _AXES}
+    is_single = np.repeat(np.array(inputs.sizes) == 1, inputs.sizes)
+    for positions in sample.chunks(most=256):
+        cells, targets = (flatten(side).numpy() for side in sample.take(positions))
+        images = inputs.images(cells) + (summary.targets.images(targets) if roles.two_grids else [])
+        for axis, found in differences.items():
+            found.append(_mirror_differences(images, _AXES[axis]))
+        if roles.targets == "labels":
+            targets = targets[:, :1] == np.array(summary.classes)
+        own = np.hstack([targets[:, :0] if roles.two_grids else targets, cells[:, is_single]])
+        numbers.append(own[:, :: 1 + own.shape[1] // _MOST_NUMBERS].astype(float))
+    factors = _factors(np.concatenate(numbers))
+    lopsided = set()
+    for axis, found in differences.items():
+        signs = np.concatenate(found)
+        if (np.abs(factors.T @ signs) > _SIGNIFICANT * np.sqrt(np.square(factors).T @ np.abs(signs))).any():
+            lopsided.add(axis)
+    return lopsided
+
+
+def _mirror_differences(images: list[np.ndarray], axis: int) -> np.ndarray:
+    """Return the signs of each line's energy minus its mirror line's, and of the centre of the energy.
+
+    Layers of one size are summed. The signs have the shape (events, differences).
+    """
+    profiles: dict[int, np.ndarray] = {}
+    for image in images:
+        profile = image.sum(-3 - axis, dtype=np.float64)
+        profiles[profile.shape[1]] = profiles.get(profile.shape[1], 0) + profile
+    found = []
+    for length, profile in profiles.items():
+        difference = (profile - profile[:, ::-1])[:, : length // 2]
+        difference[np.abs(difference) < 1e-6 * np.abs(profile[:, : length // 2])] = 0  # rounding
+        found += [difference, difference @ (length / 2 - 0.5 - np.arange(length // 2))[:, None]]
+    return np.sign(np.hstack(found))
+
+
+def _factors(numbers: np.ndarray) -> np.ndarray:
+    """Return a column of ones, and for each number a flag for each of its quartiles and for its halves."""
+    quartiles = np.quantile(numbers, [0.25, 0.5, 0.75], axis=0) if numbers.size else np.zeros((3, 0))
+    above = [numbers > edge for edge in quartiles]
+    flags = [~above[0], above[0] & ~above[1], above[1] & ~above[2], above[2], 2 * above[1] - 1]
+    return np.hstack([np.ones((len(numbers), 1)), *flags])
