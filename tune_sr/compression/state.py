@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from tune_sr.compression.attributes import Attributes, load_attributes, save_attributes
 from tune_sr.compression.fixed_point.deployment import deploy
 from tune_sr.compression.fixed_point.quantized import Quantized
 
@@ -12,6 +14,10 @@ Masks = dict[str, Tensor]  # by parameter name, on the CPU; True keeps the weigh
 Cut = dict[str, list[int]]  # by layer name: the output units that one round removed
 Grids = dict[str, Any]  # `layers` holds each `Quantized`, as it is stored; `double_inputs` is for `deploy`
 Sizes = dict[str, int | tuple[int, ...]]
+
+# Attributes of a model, which every copy of it keeps.
+BUILD_SEED = "_tune_sr_build_seed"  # only a user's model has it
+TRAINED_LOSS = "_tune_sr_trained_loss"  # the state of a user's loss that was trained with the model
 
 # The attributes in which torch's layers repeat their parameters' shapes.
 _SIZES = (
@@ -30,6 +36,9 @@ class ModelState:
     cuts: list[Cut] = field(default_factory=list)
     sizes: dict[str, Sizes] = field(default_factory=dict)  # of each module, if units were removed
     grids: Grids | None = None
+    seed: int | None = None  # that a user's model was built with; another could draw other constants
+    attributes: Attributes = field(default_factory=dict)  # what that model holds outside its state dict
+    loss: dict[str, Any] | None = None  # see TRAINED_LOSS
 
     def weights_for(self, fresh: nn.Module) -> dict[str, Any]:
         return self.model
@@ -68,19 +77,41 @@ class CompressedModel:
 
     def state(self) -> ModelState:
         sizes = {name: _sizes(module) for name, module in self.model.named_modules()} if self.cuts else {}
-        return ModelState(self.model.state_dict(), self.masks, self.cuts, sizes, self.grids)
+        seed, loss = vars(self.model).get(BUILD_SEED), vars(self.model).get(TRAINED_LOSS)
+        attributes = {} if seed is None else save_attributes(self.model)
+        weights = self.model.state_dict()
+        return ModelState(weights, self.masks, self.cuts, sizes, self.grids, seed, attributes, loss)
 
     @classmethod
-    def restore(cls, fresh: nn.Module, state: ModelState) -> "CompressedModel":
-        """Load into a newly built model, first shrinking it where units were removed."""
+    def restore(
+        cls, fresh: nn.Module, state: ModelState, device: torch.device | None = None
+    ) -> "CompressedModel":
+        """Load into a newly built model, first shrinking it where units were removed.
+
+        `device` is where the model will run. Tensors that its `forward` had made are put there.
+        """
         for name, sizes in state.sizes.items():
             vars(fresh.get_submodule(name)).update(sizes)
         if state.cuts:
             for name, tensor in fresh.state_dict(keep_vars=True).items():
                 if isinstance(tensor, Tensor):
                     tensor.data = tensor.new_empty(state.model[name].shape)
+        if state.seed is not None:
+            _fit_buffers(fresh, state.model)
         fresh.load_state_dict(state.weights_for(fresh))
+        load_attributes(fresh, state.attributes, device)
+        if state.loss:
+            vars(fresh)[TRAINED_LOSS] = state.loss
         return cls(fresh, state.masks, state.cuts, state.grids)
+
+
+def _fit_buffers(fresh: nn.Module, weights: dict[str, Any]) -> None:
+    """Make room for the buffers that training has filled in or resized."""
+    for prefix, module in fresh.named_modules():
+        for name, buffer in list(module._buffers.items()):
+            saved = weights.get(f"{prefix}.{name}".lstrip("."))
+            if isinstance(saved, Tensor) and (buffer is None or buffer.shape != saved.shape):
+                module._buffers[name] = torch.empty_like(saved)
 
 
 def _sizes(module: nn.Module) -> Sizes:

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
+from tune_sr.compression.parts import deployed_parameters, frozen_ids
 from tune_sr.errors import InputError
 from tune_sr.spec.settings import Pruning
 
@@ -40,8 +41,12 @@ def _is_weight(module: nn.Module, name: str, *, recurrent: bool) -> bool:
 
 
 def to_prune(model: nn.Module, pruning: Pruning) -> dict[str, nn.Parameter]:
-    """The weights that these settings prune, and that sparsity counts."""
-    return prunable(model, pruning.exclude, recurrent=pruning.recurrent)
+    """Return the weights that these settings prune, and that sparsity counts.
+
+    Frozen weights are spared, unless they are all that there is to prune.
+    """
+    weights, frozen = prunable(model, pruning.exclude, recurrent=pruning.recurrent), frozen_ids(model)
+    return {name: weight for name, weight in weights.items() if id(weight) not in frozen} or weights
 
 
 def spared(model: nn.Module, pruning: Pruning) -> dict[str, int]:
@@ -61,16 +66,16 @@ def prunable(
     for name, value in model.named_parameters(remove_duplicate=False):
         if any(matches(name, pattern) for pattern in exclude or ()):
             wanted.discard(id(value))
-    return {name: value for name, value in model.named_parameters() if id(value) in wanted}
+    return {name: value for name, value in deployed_parameters(model).items() if id(value) in wanted}
 
 
 def matrices(model: nn.Module) -> dict[str, nn.Parameter]:
-    """All weight matrices and kernels, prunable or not."""
+    """Return all weight matrices and kernels that eval mode uses, prunable or not."""
     norms = (module for module in model.modules() if isinstance(module, nn.LayerNorm | nn.RMSNorm))
     scales = {id(value) for module in norms for value in module.parameters()}
     return {
         name: value
-        for name, value in model.named_parameters()
+        for name, value in deployed_parameters(model).items()
         if value.ndim > 1 and id(value) not in scales and "bias" not in name.rpartition(".")[2]
     }
 

@@ -3,16 +3,20 @@
 import copy
 import itertools
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
-from tune_sr.compression.state import CompressedModel, ModelState
+from tune_sr.compression.parts import mark_eval_modes, mark_frozen, mark_training_only
+from tune_sr.compression.state import BUILD_SEED, CompressedModel, ModelState
 from tune_sr.data.calling import Calling, call, candidates, typed
 from tune_sr.data.events import Images, flatten
 from tune_sr.errors import InputError
+from tune_sr.models.losses import examines_models
 from tune_sr.models.settings import BuiltIns, ModelContext, ModelSettings, UserModelSettings, model_settings
+from tune_sr.models.training_only import training_only
 from tune_sr.spec.base import is_built_module
 from tune_sr.spec.space import draws
 from tune_sr.spec.usercode import Code, with_objects
@@ -41,7 +45,16 @@ class ModelFactory:
         return typed(summary, torch.ones(events, summary.inputs.size))
 
     def build(self, values: Json, seed: int = 0) -> nn.Module:
-        """A model with fresh weights. `values` is a drawn `model` section."""
+        """Return a model with fresh weights. `values` is a drawn `model` section."""
+        model = self.construct(values, seed)
+        if BUILD_SEED in vars(model) and examines_models(self.context.summary):
+            with suppress(Exception):  # a model that raises is for its trials to report
+                names = training_only(model, self.example)
+                mark_training_only(model, {id(model.get_parameter(name)) for name in names})
+        return model
+
+    def construct(self, values: Json, seed: int = 0) -> nn.Module:
+        """Build a model without running it to find the parts that only training uses."""
         settings = model_settings(self.built_ins, values)
         if isinstance(settings, ModelSettings):
             with seeded(seed):
@@ -70,6 +83,10 @@ class ModelFactory:
                 raise InputError(
                     f"{settings.name} returned {type(model).__name__}. It must return an nn.Module."
                 )
+            vars(model)[BUILD_SEED] = seed
+            if examines_models(self.context.summary):
+                mark_eval_modes(model)
+                mark_frozen(model)
             with seeded(seed):
                 self._attach_calling(model)
             if any(map(nn.parameter.is_lazy, model.state_dict(keep_vars=True).values())):
@@ -114,7 +131,7 @@ class ModelFactory:
 
     def restore(self, values: Json, state: ModelState) -> CompressedModel:
         """A trained model, in eval mode."""
-        compressed = CompressedModel.restore(self.build(values), state)
+        compressed = CompressedModel.restore(self.build(values, state.seed or 0), state)
         for module in compressed.model.eval().modules():
             # The older weight_norm keeps a computed weight, with its graph, which could not be copied.
             for name, value in vars(module).items():

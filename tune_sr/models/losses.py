@@ -1,21 +1,22 @@
 """A model joined to its loss: what the epoch loop trains and evaluates."""
 
-import copy
-import functools
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tune_sr.compression.parts import restore_eval_modes
 from tune_sr.data.batches import Loader
 from tune_sr.data.events import Batch, flatten
 from tune_sr.data.splits import Split
+from tune_sr.data.summary import DataSummary
 from tune_sr.errors import InputError
 from tune_sr.support.nested import map_tensors, tensors_in
 
@@ -26,9 +27,15 @@ PerEvent = dict[str, np.ndarray]
 _HALVES = (torch.float16, torch.bfloat16)
 
 
+def examines_models(summary: DataSummary) -> bool:
+    """Return False for a run from before frozen parts, teachers and a loss's parameters were recognised."""
+    return "examines_models" in summary.fitted
+
+
 class BatchLoss(NamedTuple):
     loss: Tensor  # the mean over the batch
     correct: Tensor | None = None  # the events that a classifier got right
+    correct_weight: Tensor | None = None  # the sum of their weights, if the events have weights
 
 
 class ModelWithLoss(nn.Module, ABC):
@@ -38,6 +45,19 @@ class ModelWithLoss(nn.Module, ABC):
         self.model = model
         self.loader = loader
         self.mean_weight = mean_weight
+
+    def train(self, mode: bool = True) -> Self:
+        """Switch the mode. The frozen parts of the model and of the loss stay in eval mode."""
+        super().train(mode)
+        restore_eval_modes(self)
+        return self
+
+    def for_means(self) -> Self:
+        """Allow `per_event` to give each event its batch's loss, where only the mean is wanted."""
+        for child in self.children():
+            if isinstance(child, EventLoss):
+                child.mean_suffices = True
+        return self
 
     def dense_batch(self, split: Split, positions: np.ndarray) -> Batch:
         """With weights whose mean is 1 on the training events, or with none."""
@@ -118,12 +138,19 @@ class EventLoss(nn.Module):
 
     def __init__(self, loss: Callable[..., Tensor]) -> None:
         super().__init__()
-        self._loss = self._unreduced = loss
-        if hasattr(loss, "reduction"):
-            self._unreduced = copy.copy(loss)
-            vars(self._unreduced)["reduction"] = "none"
-        elif inspect.isfunction(loss) and "reduction" in inspect.signature(loss).parameters:
-            self._unreduced = functools.partial(loss, reduction="none")
+        self.function = loss
+        self.mean_suffices = False  # whether `per_event` may skip the events' own values, which can be slow
+        self._takes_reduction = inspect.isfunction(loss) and "reduction" in inspect.signature(loss).parameters
+
+    def _unreduced(self, output: Any, target: Any) -> Tensor:
+        loss = self.function
+        if not hasattr(loss, "reduction"):
+            return loss(output, target, reduction="none") if self._takes_reduction else loss(output, target)
+        reduction, vars(loss)["reduction"] = loss.reduction, "none"
+        try:
+            return loss(output, target)
+        finally:
+            vars(loss)["reduction"] = reduction
 
     def mean(self, output: Any, target: Any, weights: Tensor | None) -> Tensor:
         """In float32 under mixed precision too, which on CUDA refuses a cross-entropy of probabilities."""
@@ -131,22 +158,31 @@ class EventLoss(nn.Module):
             output = map_tensors(output, lambda part: part.float() if part.dtype in _HALVES else part)
         with torch.autocast(next(tensors_in(target)).device.type, enabled=False):
             if weights is None:
-                return self._loss(output, target).mean()
+                return self.function(output, target).mean()
             return (self._each(output, target, len(weights)) * weights).mean()
 
     def per_event(self, output: Any, target: Any, weights: Tensor | None) -> np.ndarray:
-        """Without weights, each event has the batch's mean."""
+        """Return each event's loss. Without weights, their mean is exactly that of the batch.
+
+        If the loss is no mean over the events, each of them gets the batch's value.
+        """
         events = len(flatten(target))
-        if weights is None:
-            return np.full(events, float(self.mean(output, target, None)))
-        return self._each(output, target, events).double().cpu().numpy()
+        if weights is not None:
+            return self._each(output, target, events).double().cpu().numpy()
+        mean = float(self.mean(output, target, None))
+        if not self.mean_suffices:
+            with suppress(Exception):  # it may need several events, or sum over them
+                each = self._each(output, target, events).double().cpu().numpy()
+                if np.isclose(each.mean(), mean, rtol=1e-2, atol=1e-6):
+                    return each + (mean - each.mean())
+        return np.full(events, mean)
 
     def _each(self, output: Any, target: Any, events: int) -> Tensor:
         losses = self._unreduced(output, target)
         if losses.shape[:1] == (events,):
             return losses.reshape(events, -1).mean(1)
         singly = (
-            self._loss(*map_tensors((output, target), itemgetter(slice(n, n + 1)))) for n in range(events)
+            self.function(*map_tensors((output, target), itemgetter(slice(n, n + 1)))) for n in range(events)
         )
         each = torch.stack([loss.mean() for loss in singly])
         if each.isfinite().all() and not torch.isclose(each.mean(), losses.mean(), rtol=1e-2, atol=1e-6):

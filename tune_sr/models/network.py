@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tune_sr.compression.layers import CompressionAware, is_plain, only_layers_are_changed
+from tune_sr.compression.parts import without_training_parts
 from tune_sr.data.batches import Loader
 from tune_sr.data.events import Images
 from tune_sr.data.splits import Split
@@ -76,7 +77,9 @@ def lit_program(model: nn.Module) -> LitProgram | None:
 @torch.no_grad()
 def compacted(model: nn.Module) -> nn.Module:
     """A smaller copy that computes the same, or else the model itself."""
-    if not (isinstance(model, BuiltInModel) and is_plain(model)):
+    if not isinstance(model, BuiltInModel):
+        return without_training_parts(model)
+    if not is_plain(model):
         return model
     smaller = copy.deepcopy(model)
     smaller.compact()

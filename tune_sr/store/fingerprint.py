@@ -80,6 +80,8 @@ def _parts(item: Any) -> Iterator[object]:
         yield from (item.dtype.str, item.shape, np.ascontiguousarray(item).reshape(-1).view(np.uint8).data)
     elif isinstance(item, dict):
         for key, value in item.items():
+            if isinstance(key, str) and key.startswith("_tune_sr_in_eval"):  # older runs stored no such mark
+                continue
             yield from (None if _is_hook_table(item) else key, value)
     elif isinstance(item, list | tuple):
         yield from item

@@ -15,6 +15,7 @@ from typing import NoReturn
 import torch
 
 from tune_sr.models.factory import ModelFactory, some_draws
+from tune_sr.models.training_only import training_only
 from tune_sr.spec.base import is_code
 from tune_sr.spec.settings import Settings
 from tune_sr.support.json_values import Json
@@ -59,11 +60,12 @@ def _rehearse(models: ModelFactory, drawn: list[Json], told: int) -> NoReturn:
         for values in drawn:
             model = None
             with suppress(Exception):
-                model = models.build(values)
+                model = models.construct(values)
             os.write(told, b".")
             with suppress(Exception):
                 if model is not None:
                     models.try_out(model)
+                    training_only(model, models.example)
             os.write(told, b".")
     finally:
         os._exit(0)

@@ -1,5 +1,6 @@
 """Seed the global random generators of Python, NumPy and torch."""
 
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,12 @@ def seed_everything(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(seed)
+
+
+def random_state() -> tuple[object, ...]:
+    """Return a value that changes whenever one of the global CPU generators draws a number."""
+    numpy = np.random.get_state()
+    return random.getstate(), pickle.dumps(numpy), torch.get_rng_state().numpy().tobytes()
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The part of a task that needs torch: its losses, its metrics and its baseline."""
 
+import copy
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -15,12 +16,23 @@ from tune_sr.data.batches import Loader
 from tune_sr.data.events import Images
 from tune_sr.data.splits import Split
 from tune_sr.data.summary import DataSummary
-from tune_sr.models.losses import CellLoss, EventLoss, ModelWithLoss, PerEvent, mean_of, weights_of
+from tune_sr.errors import InputError
+from tune_sr.models.losses import (
+    CellLoss,
+    EventLoss,
+    ModelWithLoss,
+    PerEvent,
+    examines_models,
+    mean_of,
+    weights_of,
+)
+from tune_sr.models.trained_loss import make_trainable
 from tune_sr.spec.base import is_code
 from tune_sr.spec.settings import Settings
 from tune_sr.spec.training import Training
 from tune_sr.spec.usercode import Code
 from tune_sr.store.records import Metrics
+from tune_sr.support.generators import seeded
 from tune_sr.support.json_values import Record
 from tune_sr.tasks.base import Task
 from tune_sr.tasks.bootstrap import Chosen, draws
@@ -40,7 +52,7 @@ class Scorer(ABC):
     def __init__(self, task: Task, settings: Settings, summary: DataSummary, code: Code) -> None:
         self.settings = settings
         self.summary = summary
-        self.search_metric = task.search_metric(settings)
+        self.search_metric = task.search_metric(settings, summary)
         self.code = code
 
     @abstractmethod
@@ -123,16 +135,34 @@ class Scorer(ABC):
         values = torch.as_tensor(self.own_metric(*arguments)).double()
         if values.shape[:1] == (len(outputs),):
             return mean_of(values.reshape(len(outputs), -1).mean(1).numpy(), weights)
+        if weights is not None and examines_models(self.summary):
+            raise InputError(
+                "search.metric: the events have weights, which your metric does not count. "
+                "Give it an argument named 'weights', or let it return one value for each event."
+            )
         return float(values.mean())
 
-    def residual_loss(self, training: Training) -> CellLoss | EventLoss:
+    def residual_loss(self, training: Training, model: nn.Module | None = None) -> CellLoss | EventLoss:
         """For a task that predicts numbers: l1, mse or huber, or the user's own."""
-        own = self.own_loss(training)
+        own = self.own_loss(training, model)
         return CellLoss(training.loss or "l1", training.huber_delta) if own is None else EventLoss(own)
 
-    def own_loss(self, training: Training) -> Callable[..., Tensor] | None:
-        """The user's loss. A class, such as torch.nn:SmoothL1Loss, is called without arguments to make it."""
+    def own_loss(self, training: Training, model: nn.Module | None = None) -> Callable[..., Tensor] | None:
+        """Return the user's loss, with the state that it has reached in training with this model.
+
+        A class, such as torch.nn:SmoothL1Loss, is called without arguments to make the loss.
+        """
         if not (training.loss and is_code(training.loss)):
             return None
         loss = self.code(training.loss)
-        return loss() if isinstance(loss, type) else loss
+        with seeded(self.settings.seed):
+            loss = (
+                loss()
+                if isinstance(loss, type)
+                else copy.deepcopy(loss)
+                if isinstance(loss, nn.Module)
+                else loss
+            )
+        if isinstance(loss, nn.Module) and examines_models(self.summary):
+            make_trainable(loss, training.loss, model)
+        return loss

@@ -1,7 +1,7 @@
 """What a checkpoint holds, and the way from one to its model."""
 
 import io
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 import torch
@@ -51,7 +51,7 @@ class Checkpoint:
         saved = upgraded_checkpoint(from_bytes(content))
         return cls(
             model=ModelState(
-                saved["model"], saved["masks"], saved["cuts"], saved["sizes"], saved.get("grids")
+                **{field.name: saved[field.name] for field in fields(ModelState) if field.name in saved}
             ),
             optimizer=saved["optimizer"],
             scaler=saved["scaler"],

@@ -68,16 +68,19 @@ class _BuiltIn(Optimizer):
         self.parts[0].load_state_dict(self.parts[0].state_dict() | {"state": by_index})
 
 
-def make_optimizer(model: nn.Module, training: spec.Training, code: Code) -> Optimizer:
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+def make_optimizer(
+    model: nn.Module, training: spec.Training, code: Code, of_loss: Sequence[nn.Parameter] = ()
+) -> Optimizer:
+    """Return an optimiser of the model's trainable parameters, and of the loss's own."""
+    parameters = [*(parameter for parameter in model.parameters() if parameter.requires_grad), *of_loss]
     if not parameters and not training.epochs:
         parameters = [nn.Parameter(torch.zeros(1))]  # torch refuses none, and no step will be taken
     settings = training.optimizer
     if isinstance(settings, spec.Optimizer):
-        return _BuiltIn([_built_in(parameters, settings, training)], parameters, training.lr)
+        return _BuiltIn([_built_in(parameters, of_loss, settings, training)], parameters, training.lr)
     make = code(settings.name)
     arguments = _arguments(make, settings, training, code)
-    if make is torch.optim.Muon:  # it is for matrices, and is meant to be used with AdamW for the rest
+    if make is getattr(torch.optim, "Muon", None):  # it is for matrices, and leaves the rest to AdamW
         rest = [parameter for parameter in parameters if parameter.ndim != 2]
         parts: list[Any] = [make([parameter for parameter in parameters if parameter.ndim == 2], **arguments)]
         parts += [torch.optim.AdamW(rest, training.lr, weight_decay=training.weight_decay)] if rest else []
@@ -86,16 +89,26 @@ def make_optimizer(model: nn.Module, training: spec.Training, code: Code) -> Opt
     made = make(model if takes_model else parameters, **arguments)
     if not hasattr(made, "param_groups"):
         raise InputError(f"{settings.name} returned {type(made).__name__}. It must return an optimiser.")
+    if takes_model and of_loss:
+        made.add_param_group({"params": list(of_loss), "lr": training.lr, "weight_decay": 0.0})
     return Optimizer([made], parameters, training.lr)
 
 
-def _built_in(parameters: Sequence[Tensor], settings: spec.Optimizer, training: spec.Training) -> Any:
-    """Fused kernels walk a tensor's memory in order, so only contiguous real parameters get them."""
-    groups = []
+def _built_in(
+    parameters: Sequence[Tensor], of_loss: Sequence[Tensor], settings: spec.Optimizer, training: spec.Training
+) -> Any:
+    """Make torch's optimiser. The loss's parameters, which end `parameters`, get no weight decay.
+
+    Fused kernels walk a tensor's memory in order, so only contiguous real parameters get them.
+    """
+    groups: list[dict[str, Any]] = []
+    of_model = parameters[: len(parameters) - len(of_loss)]
     for fused in (True, False):
-        members = [parameter for parameter in parameters if _can_be_fused(parameter) == fused]
+        members = [parameter for parameter in of_model if _can_be_fused(parameter) == fused]
         if members:
             groups.append({"params": members, "fused": fused})
+    if of_loss:
+        groups.append({"params": list(of_loss), "fused": False, "weight_decay": 0.0})
     lr, decay = training.lr, training.weight_decay
     if settings.name != "sgd":
         kind = torch.optim.AdamW if settings.name == "adamw" else torch.optim.Adam

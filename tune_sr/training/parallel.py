@@ -1,9 +1,14 @@
 """The workers of one trial."""
 
+import warnings
 from dataclasses import dataclass
 from typing import TypeVar
 
+import torch
 from torch import Tensor, distributed, nn
+
+from tune_sr.compression.attributes import load_attributes, save_attributes
+from tune_sr.models.network import BuiltInModel
 
 T = TypeVar("T")
 
@@ -36,18 +41,23 @@ class ProcessGroup:
         if self.world_size == 1:
             return module
         # Buffers are sent whenever training pauses: DDP would send the constant tables at every step.
-        return nn.parallel.DistributedDataParallel(
-            module, find_unused_parameters=True, forward_sync_buffers=False
-        )
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # torch 2.7 has no newer name
+            return nn.parallel.DistributedDataParallel(
+                module, find_unused_parameters=True, broadcast_buffers=False
+            )
 
-    def broadcast_buffers(self, model: nn.Module) -> None:
-        """Give every worker the first one's running statistics, which are those that the checkpoint holds."""
+    def broadcast_state(self, model: nn.Module, device: torch.device) -> None:
+        """Give every worker the first one's buffers and attributes, which are those that checkpoints hold."""
         if self.world_size == 1:
             return
         saved = model.state_dict().keys()
         for name, buffer in model.named_buffers():
             if name in saved:
                 distributed.broadcast(buffer, 0)
+        if not isinstance(model, BuiltInModel):
+            attributes = self.first(None if self.rank else save_attributes(model))
+            if self.rank and attributes:
+                load_attributes(model, attributes, device)
 
 
 ALONE = ProcessGroup()

@@ -63,6 +63,8 @@ class RunManager:
             if samples := sums.get(f"{split}_correct_samples"):
                 row[f"{split}_correct"] = sums[f"{split}_correct"]
                 row[f"{split}_accuracy"] = sums[f"{split}_correct"] / samples
+            if samples := sums.get(f"{split}_correct_weight_samples"):  # the weights have the mean 1
+                row[f"{split}_accuracy"] = sums[f"{split}_correct_weight"] / samples
         row |= {name: value.item() if hasattr(value, "item") else value for name, value in values.items()}
         row["epoch_seconds"] = time.perf_counter() - self._epoch_start
         self._rows.append(row)

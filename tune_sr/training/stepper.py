@@ -12,9 +12,11 @@ from tune_sr.compression.method import Method
 from tune_sr.data.splits import Split
 from tune_sr.errors import InputError
 from tune_sr.models.losses import BatchLoss, ModelWithLoss
+from tune_sr.models.trained_loss import loss_parameters
 from tune_sr.spec.training import Training
 from tune_sr.spec.usercode import Code
 from tune_sr.support import pulse
+from tune_sr.support.nested import map_tensors
 from tune_sr.training.optimizer import make_optimizer
 from tune_sr.training.parallel import ProcessGroup
 
@@ -33,7 +35,7 @@ class Stepper:
         self.trainee, self._training, self._methods, self._group = trainee, training, methods, group
         self._device = trainee.loader.device.type
         self._parallel = group.data_parallel(trainee)
-        self.optimizer = make_optimizer(trainee.model, training, code)
+        self.optimizer = make_optimizer(trainee.model, training, code, loss_parameters(trainee))
         self.scaler = torch.amp.GradScaler(self._device, enabled=training.precision == "float16")
         if self.optimizer.needs_closure and (group.world_size > 1 or self.scaler.is_enabled()):
             raise InputError(
@@ -60,10 +62,8 @@ class Stepper:
             closure()
             self.optimizer.step(self.scaler)
             self.scaler.update()
-        loss, correct = passes[0]
-        if correct is not None and not len(mine):
-            correct = torch.zeros_like(correct)
-        return BatchLoss(loss * len(mine), correct)
+        sums = passes[0]._replace(loss=passes[0].loss * len(mine))
+        return sums if len(mine) else map_tensors(sums, torch.zeros_like)
 
     def _backward(self, batch: Any, events: int, weight: float) -> BatchLoss:
         """Leaves the gradients as the optimiser is to see them."""
@@ -71,7 +71,7 @@ class Stepper:
         autocast = torch.autocast(self._device, _MIXED.get(precision), enabled=precision in _MIXED)
         statistics = _running_statistics(self.trainee) if events < 2 else nullcontext()
         with statistics, autocast:
-            loss, correct = self._parallel(batch)
+            loss, *counts = self._parallel(batch)
         for parameter in parameters:
             parameter.grad = None
         self.scaler.scale(loss if weight == 1 else loss * weight).backward()
@@ -83,7 +83,7 @@ class Stepper:
             for part in self.optimizer.parts:
                 self.scaler.unscale_(part)
             nn.utils.clip_grad_norm_(parameters, self._training.clip_norm)
-        return BatchLoss(loss.detach(), correct)
+        return BatchLoss(loss.detach(), *counts)
 
 
 @contextmanager

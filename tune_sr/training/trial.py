@@ -20,6 +20,7 @@ from tune_sr.data.batches import Loader
 from tune_sr.data.events import Images
 from tune_sr.data.splits import Split, Splits
 from tune_sr.models.losses import BatchLoss, PerEvent
+from tune_sr.models.trained_loss import keep_trained_loss, own_losses
 from tune_sr.store.records import EpochRow, Status
 from tune_sr.support.generators import seed_everything, seeded
 from tune_sr.support.nested import map_tensors
@@ -64,6 +65,7 @@ class Trial:
         self.batch_size = job.training.global_batch(group.world_size)
         self.device, self._loader = loader.device, loader
         model = compressed.model.to(self.device)
+        group.broadcast_state(model, self.device)
         steps = job.training.epochs * math.ceil(len(splits.train) / self.batch_size)
         loop = Loop(self._gradients, self._sample, group, steps, scorer.code)
         self.methods = [make(compressed, loop) for make in methods]
@@ -134,7 +136,9 @@ class Trial:
             if len(pending) == check_every or at.samples >= stop:
                 mean = self._track(pending, at.samples - checked)
                 pending, checked = [], at.samples
-        self.group.broadcast_buffers(self.compressed.model)
+        for module in (self.compressed.model, *own_losses(self.trainee)):
+            self.group.broadcast_state(module, self.device)
+        keep_trained_loss(self.trainee)
         for method in self.methods:
             method.end()
         at.train_seconds += time.perf_counter() - started
@@ -157,7 +161,9 @@ class Trial:
         """Report the sums of some steps over all workers, and return their mean loss."""
         loss = float(torch.stack([step.loss for step in steps]).double().sum())
         counts = [step.correct for step in steps if step.correct is not None]
-        losses, corrects = zip(*self.group.all_gather((loss, int(sum(counts)))), strict=True)
+        weights = [step.correct_weight for step in steps if step.correct_weight is not None]
+        sums = self.group.all_gather((loss, int(sum(counts)), float(sum(weights))))
+        losses, corrects, correct_weights = zip(*sums, strict=True)
         mean, at = sum(losses) / samples, self.position
         self._log.step(at.epoch + 1, math.ceil(at.samples / self.batch_size), at.samples, mean, self._lr)
         if not math.isfinite(mean):
@@ -165,11 +171,13 @@ class Trial:
         self.manager.track_loss(mean, samples)
         if counts:
             self.manager.track_correct(sum(corrects), samples)
+        if weights:
+            self.manager._add("train", "correct_weight", sum(correct_weights), samples)
         return mean
 
     def evaluate(self, model: nn.Module, split: Split) -> PerEvent:
         evaluator = self.scorer.evaluator(model, self.job.training, self._loader).to(self.device)
-        return evaluate(evaluator, split, self.batch_size, self.group)
+        return evaluate(evaluator.for_means(), split, self.batch_size, self.group)
 
     def _end_epoch(self) -> EpochRow:
         started, model = time.perf_counter(), self.compressed.deployed()

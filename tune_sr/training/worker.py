@@ -57,8 +57,9 @@ def begin_trial(problem: Problem, node: Node, start: Start, job: Job, group: Pro
     with pulse.excused():
         checkpoint = read_checkpoint(start.experiment.run, job.resume) if job.resume else None
     state = checkpoint.model if checkpoint else copy.deepcopy(start.state)  # the next trial needs it too
-    fresh = problem.models.build(job.model, job.seed)
-    compressed = CompressedModel.restore(fresh, state) if state else CompressedModel(fresh)
+    fresh = problem.models.build(job.model, job.seed if state is None or state.seed is None else state.seed)
+    device = node.loader.device
+    compressed = CompressedModel.restore(fresh, state, device) if state else CompressedModel(fresh)
     with seeded(problem.settings.seed):  # a Dataset may draw its events
         fit(compressed.model, node.splits.train)
     methods = start.methods

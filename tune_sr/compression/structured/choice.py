@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tune_sr.compression.allocation import comparable
+from tune_sr.compression.parts import frozen_ids
 from tune_sr.compression.state import CompressedModel, Cut
 from tune_sr.compression.structured.cutting import UnsoundCut, checked_cut, cut_masks, remove
 from tune_sr.compression.structured.sides import by_channel
@@ -61,13 +62,17 @@ def cut_to(
 
 
 def _obstacles(model: nn.Module, units: Units, scores: Mapping[str, Tensor]) -> dict[str, str]:
-    excluded, found = prunable(model).keys() - scores.keys(), {}
+    frozen, found = frozen_ids(model), {}
+    spared = dict.fromkeys(prunable(model).keys() - scores.keys(), "excluded")
+    for name, value in model.named_parameters():
+        if id(value) in frozen and value.ndim > 1 and name not in scores:
+            spared[name] = "frozen"
     for group in units.groups:
-        touched = [name for one in group.members for name, _ in one.tensors() if name in excluded]
+        touched = [name for one in group.members for name, _ in one.tensors() if name in spared]
         if group.obstacle:
             found[group.name] = group.obstacle
         elif touched:
-            found[group.name] = f"{touched[0]} is excluded"
+            found[group.name] = f"{touched[0]} is {spared[touched[0]]}"
     return found
 
 

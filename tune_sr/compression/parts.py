@@ -1,0 +1,115 @@
+"""Mark the parts of a user's model that are frozen, and those that run only in training.
+
+The marks are attributes of the modules, so every copy of a model keeps them. A model without marks is
+trained, pruned and counted whole.
+"""
+
+import copy
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+IN_EVAL_MODE = "_tune_sr_in_eval_mode"  # the user put this module in eval mode, and not the whole model
+_KEEPS_STATISTICS = "_tune_sr_keeps_statistics"
+_FROZEN = "_tune_sr_frozen"  # the names of the module's own parameters that need no gradient
+_TRAINING_ONLY = "_tune_sr_training_only"  # the names of those that eval mode does not use
+# It has no prefix, so that checkpoints save it as they do the user's own attributes.
+_MEASURES_STATISTICS = "_measures_statistics"
+
+
+def mark_eval_modes(model: nn.Module) -> None:
+    """Remember which modules of a newly built model are in eval mode, unless the model as a whole is."""
+    for module in model.modules() if model.training else ():
+        if not module.training:
+            vars(module)[IN_EVAL_MODE] = True
+
+
+def mark_frozen(model: nn.Module) -> None:
+    """Remember the frozen parameters of a newly built model, and the modules whose buffers must stay."""
+    for module in model.modules():
+        own = dict(module.named_parameters(recurse=False))
+        if frozen := {name for name, value in own.items() if not value.requires_grad}:
+            vars(module)[_FROZEN] = frozen
+        if not _is_frozen(module):
+            continue
+        for inner in module.modules():
+            # Another module with frozen parameters, such as a codebook, may update those by its own rule.
+            is_norm = hasattr(inner, "running_mean")
+            if is_norm or (list(inner.buffers(recurse=False)) and not list(inner.parameters())):
+                is_in_block = inner is not module or vars(inner).get(_KEEPS_STATISTICS) == "always"
+                vars(inner)[_KEEPS_STATISTICS] = "always" if is_in_block else "if measured"
+
+
+def _is_frozen(module: nn.Module) -> bool:
+    needs_gradient = [value.requires_grad for value in module.parameters()]
+    return bool(needs_gradient) and not any(needs_gradient)
+
+
+def mark_training_only(model: nn.Module, parameters: set[int]) -> None:
+    """Mark the parameters with these ids as used in training alone."""
+    for module in model.modules():
+        if names := {name for name, one in module.named_parameters(recurse=False) if id(one) in parameters}:
+            vars(module)[_TRAINING_ONLY] = names
+
+
+def train_mode(model: nn.Module) -> None:
+    """Put the model in training mode, except for its frozen parts."""
+    model.train()
+    restore_eval_modes(model)
+
+
+def restore_eval_modes(model: nn.Module) -> None:
+    """Put the frozen parts back in eval mode, after `train()` has taken them out of it."""
+    for module in model.modules():
+        if IN_EVAL_MODE in vars(module) or (_KEEPS_STATISTICS in vars(module) and _keeps_statistics(module)):
+            module.training = False
+
+
+def _keeps_statistics(module: nn.Module) -> bool:
+    """Return whether a module with frozen parameters keeps its running statistics too.
+
+    A normalisation that is frozen by itself, or in a teacher, and that has never measured any is meant to
+    measure them: only its scale and shift are fixed.
+    """
+    marks, mean = vars(module), getattr(module, "running_mean", None)
+    if marks[_KEEPS_STATISTICS] == "always" and _TRAINING_ONLY not in marks:
+        return True
+    if isinstance(mean, torch.Tensor) and not mean.any():
+        marks[_MEASURES_STATISTICS] = 1.0
+    return _MEASURES_STATISTICS not in marks
+
+
+def _marked(model: nn.Module, mark: str) -> Iterator[nn.Parameter]:
+    for module in model.modules():
+        names = vars(module).get(mark, ())
+        yield from (value for name, value in module.named_parameters(recurse=False) if name in names)
+
+
+def frozen_ids(model: nn.Module) -> set[int]:
+    """Return the ids of the parameters that the user has frozen."""
+    return set(map(id, _marked(model, _FROZEN)))
+
+
+def training_only_ids(model: nn.Module) -> set[int]:
+    """Return the ids of the parameters that eval mode does not use."""
+    return set(map(id, _marked(model, _TRAINING_ONLY)))
+
+
+def deployed_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Return the parameters by name, without those that only training uses."""
+    left_out = training_only_ids(model)
+    return {name: value for name, value in model.named_parameters() if id(value) not in left_out}
+
+
+def without_training_parts(model: nn.Module) -> nn.Module:
+    """Return a copy whose training-only parameters are empty, or the model itself if it has none."""
+    unused = training_only_ids(model)
+    if not unused:
+        return model
+    empty = {id(one): nn.Parameter(one.new_empty(0), False) for one in _marked(model, _TRAINING_ONLY)}
+    smaller = copy.deepcopy(model, empty)
+    for module in smaller.modules():
+        if isinstance(module, nn.modules.batchnorm._NormBase) and _TRAINING_ONLY in vars(module):
+            module._buffers.update(dict.fromkeys(module._buffers))
+    return smaller
