@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from tune_sr.data.discover import CALO_CHALLENGE, Discovery, ImageSet
+from tune_sr.data.inference.discovery import CALO_CHALLENGE, Discovery, ImageSet
 from tune_sr.data.layout import blocks
 from tune_sr.data.select import Roles
 from tune_sr.data.summary import DataSummary
@@ -148,7 +148,7 @@ class SuperResolution(Task):
             return "mm"
         if metric != "loss":
             return _UNITS.get(metric)
-        of_losses = {"l1": settings.data.unit, "mse": f"{settings.data.unit}²", _LIKELIHOOD: "nats"}
+        of_losses = {"l1": settings.data.cell_unit, "mse": f"{settings.data.cell_unit}²", _LIKELIHOOD: "nats"}
         return of_losses.get(str(settings.training.get("loss")), "own units")
 
     def further_metrics(self, details: Json) -> Metrics:

@@ -96,7 +96,7 @@ def _display(outcome: Outcome, number: int, sides: dict[str, np.ndarray]) -> Pan
     axes.spines[:].set_visible(False)
     axes.grid(False)
     bar = figure.add_axes((left / WIDTH, 0.42 / height, across / WIDTH - 0.04, 0.08 / height))
-    label = f"cell energy [{outcome.settings.data.unit}]"
+    label = f"cell energy [{outcome.settings.data.cell_unit}]"
     figure.colorbar(drawn, cax=bar, label=label, orientation="horizontal", format=FuncFormatter(plain_number))
     if plots.scale == "log":
         bar.set_xticks(

@@ -40,10 +40,12 @@ def physics_section(outcome: Outcome, *, conserving: bool) -> ReportSection:
         "except for peaks found. A separation is 0 for equal histograms and 1 for disjoint ones. "
         "In the histograms, "
         "bars and the truth's band are one standard deviation, and arrows mark what lies off the scale. "
-        f"A cell is occupied from {data.threshold or outcome.summary.faintest:g} {data.unit} on."
+        f"A cell is occupied from {data.threshold or outcome.summary.faintest:g} {data.cell_unit} on."
     )
     length, copied = "cells" if data.cylinder is None else "mm", copied_layers(outcome.summary)
-    panels = chain(_by_layer(lines, copied), _peaks(lines), _physics_panels(lines, data.unit, free, length))
+    panels = chain(
+        _by_layer(lines, copied), _peaks(lines), _physics_panels(lines, data.cell_unit, free, length)
+    )
     return ReportSection("Physics", panels, note, _observables(lines, free, copied, length))
 
 
