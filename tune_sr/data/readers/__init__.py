@@ -5,10 +5,11 @@ The format is told by a file's first bytes. CSV has none, and goes by its name.
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from types import ModuleType
 
-from tune_sr.data.readers import arrays, hdf5
+from tune_sr.data.readers import arrays
 from tune_sr.data.readers.base import Tree
-from tune_sr.errors import InputError
+from tune_sr.errors import InputError, require
 from tune_sr.support.remote import is_url, open_url
 
 
@@ -26,6 +27,25 @@ def reading(where: str) -> Iterator[None]:
         ) from None
 
 
+def _is_hdf5(magic: bytes, path: str) -> bool:
+    return magic.startswith(b"\x89HDF") or (bool(magic) and path.endswith((".h5", ".hdf5")))
+
+
+def _hdf5() -> ModuleType:
+    require("h5py", "hdf5", "Reading HDF5")
+    from tune_sr.data.readers import hdf5
+
+    return hdf5
+
+
+def linked_files(path: str) -> list[str]:
+    """Return the other files whose contents are read as this file's. Only a local HDF5 file can have any."""
+    if is_url(path):
+        return []
+    with reading(path), open(path, "rb") as file:
+        return _hdf5().linked_files(file, path) if _is_hdf5(file.read(8), path) else []
+
+
 @contextmanager
 def open_file(path: str) -> Iterator[dict[str, Tree]]:
     """The file's trees, by name. A format without trees has one, named ''."""
@@ -38,12 +58,12 @@ def open_file(path: str) -> Iterator[dict[str, Tree]]:
                 from tune_sr.data.readers import root  # uproot is slow to import
 
                 trees = root.open_trees(file, stack)
-            elif magic.startswith(b"\x89HDF") or path.endswith((".h5", ".hdf5")):
-                trees = hdf5.open_trees(file, path, stack)
+            elif _is_hdf5(magic, path):
+                trees = _hdf5().open_trees(file, path, stack)
             elif magic.startswith(b"PAR1"):
                 from tune_sr.data.readers import tables
 
-                trees = tables.open_parquet(file)
+                trees = tables.open_parquet(file, path)
             elif path.lower().endswith((".xlsx", ".xls", ".ods")):
                 raise InputError(f"{path} is a spreadsheet's own file. Save it as 'CSV UTF-8'.")
             elif magic.startswith(b"\x93NUMPY"):

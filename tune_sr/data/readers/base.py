@@ -1,12 +1,15 @@
 """The contract between the file formats and the decoder."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Literal
 
 import numpy as np
+
+from tune_sr.errors import InputError
 
 Kind = Literal["float", "integer", "flag", "text"]
 KINDS: dict[str, Kind] = {"f": "float", "i": "integer", "u": "integer", "b": "flag", "U": "text", "S": "text"}
@@ -45,14 +48,33 @@ class Tree(ABC):
 
     columns: dict[str, Column]
     aliases: Mapping[str, str] = MappingProxyType({})  # other names of columns
+    # Names that may stand for numbers but cannot be read as such, each with the reason and the remedy as the
+    # rest of a sentence. A pattern that matches one is refused, so that no input goes missing unnoticed.
+    unreadable: Mapping[str, str] = MappingProxyType({})
 
     @abstractmethod
     def entries(self, column: str) -> int: ...
 
     @abstractmethod
     def read(self, column: str, start: int, stop: int) -> np.ndarray | Ragged:
-        """These entries alone. Calls come in rising order, and must not load the rest of the file."""
+        """Return these entries, with NaN for missing numbers.
+
+        Calls come in rising order, and must not load the rest of the file.
+        """
+
+    def read_filled(self, column: str, start: int, stop: int, fill: float) -> np.ndarray | Ragged:
+        """Return these entries, with `fill` for the null items of lists. Most formats have no nulls."""
+        return self.read(column, start, stop)
 
     def named(self, name: str) -> str | None:
         """The column that a user means by this name."""
+        if name in self.unreadable and name not in self.columns:
+            raise InputError(f"branch {name} {self.unreadable[name]}")
         return name if name in self.columns else self.aliases.get(name)
+
+
+def refuse_repeated(names: Iterable[str], path: str) -> None:
+    """Refuse a table in which two columns have one name, since either could be meant."""
+    for name, count in Counter(names).items():
+        if count > 1:
+            raise InputError(f"{path}: the columns have the name '{name}' twice. Rename one column.")

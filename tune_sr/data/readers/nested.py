@@ -1,12 +1,13 @@
 """Columns as Awkward Array describes them, for the formats that store lists and records."""
 
+from abc import abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
 import awkward as ak
 import numpy as np
 
-from tune_sr.data.readers.base import KINDS, Column, Ragged
+from tune_sr.data.readers.base import KINDS, Column, Ragged, Tree
 
 Fields = tuple[str, ...]  # the way into nested records
 
@@ -14,7 +15,7 @@ Fields = tuple[str, ...]  # the way into nested records
 def leaves(
     kind: Any, fields: Fields = (), shape: tuple[int | None, ...] = ()
 ) -> Iterator[tuple[Fields, Column]]:
-    """Those of an Awkward type that can be read."""
+    """Yield the columns of an Awkward type that hold numbers, or one text for each event."""
     if kind.parameter("__array__") in ("string", "bytestring"):
         if not shape:
             yield fields, Column((), "text")
@@ -29,14 +30,62 @@ def leaves(
         yield fields, Column(shape, KINDS[np.dtype(kind.primitive).kind])
 
 
-def as_values(array: Any, column: Column) -> np.ndarray | Ragged:
-    """A missing number becomes NaN, a missing text or list an empty one."""
+class NestedTree(Tree):
+    """A tree whose columns are read as Awkward arrays, which may hold nulls at any depth."""
+
+    @abstractmethod
+    def array(self, column: str, start: int, stop: int) -> Any:
+        """Return these entries as an Awkward array."""
+
+    def read(self, column: str, start: int, stop: int) -> np.ndarray | Ragged:
+        return self.read_filled(column, start, stop, np.nan)
+
+    def read_filled(self, column: str, start: int, stop: int, fill: float) -> np.ndarray | Ragged:
+        return _as_values(self.array(column, start, stop), self.columns[column], fill)
+
+
+def _as_values(array: Any, column: Column, fill: float) -> np.ndarray | Ragged:
+    """Convert to NumPy. A null item of a list becomes `fill`.
+
+    A null event becomes an empty text, an empty list if its length varies, and NaN otherwise.
+    """
     if column.kind == "text":
-        return np.array(ak.fill_none(array, "").tolist(), str)
-    lengths = []
-    for _ in column.shape:
-        lengths.append(ak.to_numpy(ak.fill_none(ak.num(array, axis=1), 0)))
+        texts = [text.decode() if isinstance(text, bytes) else text or "" for text in array.tolist()]
+        return np.array(texts, str)
+    is_null_event, lengths = _nulls(array), []
+    for depth, size in enumerate(column.shape):
+        is_null = _nulls(array)
+        counts = ak.to_numpy(ak.fill_none(ak.num(array, axis=1), 0))
         array = ak.flatten(array, axis=1)
+        if is_null.any():  # a null list inside an event stands for as many nulls as its neighbours have items
+            counts = np.where(is_null, size or (counts.max() if depth else 0), counts)
+            array = with_nulls(array, is_null.repeat(counts))
+        lengths.append(counts)
     values = ak.to_numpy(array)
-    values = values.astype(float).filled(np.nan) if np.ma.is_masked(values) else np.asarray(values)
-    return Ragged(values, lengths) if None in column.shape else values.reshape(-1, *column.shape)
+    if np.ma.is_masked(values):
+        numbers = values.filled(0)
+        if numbers.dtype.kind in "iu" and np.abs(numbers.astype(float)).max() > 2**53:
+            raise OverflowError("it has nulls beside whole numbers over 2**53. Give the nulls a value")
+        values = np.where(values.mask, fill, numbers.astype(np.float64))
+        values[_spread(is_null_event, lengths)] = np.nan
+    values = np.asarray(values)
+    if None in column.shape:
+        return Ragged(values, lengths)
+    return values.reshape(len(is_null_event), *column.shape)
+
+
+def _nulls(array: Any) -> np.ndarray:
+    return ak.to_numpy(ak.is_none(array)) if array.layout.is_option else np.zeros(len(array), bool)
+
+
+def with_nulls(array: Any, is_null: np.ndarray) -> Any:
+    """Return a longer array, which has nulls at these places and the items of `array` at the others."""
+    places = ak.index.Index64(np.where(is_null, -1, np.cumsum(~is_null) - 1))
+    return ak.Array(ak.contents.IndexedOptionArray.simplified(places, array.layout))
+
+
+def _spread(flags: np.ndarray, lengths: list[np.ndarray]) -> np.ndarray:
+    """Repeat each event's flag for each of its values."""
+    for counts in lengths:
+        flags = flags.repeat(counts)
+    return flags

@@ -10,8 +10,8 @@ import awkward as ak
 import numpy as np
 import uproot
 
-from tune_sr.data.readers.base import Column, Ragged, Tree
-from tune_sr.data.readers.nested import Fields, as_values, leaves
+from tune_sr.data.readers.base import Column, Tree
+from tune_sr.data.readers.nested import Fields, NestedTree, leaves
 
 _TREES = ("TTree", "TNtuple", "TNtupleD", "ROOT::RNTuple")
 
@@ -36,7 +36,7 @@ class _Leaf:
     first: int = 0
     held: Any = ()
 
-    def read(self, start: int, stop: int, borders: np.ndarray) -> np.ndarray | Ragged:
+    def read(self, start: int, stop: int, borders: np.ndarray) -> Any:
         end = self.first + len(self.held)
         if start < self.first or stop > end:
             reused = self.held[start - self.first :] if self.first <= start < end else ()
@@ -46,7 +46,7 @@ class _Leaf:
             for name in self.fields:
                 fresh = fresh[name]
             self.held = ak.concatenate([reused, fresh]) if len(reused) else fresh
-        return as_values(self.held[start - self.first : stop - self.first], self.column)
+        return self.held[start - self.first : stop - self.first]
 
 
 def _classic_leaves(tree: Any) -> Iterator[tuple[str, _Leaf]]:
@@ -73,7 +73,7 @@ def _ntuple_leaves(ntuple: Any) -> Iterator[tuple[str, _Leaf]]:
             yield ".".join([name, *fields]), _Leaf(ntuple[name], fields, column)
 
 
-class _RootTree(Tree):
+class _RootTree(NestedTree):
     def __init__(self, tree: Any) -> None:
         self._tree = tree
         self._classic = isinstance(tree, uproot.TTree)
@@ -88,7 +88,7 @@ class _RootTree(Tree):
     def entries(self, column: str) -> int:
         return int(self._tree.num_entries)  # Geant4's writer stores it as a double
 
-    def read(self, column: str, start: int, stop: int) -> np.ndarray | Ragged:
+    def array(self, column: str, start: int, stop: int) -> Any:
         leaf = self._leaves[column]
         if self._classic:
             borders = leaf.branch.entry_offsets
