@@ -23,6 +23,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def _own_environment(tmp_path_factory):
     os.environ["TUNE_SR_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
     os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
     os.environ.pop("RAY_ADDRESS", None)
     torch.set_num_threads(1)  # the other core runs tests too

@@ -1,13 +1,12 @@
 """`export`."""
 
-import os
 import sys
+import tempfile
 from argparse import Namespace
-from contextlib import ExitStack
 from pathlib import Path
 
 from tune_sr.cli.export_project import DEFAULT, export_project
-from tune_sr.cli.output import make_folder_for, permitted_output
+from tune_sr.cli.output import Outputs
 from tune_sr.compression.weights import size
 from tune_sr.data.cache_folder import cache_root
 from tune_sr.errors import InputError, printable
@@ -18,35 +17,44 @@ from tune_sr.results.stored import StoredRun
 from tune_sr.results.studies import space_of
 from tune_sr.spec.code import object_names
 from tune_sr.spec.document import to_yaml
-from tune_sr.store.files import replacing
 from tune_sr.store.run import Run, Winner
+from tune_sr.support.drafts import draft_folder
+from tune_sr.support.processes import keep_scratch_inside
 
 _SPACE_SUFFIXES = (".yaml", ".yml")
 _SPACE_SIGNATURE = "# Written by tune-sr export."
 
 
 def main(arguments: Namespace) -> None:
+    with draft_folder(Path(tempfile.gettempdir())) as scratch:  # for the compiler's files
+        keep_scratch_inside(str(scratch))
+        try:
+            _export(arguments)
+        finally:
+            keep_scratch_inside(None)
+
+
+def _export(arguments: Namespace) -> None:
     stored = StoredRun(Run(arguments.run))
-    winner = stored.winner(arguments.round)
+    winner, outputs = stored.winner(arguments.round), Outputs(force=arguments.force, runs=[stored])
     if arguments.format == "hls4ml":
-        export_project(load_trained(stored, winner), arguments)
+        export_project(load_trained(stored, winner), arguments, outputs)
         return
     if any(getattr(arguments, name) is not None for name in vars(DEFAULT)):
         raise InputError("--part, --clock-period and --reuse-factor apply to --format hls4ml alone.")
     suffixes = [NAMED_FORMATS[arguments.format]] if arguments.format else [*FORMATS, *_SPACE_SUFFIXES]
-    output = permitted_output(arguments.output, suffixes, [stored])
+    output = outputs.file(arguments.output, suffixes)
     if output.suffix in _SPACE_SUFFIXES:
-        _write_space(stored, winner, output)
+        _write_space(stored, winner, output, outputs)
         return
     kind = arguments.format or output.suffix
     trained = load_trained(stored, winner)
     made = export(trained, kind, output.stem)
     companions = {output.with_suffix(suffix): content for suffix, content in made.written.companions.items()}
-    for path, content in companions.items():
-        _refuse_to_replace_a_stranger(path, content)
     files = {output: made.written.content} | companions
-    make_folder_for(output)
-    _write_together(files)
+    with outputs.writing_into(output.parent, output) as draft:
+        for path, content in files.items():
+            (draft / path.name).write_bytes(content)
 
     names = " and ".join(f"{path} ({len(content):,} bytes)" for path, content in files.items())
     lines = [f"Wrote round {winner.experiment.round} to {names}."]
@@ -75,33 +83,14 @@ def main(arguments: Namespace) -> None:
         print(f"Warning: the export is unchecked, since {made.written.why_not_run}.", file=sys.stderr)
 
 
-def _write_space(stored: StoredRun, winner: Winner, output: Path) -> None:
+def _write_space(stored: StoredRun, winner: Winner, output: Path, outputs: Outputs) -> None:
     values = space_of(stored, winner)
     if any(object_names(values)):
         raise InputError("this run was given Python objects, which no file can name. Use results.space().")
     round_ = winner.experiment.round
     text = f"{_SPACE_SIGNATURE}\n# The settings of the winner of round {round_}.\n{to_yaml(values)}"
-    _refuse_to_replace_a_stranger(output, text.encode())
-    make_folder_for(output)
-    _write_together({output: text.encode()})
+    with outputs.writing(output) as temporary:
+        temporary.write_bytes(text.encode())
     print(printable(f"Wrote the settings of round {round_} to {output}. `search` trains them anew."))
     if str(cache_root()) in text:
         print("Warning: its data are arrays in the cache, which may be deleted. Name files in their place.")
-
-
-def _refuse_to_replace_a_stranger(path: Path, content: bytes) -> None:
-    """An earlier export's is known by its first line."""
-    if not os.path.lexists(path):
-        return
-    if not (path.is_file() and path.read_bytes().splitlines()[:1] == content.splitlines()[:1]):
-        raise InputError(
-            f"--output: the export would replace {path}, which tune-sr did not write. "
-            "Move that file, or choose another name."
-        )
-
-
-def _write_together(files: dict[Path, bytes]) -> None:
-    """No earlier file is replaced until all new ones are whole."""
-    with ExitStack() as stack:
-        for path, content in files.items():
-            stack.enter_context(replacing(path)).write_bytes(content)

@@ -1,38 +1,39 @@
 """`export --format hls4ml`."""
 
 import re
-import shutil
-import tempfile
 from argparse import Namespace
+from collections.abc import Iterator
 from pathlib import Path
 
-from tune_sr.cli.output import make_folder_for
-from tune_sr.errors import InputError, printable
-from tune_sr.export.hls.prepare import SIGNATURE
+from tune_sr.cli.output import Outputs, files_in, is_own_output
+from tune_sr.errors import InputError, listing, printable
 from tune_sr.export.hls.project import Device, Project, write_projects
 from tune_sr.export.trained import Trained
+from tune_sr.store import own
 
 DEFAULT = Device(part="xcvu13p-flga2577-2-e", clock_period=5.0, reuse_factor=1)
 _BUILT = (".so", ".pyc")  # what reopening a project leaves in it
 
 
-def export_project(trained: Trained, arguments: Namespace) -> None:
+def export_project(trained: Trained, arguments: Namespace, outputs: Outputs) -> None:
     device = _device(arguments)
     if "://" in arguments.output:
         raise InputError(f"--output {arguments.output}: name a local folder.")
     home = Path(arguments.output).expanduser().resolve()
-    _refuse_a_strangers(home)
+    _refuse_a_strangers(home, outputs)
     trained.require_quantized("hls4ml")
-    make_folder_for(home)
-    with tempfile.TemporaryDirectory(prefix=".tune_sr-", dir=home.parent) as scratch:
-        folder = Path(scratch) / "new"
-        projects = write_projects(trained, folder, home, device)
-        _refuse_to_lose(home, folder)
-        if home.exists():
-            shutil.copytree(folder, home, dirs_exist_ok=True)
-        else:
-            folder.rename(home)
-    print(printable("\n".join(_summary(trained, projects, arguments.output, device))))
+    with outputs.writing_into(home) as draft:
+        projects = write_projects(trained, draft, home, device)
+        written = {home / path.relative_to(draft) for path in files_in(draft)}
+        for path in written:
+            own.remember(f"project {home}", str(path))
+    for path in set(files_in(home)) - written:
+        if own.is_remembered(f"project {home}", str(path)) and is_own_output(path):
+            path.unlink()  # such as the weights of a layer that this network lacks
+    lines = _summary(trained, projects, arguments.output, device)
+    if kept := [path.relative_to(home) for path in _strangers(home) if path not in written]:
+        lines.append(f"These files are no part of this export, and were kept: {listing(kept, 5)}.")
+    print(printable("\n".join(lines)))
 
 
 def _device(arguments: Namespace) -> Device:
@@ -47,23 +48,20 @@ def _device(arguments: Namespace) -> Device:
     return device
 
 
-def _refuse_a_strangers(home: Path) -> None:
+def _refuse_a_strangers(home: Path, outputs: Outputs) -> None:
+    """Refuse added files too: synthesis reports of another network would seem to be of this one."""
     if home.exists() and not home.is_dir():
         raise InputError(f"--output {home}: is a file. An hls4ml project is a folder.")
-    if home.exists() and any(home.iterdir()):
-        scripts = [*home.glob("prepare.py"), *home.glob("*/prepare.py")]
-        if not any(script.read_bytes().startswith(SIGNATURE.encode()) for script in scripts):
-            raise InputError(f"--output {home}: holds files that tune-sr did not write. Choose a new folder.")
+    if not outputs.force and (path := next(_strangers(home), None)):
+        raise InputError(
+            f"--output {home}: holds {path.relative_to(home)}, which tune-sr did not write, or which was "
+            "edited since. Nothing was changed. Choose a new folder, or pass --force to replace the "
+            "project's files and keep the others."
+        )
 
 
-def _refuse_to_lose(home: Path, new: Path) -> None:
-    """Another network's weights and synthesis reports must not stay beside this one, nor be deleted."""
-    for path in home.rglob("*"):
-        if path.is_file() and path.suffix not in _BUILT and not (new / path.relative_to(home)).exists():
-            raise InputError(
-                f"--output {home}: holds {path.relative_to(home)}, which is no part of this export. "
-                "Nothing was changed. Choose a new folder, or remove that one."
-            )
+def _strangers(home: Path) -> Iterator[Path]:
+    return (path for path in files_in(home) if path.suffix not in _BUILT and not is_own_output(path))
 
 
 def _summary(trained: Trained, projects: list[Project], output: str, device: Device) -> list[str]:

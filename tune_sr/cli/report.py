@@ -1,32 +1,36 @@
 """`report`."""
 
 from argparse import Namespace
+from contextlib import ExitStack
 from pathlib import Path
 
-from tune_sr.cli.output import checked_output
+from tune_sr.cli.output import Outputs
+from tune_sr.errors import InputError
 from tune_sr.reporting.report import render
 from tune_sr.results.comparison import incomparable
 from tune_sr.results.stored import StoredRun
 from tune_sr.results.tables import Tables
-from tune_sr.store.files import replacing
 from tune_sr.store.run import Run
 
 
 def main(arguments: Namespace) -> None:
     runs = [StoredRun(Run(location)) for location in arguments.runs]
-    path = None  # a lone run keeps its report
-    if arguments.output or len(runs) > 1:
-        path = checked_output(arguments.output or "report.html", (".html", ".htm"), runs)
-    figures = Path(arguments.figures) if arguments.figures else None
-    if figures:
-        figures.mkdir(parents=True, exist_ok=True)
-    page = render([Tables(stored) for stored in runs], figures, arguments.style)
-    if path:
-        with replacing(path) as temporary:
+    outputs = Outputs(force=arguments.force, runs=runs, inputs=[arguments.style] if arguments.style else [])
+    in_run = f"{runs[0].run.location}/report.html"
+    name = arguments.output or ("report.html" if len(runs) > 1 else None)  # a lone run keeps its report
+    is_in_run = name is None or (len(runs) == 1 and str(Path(name).expanduser().resolve()) == in_run)
+    path = None if is_in_run else outputs.file(name, (".html", ".htm"))
+    if "://" in (arguments.figures or ""):
+        raise InputError(f"--figures {arguments.figures}: name a local folder.")
+    figures = Path(arguments.figures).expanduser() if arguments.figures else None
+    with ExitStack() as stack:
+        temporary = stack.enter_context(outputs.writing(path)) if path else None
+        draft = stack.enter_context(outputs.writing_into(figures)) if figures else None
+        page = render([Tables(stored) for stored in runs], draft, arguments.style)
+        if temporary:
             temporary.write_text(page, encoding="utf-8", errors="replace")
-    else:
+    if is_in_run:
         runs[0].run.save_report(page)
     for warning in incomparable(runs):
         print(warning)
-    written = path or f"{runs[0].run.location}/report.html"
-    print(f"Wrote {written}, and its figures to {figures}" if figures else f"Wrote {written}")
+    print(f"Wrote {path or in_run}, and its figures to {figures}" if figures else f"Wrote {path or in_run}")

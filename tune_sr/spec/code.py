@@ -38,7 +38,7 @@ def mentions(settings: Settings) -> Iterator[Mention]:
         yield Mention(("pruning", "criterion"), settings.pruning.criterion)
     for place, name in enumerate(settings.search.callbacks):
         yield Mention(("search", "callbacks", place), name)
-    for name, sample in settings.data.samples().items():
+    for name, sample in settings.data.by_split().items():
         if sample.dataset:
             key = (*sample_key(name), "dataset", "name")
             yield Mention(key, sample.dataset.name, sample.dataset.model_extra or {})

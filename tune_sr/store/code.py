@@ -29,7 +29,10 @@ class UserCode:
         if bundle.fingerprint:
             value = objects.supplied(bundle)
             return objects.unpickled(name, bundle, self._root(bundle) or Path()) if value is None else value
-        return usercode.load(name, bundle, self._root(bundle))
+        from tune_sr.support.generators import seeded  # it needs torch
+
+        with seeded(0):  # so that constants drawn at import are the same in every process
+            return usercode.load(name, bundle, self._root(bundle))
 
     def _root(self, bundle: usercode.Bundle) -> Path | None:
         if bundle.root is None:  # an installed package
@@ -37,10 +40,17 @@ class UserCode:
         if self.run is None or bundle.is_at(Path(bundle.root)):
             return Path(bundle.root)
         copy = objects.folder_in_cache(bundle)
+        if not all((copy / name).resolve().is_relative_to(copy.resolve()) for name in bundle.files):
+            raise InputError(f"{self.run.location}/run.json is damaged: it names code outside the run.")
         if not bundle.is_at(copy):
             with adding_to_cache(), exclusively(copy):
                 if not bundle.is_at(copy):
                     self.run.fetch_code(bundle.digest, bundle.files, copy)
+                if not bundle.is_at(copy):
+                    raise InputError(
+                        f"{self.run.location}/code/{bundle.digest} is not the code that the search stored: "
+                        "it was edited or damaged. Restore it from a copy."
+                    )
         return copy
 
 

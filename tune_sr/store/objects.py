@@ -64,6 +64,8 @@ def _plain_copy(module: Any) -> Any:
     from torch import Tensor, nn
     from torch.nn.utils import prune
 
+    from tune_sr.compression.parts import mark_eval_modes
+
     if not isinstance(module, nn.Module):
         return module
     while hasattr(module, "_orig_mod") or isinstance(
@@ -80,6 +82,7 @@ def _plain_copy(module: Any) -> Any:
             if name.endswith("_orig") and prune.is_pruned(layer):
                 prune.remove(layer, name.removesuffix("_orig"))
     plain.zero_grad()
+    mark_eval_modes(plain)
     return plain.cpu().eval()
 
 

@@ -23,6 +23,7 @@ from tune_sr.store.files import StorageError
 from tune_sr.store.lock import Lease, locked
 from tune_sr.store.records import Header
 from tune_sr.store.run import Run
+from tune_sr.store.trust import remember_as_own
 from tune_sr.study import resume
 from tune_sr.study.backend import Backend
 from tune_sr.study.journal import Display, Journal
@@ -47,10 +48,10 @@ def launch(space: Space, run: Run, backend: Backend, display: Display, *, publis
 def _launch(space: Space, run: Run, backend: Backend, display: Display, scratch: str, publish: bool) -> None:
     stored = _earlier_launch(run)
     code = UserCode(find_code(space, stored.header.code if stored else None), run)
+    space = resume.continuing(space, stored) if stored else space
     pairs = open_pairs(space.settings.data, task_named(space.settings.task).roles)
-    digests = resume.content_digests(space.settings, pairs)
+    digests = resume.content_digests(space.settings, pairs, code.load)
     if stored:
-        space = resume.continuing(space, stored)
         settings = space.settings
         if settings.task == stored.settings.task:
             settings = completed(space, stored.task.default_model(stored.summary))
@@ -148,6 +149,7 @@ def _record_start(
         code=problem.code.bundles,
         versions=earlier.versions if earlier else _versions(),
     )
+    remember_as_own(header.code)
     run.reopen()
     run.save_header(header, to_yaml(problem.settings.model_dump(mode="json", exclude_none=True)))
     for bundle in header.code.values():

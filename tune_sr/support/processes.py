@@ -44,8 +44,8 @@ def live_process(pid: int, started: float) -> psutil.Process | None:
     return None
 
 
-def keep_scratch_inside(folder: str) -> None:
-    """Make all further scratch folders here, where a parent process removes them if this one is killed."""
+def keep_scratch_inside(folder: str | None) -> None:
+    """Make all further scratch folders here, where another process removes them if this one is killed."""
     global _scratch_parent
     _scratch_parent = folder
 

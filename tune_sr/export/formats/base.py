@@ -15,7 +15,7 @@ from tune_sr.export.trained import Trained
 class Written:
     content: bytes
     runtime: Runtime | None  # made from what is written alone
-    # Files beside it, by their endings. The first line of each is the same in every export.
+    # Files beside it, by their endings.
     companions: Mapping[str, bytes] = field(default_factory=dict)
     why_not_run: str | None = None  # what this machine lacks, if there is no runtime
     usage: str | None = None  # a line for the user
