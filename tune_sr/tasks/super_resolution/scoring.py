@@ -140,7 +140,7 @@ class ImageScorer(Scorer):
         )
 
     def trainee(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
-        loss, mean_weight = self.residual_loss(training), self.summary.mean_weight
+        loss, mean_weight = self.residual_loss(training, model), self.summary.mean_weight
         quicker = (
             fast_path(model, loss, loader) if isinstance(loss, CellLoss) and mean_weight is None else None
         )
@@ -152,12 +152,12 @@ class ImageScorer(Scorer):
             return self.thorough_evaluator(model, training, loader)
         if self.own_metric:
             return ImagesWithLoss(
-                model, loader, self.summary.mean_weight, self.residual_loss(training), self.own_metric
+                model, loader, self.summary.mean_weight, self.residual_loss(training, model), self.own_metric
             )
         return self.trainee(model, training, loader)
 
     def thorough_evaluator(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
-        loss, mean_weight = self.residual_loss(training), self.summary.mean_weight
+        loss, mean_weight = self.residual_loss(training, model), self.summary.mean_weight
         return ImagesWithLoss(model, loader, mean_weight, loss, self.own_metric, self._physics)
 
     def metric(self, name: str, events: PerEvent) -> float:
