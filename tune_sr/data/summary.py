@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 
 from tune_sr.data.layout import Layout, blocks
+from tune_sr.data.magnitudes import Magnitude
+from tune_sr.data.scaling import Scale
 
 CONSERVED_WITHIN = 0.01
 
@@ -24,10 +26,15 @@ class DataSummary:
     faintest: float  # the smallest and the largest positive target cell
     brightest: float
     branch_dtypes: list[str] = field(default_factory=list)  # where the inputs differ in type
-    # whether some inputs are single numbers or padded lists, each with a scale of its own
+    # whether each input needs a scale of its own, as single numbers and padded lists do
     tabular: bool = False
     mean_weight: float | None = None  # None if the events have no weights
     swaps: list[tuple[int, int]] = field(default_factory=list)  # events that changed splits after the draw
+    # whether the split kept together the entries that share an event number or are copies
+    grouped: bool = False
+    # The scale that all inputs share, by transform. Without it, models clamp no input and use `moments`.
+    scales: dict[str, Scale] = field(default_factory=dict)
+    magnitudes: dict[str, Magnitude] | None = None  # of the input branches, by name
     # The rest is for the task to fill in.
     classes: list[int] = field(default_factory=list)  # the sorted label codes
     mismatch: float | None = None  # Σ|input − sum of its fine cells| / Σ|target|, if the grids nest

@@ -3,11 +3,14 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from tune_sr.data.layout import Layout, blocks
+from tune_sr.data.scaling import fit_scale
 from tune_sr.data.summary import DataSummary
 
 
@@ -42,16 +45,36 @@ class Standardise(Preparation):
         self.mean, self.spread = summary.moments[transform]
 
     def forward(self, cells: Tensor) -> Tensor:
-        cells = cells.to(self.dtype)
+        return (self._compressed(cells.to(self.dtype)) - self.mean).mul_(1 / self.spread)
+
+    def _compressed(self, cells: Tensor) -> Tensor:
         if self.transform == "linear":
-            return (cells - self.mean).mul_(1 / self.spread)
+            return cells
         size = cells.abs()
         size = root(size) if self.transform == "sqrt" else torch.log1p(size * (1 / self.scale))
-        return ((size * cells.sign() if self.signed else size) - self.mean).mul_(1 / self.spread)
+        return size * cells.sign() if self.signed else size
+
+
+class ClampedStandardise(Standardise):
+    """Standardises all cells by one `Scale`, which neither markers nor an offset spoil."""
+
+    def __init__(self, transform: str, summary: DataSummary) -> None:
+        super().__init__(transform, summary)
+        fitted = summary.scales[transform]
+        self.signed, self.scale, self.mean, self.spread = (
+            fitted.signed,
+            fitted.size,
+            fitted.mean,
+            fitted.spread,
+        )
+        self.origin, self.low, self.high = fitted.origin, fitted.low, fitted.high
+
+    def _compressed(self, cells: Tensor) -> Tensor:
+        return super()._compressed(cells - self.origin if self.origin else cells).clamp(self.low, self.high)
 
 
 class StandardiseEach(Preparation):
-    """The same, with each input's own size, mean and spread."""
+    """Compresses and standardises each input by its own size, mean and spread."""
 
     inverse_size: Tensor
     mean: Tensor
@@ -90,6 +113,58 @@ class StandardiseEach(Preparation):
 
     def forward(self, cells: Tensor) -> Tensor:
         return (self._compressed(cells.to(self.dtype)) - self.mean) * self.inverse_spread
+
+
+class ClampedStandardiseEach(StandardiseEach):
+    """Standardises each input by a `Scale` of its own, which neither markers nor an offset spoil.
+
+    An input is clamped to `middle` ± `reach` by way of the range ±1, since the exports to C and to firmware
+    take one pair of bounds for all inputs.
+    """
+
+    origin: Tensor
+    middle: Tensor
+    reach: Tensor
+
+    def __init__(self, transform: str, inputs: int) -> None:
+        super().__init__(transform, inputs)
+        self.register_buffer("origin", torch.zeros(inputs))
+        self.register_buffer("middle", torch.zeros(inputs))
+        self.register_buffer("reach", torch.full((inputs,), 2.0**60))  # these three change no value
+
+    def fit(self, cells: Tensor) -> None:
+        """Fit each column of (events, inputs)."""
+        columns = cells.float().t().contiguous().numpy()
+        scales = [fit_scale(*np.unique(column, return_counts=True), self.transform) for column in columns]
+        origin, size, low, high, mean, spread = np.array(
+            [(one.origin, one.size, one.low, one.high, one.mean, one.spread) for one in scales]
+        ).T
+        middle = (low + high) / 2
+        if self.transform == "linear":  # C merges the two shifts, and would round their sum to a float
+            moved = (origin + middle).astype(np.float32) - origin
+            origin, middle, mean = origin + moved, 0 * middle, mean - moved
+        fitted = {"origin": origin, "inverse_size": 1 / size, "middle": middle, "reach": (high - low) / 2}
+        for name, values in (fitted | {"mean": mean, "inverse_spread": 1 / spread}).items():
+            self.get_buffer(name).copy_(torch.from_numpy(values))
+
+    def _compressed(self, cells: Tensor) -> Tensor:
+        values = super()._compressed(cells - self.origin)
+        return ((values - self.middle) / self.reach).clamp(-1, 1) * self.reach + self.middle
+
+    def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
+        """Accept the weights of a `StandardiseEach` too, which then compute what they did."""
+        for name in ("origin", "middle", "reach"):
+            state_dict.setdefault(prefix + name, self.get_buffer(name))
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+
+def standardiser(
+    transform: str, summary: DataSummary, *, each: bool = False
+) -> Standardise | StandardiseEach:
+    """Return the layer that standardises the inputs. The models of a run that has no `scales` clamp none."""
+    if each:
+        return (ClampedStandardiseEach if summary.scales else StandardiseEach)(transform, summary.inputs.size)
+    return (ClampedStandardise if summary.scales else Standardise)(transform, summary)
 
 
 class Pad(nn.Module):

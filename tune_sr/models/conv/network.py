@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from tune_sr.data.events import Images, flatten
 from tune_sr.models.compaction import compact_chain
 from tune_sr.models.conv import ConvNetSettings
-from tune_sr.models.layers import Pad, Standardise, activation
+from tune_sr.models.layers import Pad, activation, standardiser
 from tune_sr.models.network import BuiltInModel
 from tune_sr.models.settings import ModelContext
 
@@ -17,7 +17,7 @@ class ConvNet(BuiltInModel):
     def __init__(self, settings: ConvNetSettings, context: ModelContext) -> None:
         super().__init__()
         self.layout = context.summary.inputs
-        self.standardise = Standardise(settings.transform, context.summary)
+        self.standardise = standardiser(settings.transform, context.summary)
         rows, columns = self.grid = tuple(max(axis) for axis in zip(*self.layout.layers, strict=True))
         layers: list[nn.Module] = []
         channels, pad = len(self.layout.layers), Pad(context.periodic)

@@ -11,7 +11,7 @@ from tune_sr.compression.layers import can_bypass, weight_of
 from tune_sr.data.events import Images, flatten
 from tune_sr.data.splits import Split
 from tune_sr.models.compaction import at_least_one, compact_chain, keep_inputs, read_inputs
-from tune_sr.models.layers import Standardise, StandardiseEach, perceptron
+from tune_sr.models.layers import StandardiseEach, perceptron, standardiser
 from tune_sr.models.mlp import PerceptronSettings
 from tune_sr.models.mlp.sparse import WORTH_IT, Pattern, SparseProduct
 from tune_sr.models.network import BuiltInModel
@@ -29,10 +29,9 @@ class Perceptron(BuiltInModel):
         super().__init__()
         cells = context.summary.inputs.size
         self.register_buffer("used", None, persistent=False)
-        self.register_buffer("centre", torch.zeros(cells))
-        self.standardise: Standardise | StandardiseEach = Standardise(settings.transform, context.summary)
-        if settings.standardize == "each" or (settings.standardize == "auto" and context.summary.tabular):
-            self.standardise, self.centre = StandardiseEach(settings.transform, cells), None
+        each = settings.standardize == "each" or (settings.standardize == "auto" and context.summary.tabular)
+        self.register_buffer("centre", None if each else torch.zeros(cells))
+        self.standardise = standardiser(settings.transform, context.summary, each=each)
         self.net = perceptron(
             [cells, *settings.widths, context.outputs], settings.activation, settings.dropout
         )

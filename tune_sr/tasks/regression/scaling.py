@@ -4,12 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from tune_sr.compression.layers import OutputHook
-from tune_sr.data.events import flatten
-from tune_sr.data.splits import Split, Splits
+from tune_sr.data.marked_targets import refuse_marked_targets, split_targets
+from tune_sr.data.splits import Splits
 from tune_sr.data.summary import DataSummary
 from tune_sr.errors import InputError
 from tune_sr.models.losses import mean_of
@@ -59,11 +58,6 @@ class Scaling(OutputHook):
         return (values - values.new_tensor(self.mean)) / values.new_tensor(self.spread)
 
 
-def _targets(split: Split) -> np.ndarray:
-    pieces = [flatten(split.take(positions)[1]) for positions in split.chunks(most=2**16)]
-    return torch.cat(pieces).double().numpy()
-
-
 def _is_trained(settings: Settings) -> bool:
     """Whether the user's model comes with a last layer that gives the targets' own units already."""
     values, weights = values_at(search_tree(settings, 0), {}), settings.search.initial_weights
@@ -78,9 +72,12 @@ def fit_scaling(splits: Splits, settings: Settings, metric: str) -> dict[str, li
         raise InputError(
             f"the targets {layout} are over {MOST_TARGETS} numbers. For images, use super-resolution."
         )
-    sample = splits.train.sample(_FITTED_ON)
-    targets, weights = _targets(sample), sample.all_weights()
-    fitted = {"baseline": [mean_of(column, weights) for column in targets.T]}
+    refuse_marked_targets(splits, "numbers")
+    weights = splits.train.all_weights()
+    fitted = {
+        "baseline": [mean_of(column.astype(np.float64), weights) for column in split_targets(splits.train).T]
+    }
+    targets = split_targets(splits.train.sample(_FITTED_ON)).astype(np.float64)
     kind, weights_given = settings.data.target_scaling, settings.search.initial_weights
     is_for_firmware = settings.quantization is not None and (
         weights_given is None or bool(weights_given.skip)
@@ -88,7 +85,7 @@ def fit_scaling(splits: Splits, settings: Settings, metric: str) -> dict[str, li
     if kind == "auto" and _is_trained(settings):
         kind = "none"
     if kind == "log" or (kind == "auto" and metric in _RELATIVE and not is_for_firmware):
-        is_positive = all((_targets(split) > 0).all() for split in splits if len(split))
+        is_positive = all((split_targets(split) > 0).all() for split in splits if len(split))
         if kind == "log" and not is_positive:
             raise InputError(
                 "data.target_scaling: log needs targets above zero. Use standard, or add data.cut."

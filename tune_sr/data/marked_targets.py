@@ -1,0 +1,56 @@
+"""Refuse markers among the values that a model is to predict, where they would decide every score."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from tune_sr.data.events import flatten
+from tune_sr.data.markers import looks_like_marker, marker_among_targets
+from tune_sr.data.splits import Split
+from tune_sr.errors import InputError
+
+
+def refuse_marked_targets(splits: Iterable[Split], role: str) -> None:
+    """Raise InputError if the targets hold a marker. `role` is theirs; a label may be any number."""
+    filled = [split for split in splits if len(split)]
+    if role == "numbers":
+        _check_numbers(filled)
+    elif role == "fine":
+        for split in filled:
+            _check_images(split)
+
+
+def _check_numbers(splits: list[Split]) -> None:
+    layout = splits[0].events.layouts[1]
+    targets = np.concatenate([split_targets(split) for split in splits])
+    for name, column in zip(np.repeat(layout.names, layout.sizes), targets.T, strict=True):
+        if (marker := marker_among_targets(column)) is not None:
+            raise InputError(
+                f"the target {name} is {marker:.7g} in {(column == marker).sum():,} of {len(column):,} "
+                "events. That marks a missing value, and would spoil the training and the scores. "
+                f"Remove those events with data.cut, such as '{_cut(name, marker)}'."
+            )
+
+
+def _cut(name: str, marker: float) -> str:
+    """Write a cut that removes the marker, whether the file stores it as a float or as a double."""
+    if marker.is_integer() and abs(marker) < 2**24:
+        return f"{name} != {marker:.0f}"
+    return f"abs({name} / {marker:.7g} - 1) > 1e-6"
+
+
+def _check_images(split: Split) -> None:
+    for positions in split.chunks():
+        for layout, hits in zip(split.events.layouts, split.hits(positions), strict=True):
+            extremes = np.array([hits.value.min(initial=0), hits.value.max(initial=0)])
+            if looks_like_marker(extremes).any() and (marker := marker_among_targets(hits.value)) is not None:
+                raise InputError(
+                    f"cells of {layout} hold {marker:.7g}. That marks a missing value, and would count as "
+                    "energy. Set those cells to zero, or remove their events with data.cut."
+                )
+
+
+def split_targets(split: Split) -> np.ndarray:
+    """Return the targets of all the split's events, as (events, targets)."""
+    pieces = [flatten(split.take(positions)[1]).numpy() for positions in split.chunks(most=2**16)]
+    return np.concatenate(pieces)
