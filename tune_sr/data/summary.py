@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tune_sr.data.layout import Layout, blocks
+from tune_sr.data.layout import Layout
 from tune_sr.data.magnitudes import Magnitude
 from tune_sr.data.scaling import Scale
 
@@ -49,10 +49,6 @@ class DataSummary:
         """The codes, or the texts that they stand for."""
         texts = self.targets.texts
         return [texts[code] if texts else code for code in self.classes]
-
-    @property
-    def upscales(self) -> bool:
-        return any(block != (1, 1, 1) for block in blocks(self.inputs, self.targets) or [])
 
     @property
     def conserved(self) -> bool:

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tune_sr.data.layout import Layout, blocks
 from tune_sr.data.scaling import fit_scale
 from tune_sr.data.summary import DataSummary
 
@@ -185,12 +184,3 @@ class Pad(nn.Module):
     def zeros(self) -> tuple[int, int]:
         """The padding that is left to the convolution."""
         return int(not self.rows), int(not self.columns)
-
-
-def even_split(cells: Tensor, coarse: Layout, fine: Layout) -> Tensor:
-    """(events, fine cells): each coarse cell's energy in equal parts."""
-    parts = []
-    for image, (depth, down, across) in zip(coarse.images(cells), blocks(coarse, fine) or [], strict=True):
-        share = image[:, None, :, None, :, None] / (depth * down * across)
-        parts.append(share.expand(-1, depth, -1, down, -1, across).flatten(1))
-    return torch.cat(parts, dim=1)
