@@ -62,17 +62,19 @@ def train_mode(model: nn.Module) -> None:
 def restore_eval_modes(model: nn.Module) -> None:
     """Put the frozen parts back in eval mode, after `train()` has taken them out of it."""
     for module in model.modules():
-        if IN_EVAL_MODE in vars(module) or (_KEEPS_STATISTICS in vars(module) and _keeps_statistics(module)):
+        if _stays_in_eval_mode(module):
             module.training = False
 
 
-def _keeps_statistics(module: nn.Module) -> bool:
-    """Return whether a module with frozen parameters keeps its running statistics too.
+def _stays_in_eval_mode(module: nn.Module) -> bool:
+    """Return whether the user put this module in eval mode, or froze it with its running statistics.
 
     A normalisation that is frozen by itself, or in a teacher, and that has never measured any is meant to
     measure them: only its scale and shift are fixed.
     """
     marks, mean = vars(module), getattr(module, "running_mean", None)
+    if IN_EVAL_MODE in marks or _KEEPS_STATISTICS not in marks:
+        return IN_EVAL_MODE in marks
     if marks[_KEEPS_STATISTICS] == "always" and _TRAINING_ONLY not in marks:
         return True
     if isinstance(mean, torch.Tensor) and not mean.any():
@@ -100,6 +102,17 @@ def deployed_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     """Return the parameters by name, without those that only training uses."""
     left_out = training_only_ids(model)
     return {name: value for name, value in model.named_parameters() if id(value) not in left_out}
+
+
+@torch.no_grad()
+def copy_frozen(source: nn.Module, target: nn.Module) -> None:
+    """Give another build of the same network the frozen parameters and the fixed statistics of `source`."""
+    for name, module in source.named_modules():
+        fixed = list(vars(module).get(_FROZEN, ()))
+        if _stays_in_eval_mode(module):
+            fixed += [key for key, _ in module.named_buffers(recurse=False)]
+        for key in fixed:
+            getattr(target.get_submodule(name), key).copy_(getattr(module, key))
 
 
 def without_training_parts(model: nn.Module) -> nn.Module:

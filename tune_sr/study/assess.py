@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from tune_sr.compression.parts import deployed_parameters
 from tune_sr.compression.weights import matrices, nonzero, size, spared, to_prune
 from tune_sr.data.batches import Loader
 from tune_sr.data.events import flatten
@@ -15,6 +16,8 @@ from tune_sr.export.costs import measure_costs, timing_batch
 from tune_sr.export.operations import multiply_accumulates
 from tune_sr.export.trained import load_trained
 from tune_sr.models.factory import ModelFactory
+from tune_sr.models.losses import examines_models
+from tune_sr.models.trained_loss import share_trained_loss
 from tune_sr.results.intervals import central
 from tune_sr.results.stored import StoredRun
 from tune_sr.spec.settings import COUNTED_COSTS, Settings
@@ -31,6 +34,7 @@ from tune_sr.store.records import (
 )
 from tune_sr.store.run import Experiment, Winner
 from tune_sr.study.plan import Plan
+from tune_sr.study.reloaded import verify_winner
 from tune_sr.support.archives import packed, unpacked
 from tune_sr.support.generators import seeded
 from tune_sr.tasks.bootstrap import resampled
@@ -61,6 +65,11 @@ class Assessor:
         model, counted = self._counted(experiment, record, checkpoint)
         unpruned = self.models.build(dense.result.config.model) if dense else model
         total = size(to_prune(unpruned, pruning).values())
+        if examines_models(self.scorer.summary):
+            with seeded(self.settings.seed):
+                verify_winner(
+                    Winner(experiment, counted), model, row.val, self.scorer, self.splits.validation
+                )
         with seeded(self.settings.seed):
             experiment.save_pictures(self._pictures(model, with_bench=counted.bops is not None))
             scores, resamples = self._scores(model, record.config, row.val, dense)
@@ -104,7 +113,7 @@ class Assessor:
             rewind_checkpoint=None,
             sparsity=0.0,
             nonzero_weights=nonzero(matrices(model).values()),
-            parameters=size(model.parameters()),
+            parameters=size(deployed_parameters(model).values()),
             layers={name: (nonzero([weight]), weight.numel()) for name, weight in matrices(model).items()},
             unprunable=spared(model, self.settings.pruning),
             macs_dense=macs.dense,
@@ -125,11 +134,12 @@ class Assessor:
 
     def baseline(self, name: str, winner: Winner) -> Baseline | None:
         """With this winner's loss."""
-        config = winner.result.config
+        config, trained = winner.result.config, load_winner(self.models, winner).model
         with seeded(self.settings.seed):
-            model = self.scorer.baseline_beside(load_winner(self.models, winner).model, self.splits.train)
+            model = self.scorer.baseline_beside(trained, self.splits.train)
         if model is None:
             return None
+        share_trained_loss(trained, model)
         with seeded(self.settings.seed):
             evaluator = self.scorer.evaluator(model, Training.model_validate(config.training), Loader())
             val = self.scorer.metrics(evaluate(evaluator, self.splits.validation, 8))

@@ -12,6 +12,7 @@ from torch import nn
 from tune_sr.compression import carryover
 from tune_sr.compression.carryover import KEEP_MASKS, Probe
 from tune_sr.compression.method import Gradients, MethodFactory
+from tune_sr.compression.parts import copy_frozen
 from tune_sr.compression.state import CompressedModel, ModelState
 from tune_sr.compression.weights import matrices, size, to_prune
 from tune_sr.data.batches import Loader
@@ -93,6 +94,7 @@ class Planner:
             return replace(self._after(before, experiment, narrow, None), fine_tune_factor=None)
         if experiment.control == "reinit":
             fresh = self.models.reinitialised(values, seed)
+            copy_frozen(load_winner(self.models, dense).model, fresh)
             start = carryover.transplanted(load_winner(self.models, answered), fresh, example)
             return replace(self._after(before, experiment, values, start), fine_tune_factor=None)
         weights = self._dense_start(dense)

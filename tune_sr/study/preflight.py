@@ -15,6 +15,7 @@ from tune_sr.compression.weights import matrices, nonzero, size, spared, to_prun
 from tune_sr.data.batches import Loader
 from tune_sr.data.splits import Splits
 from tune_sr.errors import InputError
+from tune_sr.models.losses import examines_models
 from tune_sr.results.overview import unprunable_caution
 from tune_sr.spec.base import is_code
 from tune_sr.spec.distributions import extremes, values_at
@@ -23,9 +24,10 @@ from tune_sr.spec.space import search_tree
 from tune_sr.spec.training import Training, UserOptimizer
 from tune_sr.store.records import Config, Goal
 from tune_sr.store.run import Experiment, Run
+from tune_sr.study.flips import flip_notes
+from tune_sr.study.own_code import check_own_code
 from tune_sr.study.plan import config_at
 from tune_sr.study.planning import Planner
-from tune_sr.tasks.scorer import takes_weights
 from tune_sr.training.job import Start
 from tune_sr.training.optimizer import make_optimizer
 from tune_sr.training.problem import Problem
@@ -71,6 +73,8 @@ def preflight(problem: Problem, splits: Splits, *, is_first_launch: bool = True)
     found.warnings += problem.scorer.examine(
         problem.models.build(found.config.model).eval(), problem.models.example()
     )
+    if examines_models(problem.summary):
+        check_own_code(problem, splits, found.config, _trainings(settings), plan.start.state)
     if pruning.levels() and is_code(pruning.criterion):  # so that it fails now, if it is to fail
         weight_scores(
             dense.model,
@@ -104,7 +108,7 @@ def preparing_batches(problem: Problem, splits: Splits, config: Config) -> Itera
 
 
 def _about_data(problem: Problem, splits: Splits) -> list[str]:
-    found = problem.task.cautions(problem.summary)
+    found = problem.task.cautions(problem.summary) + flip_notes(problem.settings, problem.summary)
     for name, harm in (("validation", "to choose a winner by"), ("test", "for its scores to mean much")):
         if 0 < (count := problem.summary.events[name]) < _FEWEST_HELD_OUT:
             found.append(
@@ -112,13 +116,6 @@ def _about_data(problem: Problem, splits: Splits) -> list[str]:
                 f"Add events, or raise data.split.{name}."
             )
     found += dict.fromkeys(split.events._passed_over for split in splits if split.events._passed_over)
-    metric = problem.scorer.own_metric
-    if metric is not None and problem.summary.mean_weight is not None and not takes_weights(metric):
-        found.append(
-            "the events have weights. Your metric counts them only if it gives a value for each "
-            "event, or takes "
-            "an argument named 'weights'."
-        )
     return found
 
 
@@ -143,21 +140,24 @@ def _about_unsafe_models(problem: Problem) -> list[str]:
     ]
 
 
+def _trainings(settings: Settings) -> Iterator[Training]:
+    """Yield the middle and the corners of the training values, for round 0 and for the later rounds."""
+    for number in range(min(settings.rounds, 1) + 1):
+        tree = search_tree(settings, number)["training"]
+        for point in ({}, *extremes(tree)):
+            yield Training.model_validate(values_at(tree, point))
+
+
 def _check_training(problem: Problem, model: nn.Module) -> None:
     """Wrong arguments would fail every trial that draws them."""
-    for number in range(min(problem.settings.rounds, 1) + 1):
-        tree = search_tree(problem.settings, number)["training"]
-        for point in ({}, *extremes(tree)):
-            training = Training.model_validate(values_at(tree, point))
-            if training.class_weights is not None:
-                problem.scorer.evaluator(model, training, Loader())
-            if isinstance(training.optimizer, UserOptimizer):
-                try:
-                    make_optimizer(model, training, problem.code.load)
-                except (ValueError, TypeError) as error:
-                    raise InputError(
-                        f"training.optimizer: {training.optimizer.name} raises {error!r}."
-                    ) from None
+    for training in _trainings(problem.settings):
+        if training.class_weights is not None:
+            problem.scorer.evaluator(model, training, Loader())
+        if isinstance(training.optimizer, UserOptimizer):
+            try:
+                make_optimizer(model, training, problem.code.load)
+            except (ValueError, TypeError) as error:
+                raise InputError(f"training.optimizer: {training.optimizer.name} raises {error!r}.") from None
 
 
 def _runs(dense: CompressedModel, problem: Problem) -> bool:

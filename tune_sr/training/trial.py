@@ -16,7 +16,7 @@ from torch import nn
 from tune_sr.compression.method import Gradients, Loop, MethodFactory, Progress
 from tune_sr.compression.state import CompressedModel
 from tune_sr.compression.weights import matrices, nonzero
-from tune_sr.data.batches import Loader
+from tune_sr.data.batches import Loader, mirrors_of
 from tune_sr.data.events import Images
 from tune_sr.data.splits import Split, Splits
 from tune_sr.models.losses import BatchLoss, PerEvent
@@ -125,7 +125,7 @@ class Trial:
         started, at, events = time.perf_counter(), self.position, len(self.splits.train)
         generator = np.random.default_rng(derive(self.job.seed, at.epoch))
         order = generator.permutation(events)
-        flips = generator.integers(4, size=events) * self.job.training.flips
+        flips = generator.integers(4, size=events) * self.job.training.flips & mirrors_of(self.scorer.summary)
         check_every = max(1, events // self.batch_size // _CHECKS_PER_EPOCH)
         self.trainee.train()
         pending, checked, mean = [], at.samples, math.nan

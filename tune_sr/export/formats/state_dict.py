@@ -5,6 +5,10 @@ import json
 from collections import OrderedDict
 from dataclasses import replace
 
+import numpy as np
+
+from tune_sr.compression.state import ModelState
+from tune_sr.errors import InputError
 from tune_sr.export.formats.base import Format, Written
 from tune_sr.export.graph import Graph
 from tune_sr.export.trained import Trained
@@ -27,6 +31,8 @@ def _write(trained: Trained, _: str) -> Written:
         fitted = {key: values for key, values in stored.summary.fitted.items() if key in needed}
         vars(weights)["metadata"]["fitted"] = json.dumps(fitted)
     content = to_bytes(weights)
+    if state.seed is not None:
+        _require_whole(trained, state)
     if state.grids:
         model = copy.deepcopy(trained.reference.model)
         model.load_state_dict(from_bytes(content))
@@ -34,6 +40,23 @@ def _write(trained: Trained, _: str) -> Written:
         read_back = replace(state, model=from_bytes(content))
         model = stored.models.restore(trained.winner.result.config.model, read_back).model
     return Written(content, Graph(model, stored.task, stored.summary).run, usage=usage)
+
+
+def _require_whole(trained: Trained, state: ModelState) -> None:
+    """Refuse a model that a new instance would not become by loading its state dict."""
+    stored, values = trained.stored, trained.winner.result.config.model
+    whole, bare = (
+        Graph(stored.models.restore(values, one).model, stored.task, stored.summary)
+        for one in (state, replace(state, seed=(state.seed or 0) + 1, attributes={}))
+    )
+    branches = whole.branches(trained.events)
+    for wanted, found in zip(whole.run(branches), bare.run(branches), strict=True):
+        if not np.allclose(found, wanted, rtol=1e-4, atol=0, equal_nan=True):
+            raise InputError(
+                "a state dict cannot hold this model: it has random or trained values that are neither "
+                "parameters nor persistent buffers, so a model that loads the file would compute something "
+                "else. Export it as .onnx or .pt2, or keep those values in buffers (register_buffer)."
+            )
 
 
 FORMAT = Format(writers=(_write,), holds_graph=False)
