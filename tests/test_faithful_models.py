@@ -5,9 +5,20 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, Interrupted, assert_same_run, blobs, merged, problem_of, search_serially
+from helpers import (
+    ROOT,
+    Interrupted,
+    assert_same_run,
+    blobs,
+    command,
+    merged,
+    problem_of,
+    search_serially,
+    write_space,
+)
 from torch.nn.functional import cross_entropy
 
+import tune_sr
 from tune_sr import InputError
 from tune_sr.compression.parts import deployed_parameters
 from tune_sr.data.batches import Loader
@@ -42,6 +53,13 @@ def validation_loss(folder, results, model):
 
 def exported(results, kind, number=0):
     return export(load_trained(results._stored, results._stored.winner(number)), kind).written
+
+
+def trained_offset(results, number):
+    winner = results._stored.winner(number)
+    return float(
+        read_checkpoint(winner.experiment.run, winner.result.checkpoint).model.loss["state"]["offset"]
+    )
 
 
 def resumed(space, out, stop_after):
@@ -119,9 +137,7 @@ def test_a_losss_parameter_is_trained_validated_with_and_carried_on(tmp_path, op
     space = blobs(tmp_path, training=training, search={"trials": 1, "metric": "loss"}, pruning=ONE_ROUND)
     results, offsets = search_serially(space, tmp_path / "run"), [0.0]
     for row in results.rounds.itertuples():
-        winner = results._stored.winner(row.round)
-        loss = read_checkpoint(winner.experiment.run, winner.result.checkpoint).model.loss
-        offsets.append(float(loss["state"]["offset"]))
+        offsets.append(trained_offset(results, row.round))
         wanted = validation_loss(tmp_path, results, results.model(row.round)) + (offsets[-1] - 3) ** 2
         assert row.val_loss == pytest.approx(wanted, 1e-4)
     assert 0.1 < offsets[1] < offsets[2] - 0.1
@@ -219,3 +235,15 @@ def test_a_run_that_began_by_counting_its_teacher_goes_on_so(tmp_path):
     shutil.rmtree(tmp_path / "run/experiments", ignore_errors=True)
     rounds = search_serially(space, tmp_path / "run").rounds
     assert rounds["nonzero_weights"][0] == STUDENT_WEIGHTS + 16 * 3 + 36 * 400 + 400 * 3
+
+
+@pytest.mark.ray
+@pytest.mark.slow
+def test_data_parallel_workers_share_the_models_constants_and_the_losss_parameters(tmp_path):
+    training = {"loss": f"{SOURCE}:Tempered", "lr": 0.02}
+    space = space_of(tmp_path, "Loose", training=training, resources={"workers": 2}, pruning=ONE_ROUND)
+    command("search", write_space(tmp_path / "s.yaml", space), "--out", tmp_path / "run")
+    results = tune_sr.load(tmp_path / "run")
+    row, offset = results.rounds.iloc[1], trained_offset(results, 1)
+    wanted = validation_loss(tmp_path, results, results.model(1)) + (offset - 3) ** 2
+    assert offset > 0.1 and row["val_loss"] == pytest.approx(wanted, 1e-4)

@@ -10,6 +10,7 @@ import re
 import sys
 from collections import deque
 from contextlib import suppress
+from enum import Enum
 from types import SimpleNamespace
 from typing import Any
 
@@ -49,7 +50,7 @@ class _Saver:
 
     def of_module(self, module: nn.Module) -> dict[str, Node]:
         own = {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
-        if type(module).__module__.startswith(("torch.nn.", "torch.jit.")):  # torch's own flags and sizes
+        if type(module).__module__.startswith("torch."):  # torch's own flags and sizes
             own = {name: one for name, one in own.items() if isinstance(one, Tensor | np.ndarray | float)}
         tensors = dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
         return self._of_fields(own | tensors)
@@ -91,14 +92,16 @@ class _Saver:
             return "dict", {key: self._node(item) for key, item in value.items() if _is_plain_key(key)}
         if isinstance(value, nn.Module):  # one that is kept in a plain list, and so is not registered
             return "object", self.of_module(value) | self._of_fields(dict(value.named_children()))
-        package = type(value).__module__.partition(".")[0]
-        holds_data = isinstance(value, SimpleNamespace) or package not in (
-            *sys.stdlib_module_names,
-            "tune_sr",
-        )
-        if holds_data and hasattr(value, "__dict__") and not isinstance(value, type):
-            return "object", self._of_fields(vars(value))
-        return _KEEP
+        return ("object", self._of_fields(vars(value))) if _holds_data(value) else _KEEP
+
+
+def _holds_data(value: Any) -> bool:
+    """Return False for code, and for the machinery of Python, torch and this package, such as a logger."""
+    module = type(value).__module__
+    if isinstance(value, SimpleNamespace) or module.startswith("torch.distributions"):
+        return True
+    is_machinery = module.partition(".")[0] in (*sys.stdlib_module_names, "torch", "tune_sr")
+    return hasattr(value, "__dict__") and not (is_machinery or isinstance(value, type | Enum))
 
 
 def _memory_of(tensor: Tensor) -> int:
@@ -122,8 +125,8 @@ def _load_into(owner: Any, saved: dict[str, Node], device: torch.device | None) 
     registries = (owner._parameters, owner._buffers, owner._modules) if isinstance(owner, nn.Module) else ()
     for name, node in saved.items():
         holder = next((one for one in registries if name in one), vars(owner))
-        with suppress(_NotBuilt):
-            holder[name] = _value(node, holder[name] if name in holder else _ABSENT, device)  # noqa: SIM401
+        with suppress(_NotBuilt, TypeError):  # a read-only container raises the latter
+            holder[name] = _value(node, dict(holder.items()).get(name, _ABSENT), device)
 
 
 def _value(node: Node, built: Any, device: torch.device | None) -> Any:
@@ -139,7 +142,7 @@ def _value(node: Node, built: Any, device: torch.device | None) -> Any:
     if kind in ("array", "scalar"):
         return content.numpy() if kind == "array" else content.numpy()[()]
     if kind == "dict":
-        merged = copy.copy(built) if isinstance(built, dict) else {}
+        merged = built if isinstance(built, dict) else {}  # in place, since several modules may share it
         for key in [key for key in merged if _is_plain_key(key) and key not in content]:
             del merged[key]
         for key, item in content.items():
@@ -157,8 +160,10 @@ def _value(node: Node, built: Any, device: torch.device | None) -> Any:
 def _sequence(kind: str, nodes: list[Node], built: Any, device: torch.device | None) -> Any:
     before = dict(enumerate(built)) if isinstance(built, list | tuple | deque) else {}
     items = [_value(node, before.get(place, _ABSENT), device) for place, node in enumerate(nodes)]
-    if isinstance(built, deque):
-        return deque(items, built.maxlen)
+    if kind == "list" and isinstance(built, list | deque):
+        built.clear()
+        built.extend(items)
+        return built
     if kind == "tuple":
         return getattr(built, "_make", torch.Size if isinstance(built, torch.Size) else tuple)(items)
     return set(items) if kind == "set" else items

@@ -51,7 +51,7 @@ def used_parameters(model: nn.Module, inputs: Images, *, training: bool = False)
 
 
 def training_only(model: nn.Module, example: Callable[[int], Images]) -> set[str]:
-    """Return the names of the parameters that no event uses in eval mode. The model is left as it is.
+    """Return the names of the parameters that only training uses, and of those in layers that never run.
 
     `example` makes a batch of so many events. Where values choose the layers, as among experts, a layer that
     no example reaches may serve other events, so it is returned only if training mode runs it.
@@ -64,7 +64,10 @@ def training_only(model: nn.Module, example: Callable[[int], Images]) -> set[str
     numbers = _numbers(probe)
     in_training, _ = used_parameters(probe, example(2), training=True)
     if not branches and _numbers(probe) == numbers:  # a count of the steps may switch a layer on later
-        return unused
+        running = {name.rsplit(".", depth)[0] for name in used for depth in range(1, name.count(".") + 1)}
+        return {
+            name for name in unused if name in in_training or name.rpartition(".")[0] not in ("", *running)
+        }
     if branches and _draws_in_training(probe, example(2)):  # noise may have chosen another expert
         in_training &= {name for name, value in probe.named_parameters() if not value.requires_grad}
     unused &= in_training
