@@ -3,9 +3,11 @@
 from argparse import Namespace
 from pathlib import Path
 
-from tune_sr.cli.output import checked_output
+from tune_sr.cli.output import Outputs
 from tune_sr.errors import InputError
 from tune_sr.export.predict import predict
+from tune_sr.export.scale_check import refuse_other_scales
+from tune_sr.export.table_writers import WRITERS
 from tune_sr.results.stored import StoredRun
 from tune_sr.spec.paths import expand
 from tune_sr.store.run import Run
@@ -15,10 +17,14 @@ def main(arguments: Namespace) -> None:
     stored = StoredRun(Run(arguments.run))
     files = [file for pattern in arguments.input for file in expand([pattern], Path.cwd())]
     winner = stored.winner(arguments.round)
-    output = checked_output(arguments.output, (".root",), [stored], files)
+    outputs = Outputs(force=arguments.force, runs=[stored], inputs=files)
+    output = outputs.file(arguments.output, tuple(WRITERS))
     if (seed := arguments.seed or 0) < 0:
         raise InputError("--seed: must be 0 or more.")
-    tally = predict(stored, winner, files, output, arguments.keep, seed)
+    if not arguments.any_scale:
+        refuse_other_scales(stored, files, arguments.tree)
+    with outputs.writing(output) as temporary:
+        tally = predict(stored, winner, files, temporary, arguments.keep, seed, arguments.tree)
     print(f"Wrote round {winner.experiment.round}'s predictions for {tally.events:,} events to {output}")
     if tally.is_drawn:
         print(f"They are drawn with --seed {seed}. Another seed gives other showers.")
@@ -26,8 +32,8 @@ def main(arguments: Namespace) -> None:
         print("--seed had no effect: this model takes no random numbers.")
     if tally.undefined:
         print(
-            f"{tally.undefined:,} of them have NaN or infinity among their inputs, "
-            "and NaN as their predictions."
+            f"{tally.undefined:,} of them have NaN, infinity or nothing among their inputs. "
+            "Their rows are kept, with NaN as the predictions."
         )
     if tally.dropped.outside:
         print(f"{tally.dropped.percentage} of the energy lies outside the image.")
