@@ -131,10 +131,18 @@ def test_predict_refuses_without_harming_any_file(shower_run, run_cli, tmp_path)
     (tmp_path / "p.root").write_text("earlier")
     assert "overwrite" in run_cli("predict", out, "--input", mine, "--output", mine, status=2)
     assert "0, 1, 2" in run_cli(
-        "predict", out, "--input", mine, "--output", tmp_path / "p.root", "--round", 7, status=2
+        "predict", out, "--input", mine, "--output", tmp_path / "p.root", "--round", 7, "--force", status=2
     )
     assert "cell_Energy_L1" in run_cli(
-        "predict", out, "--input", mine, FORMS / "clean_hr.root", "--output", tmp_path / "p.root", status=2
+        "predict",
+        out,
+        "--input",
+        mine,
+        FORMS / "clean_hr.root",
+        "--output",
+        tmp_path / "p.root",
+        "--force",
+        status=2,
     )
     assert sorted(path.name for path in tmp_path.iterdir()) == ["clean_lr.root", "p.root"]
     assert (tmp_path / "p.root").read_text() == "earlier"
