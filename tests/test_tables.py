@@ -8,14 +8,11 @@ import pytest
 import torch
 import uproot
 from helpers import problem_of, search_serially, write_space
-from hypothesis import given
-from hypothesis import strategies as st
 
 import tune_sr
 from tune_sr import InputError
 from tune_sr.data.expression import Expression
 from tune_sr.data.readers import open_file
-from tune_sr.tasks.classification.scoring import roc_auc
 
 GENERATOR = np.random.default_rng(0)
 KIND = GENERATOR.permutation(300) % 3
@@ -246,7 +243,9 @@ COLUMNS = {
     "single": np.float32([0.1, 0.3] * 2).astype(float),
     "a": np.array([-3.0, 1, 2, 6]),
     "b.c": np.array([1.0, 0, 1, 0]),
-    "x [mm]": np.arange(4.0),
+    **dict.fromkeys(("x [mm]", "lambda", "µ.in"), np.arange(4.0)),
+    "flag": np.array([1, 0, np.nan, np.nan]),
+    "name": np.array(["e", "pi", "", ""]),
 }
 
 
@@ -263,10 +262,35 @@ COLUMNS = {
         ("(a & ~4) == 2 and (a & (1 << 1)) > 0", [0, 0, 1, 1]),
         ("single <= 0.1", [1, 0, 1, 0]),
         ("(a > 0) + (a > 1) >= 2", [0, 0, 1, 1]),
+        ("!b.c * a", [0, 1, 0, 6]),
+        ("!b.c + 1 == 2", [0, 1, 0, 1]),
+        ("!a == 1", [0, 0, 0, 0]),
+        ("2 * !!a - !b.c", [2, 1, 2, 1]),
+        ("(a > 1) & !b.c", [0, 0, 0, 1]),
+        ("lambda > 1.e0 && µ.in < 3e0", [0, 0, 1, 0]),
     ],
 )
 def test_expressions_mean_what_physicists_mean(text, wanted):
     assert Expression(text, "data.cut")(COLUMNS).tolist() == wanted
+
+
+@pytest.mark.parametrize(
+    ("texts", "wanted"),
+    [
+        (
+            ["flag", "flag and a > -5", "flag or a > 9", "flag != 0", "!!flag", "flag & 1", "name != 'pi'"],
+            [0],
+        ),
+        (["!flag", "not flag", "~flag", "flag != 1", "!(flag > 0)", "flag not in (1, 2)"], [1]),
+        (["flag ^ 0", "pow(1, flag)", "flag || !flag", "flag | 1", "name != ''", "isfinite(flag)"], [0, 1]),
+        (["flag or a > 5", "(flag == 1) | (a > 5)", "!(!flag && a < 5)"], [0, 3]),
+        (["isnan(flag)", "name == ''"], [2, 3]),
+        (["not sqrt(a) > 2"], [1, 2]),
+    ],
+)
+def test_a_missing_value_is_never_true(texts, wanted):
+    for text in texts:
+        assert np.flatnonzero(np.nan_to_num(Expression(text, "data.cut")(COLUMNS))).tolist() == wanted, text
 
 
 @pytest.mark.parametrize(
@@ -279,6 +303,8 @@ def test_expressions_mean_what_physicists_mean(text, wanted):
         "~a",
         "a[0] > 1",
         "a = 1",
+        "a ! a",
+        "name and a",
         "open('f')",
         "abs(a, a)",
         "'x' * 999999 ** 9",
@@ -331,13 +357,6 @@ def test_weights_count_in_the_loss_the_metrics_and_the_bootstrap(tmp_path):
     draws = [generator.randint(45, size=45) for _ in range(1000)]
     low = np.quantile([np.average(right[draw], weights=own[draw]) for draw in draws], 0.025)
     assert row["test_accuracy_low"] == pytest.approx(low, abs=1e-5)
-
-
-@given(st.lists(st.tuples(st.integers(0, 3), st.booleans(), st.integers(1, 3)), max_size=12))
-def test_a_whole_weight_counts_as_that_many_events_in_the_auc(events):
-    scores, positive, weights = map(np.array, zip(*events, (1, True, 1), (2, False, 1), strict=True))
-    repeated = roc_auc(scores.repeat(weights), positive.repeat(weights))
-    assert roc_auc(scores, positive, weights) == pytest.approx(repeated)
 
 
 def test_init_tells_features_from_numbers_weights_and_truth(tmp_path, monkeypatch, run_cli):

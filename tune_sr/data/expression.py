@@ -1,10 +1,12 @@
 """Expressions of branches, as cuts and weights are written.
 
-Python's parser reads them; nothing is run as code.
+Python's parser reads them; nothing is run as code. A missing value is NaN or an empty text. What is computed
+from one is missing too, as NULL is in SQL, and a cut keeps no event for which it is missing.
 """
 
 import ast
 import functools
+import keyword
 import math
 import re
 from collections.abc import Callable, Mapping
@@ -15,8 +17,12 @@ import numpy as np
 from tune_sr.errors import InputError, suggest
 
 _MOST_CHARACTERS = 4000
-_FROM_ROOT = {"&&": " and ", "||": " or ", "!": " not ", "^": "**", "TMath::": "", "std::": "", "np.": ""}
-_TOKENS = re.compile(r"""`[^`]+`|"[^"]*"|'[^']*'|&&|\|\||!(?!=)|\^|\b(?:TMath::|std::|np\.)""")
+# Python has no "not" that binds as tightly as C's !, so the otherwise useless ~+ stands in for it.
+_FROM_ROOT = {"&&": " and ", "||": " or ", "!": "~+", "^": "**", "TMath::": "", "std::": "", "np.": ""}
+_TOKENS = re.compile(
+    r"""`[^`]+`|"[^"]*"|'[^']*'|&&|\|\||!(?!=)|\^|\b(?:TMath::|std::|np\.)|(?P<name>(?<!\w)[^\W\d][\w.]*)"""
+)
+_KEYWORDS = set(keyword.kwlist) - {"and", "or", "not", "in", "True", "False"}
 _CONSTANTS = {"pi": math.pi, "true": True, "false": False}
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, name) for name in ("abs", "sqrt", "exp", "log", "log10", "log1p", "floor", "ceil")},
@@ -26,20 +32,58 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
+def _is_missing(values: Any) -> Any:
+    return np.equal(values, "") if np.asarray(values).dtype.kind == "U" else np.not_equal(values, values)
+
+
+def _missing_where(is_missing: Any, values: Any) -> Any:
+    return np.where(is_missing, np.nan, values) if np.any(is_missing) else values
+
+
+def _on_known(function: Callable[..., Any], *values: Any) -> Any:
+    """Apply a function, whose result is missing wherever one of its arguments is."""
+    return _missing_where(functools.reduce(np.logical_or, map(_is_missing, values)), function(*values))
+
+
+def _not(values: Any) -> Any:
+    return _on_known(np.logical_not, values)
+
+
+def _and(left: Any, right: Any) -> Any:
+    """One false side makes it false, even if the other is missing."""
+    return np.where(np.equal(left, 0) | np.equal(right, 0), False, _on_known(np.logical_and, left, right))
+
+
+def _or(left: Any, right: Any) -> Any:
+    return _not(_and(_not(left), _not(right)))
+
+
 def _on_bits(function: Callable[..., Any]) -> Callable[..., Any]:
     def on_whole_numbers(*values: Any) -> Any:
-        if any(np.any(np.mod(value, 1)) for value in values):
+        known = [np.where(_is_missing(value), 0, value) for value in values]
+        if any(np.any(np.mod(value, 1)) for value in known):
             raise TypeError
-        return function(*(np.asarray(value).astype(np.int64) for value in values))
+        return function(*(value.astype(np.int64) for value in known))
 
-    return on_whole_numbers
+    return functools.partial(_on_known, on_whole_numbers)
+
+
+def _bit_and(left: Any, right: Any) -> Any:
+    return np.where(np.equal(left, 0) | np.equal(right, 0), 0, _on_bits(np.bitwise_and)(left, right))
+
+
+def _bit_or(left: Any, right: Any) -> Any:
+    """Between flags it stands for "or", so one that is set decides it even if the other is missing."""
+    bits = _on_bits(np.bitwise_or)(left, right)
+    are_flags = np.ndim(left) and np.ndim(right)
+    return np.where(_is_missing(bits) & (np.fmax(left, right) == 1), 1, bits) if are_flags else bits
 
 
 def _negated_flags(values: Any) -> Any:
     """On other numbers, ~ may mean "not" or every bit flipped."""
-    if not np.isin(values, (0, 1)).all():
+    if not np.all(np.isin(values, (0, 1)) | _is_missing(values)):
         raise TypeError
-    return np.logical_not(values)
+    return _not(values)
 
 
 _OPERATORS: dict[type, Callable[..., Any]] = {
@@ -47,13 +91,12 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     **{
         ast.FloorDiv: np.floor_divide,
         ast.Mod: np.mod,
-        ast.Pow: np.float_power,
+        ast.Pow: functools.partial(_on_known, np.float_power),
         ast.RShift: _on_bits(np.right_shift),
         ast.LShift: _on_bits(np.left_shift),
     },
-    **{ast.BitAnd: _on_bits(np.bitwise_and), ast.BitOr: _on_bits(np.bitwise_or)},
-    **{ast.And: np.logical_and, ast.Or: np.logical_or},
-    **{ast.USub: np.negative, ast.UAdd: np.positive, ast.Not: np.logical_not, ast.Invert: _negated_flags},
+    **{ast.BitAnd: _bit_and, ast.BitOr: _bit_or, ast.And: _and, ast.Or: _or},
+    **{ast.USub: np.negative, ast.UAdd: np.positive, ast.Not: _not, ast.Invert: _negated_flags},
     **{ast.Eq: np.equal, ast.NotEq: np.not_equal, ast.Lt: np.less, ast.LtE: np.less_equal},
     **{ast.Gt: np.greater, ast.GtE: np.greater_equal, ast.In: np.isin},
     ast.NotIn: functools.partial(np.isin, invert=True),
@@ -80,7 +123,8 @@ class Expression:
             ) from None
 
     def _as_python(self, match: re.Match[str]) -> str:
-        if match[0].startswith("`"):
+        name = match["name"] or ""  # Python would refuse the name lambda, and turn µ into another letter
+        if match[0].startswith("`") or not name.isascii() or not _KEYWORDS.isdisjoint(name.split(".")):
             self._quoted[f"quoted_{len(self._quoted)}_"] = match[0].strip("`")
             return list(self._quoted)[-1]
         return _FROM_ROOT.get(match[0], match[0])
@@ -107,6 +151,8 @@ class Expression:
                 return node.value
             case ast.Name() | ast.Attribute():
                 return self._named(node, columns)
+            case ast.UnaryOp(ast.Invert(), ast.UnaryOp(ast.UAdd(), operand)):
+                return apply(_not, operand)
             case ast.UnaryOp(ast.Invert(), ast.Constant() | ast.BinOp(op=ast.LShift()) as mask):
                 return apply(_on_bits(np.invert), mask)
             case ast.UnaryOp(operator, operand):
@@ -149,7 +195,7 @@ class Expression:
             raise InputError(f"{self._key}: there is no function '{name}'. {suggest(name, _FUNCTIONS)}")
         if function.nin != arguments:
             raise InputError(f"{self._key}: {name} takes {function.nin} arguments, not {arguments}.")
-        return function
+        return function if function in (np.isnan, np.isfinite) else functools.partial(_on_known, function)
 
     def _named(self, node: ast.expr, columns: Columns | None) -> Any:
         name = ast.unparse(node)
@@ -176,10 +222,15 @@ def _as_typed(values: Any, beside: Any) -> Any:
     return values
 
 
+def _comparison(operator: ast.cmpop, left: Any, right: Any) -> Any:
+    """Compare two sides. Comparing with "" asks whether a text is missing, so the answer to that is known."""
+    result = _OPERATORS[type(operator)](_as_typed(left, right), _as_typed(right, left))
+    sides = [left, *(right if isinstance(right, list) else [right])]
+    if any(isinstance(side, str) and not side for side in sides):
+        return result
+    return _missing_where(functools.reduce(np.logical_or, map(_is_missing, sides)), result)
+
+
 def _compared(operators: list[ast.cmpop], *values: Any) -> Any:
     """a < b < c is a < b and b < c."""
-    steps = [
-        _OPERATORS[type(one)](_as_typed(values[n], values[n + 1]), _as_typed(values[n + 1], values[n]))
-        for n, one in enumerate(operators)
-    ]
-    return functools.reduce(np.logical_and, steps)
+    return functools.reduce(_and, map(_comparison, operators, values, values[1:]))

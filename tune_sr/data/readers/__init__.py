@@ -57,7 +57,7 @@ def open_file(path: str) -> Iterator[dict[str, Tree]]:
             if magic.startswith(b"root"):
                 from tune_sr.data.readers import root  # uproot is slow to import
 
-                trees = root.open_trees(file, stack)
+                trees = root.open_trees(file, path, stack)
             elif _is_hdf5(magic, path):
                 trees = _hdf5().open_trees(file, path, stack)
             elif magic.startswith(b"PAR1"):

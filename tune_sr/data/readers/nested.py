@@ -41,7 +41,12 @@ class NestedTree(Tree):
         return self.read_filled(column, start, stop, np.nan)
 
     def read_filled(self, column: str, start: int, stop: int, fill: float) -> np.ndarray | Ragged:
-        return _as_values(self.array(column, start, stop), self.columns[column], fill)
+        described = self.columns[column]
+        if start < stop:
+            return _as_values(self.array(column, start, stop), described, fill)
+        if None in described.shape:
+            return Ragged(np.zeros(0), [np.zeros(0, np.int64) for _ in described.shape])
+        return np.zeros((0, *described.shape), str if described.kind == "text" else float)
 
 
 def _as_values(array: Any, column: Column, fill: float) -> np.ndarray | Ragged:

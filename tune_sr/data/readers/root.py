@@ -1,9 +1,12 @@
 """ROOT files: TTree and RNTuple."""
 
+import functools
+import io
+import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, BinaryIO
 
 import awkward as ak
@@ -12,23 +15,63 @@ import uproot
 
 from tune_sr.data.readers.base import Column, Tree
 from tune_sr.data.readers.nested import Fields, NestedTree, leaves
+from tune_sr.support.remote import is_url
 
 _TREES = ("TTree", "TNtuple", "TNtupleD", "ROOT::RNTuple")
 
 
-def open_trees(file: BinaryIO, stack: ExitStack) -> dict[str, Tree]:
-    # An open file, as uproot would split a path at its colons. A name without a cycle gives the newest.
-    folder = stack.enter_context(uproot.open(file, array_cache=None))
-    return {
-        name: _RootTree(folder[name])
-        for name, kind in folder.classnames(cycle=False).items()
-        if kind in _TREES
-    }
+def open_trees(file: BinaryIO, path: str, stack: ExitStack) -> dict[str, Tree]:
+    """Return the newest cycle of each tree. uproot gets a file, as it would split a path at its colons."""
+    if is_url(path):
+        found = _describe(stack.enter_context(uproot.open(file, array_cache=None)))
+    else:
+        stat = os.fstat(file.fileno())
+        version = (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
+        found = _describe_local(os.path.abspath(path), version)
+    return {name: _RootTree(*description) for name, description in found.items()}
+
+
+def _describe(folder: Any) -> dict[str, tuple[Any, dict[str, "_Leaf"]]]:
+    """Return uproot's trees by name, each with its leaves. Of two with one name the first counts, as in ROOT."""
+    found = {}
+    for name, kind in folder.classnames(cycle=False).items():
+        if kind in _TREES:
+            tree, own = folder[name], dict[str, _Leaf]()
+            for key, leaf in (
+                _classic_leaves(tree) if isinstance(tree, uproot.TTree) else _ntuple_leaves(tree)
+            ):
+                own.setdefault(key, leaf)
+            found[name] = tree, own
+    return found
+
+
+@functools.lru_cache(maxsize=2)  # a file of inputs, and one of targets
+def _describe_local(path: str, version: tuple[int, ...]) -> dict[str, tuple[Any, dict[str, "_Leaf"]]]:
+    """Describe a file once for each version: that takes a second for a thousand branches."""
+    return _describe(uproot.open(_OpenedOnDemand(path), array_cache=None, use_threads=False))
+
+
+class _OpenedOnDemand(io.RawIOBase):
+    """A local file that is open only during a read, so that its description can be kept."""
+
+    def __init__(self, path: str) -> None:
+        self._path, self._position = path, 0
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, os.path.getsize(self._path))[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        with open(self._path, "rb") as file:
+            file.seek(self._position)
+            content = file.read(size)
+        self._position += len(content)
+        return content
 
 
 @dataclass
 class _Leaf:
-    """It keeps the last baskets or clusters that it read, so that none is decompressed twice."""
+    """One column. It keeps the baskets or clusters that it read last, so none is decompressed twice."""
 
     branch: Any
     fields: Fields
@@ -67,22 +110,42 @@ def _form(branch: Any) -> Any:
 
 
 def _ntuple_leaves(ntuple: Any) -> Iterator[tuple[str, _Leaf]]:
-    record = ntuple.to_akform()[0]
-    for name in record.fields:
-        for fields, column in leaves(record.content(name).type):
-            yield ".".join([name, *fields]), _Leaf(ntuple[name], fields, column)
+    # uproot compares every field's parent with every field. A plain attribute makes that ten times as fast.
+    for record in ntuple.field_records:
+        vars(record)["parent_field_id"] = record.parent_field_id
+    for field in ntuple.fields:
+        try:
+            kind = field.to_akform()[0].content(field.name).type
+        except Exception:  # a C++ object that uproot cannot describe keeps no other field from being read
+            yield from _readable_members(field)
+        else:
+            yield from _field_leaves(field, kind)
+
+
+def _readable_members(parent: Any) -> Iterator[tuple[str, _Leaf]]:
+    for field in parent.fields:
+        try:
+            kind = field.array(entry_stop=1).type.content
+        except Exception:
+            yield from _readable_members(field)
+        else:
+            yield from _field_leaves(field, kind)
+
+
+def _field_leaves(field: Any, kind: Any) -> Iterator[tuple[str, _Leaf]]:
+    for fields, column in leaves(kind):
+        yield ".".join([field.path, *fields]), _Leaf(field, fields, column)
 
 
 class _RootTree(NestedTree):
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: Any, found: dict[str, _Leaf]) -> None:
         self._tree = tree
         self._classic = isinstance(tree, uproot.TTree)
-        found = dict(_classic_leaves(tree) if self._classic else _ntuple_leaves(tree))
         # A split object's branch is A/A.b, which ROOT's users call A.b.
         short = {name: name.rpartition("/")[2] for name in found}
         uses = Counter(short.values())
         self.aliases = {name: own for name, own in short.items() if own != name and uses[own] == 1}
-        self._leaves = {self.aliases.get(name, name): leaf for name, leaf in found.items()}
+        self._leaves = {self.aliases.get(name, name): replace(leaf) for name, leaf in found.items()}
         self.columns = {name: leaf.column for name, leaf in self._leaves.items()}
 
     def entries(self, column: str) -> int:
