@@ -93,7 +93,11 @@ def test_auto_finds_the_sparsest_round_shows_parents_and_resumes_exactly(tmp_pat
 
 @pytest.mark.parametrize("pruning", [{}, {"structured": True}], ids=str)
 def test_auto_stops_where_the_network_can_get_no_smaller(tmp_path, pruning, capsys):
-    space = blobs(tmp_path, model={"widths": [8]}, pruning={"sparsity": "auto", "tolerance": 10} | pruning)
+    space = blobs(
+        tmp_path,
+        model={"widths": [8]},
+        pruning={"sparsity": "auto", "tolerance": 10, "kept_gain": 0} | pruning,
+    )
     rounds = search_serially(space, tmp_path / "run").rounds
     assert (
         rounds["nonzero_weights"].iloc[-1] == (39 if pruning else 2)

@@ -355,8 +355,8 @@ def test_probabilities_are_not_taken_for_logits_in_silence(tmp_path):
         search_serially(
             space_of(data, nn.Sequential(Net(outputs=1), nn.Sigmoid(), nn.Flatten(0))), tmp_path / "a"
         )
-    search_serially(space_of(data, nn.Sequential(Net(), nn.Softmax(1))), tmp_path / "b")
-    assert "returns probabilities" in (tmp_path / "b/log.txt").read_text()
+    with pytest.raises(InputError, match="returns probabilities"):
+        search_serially(space_of(data, nn.Sequential(Net(), nn.Softmax(1))), tmp_path / "b")
 
 
 def test_a_loss_that_is_no_mean_over_events_cannot_take_weights(tmp_path):

@@ -193,7 +193,7 @@ def _points(axes: Axes, table: pd.DataFrame, x: str, y: str, **style: Any) -> No
     if groups.size().max() > 1:
         errors = groups[y].std().fillna(0).to_numpy()
     elif f"{y}_low" in table:
-        errors = np.abs([middle - groups[f"{y}_low"].mean(), groups[f"{y}_high"].mean() - middle])
+        errors = np.maximum([middle - groups[f"{y}_low"].mean(), groups[f"{y}_high"].mean() - middle], 0)
     else:
         errors = None
     axes.errorbar(groups[x].mean(), middle, errors, capsize=2, elinewidth=0.8, **style)

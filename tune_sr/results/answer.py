@@ -3,7 +3,7 @@
 import pandas as pd
 
 from tune_sr.results import speed
-from tune_sr.results.overview import metric_value, verdict
+from tune_sr.results.overview import dense_failure, metric_value, verdict
 from tune_sr.results.tables import Tables
 
 
@@ -13,7 +13,12 @@ def answer(tables: Tables) -> list[str]:
         return [verdict(tables)]
     row = tables.rounds.iloc[stored.featured().experiment.round]
     split = "test" if pd.notna(row[f"test_{stored.metric.name}"]) else "val"
-    return [_which(tables, row), _costs_and_saves(tables, row, split), _how_sure(tables, row, split)]
+    return [
+        *dense_failure(stored),
+        _which(tables, row),
+        _costs_and_saves(tables, row, split),
+        _how_sure(tables, row, split),
+    ]
 
 
 def _which(tables: Tables, row: pd.Series) -> str:
@@ -21,14 +26,21 @@ def _which(tables: Tables, row: pd.Series) -> str:
     if not row["recommended"]:
         return stored.over_budget().replace(". The", "; the")
     lead = f"Recommended{'' if stored.finished else ' so far'}: round {row['round']}"
+    bar, pruning = stored.quality_bar(), stored.settings.pruning
+    if bar.only_dense_passes and not row["round"]:
+        return f"{lead}, the dense network, as it has no gain for a smaller one to keep."
     if stored.settings.search.budget:
         return f"{lead}, the best within the budget on validation events."
-    margin = f"within {100 * stored.settings.pruning.tolerance:g}% of"
+    margin = f"within {100 * pruning.tolerance:g}% of"
+    gain = f"keeps {100 * pruning.kept_gain:g}% of its gain over the baseline"
+    if stored.metric.has_blind_spot:
+        gain += " and most of its gain in the loss"
     if row["round"]:
-        return f"{lead}, the smallest network {margin} the dense one on validation events."
-    return f"{lead}, the dense network" + (
-        f", as no other is {margin} it." if len(tables.rounds) > 1 else "."
-    )
+        keeping = f" that {gain}," if bar.uses_baseline else ""
+        return f"{lead}, the smallest network {margin} the dense one{keeping} on validation events."
+    if len(tables.rounds) == 1:
+        return f"{lead}, the dense network."
+    return f"{lead}, the dense network, as no other is {margin} it{f' and {gain}' * bar.uses_baseline}."
 
 
 def _costs_and_saves(tables: Tables, row: pd.Series, split: str) -> str:

@@ -2,10 +2,13 @@
 
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from tune_sr.errors import listing
 from tune_sr.results import speed
+from tune_sr.results.intervals import central
+from tune_sr.results.stored import StoredRun
 from tune_sr.results.tables import Tables
 from tune_sr.spec.settings import Settings
 
@@ -120,10 +123,24 @@ def _recommended_row(tables: Tables) -> pd.Series:
     return tables.rounds.iloc[tables.stored.featured().experiment.round]
 
 
+def dense_failure(stored: StoredRun) -> list[str]:
+    """Return the sentence that opens the verdict if even the dense round does not beat the baseline."""
+    bar = stored.quality_bar()
+    if not (stored.baseline and bar.has_no_gain(bar.dense)):
+        return []
+    return [
+        f"The dense network is no better than the baseline, the {stored.baseline.name}, on validation events."
+    ]
+
+
 def verdict(tables: Tables) -> str:
-    """Which round to ship, in one sentence."""
+    """Say which round to ship, after saying so if the dense network has not beaten the baseline."""
     if tables.rounds.empty:
         return "No round is complete yet."
+    return " ".join([*dense_failure(tables.stored), _recommendation(tables)])
+
+
+def _recommendation(tables: Tables) -> str:
     if tables.stored.recommended() is None:
         return tables.stored.over_budget()
     stored, best, dense = tables.stored, _recommended_row(tables), tables.rounds.iloc[0]
@@ -170,32 +187,51 @@ def _unprunable(tables: Tables) -> list[str]:
     return unprunable_caution(dense.unprunable or {}, sum(size for _, size in dense.layers.values()))
 
 
+def _doubts(stored: StoredRun) -> list[str]:
+    """Return what speaks against the recommended round. Test events may cast doubt, but choose nothing."""
+    bar, best, baseline, found = stored.quality_bar(), stored.featured(), stored.baseline, []
+    if baseline and not bar.has_no_gain(bar.dense):
+        own, other = (
+            np.array([stored.metric.score(value) for value in scores.resampled], float)
+            for scores in (best.result, baseline)
+        )
+        if bar.has_no_gain(best):
+            found.append(f"The recommended round is no better than the {baseline.name} on validation data.")
+        elif central(other - own)[0] <= 0:
+            found.append(
+                f"On test events, the recommended round is not significantly better than the {baseline.name}."
+            )
+    if stored.settings.search.budget and not (bar.only_dense_passes or bar.passes(best)):
+        found.append(
+            "It meets the budget, but is further behind the dense network than pruning.tolerance "
+            "and pruning.kept_gain allow."
+        )
+    return found
+
+
+def _has_short_controls(tables: Tables) -> bool:
+    """Say whether a control has had fewer epochs in all than the round that it answers."""
+    if tables.controls.empty:
+        return False
+    pairs = tables.controls.merge(tables.replicates, on=["replicate", "round"], suffixes=("", "_of_round"))
+    return bool((pairs["cumulative_epochs"] < pairs["cumulative_epochs_of_round"]).any())
+
+
 def cautions(tables: Tables) -> list[str]:
     stored, found = tables.stored, []
     if not stored.finished:
         counts = tables.trials["status"].value_counts()
         tally = ", ".join(f"{count} {status}" for status, count in counts.items()) or "none yet"
         found.append(f"This search is running or was interrupted. Its trials so far: {tally}.")
-    if stored.baseline and tables.rounds["recommended"].any():
-        best, column, score = _recommended_row(tables), f"val_{stored.metric.name}", stored.metric.score
-        if score(best[column]) >= score(best[f"baseline_{column}"]):
-            found.append(
-                f"The recommended round is no better than the {stored.baseline.name} on validation data."
-            )
-    if stored.settings.search.budget and tables.rounds["recommended"].any():
-        column = f"val_{stored.metric.name}"
-        values = _recommended_row(tables)[column], tables.rounds[column].iloc[0]
-        if not stored.metric.is_within(stored.settings.pruning.tolerance, *values):
-            found.append(
-                "It meets the budget, but is further behind the dense network than pruning.tolerance."
-            )
+    if tables.rounds["recommended"].any():
+        found += _doubts(stored)
     if _beats_dense_by_longer_training(tables).any():
         found.append(
             "† Better than the dense round, but trained for longer. "
             "The control dense_longer tells the two apart."
         )
-    if stored.settings.controls.epochs == "round" and (tables.controls["control"] != "dense_longer").any():
-        found.append("The controls have trained for fewer epochs than their rounds, which flatters pruning.")
+    if _has_short_controls(tables):
+        found.append("Some controls have trained for fewer epochs than their rounds, which flatters pruning.")
     if len(tables.rounds):
         found += stored.task.remarks(stored.summary, stored.featured().result.details)
     return found + _unprunable(tables) + speed.cautions(tables)

@@ -5,10 +5,11 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from tune_sr.errors import InputError, listing
+from tune_sr.results.recommendation import QualityBar
 from tune_sr.spec.settings import COUNTED_COSTS
-from tune_sr.store.code import UserCode
 from tune_sr.store.records import Baseline, Cost, Costs, TrialRecord
 from tune_sr.store.run import Experiment, Run, Winner
+from tune_sr.store.trust import StoredCode
 from tune_sr.support.limits import excess
 from tune_sr.tasks import task_named
 from tune_sr.tasks.defaults import with_defaults
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class StoredRun:
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: Run, *, trust_code: bool = False) -> None:
         header = run.header()
         if header is None:
             raise InputError(
@@ -28,7 +29,8 @@ class StoredRun:
         self.run, self.header, self.summary = run, header, header.summary
         self.task = task_named(header.space.task)
         self.settings = with_defaults(header.space, self.task, self.task.default_model(self.summary))
-        self.metric = self.task.search_metric(self.settings)
+        self.metric = self.task.search_metric(self.settings, self.summary)
+        self.code = StoredCode(header.code, run, trust_code)
 
     @cached_property
     def winners(self) -> list[Winner]:
@@ -55,39 +57,34 @@ class StoredRun:
     @cached_property
     def models(self) -> "ModelFactory":
         """This one needs torch, and runs the code that is stored in the run."""
-        return self.task.model_factory(self.settings, self.summary, UserCode(self.header.code, self.run).load)
+        return self.task.model_factory(self.settings, self.summary, self.code.load)
 
     @cached_property
     def scorer(self) -> "Scorer":
         """Likewise."""
-        return self.task.scorer(self.settings, self.summary, UserCode(self.header.code, self.run).load)
+        return self.task.scorer(self.settings, self.summary, self.code.load)
 
     def chain(self, replicate: int = 0) -> list[Winner]:
         """The winners of one replicate's rounds, in order."""
         rounds = [winner for winner in self.winners if not winner.experiment.control]
         return [winner for winner in rounds if winner.experiment.replicate == replicate]
 
-    def recommended(self, replicate: int = 0) -> int | None:
-        """By validation events: the best round within the budget, or None if none fits.
+    def quality_bar(self, replicate: int = 0) -> QualityBar:
+        """Return what the rounds of a replicate are held to. Its dense round must be complete."""
+        return QualityBar(self.metric, self.settings.pruning, self.chain(replicate)[0], self.baseline)
 
-        Without a budget, the sparsest whose metric is within the tolerance of the dense winner's.
-        """
-        chain, metric, pruning = self.chain(replicate), self.metric, self.settings.pruning
-        if self.settings.search.budget:
-            fitting = [winner for winner in reversed(chain) if self.excess(winner) <= 1]
-            best = min(fitting, key=lambda one: metric.score(one.result.val[metric.name]), default=None)
-            return best.experiment.round if best else None
-        dense = chain[0].result.val[metric.name]
-        within = [
-            one for one in chain if metric.is_within(pruning.tolerance, one.result.val[metric.name], dense)
-        ]
-        sparsest = min(reversed(within), key=lambda one: one.result.goal.share if one.result.goal else 1.0)
-        return sparsest.experiment.round
+    def recommended(self, replicate: int = 0) -> int | None:
+        """Return the number of the round to ship. It is None only where no round suits the budget."""
+        chain, bar = self.chain(replicate), self.quality_bar(replicate)
+        best = bar.best(chain, self.fits) if self.settings.search.budget else bar.sparsest(chain)
+        return best.experiment.round if best else None
 
     def featured(self) -> Winner:
-        """The recommended round's winner, or else the one that is nearest to the budget."""
+        """Return the recommended round's winner, or else the one that is least over the budget."""
         number = self.recommended()
-        return min(self.chain(), key=self.excess) if number is None else self.chain()[number]
+        if number is None:
+            return min((one for one in self.chain() if not self.fits(one)), key=self.excess)
+        return self.chain()[number]
 
     def cost_named(self, winner: Winner, name: str) -> float:
         """As the tables have it."""
@@ -97,17 +94,23 @@ class StoredRun:
     def excess(self, winner: Winner) -> float:
         return excess(self.settings.search.budget, partial(self.cost_named, winner))
 
+    def fits(self, winner: Winner) -> bool:
+        return self.excess(winner) <= 1
+
     def over_budget(self) -> str:
-        """The sentences for a run in which no round fits."""
+        """Return the sentences that explain why no round is recommended."""
         nearest, parts = self.featured(), []
         for name, limit in self.settings.search.budget.items():
             cost = self.cost_named(nearest, name)
             parts.append(f"{name} {'unknown' if math.isnan(cost) else f'{cost:,.7g}'} (limit {limit:,.7g})")
         so_far = "" if self.finished else " so far"
-        return (
-            f"No round{so_far} is within the budget. The nearest is round {nearest.experiment.round}, "
-            f"with {', '.join(parts)}."
-        )
+        cause = f"No round{so_far} is within the budget. The nearest"
+        if self.baseline and any(map(self.fits, self.chain())):
+            cause = (
+                f"No round{so_far} within the budget is better than the {self.baseline.name} "
+                "on validation events. The nearest over it"
+            )
+        return f"{cause} is round {nearest.experiment.round}, with {', '.join(parts)}."
 
     def winner(self, number: int | None = None, control: str | None = None) -> Winner:
         """That of a round of the first replicate; by default the recommended one."""

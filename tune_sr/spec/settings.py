@@ -85,7 +85,11 @@ class Rejection(Section):
 
     efficiency: Proper = 0.9
     signal: int | str | None = None
-    """A class's code or name. Default: the second of two; with more, the geometric mean over all."""
+    """A class's code or name.
+
+    Default: the classes named signal, or else those not named background. Without such names, the second
+    of two classes, or the geometric mean over more.
+    """
 
 
 class Search(Section):
@@ -202,6 +206,7 @@ class Pruning(Section):
     kept_gain: Annotated[NonNegative, Field(le=1)] = 0.9
     """The share of the dense winner's gain over the baseline that a recommended round keeps. 0 ignores it."""
     stop_outside_tolerance: bool = False
+    """Start no round after one that misses `tolerance` or `kept_gain`."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

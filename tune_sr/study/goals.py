@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tune_sr.compression.fixed_point.learning import GENEROUS_BOPS
+from tune_sr.results.recommendation import QualityBar
 from tune_sr.spec.settings import COUNTED_COSTS, Settings
-from tune_sr.store.records import Goal
+from tune_sr.store.records import Baseline, Goal
 from tune_sr.store.run import Winner
 from tune_sr.support.limits import excess
 from tune_sr.tasks.metric import Metric
 
-_LARGE_STEP = 2.0  # while a round uses under half of the tolerance
+_LARGE_STEP = 2.0  # while a round uses under half of the loss in quality that is allowed
 _SMALL_STEP = 1.0
 _FINEST_STEP = 0.25
 _STEP_TO_A_BUDGET = 3.0  # at most; the last one lands on it
@@ -29,16 +30,19 @@ class Goals:
     settings: Settings
     metric: Metric
 
-    def next(self, chain: Sequence[Winner]) -> Goal | str | None:
-        """Or, if there is no further round, a sentence on why; None where that goes without saying."""
+    def next(self, chain: Sequence[Winner], baseline: Baseline | None = None) -> Goal | str | None:
+        """Return the next round's goal, or a sentence on why there is none, or None after the last one."""
         pruning = self.settings.pruning
         if not chain:
             return Goal()
+        if pruning.is_auto and self.settings.search.budget:
+            return self._to_the_budget(chain)
+        bar = QualityBar(self.metric, pruning, chain[0], baseline)
+        if baseline and bar.only_dense_passes and (pruning.is_auto or pruning.stop_outside_tolerance):
+            return f"The dense round is no better than the {baseline.name}, so pruning ends here."
         if pruning.is_auto:
-            return (
-                self._to_the_budget(chain) if self.settings.search.budget else self._to_the_tolerance(chain)
-            )
-        if pruning.stop_outside_tolerance and not self._is_within(pruning.tolerance, chain[-1], chain):
+            return self._to_the_tolerance(chain, bar)
+        if pruning.stop_outside_tolerance and not bar.passes(chain[-1]):
             return f"Round {len(chain) - 1} is outside the tolerance, so pruning ends here."
         return self.listed(len(chain), chain[0]) if len(chain) <= self.settings.rounds else None
 
@@ -53,10 +57,6 @@ class Goals:
         assert goal.parent is not None
         step = (-math.log2(goal.share) - self._octaves(chain[goal.parent])) / 2
         return self._from(chain[goal.parent], step, chain) if step >= _FINEST_STEP else None
-
-    def _is_within(self, tolerance: float, winner: Winner, chain: Sequence[Winner]) -> bool:
-        values = (one.result.val[self.metric.name] for one in (winner, chain[0]))
-        return self.metric.is_within(tolerance, *values)
 
     def _octaves(self, winner: Winner) -> float:
         """Whole units overshoot the aim, and initial weights may have come sparse."""
@@ -76,16 +76,13 @@ class Goals:
             bops=_dense_bops(chain[0]) * share,
         )
 
-    def _to_the_tolerance(self, chain: Sequence[Winner]) -> Goal | str:
-        tolerance = self.settings.pruning.tolerance
-        good = max((one for one in chain if self._is_within(tolerance, one, chain)), key=self._octaves)
+    def _to_the_tolerance(self, chain: Sequence[Winner], bar: QualityBar) -> Goal | str:
+        good = max(filter(bar.passes, chain), key=self._octaves)
         beyond = [
             _aimed(one) - self._octaves(good) for one in chain if self._octaves(one) > self._octaves(good)
         ]
         if not beyond:
-            return self._from(
-                good, _LARGE_STEP if self._is_within(tolerance / 2, good, chain) else _SMALL_STEP, chain
-            )
+            return self._from(good, _LARGE_STEP if bar.passes(good, allowance=0.5) else _SMALL_STEP, chain)
         if min(beyond) < 1.99 * _FINEST_STEP:
             return (
                 f"Round {good.experiment.round} is the sparsest within the tolerance, so pruning ends here."

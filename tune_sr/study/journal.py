@@ -48,7 +48,7 @@ class Journal:
     def __init__(self, run: Run, settings: Settings, summary: DataSummary, display: Display) -> None:
         self._run, self._settings, self._summary, self._display = run, settings, summary, display
         self._task = task_named(settings.task)
-        self._metric = self._task.search_metric(settings)
+        self._metric = self._task.search_metric(settings, summary)
         self._searched: list[str] = []  # the keys that vary in the current experiment
         self._logs = Logs(run.files, lambda text: display.say(f"Warning: {text}"))
         self._board = Board(run, self._logs)

@@ -89,6 +89,11 @@ class Ranking:
         self._scores.pop(record.number, None)
 
     def winner(self, records: Iterable[TrialRecord]) -> TrialRecord | None:
-        """The best in the metric; the first of equals."""
+        """Return the trial that is best in the metric, and the first of equals."""
         candidates = [record for record in records if self.score(record) is not None]
-        return min(candidates, key=lambda one: (self._excess(one), self.score(one), one.number), default=None)
+        best = min(((self._excess(one), self.score(one)) for one in candidates), default=None)
+        equals = [one for one in candidates if (self._excess(one), self.score(one)) == best]
+        return min(equals, key=self._tie_breaker, default=None)
+
+    def _tie_breaker(self, record: TrialRecord) -> tuple[tuple[float, float], int]:
+        return min(self._metric.order(row) for row in record.epochs if row.eligible), record.number

@@ -57,7 +57,7 @@ class Rounds:
         """Further replicates take the steps that `auto` chose for the first, so that they can be compared."""
         chain: list[Winner] = []
         while True:
-            goal = self._goals.next(chain)
+            goal = self._goals.next(chain, self._run.baseline())
             if first and self._settings.pruning.is_auto:
                 goal = first[len(chain)].result.goal or Goal() if len(chain) < len(first) else None
             if isinstance(goal, Goal):
@@ -93,7 +93,9 @@ class Rounds:
 
     def _search(self, plan: Plan, chain: list[Winner]) -> Winner:
         experiment = plan.experiment
-        winner = self._assessor.winner(plan, self._best_trial(plan), chain[0] if chain else None)
+        record = self._best_trial(plan)
+        result = self._assessor.winner(plan, record, chain[0] if chain else None).result
+        winner = Winner(experiment, result.model_copy(update={"trained_epochs": record.trained_epochs}))
         if self._run.baseline() is None:
             baseline = self._assessor.baseline(self._baseline_name, winner)
             if baseline:

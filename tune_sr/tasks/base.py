@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from tune_sr.data.discover import Discovery
+from tune_sr.data.inference.discovery import Discovery
 from tune_sr.data.select import Roles
 from tune_sr.data.summary import DataSummary
 from tune_sr.models.settings import BuiltIns, ModelContext

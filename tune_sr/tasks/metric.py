@@ -13,6 +13,8 @@ class Metric:
     mode: Mode
     code: str | None = None  # file.py:callable, for a user's own
     ideal: float | None = None  # if it is best near this value
+    ties_by_loss: bool = False  # whether the lower validation loss wins among equal values
+    has_blind_spot: bool = False  # whether pruning can do harm that only the loss shows
 
     @property
     def sign(self) -> int:
@@ -23,10 +25,13 @@ class Metric:
         """Lower is better."""
         return self.sign * value if self.ideal is None else abs(value - self.ideal)
 
+    def order(self, row: EpochRow) -> tuple[float, float]:
+        """Return the key that sorts epochs from the best to the worst, on validation events."""
+        return self.score(row.val[self.name]), row.val["loss"] if self.ties_by_loss else 0.0
+
     def best_epoch(self, epochs: Iterable[EpochRow]) -> EpochRow | None:
-        """The best of the epochs that may win, on validation events; the earliest of equals."""
-        eligible = [row for row in epochs if row.eligible]
-        return min(eligible, key=lambda row: self.score(row.val[self.name]), default=None)
+        """Return the best of the epochs that may win, and the earliest of equals."""
+        return min((row for row in epochs if row.eligible), key=self.order, default=None)
 
     def is_within(self, tolerance: float, value: float, reference: float) -> bool:
         """Whether `value` is no further behind the reference than this fraction of it."""

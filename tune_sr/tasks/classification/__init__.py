@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from tune_sr.data.discover import Discovery
+from tune_sr.data.inference.discovery import Discovery
 from tune_sr.data.labels import UNCLEAR
 from tune_sr.data.select import Roles
 from tune_sr.data.summary import DataSummary
@@ -21,7 +21,9 @@ from tune_sr.spec.usercode import Code
 from tune_sr.store.records import Metrics
 from tune_sr.support.json_values import Json
 from tune_sr.tasks.base import Proposal, Task
+from tune_sr.tasks.classification.classes import is_imbalanced, named_signals
 from tune_sr.tasks.classification.details import ClassDetails
+from tune_sr.tasks.metric import Metric
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -76,13 +78,30 @@ class Classification(Task):
         }
         sums = np.bincount(indices[0], splits.train.all_weights(), len(codes))
         fitted["class_shares"] = (sums / sums.sum()).tolist()
-        summary = replace(summary, classes=[int(code) for code in codes], fitted=fitted)
+        can_rank = (np.bincount(indices[1], splits.validation.all_weights()) > 0).sum() > 1
+        is_uneven = is_imbalanced(sums) or is_imbalanced(np.bincount(indices[0]))
+        fitted["imbalanced"] = [float(can_rank and is_uneven)]
+        summary = replace(summary, classes=[int(code) for code in codes])
+        fitted["signal_classes"] = named_signals(summary.class_names)
+        summary = replace(summary, fitted=summary.fitted | fitted)
         signal, names = settings.search.rejection.signal, list(map(str, summary.class_names))
         if signal is not None and str(signal) not in names:
             raise InputError(
                 f"search.rejection.signal: there is no class '{signal}'. {suggest(signal, names)}"
             )
         return summary
+
+    def search_metric(self, settings: Settings, summary: DataSummary | None = None) -> Metric:
+        """Default to the AUC for imbalanced classes, where accuracy rewards ignoring the rare ones.
+
+        An AUC may be perfect although a network gives no event the rare label. The loss notices that.
+        """
+        metric = super().search_metric(settings)
+        if summary is None or summary.fitted.get("imbalanced") != [1]:
+            return metric
+        if not settings.search.metric:
+            metric = Metric("roc_auc", "max", has_blind_spot=True)
+        return replace(metric, ties_by_loss=True)
 
     def cautions(self, summary: DataSummary) -> list[str]:
         found = []
@@ -132,6 +151,11 @@ class Classification(Task):
 
     def further_metrics(self, details: Json) -> Metrics:
         return {"rejection": ClassDetails.model_validate(details).rejection}
+
+    def remarks(self, summary: DataSummary, details: Json) -> list[str]:
+        if not ClassDetails.model_validate(details).rejection_is_limit:
+            return []
+        return ["The rejection is a lower limit: too few background events pass to measure it."]
 
     def report(self, outcome: "Outcome") -> Iterator["ReportSection"]:
         from tune_sr.tasks.classification.figures import classes_section

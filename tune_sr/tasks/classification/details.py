@@ -15,3 +15,4 @@ class ClassDetails(Record):
     confusion: list[list[Measured]]  # events with their weights, by true and by predicted class
     roc: dict[str, RocCurve]  # by class index, against the rest
     rejection: Measured = math.nan
+    rejection_is_limit: bool = False  # set only where the rejection is the search metric

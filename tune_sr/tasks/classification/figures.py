@@ -8,6 +8,7 @@ import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
 from tune_sr.support.canvas import LINES, MARKERS, Panel, legend, logarithmic, panel
+from tune_sr.tasks.classification.classes import signal_classes
 from tune_sr.tasks.classification.details import ClassDetails
 from tune_sr.tasks.figures import Outcome, ReportSection
 
@@ -23,13 +24,18 @@ def _panels(outcome: Outcome) -> Iterator[Panel]:
     confusions = np.array([details.confusion for details in rounds], float)
     with np.errstate(invalid="ignore"):
         accuracy = confusions.diagonal(axis1=1, axis2=2) / confusions.sum(2)
-    losing_most = np.argsort(np.nan_to_num(accuracy[-1] - accuracy[0]))[:_MOST_CLASSES]
-    shown = {index: outcome.summary.class_names[index] for index in sorted(losing_most.tolist())}
+    signals, names = (
+        signal_classes(outcome.summary, outcome.settings.search.rejection),
+        outcome.summary.class_names,
+    )
+    losing_most = np.argsort(np.nan_to_num(accuracy[-1] - accuracy[0])).tolist()
+    chosen = sorted(losing_most, key=lambda index: index not in signals)[:_MOST_CLASSES]
+    shown = {index: names[index] for index in sorted(chosen)}
     yield _accuracy(accuracy, shown)
-    yield _confusion(confusions[outcome.recommended], shown, outcome.recommended)
-    for index, code in shown.items():
+    yield _confusion(confusions[outcome.recommended], shown, outcome)
+    for index in sorted(shown, key=lambda index: index not in signals):
         if str(index) in rounds[0].roc:
-            yield _roc(outcome, index, code)
+            yield _roc(outcome, index, names[index])
 
 
 def _accuracy(accuracy: np.ndarray, shown: dict[int, int | str]) -> Panel:
@@ -47,14 +53,16 @@ def _accuracy(accuracy: np.ndarray, shown: dict[int, int | str]) -> Panel:
     return made
 
 
-def _confusion(confusion: np.ndarray, shown: dict[int, int | str], round_: int) -> Panel:
-    caption = f"Confusion matrix of round {round_}, in events."
+def _confusion(confusion: np.ndarray, shown: dict[int, int | str], outcome: Outcome) -> Panel:
+    is_weighted = outcome.summary.mean_weight is not None
+    caption = f"Confusion matrix of round {outcome.recommended}, in {'weighted ' * is_weighted}events."
     made, axes = panel("confusion", caption, "predicted class", "true class")
     matrix = confusion[np.ix_(list(shown), list(shown))]
     axes.imshow(matrix, cmap="Blues", aspect="auto", interpolation="none")
     for (row, column), count in np.ndenumerate(matrix):
         colour = "white" if count > matrix.max() / 2 else "black"
-        axes.text(column, row, f"{count:.0f}", ha="center", va="center", fontsize=7, color=colour)
+        text = format(count, ".3g" if is_weighted else ".0f")
+        axes.text(column, row, text, ha="center", va="center", fontsize=7, color=colour)
     for set_ticks in (axes.set_xticks, axes.set_yticks):
         set_ticks(range(len(shown)), [str(code) for code in shown.values()])
     numbers = [(shown[true], shown[found], confusion[true, found]) for true in shown for found in shown]

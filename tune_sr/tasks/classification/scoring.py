@@ -1,6 +1,6 @@
 """A classifier's loss, metrics and baseline."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,9 +24,13 @@ from tune_sr.models.losses import (
     weights_of,
 )
 from tune_sr.spec.training import Training
-from tune_sr.tasks.classification.details import ClassDetails, RocCurve
+from tune_sr.tasks.bootstrap import draws
+from tune_sr.tasks.classification.classes import signal_classes
+from tune_sr.tasks.classification.details import ClassDetails
+from tune_sr.tasks.classification.roc import Roc, log_odds
 from tune_sr.tasks.scorer import Scorer
 
+_RANKING = ("roc_auc", "rejection")
 _RESHAPING = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Select", "Slice", "Clone")
 
 
@@ -69,10 +73,11 @@ class ClassifierWithLoss(ModelWithLoss):
                 f"the model returned {found}. It must return logits of {[events, classes]}: "
                 "(events, classes)."
             )
-        return returned.float()
+        return returned if returned.dtype == torch.float64 else returned.float()
 
     def _for_loss(self, returned: Tensor, batch: _Batch) -> tuple[Tensor, Tensor]:
         """A user's loss gets one logit as it is, with targets of its shape, as for BCEWithLogitsLoss."""
+        returned = returned.float() if self.is_own else returned
         if self.is_own and is_one_logit(returned):
             return returned, batch.labels.to(returned).view_as(returned)
         return logits_of(returned), batch.labels
@@ -85,7 +90,9 @@ class ClassifierWithLoss(ModelWithLoss):
             weights = self.factors[batch.labels] * (1 if weights is None else weights)
         output, target = self._for_loss(returned, batch)
         loss = self.loss.mean(whole if has_further_heads else output, target, weights)
-        return BatchLoss(loss, (logits_of(returned).argmax(1) == batch.labels).sum())
+        is_right = logits_of(returned).argmax(1) == batch.labels
+        correct_weight = None if batch.weights is None else (batch.weights * is_right).sum()
+        return BatchLoss(loss, is_right.sum(), correct_weight)
 
     def per_event(self, batch: _Batch) -> PerEvent:
         returned = self._checked(call(self.model, batch.inputs), batch)
@@ -117,61 +124,33 @@ def logits_of(returned: Tensor) -> Tensor:
 
 
 def roc_auc(scores: np.ndarray, positive: np.ndarray, weights: np.ndarray | None = None) -> float:
-    """The chance that a positive outscores a negative. A tie counts half."""
-    weights = np.ones(len(scores)) if weights is None else weights
-    order = np.argsort(scores)
-    scores, positive, weights = scores[order], positive[order], weights[order]
-    lower = np.concatenate([[0], np.cumsum(weights[~positive])])
-    below = sum(
-        lower[np.searchsorted(scores[~positive], scores[positive], side)] for side in ("left", "right")
-    )
-    return mean_of(below / (2 * lower[-1]), weights[positive]) if lower[-1] > 0 else np.nan
+    return Roc(scores, positive, weights).auc()
 
 
 def rejection(
     scores: np.ndarray, positive: np.ndarray, efficiency: float, weights: np.ndarray | None = None
 ) -> float:
-    """One over the share of the others that pass where this share of the positives does.
-
-    Equal scores pass in part. Where no other passes, half an event is taken to, which makes it a lower limit.
-    """
-    weights = np.ones(len(scores)) if weights is None else weights
-    levels = np.unique(-scores, return_inverse=True)[1]
-    true, false = (
-        np.append(0, np.cumsum(np.bincount(levels, weights * who))) for who in (positive, ~positive)
-    )
-    if not (true[-1] > 0 and false[-1] > 0):
-        return np.nan
-    end = int(np.argmax(true >= efficiency * true[-1]))
-    passing = np.interp(efficiency * true[-1], true[end - 1 : end + 1], false[end - 1 : end + 1])
-    return float(1 / max(passing / false[-1], 0.5 / (~positive).sum()))
+    return Roc(scores, positive, weights).rejection(efficiency)[0]
 
 
-def _against_the_rest(events: PerEvent) -> dict[int, tuple[np.ndarray, np.ndarray]]:
-    """For each class that has both members and others: its scores, and who is a member."""
-    scores = torch.from_numpy(events["logits"]).double().log_softmax(1).numpy()
-    members = {index: events["label"] == index for index in np.unique(events["label"]).tolist()}
-    return {index: (scores[:, index], member) for index, member in members.items() if not member.all()}
+def _rocs(events: PerEvent, classes: Sequence[int]) -> dict[int, Roc]:
+    """Rank the events for each of these classes against the rest, if it has both members and others."""
+    scores, weights = log_odds(events["logits"]), weights_of(events)
+    members = ((index, events["label"] == index) for index in classes)
+    return {
+        index: Roc(scores[:, index], own, weights) for index, own in members if own.any() and not own.all()
+    }
 
 
 class _Prior(nn.Module):
+    """Predicts the training events' class shares. A class without any gets half an event."""
+
     def __init__(self, counts: np.ndarray) -> None:
         super().__init__()
-        self.logits = torch.tensor(counts + 0.5).log().float()
+        self.logits = torch.tensor(np.where(counts > 0, counts, min(0.5, counts.max() / 2))).log().float()
 
     def forward(self, images: Images) -> Tensor:
         return self.logits.expand(len(flatten(images)), *self.logits.shape)
-
-
-def _roc_curve(scores: np.ndarray, member: np.ndarray, weights: np.ndarray | None) -> RocCurve:
-    """With more points at low false positive rates."""
-    quantiles = 1 - np.linspace(0, 1, 41) ** 2
-    cuts = np.unique(np.quantile(scores[~member], quantiles, method="lower"))[::-1]
-
-    def passing(who: np.ndarray) -> list[float]:
-        return [0.0, *(round(mean_of(scores >= cut, weights, who), 5) for cut in cuts), 1.0]
-
-    return RocCurve(false=passing(~member), true=passing(member), auc=roc_auc(scores, member, weights))
 
 
 class ClassScorer(Scorer):
@@ -179,7 +158,7 @@ class ClassScorer(Scorer):
 
     def evaluator(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
         factors = self._class_factors(training)
-        return ClassifierWithLoss(model, loader, self.summary, self.own_loss(training), factors)
+        return ClassifierWithLoss(model, loader, self.summary, self.own_loss(training, model), factors)
 
     def _class_factors(self, training: Training) -> np.ndarray | None:
         """With the mean 1 on the training events."""
@@ -207,22 +186,37 @@ class ClassScorer(Scorer):
             returned = events["one_logit" if "one_logit" in events else "logits"]
             labels = events["label"].reshape(returned.shape) if "one_logit" in events else events["label"]
             return self.own_value(returned, labels, weights)
-        if name == "roc_auc":
-            areas = [roc_auc(*pair, weights) for pair in _against_the_rest(events).values()]
-            return mean_of(np.array(areas), None, np.isfinite(areas))
-        if name == "rejection":
-            return self._rejection(events)
+        if name in _RANKING:
+            return self._ranking_metric(name, events)(1)
         hits = events["is_right"]
         return int(hits.sum()) if name == "correct" else mean_of(hits, weights)
 
-    def _rejection(self, events: PerEvent) -> float:
-        settings, names = self.settings.search.rejection, [str(name) for name in self.summary.class_names]
-        signals = range(len(names)) if len(names) > 2 else [1]
-        if settings.signal is not None:
-            signals = [names.index(str(settings.signal))]
-        pairs = [pair for index, pair in _against_the_rest(events).items() if index in signals]
-        logarithms = np.log([rejection(*pair, settings.efficiency, weights_of(events)) for pair in pairs])
-        return float(np.exp(mean_of(logarithms, None, np.isfinite(logarithms))))
+    @property
+    def _signals(self) -> list[int]:
+        return signal_classes(self.summary, self.settings.search.rejection)
+
+    def _ranking_metric(self, name: str, events: PerEvent) -> Callable[[np.ndarray | int], float]:
+        """Return `roc_auc` or `rejection` as a function of how often each event is counted."""
+        classes, efficiency = len(self.summary.classes), self.settings.search.rejection.efficiency
+        every = range(classes) if classes > 2 else [1]  # two classes have the same area
+        rocs = _rocs(events, every if name == "roc_auc" else self._signals).values()
+
+        def mean_area(counts: np.ndarray | int) -> float:
+            areas = np.array([roc.auc(counts) for roc in rocs])
+            return mean_of(areas, None, np.isfinite(areas))
+
+        def mean_rejection(counts: np.ndarray | int) -> float:
+            logarithms = np.log([roc.rejection(efficiency, counts)[0] for roc in rocs])
+            return float(np.exp(mean_of(logarithms, None, np.isfinite(logarithms))))
+
+        return mean_area if name == "roc_auc" else mean_rejection
+
+    def resampled(self, names: Sequence[str], events: PerEvent) -> dict[str, np.ndarray]:
+        found = super().resampled([name for name in names if name not in _RANKING], events)
+        for name in set(names) & set(_RANKING):
+            metric, count = self._ranking_metric(name, events), len(events["label"])
+            found[name] = np.array([metric(np.bincount(drawn, minlength=count)) for drawn in draws(events)])
+        return found
 
     def all_metrics(self) -> list[str]:
         return [name for name in dict.fromkeys([*super().all_metrics(), "rejection"]) if name != "correct"]
@@ -232,11 +226,13 @@ class ClassScorer(Scorer):
         confusion: np.ndarray = np.bincount(
             events["label"] * classes + events["logits"].argmax(1), weights, classes**2
         )
-        curves = {str(index): _roc_curve(*pair, weights) for index, pair in _against_the_rest(events).items()}
+        rocs, efficiency = _rocs(events, range(classes)), self.settings.search.rejection.efficiency
+        is_limit = any(rocs[index].rejection(efficiency)[1] for index in self._signals if index in rocs)
         return ClassDetails(
-            confusion=confusion.reshape(classes, classes).tolist(),
-            roc=curves,
-            rejection=self._rejection(events),
+            confusion=(confusion.reshape(classes, classes) * (self.summary.mean_weight or 1)).tolist(),
+            roc={str(index): roc.curve() for index, roc in rocs.items()},
+            rejection=self.metric("rejection", events),
+            rejection_is_limit=is_limit and self.search_metric.name == "rejection",
         )
 
     def baseline(self, train: Split) -> _Prior:
@@ -273,7 +269,8 @@ class ClassScorer(Scorer):
                 "Predictions and exports are probabilities all the same."
             )
         if operation.startswith(("Sigmoid", "Softmax")):
-            return [
-                "the model returns probabilities, which will be taken for logits. Remove its last activation."
-            ]
+            raise InputError(
+                "the model returns probabilities, but must return logits. Remove its last activation, or "
+                "use LogSoftmax in place of Softmax. Predictions and exports are probabilities all the same."
+            )
         return []

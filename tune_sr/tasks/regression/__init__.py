@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from tune_sr.data.discover import Discovery
+from tune_sr.data.inference.discovery import Discovery
 from tune_sr.data.select import Roles
 from tune_sr.data.summary import DataSummary
 from tune_sr.models.conv import ConvNetSettings
@@ -17,6 +17,7 @@ from tune_sr.spec.usercode import Code
 from tune_sr.store.records import Metrics
 from tune_sr.support.json_values import Json
 from tune_sr.tasks.base import Proposal, Task
+from tune_sr.tasks.metric import Metric
 from tune_sr.tasks.regression.details import METRICS, RegressionDetails
 
 if TYPE_CHECKING:
@@ -53,6 +54,13 @@ class Regression(Task):
         from tune_sr.tasks.regression.scaling import fit_scaling
 
         return replace(summary, fitted=fit_scaling(splits, settings, self.search_metric(settings).name))
+
+    def search_metric(self, settings: Settings, summary: DataSummary | None = None) -> Metric:
+        """The mean error of several targets shows only the largest, whereas the loss counts all alike."""
+        has_several = summary is not None and summary.targets.size > 1
+        return replace(
+            super().search_metric(settings), has_blind_spot=has_several and not settings.search.metric
+        )
 
     def model_factory(self, settings: Settings, summary: DataSummary, code: Code) -> "ModelFactory":
         from tune_sr.tasks.regression.scaling import Scaling

@@ -17,7 +17,6 @@ from tune_sr.models.losses import (
     ModelWithLoss,
     PerEvent,
     mean_of,
-    spread_of,
     weight_column,
     weighted,
     weights_of,
@@ -71,21 +70,30 @@ class RegressorWithLoss(ModelWithLoss):
         return events | weight_column(batch.weights)
 
 
+def _root_mean_square(
+    values: np.ndarray, weights: np.ndarray | None, where: np.ndarray | None = None
+) -> float:
+    """Return NaN where negative weights take the mean below zero: a result of 0 would win the search."""
+    mean = mean_of(np.square(values), weights, where)
+    return float(np.sqrt(mean)) if mean >= 0 else np.nan
+
+
 def measured(name: str, predicted: np.ndarray, truth: np.ndarray, weights: np.ndarray | None) -> float:
     """Of one target. An event whose true value is zero has no ratio, and is left out of those."""
     predicted, truth = predicted.astype(np.float64), truth.astype(np.float64)
     if name == "mae":
         return mean_of(np.abs(predicted - truth), weights)
     if name == "rmse":
-        return float(np.sqrt(np.maximum(mean_of(np.square(predicted - truth), weights), 0)))
+        return _root_mean_square(predicted - truth, weights)
     has_ratio = truth != 0
     ratio = predicted / np.where(has_ratio, truth, 1)
     if name == "resolution":
-        return spread_of(ratio, weights, has_ratio)
+        return _root_mean_square(ratio - mean_of(ratio, weights, has_ratio), weights, has_ratio)
     return mean_of(ratio if name == "response" else np.abs(ratio - 1), weights, has_ratio)
 
 
 def _target_details(predicted: np.ndarray, truth: np.ndarray, weights: np.ndarray | None) -> TargetDetails:
+    predicted, truth = predicted.astype(np.float64), truth.astype(np.float64)
     is_relative = bool((truth > 0).all())
     values = predicted / truth if is_relative else predicted - truth
     count = int(np.clip(len(truth) // _EVENTS_IN_A_BIN, 1, _MOST_BINS))
@@ -98,7 +106,7 @@ def _target_details(predicted: np.ndarray, truth: np.ndarray, weights: np.ndarra
             Bin(
                 truth=mean_of(truth, weights, inside),
                 mean=mean_of(values, weights, inside),
-                spread=spread_of(values, weights, inside),
+                spread=_root_mean_square(values - mean_of(values, weights, inside), weights, inside),
                 events=float(own.sum() ** 2 / max(own @ own, 1e-300)),
             )
         )
@@ -119,7 +127,7 @@ class NumberScorer(Scorer):
     tracked = METRICS
 
     def evaluator(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
-        return RegressorWithLoss(model, loader, self.summary, self.residual_loss(training))
+        return RegressorWithLoss(model, loader, self.summary, self.residual_loss(training, model))
 
     def metric(self, name: str, events: PerEvent) -> float:
         """The mean over the targets."""

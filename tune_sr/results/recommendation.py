@@ -1,0 +1,92 @@
+"""Which round to recommend. The tables and the choice of the next round both ask here."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from tune_sr.spec.settings import Pruning
+from tune_sr.store.records import Baseline
+from tune_sr.store.run import Winner
+from tune_sr.tasks.metric import Metric
+
+_ROUNDING = 1e-6  # a gain below this fraction of the baseline's value is no gain
+_LOSS = Metric("loss", "min")
+_LOSS_KEYS = ("loss", "class_weights", "huber_delta")  # the training settings that define the loss
+_LOSS_ALLOWANCE = 2.0  # a winner's epoch was not chosen by its loss, which is therefore noisier
+
+
+@dataclass(frozen=True)
+class QualityBar:
+    """The quality that a round must keep, given the dense round and the baseline, on validation events."""
+
+    metric: Metric
+    pruning: Pruning
+    dense: Winner
+    baseline: Baseline | None
+
+    def _value(self, winner: Winner) -> float:
+        return winner.result.val[self.metric.name]
+
+    def gain(self, winner: Winner) -> float | None:
+        """Return how much better than the baseline a winner is, or None if the baseline has no value."""
+        reference = self.baseline.val.get(self.metric.name, math.nan) if self.baseline else math.nan
+        if not math.isfinite(reference):
+            return None
+        gain = self.metric.score(reference) - self.metric.score(self._value(winner))
+        return gain if abs(gain) > _ROUNDING * abs(reference) else 0.0
+
+    def has_no_gain(self, winner: Winner) -> bool:
+        """Say whether a winner is known to be no better than the baseline."""
+        gain = self.gain(winner)
+        return gain is not None and gain <= 0
+
+    @property
+    def uses_baseline(self) -> bool:
+        return self.pruning.kept_gain > 0 and self.gain(self.dense) is not None
+
+    @property
+    def only_dense_passes(self) -> bool:
+        """Whether the dense round has no gain over the baseline that a later round could keep."""
+        return self.uses_baseline and self.has_no_gain(self.dense)
+
+    def passes(self, winner: Winner, allowance: float = 1.0) -> bool:
+        """Say whether a winner is within the tolerance and keeps enough of the dense round's gain.
+
+        `allowance` scales both losses that are allowed.
+        """
+        if self.only_dense_passes:
+            return winner.experiment.round == 0
+        tolerance = allowance * self.pruning.tolerance
+        if not self.metric.is_within(tolerance, self._value(winner), self._value(self.dense)):
+            return False
+        return self._keeps_gain(winner, allowance) and self._keeps_gain_in_loss(winner, allowance)
+
+    def _keeps_gain(self, winner: Winner, allowance: float) -> bool:
+        own, dense = self.gain(winner), self.gain(self.dense)
+        if own is None or dense is None or dense <= 0 or not self.pruning.kept_gain:
+            return True
+        return own >= (1 - allowance * (1 - self.pruning.kept_gain)) * dense
+
+    def _keeps_gain_in_loss(self, winner: Winner, allowance: float) -> bool:
+        """Check the loss too if the metric has a blind spot, provided that both rounds have the same loss."""
+        if not self.metric.has_blind_spot:
+            return True
+        own, dense = (one.result.config.training for one in (winner, self.dense))
+        if any(own.get(key) != dense.get(key) for key in _LOSS_KEYS):
+            return True
+        return replace(self, metric=_LOSS)._keeps_gain(winner, _LOSS_ALLOWANCE * allowance)
+
+    def sparsest(self, chain: Sequence[Winner]) -> Winner:
+        """Return the sparsest round that passes, and the latest of equals. The dense round always passes."""
+        passing = filter(self.passes, reversed(chain))
+        return min(passing, key=lambda one: one.result.goal.share if one.result.goal else 1.0)
+
+    def best(self, chain: Sequence[Winner], fits: Callable[[Winner], bool]) -> Winner | None:
+        """Return the best round that fits a budget, unless it has lost all of the dense round's gain."""
+        if self.only_dense_passes and fits(self.dense):
+            return self.dense
+        fitting = filter(fits, reversed(chain))
+        best = min(fitting, key=lambda one: self.metric.score(self._value(one)), default=None)
+        if best and self.uses_baseline and self.has_no_gain(best) and not self.only_dense_passes:
+            return None
+        return best
