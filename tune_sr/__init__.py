@@ -20,7 +20,12 @@ _Path = str | os.PathLike[str]
 
 
 def search(
-    space: _Path | Mapping[str, Any], out: _Path | None = None, *, address: str | None = None
+    space: _Path | Mapping[str, Any],
+    out: _Path | None = None,
+    *,
+    address: str | None = None,
+    force: bool = False,
+    trust_code: bool = False,
 ) -> "Results":
     """Run, resume or extend a search.
 
@@ -29,28 +34,32 @@ def search(
             Datasets, arrays and DataFrames in place of their names and files.
         out: The run's folder or s3:// URI. By default runs/<the space file's stem>.
         address: A Ray cluster's HOST:PORT, or "auto". By default RAY_ADDRESS, or a Ray of its own.
+        force: Replace the run's space.yaml, tables and report even if they were edited, or are not tune_sr's.
+        trust_code: Run the code that someone else's search stored in the run.
     """
     from tune_sr.cli.search import search_on_ray
     from tune_sr.results.public import Results
     from tune_sr.store.run import Run, default_location
+    from tune_sr.study.launch import Consent
     from tune_sr.study.space import load_space
 
     loaded = load_space(space)
     run = Run(out or default_location(space))
-    search_on_ray(loaded, run, address)
-    return Results(run)
+    search_on_ray(loaded, run, address, Consent(force, trust_code))
+    return Results(run, trust_code=trust_code)
 
 
-def load(run: _Path) -> "Results":
+def load(run: _Path, *, trust_code: bool = False) -> "Results":
     """Open a run, finished or not. Its tables need neither Ray nor torch.
 
     Args:
         run: The folder or the s3:// URI that `search` wrote.
+        trust_code: Let `model()` run the code that someone else's search stored in the run.
     """
     from tune_sr.results.public import Results
     from tune_sr.store.run import Run
 
-    return Results(Run(run))
+    return Results(Run(run), trust_code=trust_code)
 
 
 def dataset(space: _Path | Mapping[str, Any]) -> "Events":

@@ -1,5 +1,6 @@
 """`export`."""
 
+import re
 import sys
 import tempfile
 from argparse import Namespace
@@ -9,7 +10,7 @@ from tune_sr.cli.export_project import DEFAULT, export_project
 from tune_sr.cli.output import Outputs
 from tune_sr.compression.weights import size
 from tune_sr.data.cache_folder import cache_root
-from tune_sr.errors import InputError, printable
+from tune_sr.errors import PLACEHOLDER, InputError, printable
 from tune_sr.export.checked import export
 from tune_sr.export.formats import FORMATS, NAMED_FORMATS, format_for
 from tune_sr.export.trained import load_trained
@@ -35,7 +36,7 @@ def main(arguments: Namespace) -> None:
 
 
 def _export(arguments: Namespace) -> None:
-    stored = StoredRun(Run(arguments.run))
+    stored = StoredRun(Run(arguments.run), trust_code=arguments.trust_code)
     winner, outputs = stored.winner(arguments.round), Outputs(force=arguments.force, runs=[stored])
     if arguments.format == "hls4ml":
         export_project(load_trained(stored, winner), arguments, outputs)
@@ -92,5 +93,7 @@ def _write_space(stored: StoredRun, winner: Winner, output: Path, outputs: Outpu
     with outputs.writing(output) as temporary:
         temporary.write_bytes(text.encode())
     print(printable(f"Wrote the settings of round {round_} to {output}. `search` trains them anew."))
+    if re.search(rf"://{PLACEHOLDER}|\?{PLACEHOLDER}", text):
+        print(f"Its URLs say '{PLACEHOLDER}' in place of their tokens. Write those in before you search.")
     if str(cache_root()) in text:
         print("Warning: its data are arrays in the cache, which may be deleted. Name files in their place.")

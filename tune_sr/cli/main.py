@@ -11,15 +11,20 @@ import tempfile
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from tune_sr.cli.streams import forgiving, open_closed_streams
-from tune_sr.errors import InputError, SearchError, is_full, printable
+from tune_sr.errors import InputError, SearchError, is_full, printable, redacted
+from tune_sr.support.urls import hidden
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(redacted(message))
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="tune-sr", description="Tune and prune neural networks for particle physics."
-    )
+    parser = _Parser(prog="tune-sr", description="Tune and prune neural networks for particle physics.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
@@ -173,6 +178,9 @@ def _write_by_lines() -> None:
 
 def _run(arguments: argparse.Namespace) -> int:
     _write_by_lines()
+    if arguments.command in ("predict", "evaluate"):  # `init` writes its URLs into the space as they are
+        names = [name for name in ("input", "target", "sample") if name in arguments]
+        vars(arguments).update(hidden({name: getattr(arguments, name) for name in names}))
     try:
         importlib.import_module(f"tune_sr.cli.{arguments.command}").main(arguments)
         sys.stdout.flush()
@@ -194,7 +202,7 @@ def _explain(error: Exception) -> int:
     elif is_worded or is_the_systems:
         print(printable(f"error: {error}"), file=sys.stderr)
     else:
-        traceback.print_exception(error)
+        print(redacted("".join(traceback.format_exception(error))), end="", file=sys.stderr)
     return 2 if isinstance(error, InputError) else 1
 
 

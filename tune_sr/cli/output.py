@@ -127,11 +127,3 @@ def _is_in(run: Run, path: Path) -> bool:
         path.resolve().is_relative_to(Path(run.location, name).resolve())
         for name in (HEADER, LOCK, *run.in_the_way())
     )
-
-
-def checked_output(
-    name: str, suffixes: Sequence[str], runs: Iterable[StoredRun], inputs: Iterable[str] = ()
-) -> Path:
-    path = Outputs(force=True, runs=runs, inputs=inputs).file(name, suffixes)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path

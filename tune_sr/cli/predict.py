@@ -14,7 +14,7 @@ from tune_sr.store.run import Run
 
 
 def main(arguments: Namespace) -> None:
-    stored = StoredRun(Run(arguments.run))
+    stored = StoredRun(Run(arguments.run), trust_code=arguments.trust_code)
     files = [file for pattern in arguments.input for file in expand([pattern], Path.cwd())]
     winner = stored.winner(arguments.round)
     outputs = Outputs(force=arguments.force, runs=[stored], inputs=files)

@@ -10,6 +10,7 @@ from tune_sr.reporting.report import render
 from tune_sr.results.comparison import incomparable
 from tune_sr.results.stored import StoredRun
 from tune_sr.results.tables import Tables
+from tune_sr.store.readable import refuse_edited
 from tune_sr.store.run import Run
 
 
@@ -17,9 +18,11 @@ def main(arguments: Namespace) -> None:
     runs = [StoredRun(Run(location)) for location in arguments.runs]
     outputs = Outputs(force=arguments.force, runs=runs, inputs=[arguments.style] if arguments.style else [])
     in_run = f"{runs[0].run.location}/report.html"
-    name = arguments.output or ("report.html" if len(runs) > 1 else None)  # a lone run keeps its report
-    is_in_run = name is None or (len(runs) == 1 and str(Path(name).expanduser().resolve()) == in_run)
+    name = arguments.output or ("report.html" if len(runs) > 1 else in_run)  # a lone run keeps its report
+    is_in_run = len(runs) == 1 and in_run in (name, str(Path(name).expanduser().resolve()))
     path = None if is_in_run else outputs.file(name, (".html", ".htm"))
+    if is_in_run and not arguments.force:
+        refuse_edited(runs[0].run.files, only="report.html")
     if "://" in (arguments.figures or ""):
         raise InputError(f"--figures {arguments.figures}: name a local folder.")
     figures = Path(arguments.figures).expanduser() if arguments.figures else None

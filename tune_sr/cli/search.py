@@ -8,25 +8,26 @@ from tune_sr.backends.ray.backend import RayBackend
 from tune_sr.cli.compare import show
 from tune_sr.cli.notebook import Notebook, in_notebook
 from tune_sr.cli.progress import Terminal
+from tune_sr.errors import redacted
 from tune_sr.results.stored import StoredRun
 from tune_sr.results.tables import Tables
 from tune_sr.spec.space import Space
 from tune_sr.store.run import Run, default_location
-from tune_sr.study.launch import launch
+from tune_sr.study.launch import Consent, launch
 from tune_sr.study.space import load_space
 
 
-def search_on_ray(space: Space, run: Run, address: str | None) -> None:
+def search_on_ray(space: Space, run: Run, address: str | None, consent: Consent) -> None:
     display: Notebook | Terminal = Notebook() if in_notebook() else Terminal()
     with display:
-        launch(space, run, RayBackend(space.settings.resources, run, address), display)
+        launch(space, run, RayBackend(space.settings.resources, run, address), display, consent=consent)
 
 
 def main(arguments: Namespace) -> None:
     space = load_space(arguments.space, arguments.set)
     out = arguments.out or default_location(arguments.space)
     run = Run(out)
-    search_on_ray(space, run, arguments.address)
+    search_on_ray(space, run, arguments.address, Consent(arguments.force, arguments.trust_code))
     print()
     show(Tables(StoredRun(run)))
     argument = shlex.quote(_as_argument(out))
@@ -42,6 +43,6 @@ def main(arguments: Namespace) -> None:
 def _as_argument(out: str) -> str:
     """In a form that no command takes for a flag."""
     if "://" in out:
-        return out
+        return redacted(out)
     folder = os.path.normpath(out)
     return os.path.join(".", folder) if folder.startswith("-") else folder

@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 class Results:
     """A run as it stands when a table is first asked for. Load it again to follow a running search."""
 
-    def __init__(self, run: Run) -> None:
-        self._stored = StoredRun(run)
+    def __init__(self, run: Run, *, trust_code: bool = False) -> None:
+        self._stored = StoredRun(run, trust_code=trust_code)
         self._tables = Tables(self._stored)
 
     def __repr__(self) -> str:

@@ -17,8 +17,9 @@ from ruamel.yaml.events import CollectionEndEvent, CollectionStartEvent, Mapping
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
 from ruamel.yaml.reader import ReaderError
 
-from tune_sr.errors import InputError
+from tune_sr.errors import InputError, redacted
 from tune_sr.support.json_values import Json
+from tune_sr.support.urls import HiddenUrls, hidden, revealed
 
 MAX_BYTES = 1_000_000
 MAX_VALUES = 20_000
@@ -57,6 +58,11 @@ class Document:
     values: Json
     places: dict[Key, _Place] = field(repr=False)
     objects: dict[str, object] = field(default_factory=dict, repr=False)  # by the names that stand for them
+    path: Path | None = None  # of the file that it was read from
+    urls: HiddenUrls = field(default_factory=HiddenUrls, repr=False)
+
+    def __post_init__(self) -> None:
+        self.values = hidden(self.values, self.urls)
 
     def _place(self, key: Key) -> _Place:
         return next(self.places[key[:n]] for n in range(len(key), -1, -1) if key[:n] in self.places)
@@ -73,10 +79,10 @@ class Document:
         key = tuple(name.strip().split("."))
         if not equals or not all(key):
             raise InputError(f"--set {assignment}: write KEY=VALUE, such as --set training.epochs=5.")
-        label = f"--set {assignment}"
+        label = f"--set {redacted(assignment)}"
         is_path = key[-1] == "files" and (os.path.exists(text) or not text.startswith(("[", '"', "'")))
         value = text if is_path else _Parser(label, Path.cwd()).parse(text)
-        parent = self.values
+        parent = values = revealed(self.values)
         for part in key[:-1]:
             child = parent.get(part)
             if child is None:
@@ -89,6 +95,8 @@ class Document:
                 raise InputError(f"{label}: '{part}' holds no keys. Set it as a whole.")
             parent = parent[part]
         parent[key[-1]] = value
+        self.urls = HiddenUrls()
+        self.values = hidden(values, self.urls)
         self.places = {known: place for known, place in self.places.items() if known[: len(key)] != key}
         for n in range(1, len(key) + 1):
             self.places.setdefault(key[:n], _Place(label, Path.cwd()))
@@ -103,7 +111,7 @@ def read_document(source: str | os.PathLike[str] | Mapping[str, Any]) -> Documen
     values = parser.parse(_read_bytes(path))
     if not isinstance(values, dict):
         raise InputError(f"{path}: a space needs the keys 'task' and 'data'. `tune-sr init` writes one.")
-    return Document(values, parser.places | {(): _Place(str(path), parser.folder)})
+    return Document(values, parser.places | {(): _Place(str(path), parser.folder)}, path=path.absolute())
 
 
 def _plain(value: Any, objects: dict[str, object]) -> Any:

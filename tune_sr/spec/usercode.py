@@ -20,6 +20,7 @@ from typing import Any
 from tune_sr.errors import InputError, suggest
 from tune_sr.spec.base import is_object
 from tune_sr.support.json_values import Json
+from tune_sr.support.urls import usable
 
 Code = Callable[[str], Callable[..., Any]]  # from a name in the space to what it names
 
@@ -88,12 +89,12 @@ def load(name: str, bundle: Bundle, root: Path | None) -> Callable[..., Any]:
 
 
 def with_objects(arguments: Any, code: Code) -> Any:
-    """With each object in place of its name. A network gets a copy, which it may train."""
+    """Return the arguments with objects in place of their names, and URLs whole. A network is copied."""
     if isinstance(arguments, dict):
-        return {key: with_objects(value, code) for key, value in arguments.items()}
+        return {usable(key): with_objects(value, code) for key, value in arguments.items()}
     if isinstance(arguments, list):
         return [with_objects(value, code) for value in arguments]
-    return copy.deepcopy(code(arguments)) if is_object(arguments) else arguments
+    return copy.deepcopy(code(arguments)) if is_object(arguments) else usable(arguments)
 
 
 def unexpected_argument(function: Callable[..., Any], arguments: Json) -> tuple[str, str] | None:

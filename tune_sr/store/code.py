@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -17,12 +17,22 @@ from tune_sr.spec.space import Space
 from tune_sr.store import objects
 from tune_sr.store.run import Run
 from tune_sr.support.locks import exclusively
+from tune_sr.support.urls import learn
 
 
 @dataclass(frozen=True)
 class UserCode:
+    """Loads code without asking whose it is. What a run's record names goes through `store.trust`."""
+
     bundles: dict[str, usercode.Bundle]  # by the name in the space
     run: Run | None = None
+    urls: dict[str, str] = field(
+        default_factory=dict, repr=False
+    )  # of the space, for workers that call the code
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        learn(self.urls)
 
     def load(self, name: str) -> Callable[..., Any]:
         bundle = self.bundles[name]
@@ -57,7 +67,7 @@ class UserCode:
 def find_code(
     space: Space, stored: Mapping[str, usercode.Bundle] | None = None
 ) -> dict[str, usercode.Bundle]:
-    """`stored` is the code of a run that is being resumed. It has the objects that a file cannot hold."""
+    """`stored` is the trusted code of a run that is being resumed. It has the pickled objects."""
     names = dict.fromkeys(object_names(space.settings.model_dump()))
     bundles = {name: _object(name, space, (stored or {}).get(name)) for name in names}
     for mention in mentions(space.settings):
@@ -70,16 +80,23 @@ def find_code(
     return bundles
 
 
-def _object(name: str, space: Space, stored: usercode.Bundle | None) -> usercode.Bundle:
-    value = space.document.objects.get(name)
+def given_object(name: str, space: Space) -> object:
+    """Return the caller's object of this name, or None."""
     if name.startswith("__main__:"):
         with suppress(AttributeError):
-            value = attrgetter(name.partition(":")[2])(sys.modules["__main__"])
+            return attrgetter(name.partition(":")[2])(sys.modules["__main__"])
+    return space.document.objects.get(name)
+
+
+def _object(name: str, space: Space, stored: usercode.Bundle | None) -> usercode.Bundle:
+    value = given_object(name, space)
     if value is None and stored is None:
         raise InputError(
             f"{name} stands for an object of a script or a notebook, and this process has none of that name. "
             "Pass the object to tune_sr.search there, or write file.py:callable."
         )
-    bundle = stored if value is None else objects.bundle_object(name, value)
+    # Only a search needs the data's objects, and it is given their tokens anew. A model must load alone.
+    urls = space.document.urls if name in object_names(space.settings.data.model_dump()) else None
+    bundle = stored if value is None else objects.bundle_object(name, value, urls)
     assert bundle is not None
     return stored if stored and stored.fingerprint == bundle.fingerprint else bundle

@@ -14,6 +14,7 @@ from pydantic import ValidationError
 
 from tune_sr.errors import InputError, SearchError
 from tune_sr.support.json_values import Record, finite
+from tune_sr.support.urls import hidden_in_record
 
 R = TypeVar("R", bound=Record)
 
@@ -65,9 +66,10 @@ class Files(ABC):
     def read_json(self, name: str) -> Any:
         content = self.read(name)
         try:
-            return None if content is None else json.loads(content)
+            values = None if content is None else json.loads(content)
         except ValueError:
             raise self._damaged(name) from None
+        return hidden_in_record(values) if content and b"://" in content else values
 
     def read_record(self, name: str, kind: type[R]) -> R | None:
         values = self.read_json(name)

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from tune_sr.errors import redacted
 from tune_sr.store.files import Files, StorageError
 
 _MOST_WAITING = 2**22  # bytes of one file
@@ -27,6 +28,8 @@ class Logs:
         self._has_warned = False
 
     def append(self, name: str, content: bytes) -> None:
+        if name.endswith(".txt"):  # users' code and libraries print URLs
+            content = redacted(content.decode(errors="replace")).encode()
         log = self._logs.setdefault(name, _Log())
         if len(log.waiting) < _MOST_WAITING:
             log.waiting += content

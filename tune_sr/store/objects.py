@@ -17,6 +17,7 @@ from tune_sr.data.cache_folder import adding_to_cache, cache_root, hold_for_good
 from tune_sr.errors import InputError, SearchError
 from tune_sr.spec.usercode import Bundle, sha256_of
 from tune_sr.store.fingerprint import CACHED_FUNCTION, fingerprint, is_users
+from tune_sr.support.urls import HiddenUrls, hidden, usable
 
 _FILE = "object.pickle"
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -32,14 +33,14 @@ def folder_in_cache(bundle: Bundle) -> Path:
     return folder
 
 
-def bundle_object(name: str, value: object) -> Bundle:
-    """Pickled into the cache."""
+def bundle_object(name: str, value: object, urls: HiddenUrls | None = None) -> Bundle:
+    """Pickle an object into the cache. With `urls`, the tokens of the URLs in it stay out of the pickle."""
     try:
         value = _plain_copy(value) if hasattr(value, "state_dict") and not isinstance(value, type) else value
         mark = fingerprint(value)
         with adding_to_cache() as cache, tempfile.TemporaryDirectory(dir=cache) as folder:
             path = Path(folder, _FILE)
-            _dump(value, path)
+            _dump(value, path, urls)
             bundle = Bundle("", None, {_FILE: sha256_of(path)}, mark, _PYTHON)
             root = folder_in_cache(bundle)
             root.mkdir(exist_ok=True)
@@ -96,11 +97,22 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
+class _HidingPickler(_Pickler):
+    def __init__(self, file: Any, urls: HiddenUrls) -> None:
+        super().__init__(file)
+        self._urls = urls
+
+    def persistent_id(self, value: Any) -> str | None:
+        if type(value) is str and "://" in value and (name := hidden(value, self._urls)) != value:
+            return name
+        return None
+
+
 def _cached(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 
 
-def _dump(value: object, path: Path) -> None:
+def _dump(value: object, path: Path, urls: HiddenUrls | None) -> None:
     """The user's own modules go by value, as cloudpickle does by itself for a script or a notebook."""
     registered = cloudpickle.list_registry_pickle_by_value()
     with ExitStack() as stack, path.open("wb") as file:
@@ -108,7 +120,8 @@ def _dump(value: object, path: Path) -> None:
             if is_users(module) and name == module.__name__ and name not in ("__main__", *registered):
                 cloudpickle.register_pickle_by_value(module)
                 stack.callback(cloudpickle.unregister_pickle_by_value, module)
-        _Pickler(file).dump(value)
+        pickler = _Pickler(file) if urls is None else _HidingPickler(file, urls)
+        pickler.dump(value)
 
 
 def supplied(bundle: Bundle) -> Any:
@@ -123,10 +136,13 @@ def unpickled(name: str, bundle: Bundle, root: Path) -> Any:
             f"{name} was stored by Python {bundle.python}, and this is Python {_PYTHON}. "
             "Use that version here."
         )
-    return _load(root / _FILE)
+    return _load(root / _FILE, bundle.fingerprint)
 
 
 class _Unpickler(pickle.Unpickler):
+    def persistent_load(self, text: str) -> str:
+        return usable(text)
+
     def find_class(self, module: str, name: str) -> Any:
         """cloudpickle would find a class again by an id, and overwrite the methods of the caller's own."""
         found = super().find_class(module, name)
@@ -136,7 +152,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 @functools.lru_cache(_MOST_REMEMBERED)
-def _load(path: Path) -> Any:
-    """The path holds the digest of its content."""
+def _load(path: Path, mark: str | None) -> Any:
+    """The path holds the digest of its content, and the fingerprint changes with a hidden token too."""
     with path.open("rb") as file:
         return _Unpickler(file).load()

@@ -4,6 +4,7 @@ It is saved after every epoch. So that this takes the same room each time, a run
 are set aside in parts, each written once. A trial that has ended is one file again.
 """
 
+from tune_sr.errors import redacted
 from tune_sr.store.files import Files
 from tune_sr.store.records import CheckpointFile, EpochRow, TrialPart, TrialRecord
 
@@ -16,6 +17,8 @@ def _part_name(stem: str, number: int) -> str:
 
 def read(files: Files, stem: str) -> TrialRecord | None:
     record = files.read_record(f"{stem}.json", TrialRecord)
+    if record:
+        _redact(record)
     if record is None or not record.parts:
         return record
     epochs, checkpoints = list[EpochRow](), list[CheckpointFile]()
@@ -33,7 +36,14 @@ def read(files: Files, stem: str) -> TrialRecord | None:
     return record
 
 
+def _redact(record: TrialRecord) -> None:
+    """An error of the user's code may repeat a URL's token."""
+    record.reason = record.reason and redacted(record.reason)
+    record.traceback = record.traceback and redacted(record.traceback)
+
+
 def write(files: Files, stem: str, record: TrialRecord) -> None:
+    _redact(record)
     parts, record.parts = record.parts, 0
     files.write_record(f"{stem}.json", record)
     for number in range(parts):

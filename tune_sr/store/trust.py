@@ -6,7 +6,6 @@ It may if this user's own search stored it, if their own files hold the same cod
 import inspect
 import os
 import re
-import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -16,9 +15,11 @@ from typing import Any
 from tune_sr.data.cache_folder import cache_root
 from tune_sr.errors import InputError
 from tune_sr.spec import usercode
+from tune_sr.spec.code import object_names
+from tune_sr.spec.space import Space
 from tune_sr.spec.usercode import Bundle
 from tune_sr.store import objects, own
-from tune_sr.store.code import UserCode
+from tune_sr.store.code import UserCode, given_object
 from tune_sr.store.run import HEADER, Run
 
 # PyTorch's layers, losses and optimisers only compute, whatever arguments a record gives them.
@@ -35,7 +36,7 @@ def remember_as_own(bundles: Mapping[str, Bundle]) -> None:
         own.remember(*_fact(name, bundle))
 
 
-def trusted_bundles(bundles: Mapping[str, Bundle]) -> dict[str, Bundle]:
+def _own(bundles: Mapping[str, Bundle]) -> dict[str, Bundle]:
     """Return those that a search of this user has stored."""
     facts = {name: _fact(name, bundle) for name, bundle in bundles.items()}
     return {
@@ -45,7 +46,16 @@ def trusted_bundles(bundles: Mapping[str, Bundle]) -> dict[str, Bundle]:
     }
 
 
-def refusal(name: str, run: Run) -> InputError:
+def resumable_code(space: Space, stored: "StoredCode") -> dict[str, Bundle]:
+    """Return the stored code that a search may take over. It refuses if the space needs any other."""
+    trusted = stored.bundles if stored.trust_code else _own(stored.bundles)
+    for name in object_names(space.settings.model_dump()):
+        if name in stored.bundles and name not in trusted and given_object(name, space) is None:
+            raise _refusal(name, stored.run)
+    return trusted
+
+
+def _refusal(name: str, run: Run) -> InputError:
     return InputError(
         f"{run.location} would run the code {name}, which no search of yours has stored, and which your own "
         "files do not hold. Code can do anything that you can. If you trust the run's author, pass "
@@ -65,13 +75,13 @@ class StoredCode:
         if name not in self.bundles:
             raise InputError(f"{self.run.location} is damaged: a record names {name}, and run.json does not.")
         bundle = self.bundles[name]
-        if self.trust_code or trusted_bundles({name: bundle}):
+        if self.trust_code or _own({name: bundle}):
             return UserCode(self.bundles, self.run).load(name)
         if _HARMLESS.fullmatch(name):
             return UserCode({name: Bundle(name.partition(":")[0])}).load(name)
         found = objects.supplied(bundle) if bundle.fingerprint else _from_own_files(name, bundle)
         if found is None:
-            raise refusal(name, self.run)
+            raise _refusal(name, self.run)
         return found
 
 
@@ -102,11 +112,11 @@ def _names_its_file(bundle: Bundle) -> bool:
 
 def _is_own_file(path: Path) -> bool:
     """It belongs to the user, lies where they work, and is no part of a run, the cache or a library."""
-    places = (Path.cwd(), Path(os.path.expanduser("~")), *map(Path, sys.path))
+    places = (".", os.path.expanduser("~"), *os.environ.get("PYTHONPATH", "").split(os.pathsep))
     with suppress(OSError):
         return (
             path.stat().st_uid == os.getuid()
-            and any(path.is_relative_to(place.resolve()) for place in places)
+            and any(path.is_relative_to(Path(place).resolve()) for place in places)
             and not path.is_relative_to(cache_root().resolve())
             and not any(
                 _INSTALLED.fullmatch(folder.name) or (folder / HEADER).exists() for folder in path.parents

@@ -3,7 +3,7 @@
 import platform
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -13,18 +13,19 @@ import numpy as np
 
 from tune_sr.data.account import account
 from tune_sr.data.pairs import Pair, open_pairs
-from tune_sr.errors import InputError, listing
+from tune_sr.errors import InputError
 from tune_sr.results.stored import StoredRun
 from tune_sr.results.tables import Tables
 from tune_sr.spec.document import to_yaml
 from tune_sr.spec.space import Space, trial_counts
 from tune_sr.store.code import UserCode, find_code
 from tune_sr.store.files import StorageError
+from tune_sr.store.inputs import remember_space
 from tune_sr.store.lock import Lease, locked
 from tune_sr.store.records import Header
 from tune_sr.store.run import Run
-from tune_sr.store.trust import remember_as_own
-from tune_sr.study import resume
+from tune_sr.store.trust import StoredCode, remember_as_own, resumable_code
+from tune_sr.study import overwriting, resume
 from tune_sr.study.backend import Backend
 from tune_sr.study.journal import Display, Journal
 from tune_sr.study.space import completed
@@ -39,15 +40,38 @@ if TYPE_CHECKING:
 _PACKAGES = ("tune-sr", "torch", "ray", "optuna", "numpy", "pandas", "uproot", "onnxruntime")
 
 
-def launch(space: Space, run: Run, backend: Backend, display: Display, *, publish: bool = True) -> None:
+@dataclass(frozen=True)
+class Consent:
+    """What the user has allowed with --force and --trust-code."""
+
+    force: bool = False
+    trust_code: bool = False
+
+
+def launch(
+    space: Space,
+    run: Run,
+    backend: Backend,
+    display: Display,
+    *,
+    publish: bool = True,
+    consent: Consent | None = None,
+) -> None:
     """Without `publish`, no export is timed and no report is written."""
     with scratch_folder() as scratch, backend:
-        _launch(space, run, backend, display, scratch, publish)
+        _launch(space, run, backend, display, scratch, publish, consent or Consent())
 
 
-def _launch(space: Space, run: Run, backend: Backend, display: Display, scratch: str, publish: bool) -> None:
-    stored = _earlier_launch(run)
-    code = UserCode(find_code(space, stored.header.code if stored else None), run)
+def _launch(
+    space: Space, run: Run, backend: Backend, display: Display, scratch: str, publish: bool, consent: Consent
+) -> None:
+    stored = StoredRun(run) if run.header() else None
+    resumable = (
+        resumable_code(space, StoredCode(stored.header.code, run, consent.trust_code)) if stored else None
+    )
+    code = UserCode(find_code(space, resumable), run, space.document.urls.whole)
+    if not stored:
+        overwriting.refuse_for_new_run(run, space, code, force=consent.force)
     space = resume.continuing(space, stored) if stored else space
     pairs = open_pairs(space.settings.data, task_named(space.settings.task).roles)
     digests = resume.content_digests(space.settings, pairs, code.load)
@@ -59,6 +83,7 @@ def _launch(space: Space, run: Run, backend: Backend, display: Display, scratch:
         if resume.is_finished(stored, settings):
             display.say("This search is finished already.")
             return
+        overwriting.refuse_for_resume(run, space, code, force=consent.force)
     earlier = stored.header if stored else None
 
     from tune_sr.export.costs import timing_batch  # from here on torch is needed
@@ -74,7 +99,7 @@ def _launch(space: Space, run: Run, backend: Backend, display: Display, scratch:
     with locked(run) as lease:
         if run.header() != earlier:
             raise InputError(f"another launch has just changed {run.location}. Run the command again.")
-        _record_start(run, earlier, problem, pairs, digests)
+        _record_start(run, space, earlier, problem, pairs, digests)
         run.save_split(packed(_entry_flags(splits, pairs)))
         journal.note(f"Launched with {', '.join(map(' '.join, _versions().items()))}.")
         journal.launched(
@@ -98,17 +123,6 @@ def _launch(space: Space, run: Run, backend: Backend, display: Display, scratch:
             run.mark_finished(trial_counts(problem.settings))
             journal.note("Finished.")
             journal.flush()
-
-
-def _earlier_launch(run: Run) -> StoredRun | None:
-    if run.header():
-        return StoredRun(run)
-    if names := run.in_the_way():
-        raise InputError(
-            f"{run.location} is not a run, and a search would overwrite its {listing(names)}. "
-            "Choose another --out."
-        )
-    return None
 
 
 @contextmanager
@@ -138,7 +152,12 @@ def _publish(run: Run, batch: np.ndarray, journal: Journal) -> None:
 
 
 def _record_start(
-    run: Run, earlier: Header | None, problem: "Problem", pairs: dict[str, Pair], digests: dict[str, str]
+    run: Run,
+    space: Space,
+    earlier: Header | None,
+    problem: "Problem",
+    pairs: dict[str, Pair],
+    digests: dict[str, str],
 ) -> None:
     main = pairs.get("main")
     header = Header(
@@ -151,7 +170,10 @@ def _record_start(
     )
     remember_as_own(header.code)
     run.reopen()
-    run.save_header(header, to_yaml(problem.settings.model_dump(mode="json", exclude_none=True)))
+    if space.document.path:
+        remember_space(run, space.document.path)
+    text = to_yaml(problem.settings.model_dump(mode="json", exclude_none=True))
+    run.save_header(header, None if overwriting.reads_runs_space(run, space) else text)
     for bundle in header.code.values():
         if bundle.root and bundle.is_at(Path(bundle.root)):  # else it has come from the run
             run.save_code(bundle.digest, Path(bundle.root), bundle.files)

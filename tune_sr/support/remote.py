@@ -1,5 +1,6 @@
 """Data files on a server: root://, https:// and s3://, through fsspec."""
 
+import hashlib
 import re
 import shutil
 import tempfile
@@ -8,8 +9,9 @@ from contextlib import contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
-from tune_sr.errors import InputError, require
+from tune_sr.errors import InputError, redacted, require
 from tune_sr.support.s3 import s3_file_system
+from tune_sr.support.urls import has_placeholder, learn, revealed
 
 _BLOCK = 2**20  # bytes in one request
 _STAMPS = ("size", "ETag", "mtime", "Last-Modified", "Content-MD5")
@@ -20,12 +22,14 @@ def is_url(path: str) -> bool:
 
 
 def _file_system(url: str) -> tuple[Any, str]:
-    """With the file's path in it."""
+    """Return the URL's file system, and the file's path in it, with any token."""
     import fsspec
 
+    if has_placeholder(url := revealed(url)):
+        raise InputError(f"{url}: its token was not stored. Write the whole URL in the space.")
     parts = urlsplit(url)
     if parts.password is not None:
-        raise InputError("a file's URL holds a password, which would be stored with the run. Leave it out.")
+        raise InputError("a file's URL holds a password. Use a signed URL, or a token as the user name.")
     if parts.scheme == "s3":
         from fsspec.implementations.arrow import ArrowFSWrapper
 
@@ -43,7 +47,7 @@ def _reaching(url: str) -> Iterator[None]:
     except InputError:
         raise
     except Exception as error:  # each protocol has its own
-        cause = " ".join(str(error.__cause__ or error).split())[:200]
+        cause = " ".join(redacted(str(error.__cause__ or error)).split())[:200]
         raise InputError(
             f"{url}: cannot be reached ({type(error).__name__}: {cause}). Check the URL."
         ) from None
@@ -51,20 +55,28 @@ def _reaching(url: str) -> Iterator[None]:
 
 def matching(url: str) -> list[str]:
     """The URLs that a pattern with * stands for. A web server lists no files."""
-    if "*" not in url or url.startswith("http"):
+    if "*" not in url.partition("?")[0] or url.startswith("http"):
         stamp(url)
         return [url]
     with _reaching(url):
         system, path = _file_system(url)
-        return [url.removesuffix(path) + name for name in system.glob(path)]
+        names = system.glob(path := path.partition("?")[0])
+
+    def naming(name: str, pattern: str) -> str:
+        place, mark, query = pattern.partition("?")
+        return place.removesuffix(path) + name + mark + query
+
+    whole = {naming(name, url): naming(name, revealed(url)) for name in names}
+    learn(whole)
+    return list(whole)
 
 
 def stamp(url: str) -> list[str]:
-    """What changes with the file."""
+    """Return what changes with the file. A hidden query may choose the file, so it counts too."""
     with _reaching(url):
         system, path = _file_system(url)
         info = system.info(path)
-    return [str(info.get(key)) for key in _STAMPS]
+    return [*(str(info.get(key)) for key in _STAMPS), hashlib.sha256(revealed(url).encode()).hexdigest()]
 
 
 @contextmanager
