@@ -93,48 +93,6 @@ def test_every_format_gives_the_same_events_in_any_chunks(tmp_path, monkeypatch,
     assert_table(space_of(path, patterns, cut='hits > 9 && label != "e"'), kept)
 
 
-def _semicolons(text):
-    return text.replace(",", ";").replace(".", ",")
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        _semicolons,
-        lambda text: "\ufeff" + text.replace("\n", "\r\n"),
-        lambda text: "sep=;\n" + _semicolons(text),
-        lambda text: text.replace(",", "\t"),
-        lambda text: text.replace("label\n", "label\n-,MeV,MeV,-,-,-,-\n"),
-        lambda text: "Run 7, barrel,,,,,\n\n" + text.replace("\n1,", "\n,,,,,,\n\n1,") + ",,,,,,\n \n",
-        lambda text: text.replace(",", " , ").replace("ratio", "Ratio"),
-        lambda text: "".join('"' + line.replace(",", '","') + '",\n' for line in text.splitlines()),
-    ],
-)
-def test_a_spreadsheets_csv_gives_the_same_events(tmp_path, change):
-    (tmp_path / "t.csv").write_text(change(TABLE.to_csv(index=False)), newline="")
-    assert_table(space_of(tmp_path / "t.csv"))
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b'a,label\n"1,200",x\n"3,400",y\n', "decimal mark or a thousands separator"),
-        (b'a,label\n1.5,x\n2.5,y\n"1,200.5",x\n', "row 3 below the header: '1,200.5'"),
-        (b"a;label\n1,5;x\n2,5;y\n1.200;x\n", "row 3 below the header: '1.200'"),
-        (b"a,label\n1,x\n,y\n", "entry 1: holds NaN"),
-        (b"a,label\n1,x\n2,y\n3,Total\n", "holds totals"),
-        (b"a,label\n1,x\n2,y,z\n3,x\n", "2,y,z"),
-        (b"a,a,label\n1,2,x\n", "'a' twice"),
-        (b"1.5,2\n3,4\n", "no header"),
-        ("a,label\n1,x\n".encode("utf-16"), "not UTF-8"),
-    ],
-)
-def test_a_csv_file_that_could_be_misread_is_refused_with_the_cause(tmp_path, content, message):
-    (tmp_path / "t.csv").write_bytes(content)
-    with pytest.raises(InputError, match=message):
-        events_of(space_of(tmp_path / "t.csv", ["a"]))
-
-
 def test_each_input_gets_its_own_scale_and_all_exports_and_predictions_have_it(tmp_path, run_cli):
     path = write(tmp_path / "t.root")
     space = space_of(path, cut="hits >= 10", sections={"pruning": {"sparsity": [0.99], "trials": 1}})

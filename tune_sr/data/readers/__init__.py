@@ -1,16 +1,30 @@
 """One reader for each file format.
 
-The format is told by a file's first bytes. CSV has none, and goes by its name.
+The format is told by a file's first bytes. A text table has none, and goes by its name.
 """
 
-from collections.abc import Iterator
+import bz2
+import functools
+import gzip
+import lzma
+import re
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
+from typing import Any
 
 from tune_sr.data.readers import arrays
 from tune_sr.data.readers.base import Tree
+from tune_sr.data.readers.recent import remembered
 from tune_sr.errors import InputError, require
 from tune_sr.support.remote import is_url, open_url
+
+_TEXT_ENDINGS = (".csv", ".tsv", ".txt", ".dat", ".data", ".tab")
+_COMPRESSIONS: dict[bytes, Callable[..., Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh9": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+}
 
 
 @contextmanager
@@ -47,8 +61,12 @@ def linked_files(path: str) -> list[str]:
 
 
 @contextmanager
-def open_file(path: str) -> Iterator[dict[str, Tree]]:
-    """The file's trees, by name. A format without trees has one, named ''."""
+def open_file(path: str, keep_empty_rows: bool = False) -> Iterator[dict[str, Tree]]:
+    """Yield the file's trees by name. A format without trees has one, named ''.
+
+    In a text table, a row of empty cells may be a spreadsheet's spacing or an event whose values are all
+    missing. It is passed over, unless each row must keep its place: then `keep_empty_rows` makes it an event.
+    """
     with ExitStack() as stack:
         with reading(path):
             file = stack.enter_context(open_url(path) if is_url(path) else open(path, "rb"))  # noqa: SIM115
@@ -61,26 +79,41 @@ def open_file(path: str) -> Iterator[dict[str, Tree]]:
             elif _is_hdf5(magic, path):
                 trees = _hdf5().open_trees(file, path, stack)
             elif magic.startswith(b"PAR1"):
-                from tune_sr.data.readers import tables
+                from tune_sr.data.readers import parquet
 
-                trees = tables.open_parquet(file, path)
+                trees = parquet.open_parquet(file, path)
             elif path.lower().endswith((".xlsx", ".xls", ".ods")):
                 raise InputError(f"{path} is a spreadsheet's own file. Save it as 'CSV UTF-8'.")
             elif magic.startswith(b"\x93NUMPY"):
                 trees = arrays.open_npy(file, stack)
             elif magic.startswith(b"PK"):
                 trees = arrays.open_npz(file, stack)
-            elif magic.startswith(b"\x1f\x8b"):
-                trees = arrays.open_gzipped_idx(file, stack)
-            elif len(magic) == 8 and magic.startswith(b"\0\0") and magic[2] in arrays.IDX_TYPES:
-                trees = arrays.open_idx(file, stack)
-            elif magic and path.partition("?")[0].lower().endswith((".csv", ".tsv", ".txt")):
-                from tune_sr.data.readers import text
-
-                trees = text.open_csv(file, path)
             else:
-                state = (
-                    "is not a ROOT, HDF5, NumPy, IDX, Parquet or CSV file" if magic else "is empty (0 bytes)"
-                )
-                raise InputError(f"{path} {state}. Check the path, or copy the file again.")
+                trees = _open_stream(file, path, magic, keep_empty_rows, stack)
         yield trees
+
+
+def _open_stream(
+    file: Any, path: str, magic: bytes, keep_empty_rows: bool, stack: ExitStack
+) -> dict[str, Tree]:
+    """Open one of the formats that may be compressed as a whole: IDX, or a text table."""
+    name = path.partition("?")[0].lower() if is_url(path) else path.lower()
+    unpack = next((own for start, own in _COMPRESSIONS.items() if magic.startswith(start)), None)
+    if unpack:
+        file, name = stack.enter_context(unpack(file)), re.sub(r"\.(gz|bz2|xz)$", "", name)
+        magic = file.read(8)
+        file.seek(0)
+    if len(magic) == 8 and magic.startswith(b"\0\0") and magic[2] in arrays.IDX_TYPES:
+        return arrays.open_idx(file, stack)
+    if not magic:
+        raise InputError(f"{path} is empty (0 bytes). Check the path, or copy the file again.")
+    if not name.endswith(_TEXT_ENDINGS):
+        advice = "Unpack it first" if unpack else "Check the path, or copy the file again"
+        raise InputError(
+            f"{path} is not a ROOT, HDF5, NumPy, IDX, Parquet or CSV file. {advice}. "
+            f"A text table's name ends in one of {', '.join(_TEXT_ENDINGS)}."
+        )
+    from tune_sr.data.readers import text
+
+    read = functools.partial(text.open_text, file, path, keep_empty_rows)
+    return read() if is_url(path) else remembered(path, read, keep_empty_rows)

@@ -1,6 +1,5 @@
 """Plain arrays whose first axis is the event: .npy, .npz and IDX. They are streamed, not loaded whole."""
 
-import gzip
 import math
 import struct
 import zipfile
@@ -82,12 +81,6 @@ def open_npz(file: BinaryIO, stack: ExitStack) -> dict[str, Tree]:
 
 
 def open_idx(file: Any, stack: ExitStack) -> dict[str, Tree]:
-    zeros, code, axes = struct.unpack(">HBB", file.read(4))
-    if zeros or code not in IDX_TYPES:
-        raise ValueError("it holds no IDX data; any other format must be unpacked first")
+    _, code, axes = struct.unpack(">HBB", file.read(4))
     shape = struct.unpack(f">{axes}I", file.read(4 * axes))
     return {"": _Arrays({_ONLY: _Array(file, file.tell(), np.dtype(IDX_TYPES[code]), shape)})}
-
-
-def open_gzipped_idx(file: BinaryIO, stack: ExitStack) -> dict[str, Tree]:
-    return open_idx(stack.enter_context(gzip.open(file)), stack)

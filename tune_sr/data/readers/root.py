@@ -1,6 +1,5 @@
 """ROOT files: TTree and RNTuple."""
 
-import functools
 import io
 import os
 from collections import Counter
@@ -15,6 +14,7 @@ import uproot
 
 from tune_sr.data.readers.base import Column, Tree
 from tune_sr.data.readers.nested import Fields, NestedTree, leaves
+from tune_sr.data.readers.recent import remembered
 from tune_sr.support.remote import is_url
 
 _TREES = ("TTree", "TNtuple", "TNtupleD", "ROOT::RNTuple")
@@ -24,15 +24,14 @@ def open_trees(file: BinaryIO, path: str, stack: ExitStack) -> dict[str, Tree]:
     """Return the newest cycle of each tree. uproot gets a file, as it would split a path at its colons."""
     if is_url(path):
         found = _describe(stack.enter_context(uproot.open(file, array_cache=None)))
-    else:
-        stat = os.fstat(file.fileno())
-        version = (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino)
-        found = _describe_local(os.path.abspath(path), version)
+    else:  # describing a thousand branches takes a second
+        local = _OpenedOnDemand(os.path.abspath(path))
+        found = remembered(path, lambda: _describe(uproot.open(local, array_cache=None, use_threads=False)))
     return {name: _RootTree(*description) for name, description in found.items()}
 
 
 def _describe(folder: Any) -> dict[str, tuple[Any, dict[str, "_Leaf"]]]:
-    """Return uproot's trees by name, each with its leaves. Of two with one name the first counts, as in ROOT."""
+    """Return uproot's trees, each with its leaves. Of two with one name the first counts, as in ROOT."""
     found = {}
     for name, kind in folder.classnames(cycle=False).items():
         if kind in _TREES:
@@ -43,12 +42,6 @@ def _describe(folder: Any) -> dict[str, tuple[Any, dict[str, "_Leaf"]]]:
                 own.setdefault(key, leaf)
             found[name] = tree, own
     return found
-
-
-@functools.lru_cache(maxsize=2)  # a file of inputs, and one of targets
-def _describe_local(path: str, version: tuple[int, ...]) -> dict[str, tuple[Any, dict[str, "_Leaf"]]]:
-    """Describe a file once for each version: that takes a second for a thousand branches."""
-    return _describe(uproot.open(_OpenedOnDemand(path), array_cache=None, use_threads=False))
 
 
 class _OpenedOnDemand(io.RawIOBase):

@@ -1,183 +1,190 @@
-"""CSV files, as programs and spreadsheets write them. Arrow parses them; the first lines say how."""
+"""Text tables, as programs and spreadsheets write them.
 
-import codecs
+A table is split into its cells once. They go to a temporary file, from which any column can be read alone.
+"""
+
 import csv
 import io
+import mmap
 import re
-from collections import Counter
+import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import cached_property, reduce
+from contextlib import suppress
+from itertools import chain, islice
 from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.csv
 from pyarrow import compute
 
-from tune_sr.data.readers.base import Column, Kind, Tree
-from tune_sr.data.readers.tables import Stream
-from tune_sr.errors import InputError
+from tune_sr.data.readers.base import Column, Tree, refuse_repeated
+from tune_sr.data.readers.text_layout import (
+    MISSING,
+    NUMBER,
+    PADDING,
+    Row,
+    TextLayout,
+    find_layout,
+    has_decimal_comma,
+    kind_of,
+)
+from tune_sr.errors import InputError, is_full
 
-_HEAD_BYTES = 2**18
-_SEPARATORS = ",;\t|"
-_NUMBER = re.compile(r"[+-]?((\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?|nan|inf(inity)?)", re.IGNORECASE)
-_MEANT_AS_NUMBER = re.compile(r"[^a-z]*\d[^a-z]*(e[+-]?\d+)?|nan", re.IGNORECASE)  # as in (1,200) or 5%
-_MISSING = ["", "na", "n/a", "#n/a", "null", "none"]
-_TOTALS = r"^(grand |sub)?(totals?|sum)\b"
-
-
-@dataclass(frozen=True)
-class _Head:
-    separator: str
-    lines: int  # above the first row of values
-    names: list[str]
-    rows: list[list[str]]  # the first few below the header
-
-
-def _head(text: str, separator: str) -> _Head | None:
-    """The header is the fullest row above the first one with numbers.
-
-    Titles and units may stand beside it.
-    """
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-    rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader if "".join(row).strip()]
-    if not rows:
-        return None
-    width = Counter(len(cells) for _, cells in reversed(rows)).most_common(1)[0][0]
-    rows = [(line, cells) for line, cells in rows if len(cells) == width]
-    usual = Counter(sum(map(bool, cells)) for _, cells in reversed(rows)).most_common(1)[0][0]
-    full = [n for n, (_, cells) in enumerate(rows) if 2 * sum(map(bool, cells)) > usual]
-    numeric = next((n for n in full if any(map(_NUMBER.fullmatch, rows[n][1]))), len(rows))
-    above = full[:1] if numeric in (full[0], len(rows)) else [n for n in full if n < numeric]
-    header = max((rows[n][1] for n in above), key=lambda cells: len(set(cells) - {""}))
-    return _Head(separator, rows[above[-1]][0], header, [cells for _, cells in rows[above[-1] + 1 :]])
+_SAMPLE_CHARACTERS, _SAMPLE_LINES = 2**18, 12  # the layout is found from at least this much
+_BLOCK_CELLS = 2**18
+_MISSING_TEXTS = ("NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL")  # unlike "none", they name no class
+_TOTALS = re.compile(r"\s*(grand |sub)?(totals?|sum)\b", re.IGNORECASE)
+_PLAIN = "Save numbers without units, signs of currency or thousands separators."
 
 
-def _numbers_in(head: _Head) -> tuple[bool, int]:
-    """The right separator gives a header without numbers, and the most numbers below it."""
-    has_names = len(head.names) > 1 and not all(map(_NUMBER.fullmatch, head.names))
-    is_whole = not any(other in name for name in head.names for other in ";\t|" if other != head.separator)
-    return has_names and is_whole, sum(bool(_NUMBER.fullmatch(cell)) for row in head.rows for cell in row)
-
-
-class _Csv(Tree):
-    def __init__(self, file: BinaryIO, path: str) -> None:
-        self._file, self._path = file, path
-        head = self._head = self._read_head()
-        self._places = {name: place for place, name in enumerate(head.names) if name}
-        repeated = [name for name, count in Counter(head.names).items() if name and count > 1]
-        if repeated:
-            raise InputError(f"{path}: the header has the name '{repeated[0]}' twice. Rename one column.")
-        self.columns = {name: Column((), self._kind(place)) for name, place in self._places.items()}
-        self._decimal_comma = self._has_decimal_comma()
-        self._stream = Stream(self._batches)
-
-    def _read_head(self) -> _Head:
-        raw = self._file.read(_HEAD_BYTES)
-        try:
-            text = codecs.getincrementaldecoder("utf-8-sig")().decode(raw)
-        except UnicodeDecodeError:
-            raise InputError(f"{self._path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
-        text = re.sub(r"\r\n?", "\n", text)
-        text = text.rpartition("\n")[0] if len(raw) == _HEAD_BYTES else text
-        heads = [head for separator in _SEPARATORS if (head := _head(text, separator))]
-        if not heads:
-            raise InputError(f"{self._path} has no rows. Check the path.")
-        head = max(heads, key=_numbers_in)
-        numbered = head.names[: len(head.names) // 2 + 1] == [str(n) for n in range(len(head.names) // 2 + 1)]
-        if all(_NUMBER.fullmatch(name) for name in head.names if name) and not numbered:
-            raise InputError(f"{self._path} has no header. Add a first line with the columns' names.")
-        return head
-
-    def _kind(self, place: int) -> Kind:
-        cells = [row[place] for row in self._head.rows if row[place].lower() not in _MISSING]
-        if cells and all(cell.lower() in ("true", "false") for cell in cells):
-            return "flag"
-        if 2 * sum(bool(_MEANT_AS_NUMBER.fullmatch(cell)) for cell in cells) < len(cells):
-            return "text"
-        return "integer" if cells and all(re.fullmatch(r"[+-]?\d+", cell) for cell in cells) else "float"
-
-    def _has_decimal_comma(self) -> bool:
-        places = [self._places[name] for name, column in self.columns.items() if column.kind == "float"]
-        cells = [row[place] for row in self._head.rows for place in places if _NUMBER.fullmatch(row[place])]
-        with_comma = [cell for cell in cells if "," in cell]
-        if with_comma and all(re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", cell) for cell in with_comma):
+def open_text(file: BinaryIO, path: str, keep_empty_rows: bool) -> dict[str, Tree]:
+    """Read a whole table. With `keep_empty_rows`, a row of empty cells is an event with missing values."""
+    lines = io.TextIOWrapper(file, "utf-8-sig")
+    try:
+        head, size = [], 0
+        while (size < _SAMPLE_CHARACTERS or len(head) < _SAMPLE_LINES) and (line := lines.readline()):
+            head.append(line)
+            size += len(line)
+        layout = find_layout(head, path, keep_empty_rows)
+        refuse_repeated(filter(None, layout.names), path)
+        cells = _Cells(_events(chain(head, lines), layout, path, keep_empty_rows), len(layout.names))
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
+    except csv.Error as error:
+        raise InputError(f"{path}: {error}. Look for a quotation mark that is never closed.") from None
+    except OSError as error:
+        if is_full(error):
             raise InputError(
-                f"{self._path}: the comma in '{with_comma[0]}' may be a decimal mark or a "
-                "thousands separator. "
-                "Save the numbers with a decimal point, and without thousands separators."
+                f"{path}: its cells do not fit in {tempfile.gettempdir()}. Set TMPDIR."
+            ) from None
+        raise
+    finally:
+        lines.detach()
+    return {"": _TextTable(layout, cells, path)}
+
+
+def _events(lines: Iterator[str], layout: TextLayout, path: str, keep_empty_rows: bool) -> Iterator[Row]:
+    """Yield the rows below the header. Only comments and rows without any text are passed over."""
+    width, separator = len(layout.names), layout.dialect.separator
+    before, blank, last = 0, 0, Row()
+    for line, row in layout.dialect.rows(islice(lines, layout.header_lines, None)):
+        start, before = before + 1, line
+        if not (row and (row[0].strip(PADDING) or "".join(row).strip(PADDING))):
+            if keep_empty_rows and len(row) == width:
+                yield row
+            blank += keep_empty_rows and width == 1 and not row  # in one column, that is a missing value
+            continue
+        if layout.dialect.is_comment(row, width):
+            continue
+        holds_rows = line > start and any(own.count(separator) >= width - 1 for own in row if "\n" in own)
+        if len(row) != width or holds_rows:
+            problem = (
+                "a quotation mark that is not closed" if holds_rows else f"{len(row)} cells, not {width}"
             )
-        return len(with_comma) > sum("." in cell for cell in cells)
-
-    def _batches(self) -> Iterator[Any]:
-        """As trimmed texts, without the empty rows."""
-        names = [str(place) for place in range(len(self._head.names))]
-        self._file.seek(0)
-        reader = pyarrow.csv.open_csv(
-            self._file,
-            pyarrow.csv.ReadOptions(skip_rows=self._head.lines, column_names=names, use_threads=False),
-            pyarrow.csv.ParseOptions(
-                delimiter=self._head.separator,
-                newlines_in_values=True,
-                invalid_row_handler=lambda row: "error" if row.text.strip(f' "{_SEPARATORS}') else "skip",
-            ),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-        )
-        for batch in reader:
-            cells = [compute.utf8_trim(column, ' \t\xa0"') for column in batch.columns]
-            filled = reduce(compute.or_, (compute.not_equal(column, "") for column in cells))
-            yield pa.record_batch(cells, names).filter(filled)
-
-    @cached_property
-    def _rows(self) -> int:
-        count, last = 0, list[str]()
-        try:
-            for batch in self._batches():
-                count += len(batch)
-                last = [column[-1].as_py() for column in batch.columns] if len(batch) else last
-        except pa.ArrowInvalid as error:
-            if "Empty CSV" in str(error):
-                return 0
-            raise InputError(f"{self._path}: {str(error)[:200]}. Mend or remove that row.") from None
-        totals = [cell for cell in last if re.match(_TOTALS, cell, re.IGNORECASE)]
-        if totals:
             raise InputError(
-                f"{self._path}: its last row, with '{totals[0]}', holds totals. Remove that row."
+                f"{path}: the row in line {layout.header_lines + start} has {problem}: "
+                f"{separator.join(row)!r:.120}. Mend or remove that row."
             )
-        return count
+        if blank:
+            yield from [[""]] * blank
+        blank, last = 0, row
+        yield row
+    for place, cell in enumerate(last):
+        if _TOTALS.match(cell) and not any(row[place] == cell for row in layout.sample[:-1]):
+            raise InputError(f"{path}: its last row, with '{cell.strip()}', holds totals. Remove that row.")
+
+
+class _Cells:
+    """A table's cells as texts, in blocks of rows. Within a block, each column's cells lie together."""
+
+    def __init__(self, rows: Iterator[Row], width: int) -> None:
+        self._step, self.rows = max(64, _BLOCK_CELLS // width), 0
+        schema = pa.schema({"cell": pa.string()})
+        with tempfile.TemporaryFile() as spool:
+            with pa.ipc.new_file(spool, schema) as writer:
+                while cells := list(chain.from_iterable(islice(rows, self._step))):
+                    by_column = np.arange(len(cells)).reshape(-1, width).T.ravel()
+                    trimmed = compute.utf8_trim(pa.array(cells, pa.string()), PADDING)
+                    writer.write_batch(pa.record_batch([trimmed.take(by_column)], schema=schema))
+                    self.rows += len(cells) // width
+            spool.flush()
+            mapped = mmap.mmap(spool.fileno(), 0, access=mmap.ACCESS_READ)
+        self._blocks = pa.ipc.open_file(pa.py_buffer(mapped)).read_all().column(0).chunks
+
+    def column(self, place: int, start: int, stop: int) -> Any:
+        """Return these rows of one column, as an Arrow array."""
+        parts = []
+        for first in range(start - start % self._step, stop, self._step):
+            rows = min(self._step, self.rows - first)
+            low, high = max(start - first, 0), min(stop - first, rows)
+            parts.append(self._blocks[first // self._step].slice(place * rows + low, high - low))
+        return pa.concat_arrays(parts) if parts else pa.array([], pa.string())
+
+
+class _TextTable(Tree):
+    def __init__(self, layout: TextLayout, cells: _Cells, path: str) -> None:
+        self._cells, self._path = cells, path
+        self._places = {name: place for place, name in enumerate(layout.names) if name}
+        samples = {name: [row[place] for row in layout.sample] for name, place in self._places.items()}
+        kinds = {name: kind_of(sample) for name, sample in samples.items()}
+        self.columns = {name: Column((), kind) for name, (kind, _) in kinds.items()}
+        self.unreadable = {
+            name: f"holds '{example}', which is not a plain number. {_PLAIN}"
+            for name, (_, example) in kinds.items()
+            if example
+        }
+        floats = (samples[name] for name, (kind, _) in kinds.items() if kind == "float")
+        self._decimal_comma = has_decimal_comma(chain.from_iterable(floats), path)
+        self._types: dict[str, str] = {}
+        self._missing = pa.array(MISSING)
 
     def entries(self, column: str) -> int:
-        return self._rows
+        return self._cells.rows
 
     def named(self, name: str) -> str | None:
-        """People who type a header do not keep to one letter case."""
-        alike = [own for own in self.columns if own.lower() == name.lower()]
-        return super().named(name) or (alike[0] if len(alike) == 1 else None)
+        """Return the column of this name in any letter case, with or without the # of a comment."""
+        if name in self.columns:
+            return name
+        alike = [own for own in self.columns if own.lower().lstrip("# ") == name.lower().lstrip("# ")]
+        return alike[0] if len(alike) == 1 else None
 
     def read(self, column: str, start: int, stop: int) -> np.ndarray:
-        if not self._rows:  # counting goes through the file, so it comes first
-            return np.zeros(0)
-        cells, kind = self._stream.rows(start, stop).column(self._places[column]), self.columns[column].kind
+        cells, kind = self._cells.column(self._places[column], start, stop), self.columns[column].kind
         if kind == "text":
-            return np.array(cells.to_pylist(), str)
-        missing = compute.is_in(compute.utf8_lower(cells), pa.array(_MISSING))
-        numbers = compute.if_else(missing, None, cells)
+            texts = np.array(cells.to_pylist(), str)
+            return np.where(np.isin(texts, _MISSING_TEXTS), "", texts)
+        with suppress(pa.ArrowInvalid):
+            return self._numbers(cells, self._type(column)).to_numpy(zero_copy_only=False)
+        for row, cell in enumerate(cells.to_pylist(), start + 1):
+            is_plain = NUMBER.fullmatch(cell) and ("." if self._decimal_comma else ",") not in cell
+            is_valid = cell.lower() in ("true", "false", "0", "1") if kind == "flag" else is_plain
+            if not (is_valid or cell.lower() in MISSING):
+                raise InputError(
+                    f"{self._path}: column {column}, row {row} below the header: '{cell}' is not "
+                    + ("true or false." if kind == "flag" else f"a plain number. {_PLAIN}")
+                )
+        raise ValueError("it holds whole numbers over 2**53 beside missing values, or unusual digits")
+
+    def _type(self, column: str) -> str:
+        """Return the one type that holds all of a column, so that every range of it is read alike."""
+        kind = self.columns[column].kind
+        if kind == "float":
+            return "float64"
+        if column not in self._types:
+            self._types[column] = "float64" if kind == "integer" else "bool"
+            cells = self._cells.column(self._places[column], 0, self._cells.rows)
+            for target in ("int64", "uint64") if kind == "integer" else ():
+                with suppress(pa.ArrowInvalid):
+                    has_gaps = self._numbers(cells, target).null_count
+                    self._types[column] = f"{target} float64" if has_gaps else target
+                    break
+        return self._types[column]
+
+    def _numbers(self, cells: Any, types: str) -> Any:
+        """Cast texts to each of these types in turn. Arrow refuses a cast that would round a whole number."""
+        numbers = compute.if_else(compute.is_in(compute.utf8_lower(cells), self._missing), None, cells)
         if self._decimal_comma:  # a point is then no part of a number
             numbers = compute.replace_substring(compute.replace_substring(numbers, ".", " "), ",", ".")
-        for target in {"flag": ["bool"], "integer": ["int64", "float64"], "float": ["float64"]}[kind]:
-            try:
-                return compute.cast(numbers, target).cast("int8" if kind == "flag" else target).to_numpy()
-            except pa.ArrowInvalid:
-                continue
-        texts = numbers.fill_null("0").to_pylist()
-        wrong = next((n for n, text in enumerate(texts) if "," in text or not _NUMBER.fullmatch(text)), 0)
-        raise InputError(
-            f"{self._path}: column {column}, row {start + wrong + 1} below the header: "
-            f"'{cells[wrong]}' is not "
-            "a plain number. Save numbers without units, signs of currency or thousands separators."
-        )
-
-
-def open_csv(file: BinaryIO, path: str) -> dict[str, Tree]:
-    return {"": _Csv(file, path)}
+        for target in types.split():
+            numbers = numbers.cast(target)
+        return numbers.cast("int8") if types == "bool" else numbers

@@ -1,4 +1,4 @@
-"""Parquet files, and the batches in which Arrow streams any table."""
+"""Parquet files."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO
@@ -13,7 +13,7 @@ from tune_sr.data.readers.nested import Fields, NestedTree, leaves, with_nulls
 _ROWS = 1024  # in a batch; one may hold whole images
 
 
-class Stream:
+class _Stream:
     """Ranges of rows, in rising order, from batches of any size."""
 
     def __init__(self, batches: Callable[[], Iterator[Any]]) -> None:
@@ -83,7 +83,7 @@ def _names(fields: Iterable[Any]) -> Iterator[str]:
 class _Parquet(NestedTree):
     def __init__(self, file: BinaryIO, path: str) -> None:
         self._file = parquet.ParquetFile(file, pre_buffer=False, buffer_size=2**20)
-        self._streams: dict[str, Stream] = {}
+        self._streams: dict[str, _Stream] = {}
         self._fields: dict[str, Fields] = {}
         self.columns, unreadable = {}, {}
         schema = self._file.schema_arrow
@@ -105,7 +105,7 @@ class _Parquet(NestedTree):
     def array(self, column: str, start: int, stop: int) -> Any:
         top, *inner = self._fields[column]
         rows = _ROWS if self.columns[column].shape else 64 * _ROWS
-        stream = self._streams.setdefault(top, Stream(lambda: self._file.iter_batches(rows, columns=[top])))
+        stream = self._streams.setdefault(top, _Stream(lambda: self._file.iter_batches(rows, columns=[top])))
         array = _awkward(stream.rows(start, stop).column(top).combine_chunks())
         for name in inner:
             array = array[name]
