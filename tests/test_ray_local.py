@@ -310,3 +310,17 @@ def test_rays_mlflow_callback_gets_one_run_for_each_trial(tmp_path):
             (point.step, point.value) for point in client.get_metric_history(run.info.run_id, "val_loss")
         }
         assert curve == set(zip(epochs["epoch"], epochs["val_loss"], strict=True))
+
+
+@pytest.mark.slow
+def test_a_search_works_under_uv_run_in_a_large_folder(tmp_path):
+    uv = shutil.which("uv", path=f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}")
+    if not uv:
+        pytest.skip("needs uv")
+    with (tmp_path / "large.bin").open("wb") as file:
+        file.truncate(600 * 2**20)
+    space = write_space(tmp_path / "s.yaml", blobs(tmp_path, search={"trials": 1}))
+    launcher = [uv, "run", "--offline", "--no-project", "--python", sys.executable]
+    search = [sys.executable, "-m", "tune_sr", "search", space, "--out", "run"]
+    subprocess.run([*launcher, *search], cwd=tmp_path, check=True, timeout=300)
+    assert len(tune_sr.load(tmp_path / "run").rounds) == 1

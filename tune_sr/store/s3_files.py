@@ -1,7 +1,6 @@
 """A run's files on S3. Each read and each write is one request, and an outage is waited out."""
 
 import copy
-import time
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
@@ -10,33 +9,17 @@ from typing import Any, TypeVar
 from urllib.parse import parse_qsl, urlsplit
 
 from botocore import exceptions
+from urllib3.exceptions import HTTPError
 
 from tune_sr.errors import InputError
 from tune_sr.store.files import Files
-from tune_sr.support.s3 import s3_client
+from tune_sr.support.retries import FIRST_CONTACT_SECONDS, retried
+from tune_sr.support.s3 import error_code, may_pass, s3_client
 
 OUTAGE_SECONDS = 900.0
-_FIRST_CONTACT_SECONDS = 4.0  # a storage that has never answered is likelier mistyped than down
 _MOST_REMEMBERED = 256  # files that are being appended to
-_BROKEN_CONNECTION = (
-    exceptions.ConnectionError,
-    exceptions.HTTPClientError,
-    exceptions.IncompleteReadError,
-    exceptions.CredentialRetrievalError,
-)
 
 T = TypeVar("T")
-
-
-def _may_pass(error: Exception) -> bool:
-    if not isinstance(error, exceptions.ClientError):
-        return isinstance(error, _BROKEN_CONNECTION) and not isinstance(error, exceptions.SSLError)
-    status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
-    return status >= 500 or status in (408, 429) or _code(error) == "RequestTimeout"
-
-
-def _code(error: Any) -> str:
-    return error.response.get("Error", {}).get("Code", "")
 
 
 class S3Files(Files):
@@ -76,19 +59,14 @@ class S3Files(Files):
         return f"{self._prefix}/{name}".strip("/")
 
     def _request(self, verb: str, name: str, send: Callable[[], T]) -> T:
-        patience = OUTAGE_SECONDS if self._has_answered else _FIRST_CONTACT_SECONDS
-        deadline, pause = time.monotonic() + patience * self._waits, 0.1
-        while True:
-            try:
-                answer = send()
-                self._has_answered = True
-                return answer
-            except (exceptions.BotoCoreError, exceptions.ClientError) as error:
-                if not _may_pass(error) or time.monotonic() + pause > deadline:
-                    self._has_answered = False  # whatever tidies up after this must not wait as long again
-                    raise self._failure(verb, name, " ".join(str(error).split()).rstrip(".")) from None
-            time.sleep(pause)
-            pause = min(2 * pause, 5)
+        patience = OUTAGE_SECONDS if self._has_answered else FIRST_CONTACT_SECONDS
+        try:
+            answer = retried(send, may_pass, patience * self._waits)
+        except (exceptions.BotoCoreError, exceptions.ClientError, HTTPError) as error:
+            self._has_answered = False  # whatever tidies up after this must not wait as long again
+            raise self._failure(verb, name, " ".join(str(error).split()).rstrip(".")) from None
+        self._has_answered = True
+        return answer
 
     def _body(self, name: str) -> Any:
         return self._s3.get_object(Bucket=self._bucket, Key=self._key(name))["Body"]
@@ -98,7 +76,7 @@ class S3Files(Files):
             try:
                 return self._body(name).read()
             except exceptions.ClientError as error:
-                if _code(error) in ("NoSuchKey", "NoSuchBucket"):
+                if error_code(error) in ("NoSuchKey", "NoSuchBucket"):
                     return None
                 raise
 

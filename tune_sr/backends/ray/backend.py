@@ -66,6 +66,7 @@ class RayBackend(Backend):
             handler = signal.getsignal(signal.SIGTERM)
             self.enter_context(room_for_ray())
             self.enter_context(private.without_notices())
+            self.enter_context(private.without_uv_hook())
             if self._own:
                 self.enter_context(local.local_ray(resources.gpus > 0, options, self._forks))
             else:

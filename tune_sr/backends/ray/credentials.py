@@ -3,14 +3,17 @@
 import os
 
 from tune_sr.store.run import Run
-from tune_sr.support.s3 import S3_SECRETS
+from tune_sr.support.s3 import S3_SECRETS, s3_place
 
 _PLACE = ("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3")
 
 
 def credentials(run: Run) -> dict[str, str]:
-    names = [*S3_SECRETS.values(), *_PLACE] if run.files.is_remote else []
-    return {name: os.environ[name] for name in names if name in os.environ}
+    """Return the driver's variables, with the region and the endpoint that its AWS files may give."""
+    if not run.files.is_remote:
+        return {}
+    names = [*S3_SECRETS.values(), *_PLACE]
+    return s3_place() | {name: os.environ[name] for name in names if name in os.environ}
 
 
 def adopt(variables: dict[str, str]) -> None:

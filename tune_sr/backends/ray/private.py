@@ -75,6 +75,16 @@ def without_monitors() -> Iterator[None]:
         yield
 
 
+def without_uv_hook() -> AbstractContextManager[None]:
+    """Under `uv run`, Ray would upload the working folder, and refuses one of over 512 MiB.
+
+    Workers need no upload: they run their node's own Python. Ray reads the public variable only on import.
+    A user who has set it gets what it says.
+    """
+    name = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
+    return nullcontext() if name in os.environ else _replaced(_find(_CONSTANTS), name, False)
+
+
 def without_notices() -> AbstractContextManager[None]:
     """Ray prints paragraphs of guesses for each worker that dies, whatever `log_to_driver` says."""
     return _replaced(_find("ray._private.worker"), "_worker_logs_enabled", False)
