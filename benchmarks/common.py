@@ -65,15 +65,13 @@ def search_serially(space: Any, out: Path) -> Any:
 
 
 def problem_of(space: Any) -> Any:
-    from tune_sr.data.pairs import open_pairs
     from tune_sr.store.code import UserCode
+    from tune_sr.study.opening import open_data
     from tune_sr.study.prepare import prepare
     from tune_sr.study.space import load_space
-    from tune_sr.tasks import task_named
 
     loaded = load_space(space)
-    pairs = open_pairs(loaded.settings.data, task_named(loaded.settings.task).roles)
-    return prepare(loaded, pairs, UserCode({}))[0]
+    return prepare(loaded, open_data(loaded, UserCode({})), UserCode({}))[0]
 
 
 def job_of(problem: Any, seed: int = 0, **training: Any) -> Any:

@@ -15,14 +15,13 @@ from tune_sr.backends.serial import SerialBackend
 from tune_sr.cli.progress import Terminal
 from tune_sr.compression.carryover import Probe, pruned
 from tune_sr.compression.state import CompressedModel
-from tune_sr.data.pairs import open_pairs
 from tune_sr.spec.settings import Pruning
 from tune_sr.store.code import UserCode, find_code
 from tune_sr.store.run import Run
 from tune_sr.study.launch import launch
+from tune_sr.study.opening import open_data
 from tune_sr.study.prepare import prepare
 from tune_sr.study.space import load_space
-from tune_sr.tasks import task_named
 
 ROOT = Path(__file__).parent.parent
 FORMS = ROOT / "tests" / "data" / "forms"
@@ -75,8 +74,8 @@ def write_space(path, values):
 
 def problem_of(values):
     space = load_space(values)
-    pairs = open_pairs(space.settings.data, task_named(space.settings.task).roles)
-    return prepare(space, pairs, UserCode(find_code(space)))[0]
+    code = UserCode(find_code(space))
+    return prepare(space, open_data(space, code), code)[0]
 
 
 def splits_of(values):
@@ -93,7 +92,7 @@ class Interrupted(KeyboardInterrupt):
     pass
 
 
-def search_serially(space, out, *, stop_after=None, reports=None, publish=False):
+def search_serially(space, out, *, stop_after=None, reports=None, publish=False, consent=None):
     """A whole launch, with its trials run in this process. It is cut off after `stop_after` reports.
 
     Timing the exports and drawing the report take most of a small search's time, and need `publish`.
@@ -106,7 +105,7 @@ def search_serially(space, out, *, stop_after=None, reports=None, publish=False)
         reports.append(report)
 
     with Terminal() as terminal:
-        launch(load_space(space), Run(out), SerialBackend(note), terminal, publish=publish)
+        launch(load_space(space), Run(out), SerialBackend(note), terminal, publish=publish, consent=consent)
     return tune_sr.load(out)
 
 

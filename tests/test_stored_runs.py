@@ -57,15 +57,15 @@ def test_each_format_version_has_its_runs():
 def test_it_opens_whole_and_predicts_the_same_without_being_changed(space, run_cli):
     for source in Path().glob("*.py"):
         source.unlink()  # the run has its own copy
-    before, results = snapshot("run"), tune_sr.load("run")
+    before, results = snapshot("run"), tune_sr.load("run", trust_code=True)
     for name in TABLES:
         assert_holds(getattr(results, name), f"expected/{name}.csv", rtol=0)
     np.testing.assert_allclose(
         logits(results), np.load("expected/logits.npz")["stored"], rtol=1e-4, atol=1e-5
     )
     assert "Recommended" in run_cli("compare", "run")
-    run_cli("export", "run", "--output", "m.onnx")
-    run_cli("predict", "run", "--input", "blobs.npz", "--output", "p.root")
+    run_cli("export", "run", "--output", "m.onnx", "--trust-code")
+    run_cli("predict", "run", "--input", "blobs.npz", "--output", "p.root", "--trust-code")
     assert snapshot("run") == before
 
 

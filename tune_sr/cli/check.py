@@ -9,10 +9,9 @@ import numpy as np
 import psutil
 import torch
 
+from tune_sr.compression.parts import deployed_parameters
 from tune_sr.compression.weights import size, to_prune
-from tune_sr.data.account import account
 from tune_sr.data.batches import Loader
-from tune_sr.data.pairs import open_pairs
 from tune_sr.data.splits import Splits
 from tune_sr.errors import printable
 from tune_sr.spec.distributions import values_at
@@ -22,10 +21,10 @@ from tune_sr.spec.training import Training
 from tune_sr.store.code import UserCode, find_code
 from tune_sr.store.records import Config
 from tune_sr.study.journal import describe_data
+from tune_sr.study.opening import open_data
 from tune_sr.study.preflight import preflight
 from tune_sr.study.prepare import prepare
 from tune_sr.study.space import load_space
-from tune_sr.tasks import task_named
 from tune_sr.training.devices import claim
 from tune_sr.training.job import Job, Start
 from tune_sr.training.problem import Problem
@@ -39,18 +38,16 @@ _SECONDS_PER_EXPERIMENT = 6  # starting its workers, and measuring its winner
 def main(arguments: Namespace) -> None:
     space = load_space(arguments.space, arguments.set)
     code = UserCode(find_code(space))
-    pairs = open_pairs(space.settings.data, task_named(space.settings.task).roles)
-    problem, splits = prepare(space, pairs, code)
-    lines = account(space.settings.data, problem.task.roles, pairs) + describe_data(
-        problem.task, problem.summary
-    )
+    data = open_data(space, code)
+    problem, splits = prepare(space, data, code)
+    lines = data.account(splits) + describe_data(problem.task, problem.summary)
     print(printable("\n".join(lines)), flush=True)
     tried = preflight(problem, splits)
     trial = _trial(problem, splits, tried.start, tried.config)
     epoch, loss = _time_an_epoch(trial, splits)
     model = trial.compressed.model
     weights = size(to_prune(model, problem.settings.pruning).values())
-    sizes = f"{size(model.parameters()):,} parameters, {weights:,} prunable weights"
+    sizes = f"{size(deployed_parameters(model).values()):,} parameters, {weights:,} prunable weights"
     print(printable(f"Model:   {trial.job.model['name']}, {sizes}"))
     print(
         f"Step:    it trains, with a loss of {loss:.4g}; an epoch takes about {epoch:.2g} s on {trial.device}"

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from tune_sr.data.splits import Split
 from tune_sr.errors import InputError, listing, printable
 from tune_sr.export.evaluation import evaluation_table
-from tune_sr.export.new_files import open_events
+from tune_sr.export.new_files import NewEvents, NewFiles, open_events, sample_in
+from tune_sr.export.scale_check import refuse_other_scales
 from tune_sr.results import text
 from tune_sr.results.overview import metric_value, with_interval
 from tune_sr.results.stored import StoredRun
@@ -22,25 +22,41 @@ _BINS = 5
 
 
 def main(arguments: Namespace) -> None:
-    stored = StoredRun(Run(arguments.run))
+    stored = StoredRun(Run(arguments.run), trust_code=arguments.trust_code)
     numbers = arguments.round or [winner.experiment.round for winner in stored.chain()] or [0]
     winners = [stored.winner(number) for number in dict.fromkeys(numbers)]
     if arguments.edges and not arguments.bin:
         raise InputError("--edges needs the branch that they are about. Add --bin BRANCH.")
     if arguments.edges and (len(arguments.edges) < 2 or not (np.diff(arguments.edges) > 0).all()):
         raise InputError("--edges: give two or more rising numbers.")
-    inputs, targets = (
-        expand(patterns, Path.cwd()) if patterns else None for patterns in (arguments.input, arguments.target)
-    )
-    assert inputs is not None
-    new = open_events(stored, inputs, targets, arguments.bin)
+    files = _files(arguments)
+    sample = sample_in(stored, files)
+    sources = [(one.files, one.tree) for one in (sample.samples or {}).values()] or [
+        (files.inputs, files.tree)
+    ]
+    for paths, tree in () if arguments.any_scale else sources:  # before the cut, which is in the run's unit
+        refuse_other_scales(stored, paths, tree)
+    new = open_events(stored, sample, arguments.bin)
     bounds = None if new.binned is None else list(pairwise(arguments.edges or [])) or _bounds(new.binned)
     table = evaluation_table(stored, winners, new, bounds)
     if table.empty:
         raise InputError(f"--edges: no event's {arguments.bin} lies between them.")
     print(text.to_csv(table) if arguments.csv else _summary(stored, table, arguments.bin), end="")
-    for note in _notes(stored, inputs, new.split, table):
+    for note in _notes(stored, new, table):
         print(printable(note), file=sys.stderr if arguments.csv else sys.stdout)
+
+
+def _files(arguments: Namespace) -> NewFiles:
+    if not (arguments.input or arguments.sample):
+        raise InputError("name the files to score with --input FILE, or with --sample NAME=FILE.")
+    samples = []
+    for given in arguments.sample:
+        name, _, pattern = given.partition("=")
+        if not pattern:
+            raise InputError(f"--sample: write NAME=FILE, not '{given}'.")
+        samples.append((name, expand([pattern], Path.cwd())))
+    targets = expand(arguments.target, Path.cwd()) if arguments.target else None
+    return NewFiles(expand(arguments.input or [], Path.cwd()), targets, samples, arguments.tree)
 
 
 def _bounds(values: np.ndarray) -> list[tuple[float, float]]:
@@ -73,10 +89,20 @@ def _summary(stored: StoredRun, table: pd.DataFrame, branch: str | None) -> str:
     )
 
 
-def _notes(stored: StoredRun, inputs: list[str], split: Split, table: pd.DataFrame) -> list[str]:
-    data, summary, events = stored.settings.data, stored.summary, len(split)
+def _notes(stored: StoredRun, new: NewEvents, table: pd.DataFrame) -> list[str]:
+    data, summary, split, events = stored.settings.data, stored.summary, new.split, len(new.split)
     cut = f" that pass the run's cut, {data.cut}" if data.cut else ""
-    notes = [f"Scored on {events:,} events{cut}{', by their weights' if data.weight else ''}."]
+    notes = [f"Scored on {events:,} events{cut}{', by their weights' if split.is_weighted else ''}."]
+    if new.seen.trained or new.seen.validated:
+        notes.append(
+            f"Left out {new.seen.trained:,} events that the run was trained on, "
+            f"and {new.seen.validated:,} that it chose its winners by."
+        )
+    if not new.seen.is_known:
+        notes.append(
+            "Warning: this run is from an earlier release, and its data files have changed or gone. "
+            "So the events that it was trained on could not be left out."
+        )
     if outside := events - table.groupby("round")["events"].sum().iloc[0]:
         notes.append(f"{outside:,} of them lie outside the edges.")
     present = set(split.all_labels().tolist()) if summary.classes else set()
@@ -92,7 +118,4 @@ def _notes(stored: StoredRun, inputs: list[str], split: Split, table: pd.DataFra
             "A score is blank where it is not defined, as for one class alone, "
             "or weights that sum to zero or less."
         )
-    trained_on = [file for side in (data.inputs, data.targets) if side for file in side.files or []]
-    if set(inputs) & set(trained_on):
-        notes.append("Warning: the run was trained on events of these files, so the scores are too good.")
     return notes

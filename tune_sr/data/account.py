@@ -8,6 +8,7 @@ from tune_sr.data.cache import cached
 from tune_sr.data.labels import UNCLEAR
 from tune_sr.data.pairs import Pair, targets_request
 from tune_sr.data.select import Request, Roles
+from tune_sr.errors import listing
 from tune_sr.spec.data import Data
 
 _MOST_CLASSES = 20
@@ -19,8 +20,10 @@ def account(settings: Data, roles: Roles, pairs: dict[str, Pair]) -> list[str]:
         sample = "" if name == "main" else f" of data.{name}"
         if pair.kept is not None:
             lines.append(f"Cut:     {len(pair.kept):,} events{sample} before, {len(pair.inputs):,} after")
-        if pair.kept is not None and roles.targets == "labels":
-            lines += _by_class(targets_request(settings.samples()[name], name, roles), pair)
+        if pair.file_sets[0].name:
+            lines += _by_sample(pair)
+        elif pair.kept is not None and roles.targets == "labels":
+            lines += _by_class(targets_request(settings.by_split()[name], name, roles), pair)
         if pair.weights is not None:
             weights = pair.weights.column
             effective = weights.sum() ** 2 / max(weights @ weights, 1e-300)
@@ -29,10 +32,29 @@ def account(settings: Data, roles: Roles, pairs: dict[str, Pair]) -> list[str]:
                 f"{np.mean(weights < 0):.1%} are negative, "
                 f"and they are worth {effective:,.0f} unweighted events"
             )
+        if pair.inputs.passed_over:
+            lines.append(
+                f"Passed:  over {listing(pair.inputs.passed_over, 10)}{sample}: a wildcard takes no event "
+                "number, index or weight. To use one as an input, write its whole name"
+            )
         for side, events in (("inputs", pair.inputs), ("targets", pair.targets)):
             if events.dropped.outside:
                 share = events.dropped.percentage
                 lines.append(f"Dropped: {share} of the energy of the {side}{sample} lies outside the image")
+    return lines
+
+
+def _by_sample(pair: Pair) -> list[str]:
+    lines, start = [], 0
+    for one in pair.file_sets:
+        tree = f" of the tree {one.tree}" if one.tree else ""
+        line = f"Sample:  {one.name}: {one.entries:,} events{tree}"
+        line += "" if one.kept is None else f" before the cut, {one.events:,} after"
+        if pair.weights is not None:
+            total = pair.weights.column[start : start + one.events].sum()
+            line += f", weighted by {1 if one.weight is None else one.weight} to a sum of {total:.6g}"
+        lines.append(line)
+        start += one.events
     return lines
 
 

@@ -8,7 +8,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -20,11 +20,15 @@ from tune_sr.data.cache_folder import Hold, adding_to_cache, cache_root
 from tune_sr.data.decode import CHUNK_CELLS, Chunk, decode, distinct_texts
 from tune_sr.data.hit_lists import Dropped
 from tune_sr.data.layout import Layout, coarsened, parents
+from tune_sr.data.leaks.hashes import event_hashes
+from tune_sr.data.parts import with_parts_to_coarsen
+from tune_sr.data.readers import linked_files
 from tune_sr.data.select import Request, Selection
+from tune_sr.errors import InputError, listing
 from tune_sr.support import remote
 from tune_sr.support.locks import exclusively
 
-_FORMAT = 2
+_FORMAT = 3
 META = "meta.json"
 
 
@@ -39,6 +43,9 @@ class Hits(NamedTuple):
     def of(cls, dense: np.ndarray) -> "Hits":
         flat = np.flatnonzero(dense != 0)
         return cls(*np.divmod(flat, dense.shape[1]), dense.reshape(-1)[flat])
+
+    def hashes(self, events: int) -> np.ndarray:
+        return event_hashes(np.bincount(self.event, minlength=events), self.cell, self.value)
 
 
 def runs(offsets: np.ndarray, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -57,16 +64,19 @@ class Cached:
         self._hold = hold or Hold(self.folder, self.folder.parent)
         meta = json.loads((self.folder / META).read_text())
         self.layout = Layout.from_json(meta["layout"])
-        self.tree: str = meta["tree"]
+        self.trees: list[str] = meta["trees"]  # that each of `files` was read from
+        self.tree = self.trees[0]
         self.digest: str = meta["digest"]
         self.files: list[tuple[str, int]] = [(path, events) for path, events in meta["files"]]
         self.event_branch: str | None = meta["event_branch"]
+        self.event_branches: list[str] = meta["event_branches"]  # of the file that has the most
+        self.passed_over: list[str] = meta["passed_over"]
         self.dropped = Dropped(*meta["dropped"])
         self._arrays = {
             name: np.asarray(np.memmap(self.folder / name, kind, "r")) if size else np.zeros(0, kind)
             for name, (kind, size) in meta["arrays"].items()
         }
-        self.totals = self._arrays["totals"]
+        self.totals, self.hashes = self._arrays["totals"], self._arrays["hashes"]
         self.numbers = self._arrays["numbers"] if self.event_branch else None
 
     def __len__(self) -> int:
@@ -112,10 +122,39 @@ def cached(request: Request, kept: Cached | None = None) -> Cached:
 
     `kept` has a flag for each event that passes the cut.
     """
-    stamps = [_stamp(path) for path in request.source.files or []]
-    how = (request.source.model_dump(mode="json"), request.role, request.texts, request.lenient)
-    key = _key(_FORMAT, how, stamps, None if kept is None else kept.digest)
-    return ensure(key, lambda folder: _write(folder, decode(request, None if kept is None else kept.column)))
+    return cached_together([(request, kept)])
+
+
+def cached_together(pieces: Sequence[tuple[Request, Cached | None]]) -> Cached:
+    """Return the events of several sources of one layout, each less those that fail its cut, as one entry."""
+
+    def chunks() -> Iterator[Chunk]:
+        first = None
+        for request, kept in pieces:
+            for chunk in decode(request, None if kept is None else kept.column):
+                first = first or (request.place, chunk.selection.layout)
+                _refuse_other_layout(*first, request.place, chunk.selection.layout)
+                yield chunk
+
+    described = [
+        (
+            request.source.model_dump(mode="json"),
+            (request.role, request.texts, request.lenient, request.reserved, request.centre_steps),
+            [_stamp(own) for path in request.source.files or [] for own in (path, *linked_files(path))],
+            None if kept is None else kept.digest,
+        )
+        for request, kept in pieces
+    ]
+    return ensure(_key(_FORMAT, described), lambda folder: _write(folder, chunks()))
+
+
+def _refuse_other_layout(first_key: str, first: Layout, key: str, layout: Layout) -> None:
+    if layout != first:
+        differing = sorted(set(first.names) ^ set(layout.names))
+        raise InputError(
+            f"{key} holds {layout}, but {first_key} holds {first}. They must agree"
+            + (f": name {listing(differing, 5)} in the inputs' 'exclude'." if differing else ".")
+        )
 
 
 def cached_with_texts(request: Request) -> Cached:
@@ -134,28 +173,39 @@ def cached_column(
     name: str, sources: Iterable[Cached], compute: Callable[[], Iterable[np.ndarray]]
 ) -> Cached:
     """One value for each event, computed in pieces from other entries. `name` says how."""
-    selection = Selection("", Layout((name,), ((),)), None)
+    return cached_branch(name, sources, lambda: (("", values) for values in compute()))
+
+
+def cached_branch(
+    name: str,
+    sources: Iterable[Cached],
+    compute: Callable[[], Iterable[tuple[str, np.ndarray]]],
+    layout: Layout | None = None,
+) -> Cached:
+    """As `cached_column`, for pieces that each come with the path of their file."""
+    selection = Selection("", layout or Layout((name,), ((),)))
 
     def fill(folder: Path) -> None:
-        _write(folder, (Chunk("", selection, values[:, None], None) for values in compute()))
+        _write(folder, (Chunk(path, selection, values[:, None], None) for path, values in compute()))
 
-    return ensure(_key(name, [source.key for source in sources]), fill)
+    return ensure(_key(_FORMAT, name, [source.key for source in sources]), fill)
 
 
-def cached_coarse(fine: Cached, block: list[Any]) -> Cached:
+def cached_coarse(fine: Cached, block: list[Any], parts: int | None) -> Cached:
     """The sums of blocks of the fine events."""
-    layout = coarsened(fine.layout, block)
+    fine_layout = with_parts_to_coarsen(fine.layout, block, parts)
+    layout = coarsened(fine_layout, block)
 
     def chunks() -> Iterator[Chunk]:
-        parent, step, done = parents(layout, fine.layout)[0], max(1, CHUNK_CELLS // fine.layout.size), 0
+        parent, step, done = parents(layout, fine_layout)[0], max(1, CHUNK_CELLS // fine.layout.size), 0
         for path, events in fine.files:
             for start in range(done, done + events, step):
                 indices = np.arange(start, min(start + step, done + events))
                 sums = block_sums(fine.hits(indices), parent, len(indices), layout.size)
-                yield Chunk(path, Selection(fine.tree, layout, None), sums.astype(np.float32), None)
+                yield Chunk(path, Selection(fine.tree, layout), sums.astype(np.float32), None)
             done += events
 
-    return ensure(_key(fine.key, block), lambda folder: _write(folder, chunks()))
+    return ensure(_key(fine.key, block, fine_layout.parts), lambda folder: _write(folder, chunks()))
 
 
 def block_sums(fine: Hits, parent: np.ndarray, events: int, cells: int) -> np.ndarray:
@@ -205,7 +255,9 @@ def _key(*parts: Any) -> str:
 def _write(folder: Path, chunks: Iterable[Chunk]) -> None:
     """The digest covers the events alone, so it is the same for any format, chunking or location of them."""
     hashes = [hashlib.sha256() for _ in range(3)]
-    files: dict[str, int] = {}
+    files: list[list[Any]] = []  # the path, the tree and the events of each
+    event_branches: tuple[str, ...] = ()
+    passed_over: dict[str, None] = {}
     kinds: dict[str, str] = {}
     streams: dict[str, Any] = {}
     stored, numbered, sparse, dropped = 0, True, None, Dropped()
@@ -234,20 +286,27 @@ def _write(folder: Path, chunks: Iterable[Chunk]) -> None:
             else:
                 append("dense", values)
             append("totals", np.bincount(hits.event, hits.value, len(values)).astype(np.float64))
+            append("hashes", event_hashes(counts, hits.cell, hits.value))
             numbered &= chunk.numbers is not None
             if chunk.numbers is not None:
                 append("numbers", chunk.numbers)
             if chunk.entries is not None:
                 append("entries", chunk.entries)
             dropped += chunk.dropped
-            files[chunk.path] = files.get(chunk.path, 0) + len(values)
+            if not files or files[-1][:2] != [chunk.path, chunk.selection.tree]:
+                files.append([chunk.path, chunk.selection.tree, 0])
+                event_branches = max(event_branches, chunk.selection.event_branches, key=len)
+                passed_over |= dict.fromkeys(chunk.selection.passed_over)
+            files[-1][2] += len(values)
     selection = chunk.selection
     meta = {
         "layout": selection.layout.to_json(),
-        "tree": selection.tree,
+        "trees": [tree for _, tree, _ in files],
+        "event_branches": event_branches,
+        "passed_over": list(passed_over),
         "event_branch": selection.event_branch if numbered else None,
         "dropped": [dropped.outside, dropped.total],
-        "files": list(files.items()),
+        "files": [(path, events) for path, _, events in files],
         "digest": _key(
             selection.layout.shapes, [digest.hexdigest() for digest in hashes], *selection.layout.texts
         ),

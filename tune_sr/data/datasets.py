@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, default_collate
 
 from tune_sr.data.events import Batch, Events, Images, each, joined
+from tune_sr.data.identifiers import EVENT_NUMBER
 from tune_sr.data.layout import Layout
 from tune_sr.errors import InputError, listing, suggest
 from tune_sr.spec.data import Data
@@ -33,6 +34,7 @@ class DatasetEvents(Events):
         first = self._sides(item)
         self._weight_key = self._find_weight(item, weight)
         self._is_weighted = self._weight_key is not None
+        self.group_key = self._find_group(item, settings.group)
         self._input_keys = list(first[0]) if isinstance(first[0], Mapping) else None
         inputs, targets = self._collated([first], np.array([0]))
         parts = len(first[0]) if isinstance(first[0], list | tuple) and isinstance(inputs, Tensor) else 0
@@ -66,6 +68,16 @@ class DatasetEvents(Events):
         )
         return None
 
+    def _find_group(self, item: Any, setting: object) -> str | None:
+        """Return the key of an item's event number, or the one that `data.group` names."""
+        if setting and not isinstance(item, Mapping):
+            raise InputError(f"data.group: names a key, but the items of {self._name} are not dicts.")
+        if setting:
+            self._field(item, "group", str(setting))
+            return str(setting)
+        keys = item if isinstance(item, Mapping) and setting is None else ()
+        return next((key for key in keys if EVENT_NUMBER.fullmatch(str(key)) and _is_number(item[key])), None)
+
     def _third_is_index(self) -> bool:
         thirds = [np.asarray(self._dataset[n][2]).item() for n in range(min(_LOOKED_AT, len(self)))]
         return all(type(third) is int for third in thirds) and len(set(thirds)) == len(thirds) > 1
@@ -90,13 +102,18 @@ class DatasetEvents(Events):
         return item[0], item[1]
 
     def _batch(self, indices: np.ndarray) -> Batch:
+        return self.batch_with_groups(indices)[0]
+
+    def batch_with_groups(self, indices: np.ndarray) -> tuple[Batch, list[Any]]:
+        """Return these items as a batch, and each one's value under `group_key` if there is such a key."""
         items = [self._dataset[index] for index in indices.tolist() or [0]]
         inputs, targets = self._collated([self._sides(item) for item in items], indices)
         weights = None
         if self._weight_key is not None:
             weights = torch.tensor([np.asarray(item[self._weight_key], np.float64).item() for item in items])
             weights = weights[: len(indices)]
-        return Batch(_as_images(inputs), _as_images(targets), weights)
+        groups = [np.asarray(item[self.group_key]).item() for item in items] if self.group_key else []
+        return Batch(_as_images(inputs), _as_images(targets), weights), groups
 
     def _collated(self, sides: list[tuple[Any, Any]], indices: np.ndarray) -> tuple[Images, Images]:
         """Each side as a tensor, or as the list of its parts."""

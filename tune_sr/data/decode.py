@@ -15,6 +15,7 @@ from tune_sr.data.span import Span
 from tune_sr.errors import InputError, listing
 
 CHUNK_CELLS = 2**22
+NO_NUMBER = -0x5EED_0000_0000_0001  # in place of a missing event number; no counter comes near it
 _MOST_ENTRIES = 2**17  # in a chunk
 _MOST_TEXTS = 10_000
 
@@ -25,25 +26,49 @@ class Chunk:
     selection: Selection
     values: np.ndarray  # (events, cells): float32; int64 for labels and texts; float64 for a column
     numbers: np.ndarray | None
-    entries: np.ndarray | None = None  # in the file, if a cut has removed others
+    entries: np.ndarray | None = None  # in the file
     dropped: Dropped = field(default_factory=Dropped)
 
 
-def is_empty(trees: dict[str, Tree]) -> bool:
-    """Whether a file has branches, but no events."""
-    entries = [tree.entries(name) for tree in trees.values() for name in tree.columns]
-    return bool(entries) and not any(entries)
+def is_empty(trees: dict[str, Tree], tree: str | None = None) -> bool:
+    """Return whether a file has no events: in the named tree, or in any of its trees that have branches."""
+    if tree is not None and tree.strip("/") in trees:
+        return not _has_events(trees[tree.strip("/")])
+    return any(one.columns for one in trees.values()) and not any(map(_has_events, trees.values()))
 
 
-def spans(request: Request, kept: np.ndarray | None = None) -> Iterator[tuple[Span, Selection]]:
+def _has_events(tree: Tree) -> bool:
+    return any(map(tree.entries, tree.columns))
+
+
+def as_event_numbers(values: np.ndarray | Ragged) -> np.ndarray:
+    """Return the values as int64, with NO_NUMBER for those that are missing or not whole."""
+    values = np.asarray(values).reshape(-1)
+    if values.dtype.kind != "f":
+        return values.astype(np.int64)
+    is_whole = (values == np.floor(values)) & (np.abs(values) < 2.0**63)
+    return np.where(is_whole, np.where(is_whole, values, 0).astype(np.int64), NO_NUMBER)
+
+
+def spans(
+    request: Request, kept: np.ndarray | None = None, *, keep_empty_rows: bool = False
+) -> Iterator[tuple[Span, Selection]]:
     """All the events in file order. `kept` has a flag for each. A file without events is passed over."""
     first: tuple[str, Layout] | None = None
-    done = 0
+    done, read_from = 0, set[str]()
+    unfit: list[tuple[InputError, set[str]]] = []  # files that lack the branches, with their empty trees
     for path in request.source.files or []:
-        with open_file(path) as trees:
-            if is_empty(trees):
+        with open_file(path, keep_empty_rows) as trees:
+            if is_empty(trees, request.source.tree):
                 continue
-            selection = select(trees, request, path)
+            try:
+                selection = select(trees, request, path)
+            except InputError as error:
+                unfit.append((error, {name for name, one in trees.items() if not _has_events(one)}))
+                if not unfit[-1][1]:
+                    raise
+                continue
+            read_from.add(selection.tree)
             layout, tree = selection.layout, trees[selection.tree]
             entries = tree.entries(selection.branches[0])
             if not entries:
@@ -57,9 +82,12 @@ def spans(request: Request, kept: np.ndarray | None = None) -> Iterator[tuple[Sp
             for start in range(0, len(flags), step):
                 if flags[start : start + step].any():
                     yield Span(tree, request, path, start, flags[start : start + step]), selection
+    for refusal, empty_trees in unfit:
+        if not empty_trees & read_from:
+            raise refusal
     files = listing(request.source.files or [], 3)
     if first is None:
-        raise InputError(f"{request.key}.files: no events in {files}.")
+        raise InputError(f"{request.place}.files: no events in {files}.")
     if kept is not None and done != len(kept):
         raise InputError(
             f"{request.key}: {files} and the branches of data.cut differ in their numbers of events: "
@@ -70,8 +98,8 @@ def spans(request: Request, kept: np.ndarray | None = None) -> Iterator[tuple[Sp
 def decode(request: Request, kept: np.ndarray | None = None) -> Iterator[Chunk]:
     for span, selection in spans(request, kept):
         values, dropped = read_values(span, selection)
-        numbers = np.asarray(span.read(selection.event_branch), np.int64) if selection.event_branch else None
-        yield Chunk(span.path, selection, values, numbers, None if kept is None else span.entries, dropped)
+        numbers = as_event_numbers(span.read(selection.event_branch)) if selection.event_branch else None
+        yield Chunk(span.path, selection, values, numbers, span.entries, dropped)
 
 
 def read_values(span: Span, selection: Selection) -> tuple[np.ndarray, Dropped]:
@@ -112,7 +140,7 @@ def _column(span: Span, branch: str) -> np.ndarray:
 
 
 def _images(span: Span, branch: str, shape: Shape) -> np.ndarray:
-    data, request = span.read(branch), span.request
+    data, request = span.read(branch, span.request.source.fill), span.request
     if not isinstance(data, Ragged):
         return span.finite(branch, data)
     if span.tree.columns[branch].shape[0] is None and padded_length(request.source, branch):

@@ -1,6 +1,6 @@
 """What is computed from a sample's branches: which events pass the cut, and their weights."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -10,7 +10,7 @@ from tune_sr.data.decode import spans
 from tune_sr.data.expression import Expression
 from tune_sr.data.readers.base import Tree
 from tune_sr.data.select import Request
-from tune_sr.errors import InputError, suggest
+from tune_sr.errors import InputError, listing, suggest
 from tune_sr.spec.data import Source
 
 _STEP = 2**18
@@ -31,13 +31,26 @@ class Branches:
             found.append((Source(files=request.source.files, tree=selection.tree or None), span.tree))
         return found
 
-    def _column(self, name: str, key: str) -> Cached:
+    def request_for(self, name: str, key: str) -> Request | None:
+        """Return the request that reads this branch by itself, or None if there is no such branch."""
         for source, tree in self._trees:
             if tree.named(name):
-                request = Request(source.model_copy(update={"branch": [name]}), "column", key)
-                return cached_with_texts(request)
+                return Request(source.model_copy(update={"branch": [name]}), "column", key)
+        return None
+
+    def _column(self, name: str, key: str) -> Cached:
+        if request := self.request_for(name, key):
+            return cached_with_texts(request)
         names = dict.fromkeys(name for _, tree in self._trees for name in tree.columns)
         raise InputError(f"{key}: there is no branch '{name}'. {suggest(name, names)}")
+
+    def names_in(self, text: str, key: str) -> list[str]:
+        """Return the branches that an expression reads."""
+        return [text] if self.request_for(text, key) else Expression(text, key).names
+
+    def computed(self, text: str, key: str) -> np.ndarray:
+        """Return an expression's value for every entry, whatever the cut."""
+        return np.concatenate(list(_in_pieces(*self._expression(text, key), key)))
 
     def _expression(self, text: str, key: str) -> tuple[Expression, dict[str, Cached]]:
         is_branch = any(tree.named(text) for _, tree in self._trees)
@@ -48,17 +61,27 @@ class Branches:
             raise InputError(f"{key}: {problem}.")
         return expression, columns
 
-    def passing(self, cut: str) -> Cached:
-        """A flag for each event."""
-        expression, columns = self._expression(cut, "data.cut")
+    def passing(self, cuts: Mapping[str, str | None]) -> Cached | None:
+        """Return a flag for each entry, set if it passes all of these cuts, which are given by their keys."""
+        kept = None
+        for key, cut in cuts.items():
+            kept = self._passing(cut, key, kept) if cut else kept
+        return kept
+
+    def _passing(self, cut: str, key: str, earlier: Cached | None) -> Cached:
+        expression, columns = self._expression(cut, key)
 
         def flags() -> Iterator[np.ndarray]:
-            for values in _in_pieces(expression, columns, "data.cut"):
-                yield np.nan_to_num(values) != 0
+            for number, values in enumerate(_in_pieces(expression, columns, key)):
+                before = True if earlier is None else earlier.column[number * _STEP : (number + 1) * _STEP]
+                yield (np.nan_to_num(values) != 0) & before
 
-        kept = cached_column(f"cut {cut}", columns.values(), flags)
+        kept = cached_column(
+            f"cut {cut}", [*columns.values(), *([] if earlier is None else [earlier])], flags
+        )
         if not kept.column.any():
-            raise InputError(f"data.cut: none of the {len(kept):,} events passes '{cut}'. Loosen it.")
+            files = listing(self._requests[0].source.files or [], 3)
+            raise InputError(f"{key}: none of the {len(kept):,} events passes '{cut}' in {files}. Loosen it.")
         return kept
 
     def weights(self, weight: str | Source, kept: Cached | None, key: str) -> Cached:

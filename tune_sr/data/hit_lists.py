@@ -36,6 +36,7 @@ class HitList:
         self._counts = energies.lengths[0]
         self.energies = energies.values.astype(np.float64)
         self._owner = np.repeat(np.arange(len(span)), self._counts)
+        self._is_undefined = np.zeros(len(span), bool)
 
     def _list(self, branch: str) -> Ragged:
         data = self._span.read(branch)
@@ -50,6 +51,9 @@ class HitList:
             )
         place = column.values.astype(np.float64)
         wrong = ~np.isfinite(place) | (bool(hits.indices) & (place != np.floor(place)))
+        if wrong.any() and span.request.lenient:  # the whole event becomes NaN
+            self._is_undefined[self._owner[wrong]] = True
+            return np.where(wrong, 0, place)
         if wrong.any():
             problem = f"{place[wrong][0]} is not a valid {'index' if hits.indices else 'position'}."
             raise span.refusal(
@@ -123,6 +127,8 @@ class HitList:
             place = self.coordinate(name)
             index = self._index(name, place, edges_of(hits.edges[axis])) if hits.edges else place
             outside = (index < 0) | (index >= bins)
+            outside &= ~self._is_undefined[self._owner]
+            index = np.where(self._is_undefined[self._owner], 0, index)
             if outside.any() and hits.outside == "refuse":
                 problem = (
                     f"a hit at {place[outside][0]:g} lies outside the {bins} cells of its axis. "
@@ -132,6 +138,7 @@ class HitList:
             inside &= ~outside
             cell = cell * bins + np.where(outside, 0, index).astype(np.int64)
         summed = np.bincount((self._owner * size + cell)[inside], self.energies[inside], len(span) * size)
+        summed = np.where(self._is_undefined[:, None], np.nan, summed.reshape(len(span), size))
         sizes = np.abs(np.nan_to_num(self.energies))
         return span.finite(hits.value, summed), Dropped(float(sizes[~inside].sum()), float(sizes.sum()))
 

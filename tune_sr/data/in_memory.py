@@ -31,7 +31,15 @@ def with_arrays_as_files(sample: Any, key: str = "data") -> Any:
             changed[name] = with_arrays_as_files(value, f"{key}.{name}")
         elif name in ("inputs", "targets", "weight"):
             changed[name] = _source(value, name, f"{key}.{name}")
+        elif name == "samples" and isinstance(value, Mapping):
+            changed[name] = {title: _class(own, f"{key}.samples.{title}") for title, own in value.items()}
     return changed
+
+
+def _class(sample: Any, key: str) -> Any:
+    is_section = isinstance(sample, Mapping) and "files" in sample
+    stored = _stored(sample["files"] if is_section else sample, "inputs", key)
+    return sample if stored is None else {**(sample if is_section else {}), "files": stored["files"]}
 
 
 def _check_order(sample: Mapping[str, Any], key: str) -> None:

@@ -5,8 +5,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tune_sr.data.cache import Cached, cached, cached_coarse
-from tune_sr.data.decode import distinct_texts
+from tune_sr.data.centring import centre_steps
+from tune_sr.data.decode import NO_NUMBER, distinct_texts
 from tune_sr.data.derived import Branches
+from tune_sr.data.file_sets import FileSet, reserved_branches
+from tune_sr.data.patterns import cached_inputs
+from tune_sr.data.samples import open_classes
 from tune_sr.data.select import Request, Roles
 from tune_sr.errors import InputError, listing
 from tune_sr.spec.data import Data, Sample, sample_key
@@ -23,41 +27,75 @@ class Pair:
     targets: Cached
     weights: Cached | None = None
     kept: Cached | None = None  # a flag for each entry of the files, if there is a cut
+    file_sets: tuple[FileSet, ...] = ()  # that the events come from, in order. Workers do without them
 
     @property
     def keys(self) -> tuple[str, ...]:
         """Of what a worker needs, in the order of the fields."""
         return tuple(side.key for side in (self.inputs, self.targets, self.weights) if side is not None)
 
+    @property
+    def trees(self) -> dict[str, str]:
+        """Return the tree that each side, and each of `data.samples`, was read from."""
+        of_classes = {
+            f"samples.{file_set.name}": file_set.tree for file_set in self.file_sets if file_set.name
+        }
+        return {"inputs": self.inputs.tree, "targets": self.targets.tree} | of_classes
+
+    def computed(self, expression: str, key: str) -> np.ndarray:
+        """Return an expression's value for each event that passes the cut."""
+        return np.concatenate(
+            [one.branches.weights(expression, one.kept, key).column for one in self.file_sets]
+        )
+
 
 def open_pairs(settings: Data, roles: Roles) -> dict[str, Pair]:
     """Decode and check the files of `data`, `data.validation` and `data.test`."""
-    samples = {name: sample for name, sample in settings.samples().items() if not sample.dataset}
+    samples = {name: sample for name, sample in settings.by_split().items() if not sample.dataset}
     texts: set[str] = set()
     if roles.targets == "labels":  # all samples must give a text the same code
         for name, sample in samples.items():
-            texts |= distinct_texts(targets_request(sample, name, roles))
+            texts |= set(sample.samples or distinct_texts(targets_request(sample, name, roles)))
     pairs = {
         name: open_pair(sample, name, settings, roles, tuple(sorted(texts)))
         for name, sample in samples.items()
     }
-    seen: dict[str, str] = {}
+    seen: dict[tuple[str, str], str] = {}
     for name, pair in pairs.items():
-        if (other := seen.setdefault(pair.inputs.digest, name)) != name:
+        if (other := seen.setdefault((pair.inputs.digest, pair.targets.digest), name)) != name:
             raise InputError(
                 f"{_key(name)} and {_key(other)} hold the same events "
                 f"({_files(pair.inputs)}), so "
                 f"nothing is held out. Name other files, or remove {_key(name)} to use data.split."
             )
+        _refuse_other_branches(pair, name, pairs.get("main", pair))
+    _refuse_shared_files(pairs)
+    return pairs
+
+
+def _refuse_other_branches(pair: Pair, name: str, main: Pair) -> None:
+    """Refuse held-out files whose branches would reach the network in the places of other branches."""
+    own, wanted = pair.inputs.layout.names, main.inputs.layout.names
+    if any(branch in wanted and wanted.index(branch) != place for place, branch in enumerate(own)):
+        raise InputError(
+            f"{_key(name)}.inputs has the branches {listing(own, 10)}, but the training data has "
+            f"{listing(wanted, 10)}. List the same branches in the same order."
+        )
+
+
+def _refuse_shared_files(pairs: dict[str, Pair]) -> None:
     owners: dict[tuple[str, str, tuple[str, ...]], str] = {}
     for name, pair in pairs.items():
-        for path, _ in pair.inputs.files:
-            if (other := owners.setdefault((path, pair.inputs.tree, pair.inputs.layout.names), name)) != name:
+        if any(
+            file_set.cut for file_set in pair.file_sets
+        ):  # a class's own cut may choose other events of the file
+            continue
+        for (path, _), tree in zip(pair.inputs.files, pair.inputs.trees, strict=True):
+            if (other := owners.setdefault((path, tree, pair.inputs.layout.names), name)) != name:
                 raise InputError(
                     f"{path} is in both {_key(other)} and {_key(name)}, so its events are not "
                     "held out. Take it out of one."
                 )
-    return pairs
 
 
 def _key(name: str) -> str:
@@ -70,21 +108,28 @@ def targets_request(sample: Sample, name: str, roles: Roles) -> Request:
 
 
 def open_pair(sample: Sample, name: str, settings: Data, roles: Roles, texts: tuple[str, ...]) -> Pair:
+    key = _key(name)
+    if sample.samples:
+        return Pair(*open_classes(sample, key, settings, roles, texts))
     assert sample.inputs is not None
-    key, coarsen = _key(name), sample.inputs.coarsen
+    coarsen, weight = sample.inputs.coarsen, settings.weight_of(sample)
     if coarsen and not roles.two_grids:
         raise InputError(f"{key}.inputs.coarsen: applies to super-resolution only. Name the inputs' files.")
-    for_inputs = Request(sample.inputs, roles.inputs, f"{key}.inputs")
-    for_targets = replace(targets_request(sample, name, roles), texts=texts)
+    steps = centre_steps(sample.inputs, sample.targets, key) if roles.two_grids else ()
+    for_inputs = Request(sample.inputs, roles.inputs, f"{key}.inputs", centre_steps=steps)
+    for_targets = replace(targets_request(sample, name, roles), texts=texts, centre_steps=steps)
     branches = Branches([for_targets] if coarsen else [for_inputs, for_targets])
-    kept = branches.passing(settings.cut) if settings.cut else None
+    kept = branches.passing({"data.cut": settings.cut})
     targets = cached(for_targets, kept)
-    inputs = cached_coarse(targets, coarsen) if coarsen else cached(for_inputs, kept)
-    if not coarsen:
+    if coarsen:
+        inputs = cached_coarse(targets, coarsen, settings.parts)
+    else:
+        for_inputs = replace(for_inputs, reserved=reserved_branches(branches, weight, settings.group, key))
+        inputs = cached_inputs([(for_inputs, kept)])
         _check_sides(inputs, targets, key, settings, roles)
-    weight = settings.weight_of(sample)
+    file_sets = (FileSet(key, for_inputs, for_targets, branches, kept),)
     if not weight:
-        return Pair(inputs, targets, None, kept)
+        return Pair(inputs, targets, None, kept, file_sets)
     if sample.weight is None and not isinstance(weight, str):
         raise InputError(
             f"{key}.weight: the training events have weights. Give these theirs, or write false."
@@ -92,7 +137,7 @@ def open_pair(sample: Sample, name: str, settings: Data, roles: Roles, texts: tu
     weights = branches.weights(weight, kept, f"{key}.weight")
     if len(weights) != len(inputs):
         raise InputError(f"{key}.weight: there are {len(weights)} weights for {len(inputs)} events.")
-    return Pair(inputs, targets, weights, kept)
+    return Pair(inputs, targets, weights, kept, file_sets)
 
 
 def _check_sides(inputs: Cached, targets: Cached, key: str, settings: Data, roles: Roles) -> None:
@@ -148,7 +193,9 @@ def _files(side: Cached) -> str:
 def _check_numbers(inputs: Cached, targets: Cached) -> None:
     if inputs.numbers is None or targets.numbers is None:
         return
-    wrong = inputs.numbers != targets.numbers
+    wrong = (
+        (inputs.numbers != targets.numbers) & (inputs.numbers != NO_NUMBER) & (targets.numbers != NO_NUMBER)
+    )
     if wrong.any():
         index = int(wrong.argmax())
         raise InputError(

@@ -8,6 +8,7 @@ from itertools import accumulate
 from operator import mul
 from typing import Any, Literal
 
+from tune_sr.data.identifiers import EVENT_NUMBER, NUMBERING, WEIGHT
 from tune_sr.data.layout import Layout, Shape
 from tune_sr.data.readers import reading
 from tune_sr.data.readers.base import Ragged, Tree
@@ -23,7 +24,6 @@ MAX_CELLS = 2**24
 Role = Literal["coarse", "fine", "features", "numbers", "labels", "column"]
 
 _LAYER = re.compile(r"(.+)_L(\d+)")
-EVENT_NUMBER = re.compile(r"(event|evt)_?(number|num|no|id)?", re.IGNORECASE)
 LABEL = re.compile(r"labels?|class(es)?|targets?|y|pdg_?(id)?|pid", re.IGNORECASE)
 _METADATA = re.compile(
     r".*meta_?(data|info)?.*|runs?|luminosityblocks|parametersets|parentage|config.*|sumweights|cutflow",
@@ -53,15 +53,26 @@ class Request:
     key: str  # where the source stands in the space, for messages
     texts: tuple[str, ...] = ()  # all that a branch of texts holds, in the order of their codes
     lenient: bool = False  # whether NaN and unclear labels are passed on
+    reserved: tuple[str, ...] = ()  # branches that no wildcard takes, such as those of the weight
     centre_steps: tuple[tuple[str, float], ...] = ()  # the coarse cell's width along centred coordinates
+    files_key: str | None = None  # where the files and the tree stand in the space, if not under `key`
+
+    @property
+    def place(self) -> str:
+        return self.files_key or self.key
 
 
 @dataclass(frozen=True)
 class Selection:
     tree: str
     layout: Layout
-    event_branch: str | None
+    event_branches: tuple[str, ...] = ()  # that are named like an event number
     branches: tuple[str, ...] = ()  # that are read
+    passed_over: tuple[str, ...] = ()  # by a wildcard that matches them
+
+    @property
+    def event_branch(self) -> str | None:
+        return self.event_branches[0] if self.event_branches else None
 
 
 def image_groups(tree: Tree) -> dict[str, list[list[str]]]:
@@ -86,6 +97,7 @@ def label_branches(tree: Tree) -> list[str]:
 
 
 def select(trees: dict[str, Tree], request: Request, path: str) -> Selection:
+    _refuse_unreadable(trees, request, path)
     name = _choose_tree(trees, request, path)
     tree, hits = trees[name], request.source.hits
     branches = _choose_branches(tree, request, path)
@@ -114,7 +126,40 @@ def select(trees: dict[str, Tree], request: Request, path: str) -> Selection:
         and column.kind != "text"
         and tree.entries(branch) == tree.entries(branches[0])
     ]
-    return Selection(name, layout, numbers[0] if numbers else None, tuple(branches))
+    passed_over = [
+        branch
+        for branch in tree.columns
+        if _is_reserved(tree, branch, request)
+        and branch not in branches
+        and any(fnmatchcase(branch, pattern) for pattern in request.source.branch or [])
+    ]
+    return Selection(name, layout, tuple(numbers), tuple(branches), tuple(passed_over))
+
+
+def _is_reserved(tree: Tree, branch: str, request: Request) -> bool:
+    """Return whether a branch numbers or weights the events. Such an input could give the class away."""
+    if request.role != "features" or not tree.columns[branch].is_scalar:
+        return False
+    is_used = any(tree.named(name) == branch for name in request.reserved)
+    return is_used or bool(NUMBERING.fullmatch(branch) or WEIGHT.fullmatch(branch))
+
+
+def _refuse_unreadable(trees: dict[str, Tree], request: Request, path: str) -> None:
+    """Refuse a branch that cannot be read as numbers, where a pattern or a guess would pass it over."""
+    source = request.source
+    patterns = source.branch or (source.hits.branches if source.hits else ["*"])
+    for tree_name, tree in trees.items():
+        wanted = (source.tree or tree_name).strip("/")
+        for name, reason in tree.unreadable.items():
+            if name in tree.columns and (request.role in ("labels", "column") or not source.branch):
+                continue  # it can be read as texts
+            is_excluded = any(fnmatchcase(name, own) for own in source.exclude or [])
+            is_meant = name in patterns or (
+                not is_excluded and any(fnmatchcase(name, own) for own in patterns)
+            )
+            holds_the_tree = f"{wanted}/".startswith(f"{tree_name}/{name}/".lstrip("/"))
+            if (is_meant and wanted == tree_name) or holds_the_tree:
+                raise InputError(f"{path}: branch {name} {reason}")
 
 
 def is_metadata(tree: str) -> bool:
@@ -125,12 +170,12 @@ def is_metadata(tree: str) -> bool:
 def _choose_tree(trees: dict[str, Tree], request: Request, path: str) -> str:
     wanted = request.source.tree
     if not any(tree.columns for tree in trees.values()):
-        raise InputError(f"{path}: holds no numbers that can be read as events. Check {request.key}.files.")
+        raise InputError(f"{path}: holds no numbers that can be read as events. Check {request.place}.files.")
     if wanted is not None:
         name = wanted.strip("/")
         if name not in trees:
             advice = suggest(name, trees) if any(trees) else "This file has no trees: remove that key."
-            raise InputError(f"{path}: has no tree '{wanted}' ({request.key}.tree). {advice}")
+            raise InputError(f"{path}: has no tree '{wanted}' ({request.place}.tree). {advice}")
         return name
     fitting = []
     for name, tree in trees.items():
@@ -145,7 +190,7 @@ def _choose_tree(trees: dict[str, Tree], request: Request, path: str) -> str:
     if len(fitting) != 1:
         present = "; ".join(f"'{name}' ({listing(tree.columns, 12)})" for name, tree in trees.items())
         raise InputError(
-            f"{path}: cannot tell which tree to read. Set {request.key}.tree to one of: {present}."
+            f"{path}: cannot tell which tree to read. Set {request.place}.tree to one of: {present}."
         )
     return fitting[0]
 
@@ -155,8 +200,6 @@ def _choose_branches(tree: Tree, request: Request, path: str) -> list[str]:
     wanted = source.branch
     if source.hits:
         return [_named(tree, name, f"{request.key}.hits", path) for name in source.hits.branches]
-    if wanted and len(wanted) == 1 and not tree.named(wanted[0]) and wanted[0] in groups:
-        return _without_gaps(groups[wanted[0]][0], request, path)
     if wanted:
         return _listed(tree, request, path)
     if request.role == "numbers":
@@ -200,14 +243,25 @@ def _listed(tree: Tree, request: Request, path: str) -> list[str]:
         name for name in numeric if not any(fnmatchcase(name, pattern) for pattern in source.exclude or [])
     ]
     branches: list[str] = []
+    groups = image_groups(tree)
     for name in source.branch or []:
+        if not tree.named(name) and name in groups:
+            branches += _without_gaps(groups[name][0], request, path)
+            continue
         if tree.named(name) or not set(name) & set("*?["):
             branches.append(_named(tree, name, key, path))
             continue
         matched = [own for own in free if fnmatchcase(own, name)]
         if not matched:
             raise InputError(f"{path}: no numeric branch matches '{name}' ({key}). {suggest(name, numeric)}")
-        branches += [own for own in matched if own not in branches and own not in (source.branch or [])]
+        matched = [own for own in matched if not _is_reserved(tree, own, request)]
+        if not matched:
+            raise InputError(
+                f"{path}: '{name}' ({key}) matches only event numbers, indices and weights, which a wildcard "
+                "never takes. To use such a branch as an input, write its whole name."
+            )
+        taken = {*branches, *(source.branch or [])}
+        branches += [own for own in matched if own not in taken]
     return branches
 
 

@@ -14,13 +14,21 @@ from tune_sr.data.cache import Hits
 from tune_sr.data.datasets import DatasetEvents
 from tune_sr.data.decode import CHUNK_CELLS
 from tune_sr.data.events import Batch, Events, FileEvents, Images
+from tune_sr.data.leaks import draw
+from tune_sr.data.leaks.groups import LEFT_OUT
 from tune_sr.data.pairs import Pair
 from tune_sr.data.summary import DataSummary
 from tune_sr.errors import InputError
-from tune_sr.spec.data import Data
+from tune_sr.spec.data import Data, Sample
 from tune_sr.spec.usercode import Code, with_objects
 from tune_sr.support import pulse
 from tune_sr.support.generators import seeded
+
+GROUPS = "groups"
+_CHANGED = (
+    "the events or their split differ from those that the run started with. "
+    "Restore the data and NumPy's version on every node, or choose another --out."
+)
 
 
 @dataclass(eq=False)
@@ -97,56 +105,56 @@ class Splits(NamedTuple):
         chosen = [split.indices.astype("<i8").tobytes() for split in self]
         return hashlib.sha256(b"|".join(chosen)).hexdigest()[:16]
 
-    def swapped(self, swaps: Sequence[tuple[int, int]]) -> "Splits":
-        """With each of these pairs of the main sample's events changing places."""
-        if not swaps:
-            return self
-        changed = []
-        for split in self:
-            indices = split.indices.copy()
-            if split.events is self.train.events:
-                for first, second in swaps:
-                    is_first, is_second = indices == first, indices == second
-                    indices[is_first], indices[is_second] = second, first
-            changed.append(Split(split.events, np.sort(indices)))
-        return Splits(*changed)
+
+def open_dataset(sample: Sample, settings: Data, seed: int, code: Code) -> DatasetEvents:
+    own = sample.dataset
+    assert own is not None
+    make = code(own.name)
+    with seeded(seed):  # a Dataset that draws its events must be the same in every process
+        is_made = hasattr(make, "__getitem__") and not isinstance(make, type)
+        dataset = make if is_made else make(**with_objects(own.model_extra or {}, code))
+        return DatasetEvents(dataset, own.name, settings, settings.weight_of(sample))
 
 
 def open_samples(settings: Data, seed: int, pairs: dict[str, Pair], code: Code) -> dict[str, Events]:
-    samples: dict[str, Events] = {}
-    for name, sample in settings.samples().items():
-        if own := sample.dataset:
-            make = code(own.name)
-            with seeded(seed):  # a Dataset that draws its events must be the same in every process
-                is_made = hasattr(make, "__getitem__") and not isinstance(make, type)
-                dataset = make if is_made else make(**with_objects(own.model_extra or {}, code))
-                samples[name] = DatasetEvents(dataset, own.name, settings, settings.weight_of(sample))
-        else:
-            samples[name] = FileEvents(pairs[name])
-    return samples
+    return {
+        name: open_dataset(sample, settings, seed, code) if sample.dataset else FileEvents(pairs[name])
+        for name, sample in settings.by_split().items()
+    }
 
 
-def draw_splits(samples: dict[str, Events], settings: Data, seed: int) -> Splits:
-    """The test events are drawn first, so that the validation fraction cannot change them."""
+def deal(main: Events, settings: Data, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return each entry's group and each group's split.
+
+    The test events are drawn first, so that the validation fraction cannot change them.
+    """
+    groups = np.arange(len(main)) if main._groups is None else main._groups
+    fractions = {
+        draw.TEST: 0 if settings.test else settings.split.test,
+        draw.VALIDATION: 0 if settings.validation else settings.split.validation,
+    }
+    return groups, draw.dealt(groups, fractions, seed)
+
+
+def draw_splits(
+    samples: dict[str, Events], settings: Data, seed: int, swaps: Sequence[tuple[int, int]] = ()
+) -> Splits:
     main = samples["main"]
-    order = np.random.default_rng(seed).permutation(len(main))
-    held_out = {}
-    for name in ("test", "validation"):
-        if name in samples:
-            if [a.shapes for a in samples[name].layouts] != [a.shapes for a in main.layouts]:
-                found, wanted = (" and ".join(map(str, events.layouts)) for events in (samples[name], main))
-                raise InputError(f"data.{name} holds {found}, but the training data holds {wanted}.")
-            held_out[name] = Split(samples[name], np.arange(len(samples[name])))
-        else:
-            fraction = getattr(settings.split, name)
-            count = max(1, round(fraction * len(main))) if fraction else 0
-            held_out[name] = Split(main, np.sort(order[:count]))
-            order = order[count:]
-    if not len(order):
-        raise InputError(
-            f"data.split: {len(main)} events leave none to train on. Add events, or hold out fewer."
-        )
-    return Splits(Split(main, np.sort(order)), held_out["validation"], held_out["test"])
+    groups, of_groups = deal(main, settings, seed)
+    draw.swap(of_groups, swaps)
+    of_entries = np.where(groups == LEFT_OUT, LEFT_OUT, of_groups[groups])
+    splits = []
+    for number, name in enumerate(Splits._fields):
+        own = samples.get(name)
+        if own is None:
+            splits.append(Split(main, np.flatnonzero(of_entries == number)))
+            continue
+        if [a.shapes for a in own.layouts] != [a.shapes for a in main.layouts]:
+            found, wanted = (" and ".join(map(str, events.layouts)) for events in (own, main))
+            raise InputError(f"data.{name} holds {found}, but the training data holds {wanted}.")
+        is_used = np.ones(len(own), bool) if own._groups is None else own._groups != LEFT_OUT
+        splits.append(Split(own, np.flatnonzero(is_used)))
+    return Splits(*splits)
 
 
 @dataclass(frozen=True)
@@ -156,20 +164,27 @@ class SplitSource:
     settings: Data
     seed: int
     code: Code
-    cache_keys: dict[str, tuple[str, ...]]  # of each sample's `Pair`
+    cache_keys: dict[str, tuple[str, ...]]  # of each sample's `Pair`, and under GROUPS of all entries' groups
     fetch: Callable[[str, Path], None] | None = None  # fills a cache entry that this node lacks
 
-    def open(self, summary: DataSummary | None = None) -> Splits:
-        """`summary` is that of a run which has started, and holds it to its splits."""
-        pairs = {name: Pair(*map(self._cached, keys)) for name, keys in self.cache_keys.items()}
+    def samples(self) -> dict[str, Events]:
+        keys = dict(self.cache_keys)
+        groups = [np.array(self._cached(key).column) for key in keys.pop(GROUPS, ())]
+        pairs = {name: Pair(*map(self._cached, own)) for name, own in keys.items()}
         samples = open_samples(self.settings, self.seed, pairs, self.code)
-        splits = draw_splits(samples, self.settings, self.seed)
-        splits = splits.swapped(summary.swaps) if summary else splits
-        if summary and splits.digest != summary.split_digest:
-            raise InputError(
-                "the events or their split differ from those that the run started with. "
-                "Restore the data and NumPy's version on every node, or choose another --out."
-            )
+        for column in groups:
+            ends = np.cumsum([len(events) for events in samples.values()])
+            if ends[-1] != len(column):
+                raise InputError(_CHANGED)
+            for events, own in zip(samples.values(), np.split(column, ends[:-1]), strict=True):
+                events._groups = own
+        return samples
+
+    def open(self, summary: DataSummary) -> Splits:
+        """Return the splits of a run that has started, which must be those that it started with."""
+        splits = draw_splits(self.samples(), self.settings, self.seed, summary.swaps)
+        if splits.digest != summary.split_digest:
+            raise InputError(_CHANGED)
         return splits
 
     def _cached(self, key: str) -> cache.Cached:

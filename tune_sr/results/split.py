@@ -21,7 +21,7 @@ def entries_by_split(stored: StoredRun) -> dict[str, np.ndarray]:
 
 def _drawn_again(stored: StoredRun) -> dict[str, np.ndarray]:
     """A run of format 1 kept the split's digest alone. It had no cut."""
-    counts, own_files = stored.summary.events, stored.settings.data.samples()
+    counts, own_files = stored.summary.events, stored.settings.data.by_split()
     drawn = [name for name in reversed(_NAMES) if name not in own_files]
     order = np.random.default_rng(stored.settings.seed).permutation(sum(counts[name] for name in drawn))
     parts = dict(zip(drawn, np.split(order, np.cumsum([counts[name] for name in drawn])), strict=False))

@@ -53,6 +53,8 @@ class Hits(Section):
     """The branches x, y and z, or NAME for NAME.x and so on. Then eta, phi and r can be coordinates."""
     centre: Names | None = None
     """The coordinates whose edges count from the centre of each event's energy."""
+    whole_cells: bool = True
+    """For super-resolution: move the window by whole coarse cells. Otherwise it gives the answer away."""
     outside: Literal["refuse", "drop"] = "refuse"
     """What to do about a hit outside the image."""
 
@@ -113,8 +115,6 @@ class Source(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.coarsen is None and self.files is None:
-            raise fault("files", "this key is required. Name the data files")
         if self.coarsen is not None and (self.files or self.tree or self.branch or self.shape or self.hits):
             raise fault(
                 "coarsen", "stands alone: the inputs are made from the targets. Remove the other keys"
@@ -154,24 +154,65 @@ _Source = Annotated[
 _Dataset = Annotated[UserDataset, BeforeValidator(name_shorthand, json_schema_input_type=UserDataset | str)]
 
 
+class ClassSample(Section):
+    """The events of one class: a tree, or a set of files."""
+
+    files: Names
+    """A path, a glob or a list of them, relative to the space file."""
+    tree: str | None = None
+    weight: str | Literal[False] | Number | None = None
+    """Each event's weight, in place of `data.weight`: a number, a branch or an expression. false for none."""
+    cut: str | None = None
+    """Only the events for which this expression holds, and `data.cut` too, are used."""
+
+
+_ClassSample = Annotated[
+    ClassSample, BeforeValidator(_files_shorthand, json_schema_input_type=ClassSample | str | list[str])
+]
+
+
 class Sample(Section):
-    """A set of events: files of inputs and targets, or a user's Dataset."""
+    """A set of events: files of inputs and targets, files for each class, or a user's Dataset."""
 
     inputs: _Source | None = None
     targets: _Source | None = None
+    samples: dict[str, _ClassSample] | None = None
+    """One class for each name, in place of `targets` and of the files of `inputs`."""
     dataset: _Dataset | None = None
     weight: str | Literal[False] | Source | None = None
     """Each event's weight: a branch, an expression of branches, or a Dataset's key. false for none."""
 
+    @field_validator("samples", mode="before")
+    @classmethod
+    def _names_as_texts(cls, samples: Any) -> Any:
+        return {str(name): one for name, one in samples.items()} if isinstance(samples, dict) else samples
+
     @model_validator(mode="after")
     def _complete(self) -> Self:
-        if self.dataset and (self.inputs or self.targets):
-            raise fault("dataset", "give either 'dataset' or 'inputs' and 'targets', not both")
+        if self.dataset and (self.inputs or self.targets or self.samples):
+            raise fault("dataset", "give either 'dataset' or the keys that name files, not both")
+        if self.samples is not None:
+            return self._complete_with_samples()
         for side in ("inputs", "targets"):
             if not self.dataset and getattr(self, side) is None:
                 raise fault(side, f"this key is required. Add {side}: {{files: FILE}}")
+        for side in ("inputs", "targets", "weight"):
+            source = getattr(self, side)
+            if isinstance(source, Source) and not (source.files or source.coarsen):
+                raise fault(f"{side}.files", "this key is required. Name the data files")
         if self.targets and self.targets.coarsen:
             raise fault("targets", "'coarsen' belongs under 'inputs'")
+        return self
+
+    def _complete_with_samples(self) -> Self:
+        if len(self.samples or {}) < 2 or not all(name.strip() for name in self.samples or {}):
+            raise fault("samples", "name two or more, such as {signal: s.root, background: b.root}")
+        if self.targets:
+            raise fault("targets", "the names of the 'samples' are the classes. Remove 'targets'")
+        if self.inputs and (self.inputs.files or self.inputs.coarsen):
+            raise fault("inputs", "the 'samples' name the files. Write only inputs: {branch: ...}")
+        if isinstance(self.weight, Source):
+            raise fault("weight", "with 'samples', write a branch or an expression of their own trees")
         return self
 
 
@@ -188,6 +229,8 @@ class Data(Sample):
     test: Sample | None = None
     cut: str | None = None
     """Only the events for which this expression of branches holds are used."""
+    group: str | Literal[False] | None = None
+    """Entries with one value of this branch or expression lie in one split. By default the event number."""
     input_key: str | Annotated[list[str], Field(min_length=1)] = "img"
     """The key of the inputs, or their keys, where a Dataset's items are dicts."""
     target_key: str = "target"
@@ -197,10 +240,12 @@ class Data(Sample):
     """The radii of the fine columns' edges, for a grid whose rows are angles."""
     target_scaling: Literal["auto", "standard", "log", "none"] = "auto"
     """For regression: what the network's outputs stand for."""
+    parts: Count | None = None
+    """The number of target images that are parts of each cell's energy; 1 if they are layers."""
     check_alignment: bool = True
     """Refuse files whose inputs and targets have uncorrelated totals."""
-    unit: str = "MeV"
-    """The unit of the cells' values, for labels."""
+    unit: str | None = None
+    """The unit of the values, for labels. An image's is MeV by default, and GeV for EDM4hep's hits."""
     threshold: Positive | None = None
     """A cell counts as occupied from this energy on. Default: the smallest in the training targets."""
 
@@ -209,14 +254,14 @@ class Data(Sample):
         held_out = (0 if self.validation else self.split.validation) + (0 if self.test else self.split.test)
         if held_out >= 1:
             raise fault("split", "validation and test leave nothing to train on. Lower them")
-        if self.cut and any(sample.dataset for sample in self.samples().values()):
+        if self.cut and any(sample.dataset for sample in self.by_split().values()):
             raise fault("cut", "applies to files only. Leave the events out of the Dataset itself")
         return self
 
     @property
     def stated_unit(self) -> str | None:
-        """None for the default, which is a calorimeter image's. Other numbers need not be energies."""
-        return None if self.unit == Data.model_fields["unit"].default else self.unit
+        """The unit of numbers that need not be energies: none, unless the space states it."""
+        return self.unit
 
     def weight_of(self, sample: Sample) -> str | Literal[False] | Source | None:
         """A sample that says nothing has the training events' setting."""
@@ -225,10 +270,9 @@ class Data(Sample):
     @property
     def cell_unit(self) -> str:
         """The unit of an image's cells: the stated one, GeV for EDM4hep's hits, and MeV otherwise."""
-        return self.unit
-
-    def samples(self) -> dict[str, Sample]:
-        return self.by_split()
+        hits = [source.hits for source in (self.inputs, self.targets) if source and source.hits]
+        is_edm4hep = any(one.value.endswith(".energy") and ".position" in "".join(one.xyz) for one in hits)
+        return self.unit or ("GeV" if is_edm4hep else "MeV")
 
     def file_lists(self) -> Iterator[tuple[Key, list[str]]]:
         """Yield every list of data files, with the key at which it stands in the space."""
@@ -236,6 +280,8 @@ class Data(Sample):
             for side in ("inputs", "targets", "weight"):
                 if files := getattr(getattr(sample, side), "files", None):
                     yield (*sample_key(name), side, "files"), files
+            for title, own in (sample.samples or {}).items():
+                yield (*sample_key(name), "samples", title, "files"), own.files
 
     def by_split(self) -> dict[str, Sample]:
         """Return the events of `data` itself as "main", and those of `validation` and `test` if given."""
@@ -244,5 +290,5 @@ class Data(Sample):
 
 
 def sample_key(name: str) -> Key:
-    """Where a sample of `Data.samples` stands in the space."""
+    """Where a sample of `Data.by_split` stands in the space."""
     return ("data",) if name == "main" else ("data", name)

@@ -3,6 +3,8 @@
 A run that was extended holds checkpoints of several formats, so each checkpoint names its own.
 """
 
+import copy
+
 from tune_sr.support.json_values import Json
 
 
@@ -30,8 +32,21 @@ def _header_1_to_2(header: Json) -> Json:
 
 
 def _header_2_to_3(header: Json) -> Json:
-    """Format 2 recommended a round by the tolerance alone."""
-    space = dict(header.get("space", {}))
+    """Format 2 recommended a round by the tolerance alone.
+
+    It centred a window on the fine hits, took several target images for layers, and wrote an unstated unit
+    as MeV.
+    """
+    space = copy.deepcopy(header.get("space", {}))
+    data = space.get("data", {})
+    for sample in (data, data.get("validation") or {}, data.get("test") or {}):
+        hits = sample["targets"].get("hits") if isinstance(sample.get("targets"), dict) else None
+        if hits and hits.get("centre"):
+            hits["whole_cells"] = False
+    if isinstance(data.get("inputs"), dict) and data["inputs"].get("coarsen"):
+        data["parts"] = 1
+    if data.get("unit") == "MeV":
+        del data["unit"]
     pruning = space.get("pruning", {})
     if pruning.get("sparsity") or pruning.get("rounds") or space.get("quantization"):
         space["pruning"] = pruning | {"kept_gain": 0}

@@ -10,15 +10,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tune_sr.errors import InputError
-from tune_sr.store import trial_files
+from tune_sr.spec.document import to_yaml
+from tune_sr.store import readable, trial_files
 from tune_sr.store.files import Files, StorageError, open_files
 from tune_sr.store.records import FORMAT_VERSION, Baseline, CheckpointFile, Costs, Header, Result, TrialRecord
 from tune_sr.support.seeds import derive
 
 HEADER, LOCK, LOG = "run.json", "lock.json", "log.txt"
 _TOP_LEVEL = re.compile(
-    r"space\.yaml|split\.npz|log\.txt|report\.html|code|experiments|staging|tensorboard|(baseline|costs|finished)\.json"
-    r"|(rounds|trials|epochs|controls|replicates|extra_trials)\.csv"
+    r"split\.npz|log\.txt|code|experiments|staging|tensorboard|(baseline|costs|finished|written)\.json|"
+    + readable.NAMES.pattern
 )
 _EXPERIMENT = re.compile(r"round_(\d+)(?:\.replicate_(\d+))?(?:\.([a-z_]+)\.after_(\d+))?")
 
@@ -53,12 +54,15 @@ class Run:
             )
         return self.files.read_record(HEADER, Header)
 
-    def save_header(self, header: Header, space_text: str) -> None:
+    def save_header(self, header: Header, space_text: str | None) -> None:
         self.files.write_record(HEADER, header)
-        self.files.write("space.yaml", space_text.encode())
+        if space_text is not None:
+            readable.write(self.files, "space.yaml", space_text.encode())
 
     def space_text(self) -> str:
-        return (self.files.read("space.yaml") or b"").decode(errors="replace")
+        """Return the recorded space as YAML. space.yaml may have been edited, or hold a URL's token."""
+        header = self.header()
+        return to_yaml(header.space.model_dump(mode="json", exclude_none=True)) if header else ""
 
     def in_the_way(self) -> list[str]:
         """What a new run would overwrite here."""
@@ -93,10 +97,10 @@ class Run:
         self.files.remove("finished.json")
 
     def save_table(self, name: str, csv: str) -> None:
-        self.files.write(f"{name}.csv", csv.encode(errors="replace"))
+        readable.write(self.files, f"{name}.csv", csv.encode(errors="replace"))
 
     def save_report(self, html: str) -> None:
-        self.files.write("report.html", html.encode(errors="replace"))
+        readable.write(self.files, "report.html", html.encode(errors="replace"))
 
     def save_code(self, digest: str, root: Path, names: Iterable[str]) -> None:
         for name in names:

@@ -11,8 +11,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tune_sr.data.account import account
-from tune_sr.data.pairs import Pair, open_pairs
 from tune_sr.errors import InputError
 from tune_sr.results.stored import StoredRun
 from tune_sr.results.tables import Tables
@@ -28,13 +26,12 @@ from tune_sr.store.trust import StoredCode, remember_as_own, resumable_code
 from tune_sr.study import overwriting, resume
 from tune_sr.study.backend import Backend
 from tune_sr.study.journal import Display, Journal
+from tune_sr.study.opening import open_data
 from tune_sr.study.space import completed
 from tune_sr.support.archives import packed
 from tune_sr.support.processes import scratch_folder
-from tune_sr.tasks import task_named
 
 if TYPE_CHECKING:
-    from tune_sr.data.splits import Splits
     from tune_sr.training.problem import Problem
 
 _PACKAGES = ("tune-sr", "torch", "ray", "optuna", "numpy", "pandas", "uproot", "onnxruntime")
@@ -73,8 +70,8 @@ def _launch(
     if not stored:
         overwriting.refuse_for_new_run(run, space, code, force=consent.force)
     space = resume.continuing(space, stored) if stored else space
-    pairs = open_pairs(space.settings.data, task_named(space.settings.task).roles)
-    digests = resume.content_digests(space.settings, pairs, code.load)
+    data = open_data(space, code)
+    digests = resume.content_digests(space.settings, data)
     if stored:
         settings = space.settings
         if settings.task == stored.settings.task:
@@ -91,7 +88,7 @@ def _launch(
     from tune_sr.study.prepare import prepare
     from tune_sr.study.rounds import Rounds
 
-    problem, splits = prepare(space, pairs, code, earlier.summary if earlier else None)
+    problem, splits = prepare(space, data, code, earlier.summary if earlier else None)
     problem = replace(problem, scratch=scratch)
     backend.check(problem)
     tried = preflight(problem, splits, is_first_launch=not (stored and stored.winners))
@@ -99,14 +96,10 @@ def _launch(
     with locked(run) as lease:
         if run.header() != earlier:
             raise InputError(f"another launch has just changed {run.location}. Run the command again.")
-        _record_start(run, space, earlier, problem, pairs, digests)
-        run.save_split(packed(_entry_flags(splits, pairs)))
+        _record_start(run, space, earlier, problem, data.trees, digests)
+        run.save_split(packed(data.split_record(splits)))
         journal.note(f"Launched with {', '.join(map(' '.join, _versions().items()))}.")
-        journal.launched(
-            account(space.settings.data, problem.task.roles, pairs),
-            tried.warnings,
-            resumed=earlier is not None,
-        )
+        journal.launched(data.account(splits), tried.warnings, resumed=earlier is not None)
         run_trials = partial(backend.run_trials, problem, lease)
         with _noting_an_early_end(run, lease, journal):
             with (
@@ -156,15 +149,14 @@ def _record_start(
     space: Space,
     earlier: Header | None,
     problem: "Problem",
-    pairs: dict[str, Pair],
+    trees: dict[str, str],
     digests: dict[str, str],
 ) -> None:
-    main = pairs.get("main")
     header = Header(
         space=problem.settings,
         summary=problem.summary,
         digests=digests,
-        trees={side: getattr(main, side).tree if main else "" for side in ("inputs", "targets")},
+        trees=trees,
         code=problem.code.bundles,
         versions=earlier.versions if earlier else _versions(),
     )
@@ -177,17 +169,6 @@ def _record_start(
     for bundle in header.code.values():
         if bundle.root and bundle.is_at(Path(bundle.root)):  # else it has come from the run
             run.save_code(bundle.digest, Path(bundle.root), bundle.files)
-
-
-def _entry_flags(splits: "Splits", pairs: dict[str, Pair]) -> dict[str, np.ndarray]:
-    """For each split, a flag for each entry of its files. The entries that a cut has removed count too."""
-    found = {}
-    for name, split in splits._asdict().items():
-        pair = pairs.get(name if split.events is not splits.train.events else "main")
-        kept = np.ones(len(split.events), bool) if pair is None or pair.kept is None else pair.kept.column
-        found[name] = np.zeros(len(kept), bool)
-        found[name][np.flatnonzero(kept)[split.indices]] = True
-    return found
 
 
 def _versions() -> dict[str, str]:

@@ -3,21 +3,23 @@
 import json
 from dataclasses import replace
 
-from torch import nn
+import numpy as np
 
 from tune_sr.compression.criteria import CRITERIA
 from tune_sr.compression.weights import matches, prunable, to_prune
-from tune_sr.data.pairs import Pair
-from tune_sr.data.rare_classes import swaps_for_rare_classes
-from tune_sr.data.splits import Splits, SplitSource
+from tune_sr.data.leaks.draw import swaps_for_rare_classes
+from tune_sr.data.leaks.groups import LEFT_OUT
+from tune_sr.data.opening import OpenData
+from tune_sr.data.splits import GROUPS, Split, Splits, SplitSource, deal, draw_splits
 from tune_sr.data.summary import DataSummary
 from tune_sr.data.survey import survey
 from tune_sr.errors import InputError, suggest
-from tune_sr.spec import usercode
 from tune_sr.spec.base import is_code
-from tune_sr.spec.code import mentions
+from tune_sr.spec.settings import Settings
 from tune_sr.spec.space import Space, draws
 from tune_sr.store.code import UserCode
+from tune_sr.study.arguments import check_arguments
+from tune_sr.study.flips import check_flips, with_mirrors
 from tune_sr.study.initial_weights import initial_state
 from tune_sr.study.quantizable import check_quantization
 from tune_sr.study.rehearsal import safe_draws
@@ -30,23 +32,25 @@ from tune_sr.training.problem import Problem
 
 
 def prepare(
-    space: Space, pairs: dict[str, Pair], code: UserCode, summary: DataSummary | None = None
+    space: Space, data: OpenData, code: UserCode, summary: DataSummary | None = None
 ) -> tuple[Problem, Splits]:
     """`summary` is that of the run that is being resumed."""
     settings, task = space.settings, task_named(space.settings.task)
     _check_criterion(space)
-    _check_arguments(space, code)
-    keys = {name: pair.keys for name, pair in pairs.items()}
+    check_arguments(space, code)
+    keys = {name: pair.keys for name, pair in data.pairs.items()}
+    if (summary is None or summary.grouped) and data.groups is not None:
+        keys[GROUPS] = (data.groups.key,)
     fetch = code.run.fetch_staged if code.run else None
     source = SplitSource(settings.data, settings.seed, code.load, keys, fetch)
-    splits = source.open(summary)
     if summary is None:
+        data.refuse_augmented()
         with seeded(settings.seed):
-            has_classes = task.roles.targets == "labels" and splits.train.events.layouts[1].size == 1
-            swaps = swaps_for_rare_classes(splits) if has_classes else []
-            splits = splits.swapped(swaps)
-            summary = task.survey(splits, replace(survey(splits, settings.data), swaps=swaps), settings)
+            splits, summary = _first_splits(source, settings, task)
         summary = _as_the_weights_need(summary, space, task)
+    else:
+        splits = source.open(summary)
+    check_flips(space, summary)
     problem = Problem(completed(space, task.default_model(summary)), summary, code, source)
     _check_built_in_models(space, problem)
     problem = replace(problem, safe_draws=safe_draws(problem.models, problem.settings))
@@ -54,6 +58,20 @@ def prepare(
     _check_pruning(space, problem)
     check_quantization(space, problem, splits.train)
     return problem, splits
+
+
+def _first_splits(source: SplitSource, settings: Settings, task: Task) -> tuple[Splits, DataSummary]:
+    """Draw a new run's splits, and measure what the run must know about its data."""
+    samples, swaps = source.samples(), []
+    main = samples["main"]
+    if task.roles.targets == "labels" and main.layouts[1].size == 1:
+        groups, of_groups = deal(main, settings.data, settings.seed)
+        used = np.flatnonzero(groups != LEFT_OUT)
+        swaps = swaps_for_rare_classes(of_groups, groups[used], Split(main, used).all_labels())
+    splits = draw_splits(samples, settings.data, settings.seed, swaps)
+    summary = task.survey(splits, replace(survey(splits, settings.data), swaps=swaps, grouped=True), settings)
+    summary = with_mirrors(summary, splits.train, settings.data, task.roles)
+    return splits, replace(summary, fitted=summary.fitted | {"examines_models": [1.0]})
 
 
 def _as_the_weights_need(summary: DataSummary, space: Space, task: Task) -> DataSummary:
@@ -78,29 +96,6 @@ def _check_criterion(space: Space) -> None:
     if name not in CRITERIA and not is_code(name):
         message = f"unknown name {name!r}. {suggest(name, CRITERIA)} Or name your own: file.py:callable."
         raise space.document.error(("pruning", "criterion"), message)
-
-
-def _check_arguments(space: Space, code: UserCode) -> None:
-    for mention in mentions(space.settings):
-        function = code.load(mention.name)
-        is_dataset = mention.key[0] == "data" and hasattr(function, "__getitem__")
-        is_callback = mention.key[:2] == ("search", "callbacks") and hasattr(function, "on_trial_result")
-        if not (callable(function) or is_dataset or is_callback):
-            raise space.document.error(
-                mention.key, f"a {type(function).__name__} cannot be called. Give a class or a function."
-            )
-        if mention.arguments is None:
-            continue
-        if isinstance(function, nn.Module) or not callable(function):
-            if mention.arguments:
-                extra = (*mention.key[:-1], next(iter(mention.arguments)))
-                raise space.document.error(
-                    extra, "an object that is built already takes no arguments. Give its class."
-                )
-            continue
-        if wrong := usercode.unexpected_argument(function, mention.arguments):
-            key, message = wrong
-            raise space.document.error((*mention.key[:-1], key), message)
 
 
 def _check_built_in_models(space: Space, problem: Problem) -> None:

@@ -2,21 +2,25 @@
 
 import hashlib
 import math
+from collections.abc import Sequence
 from dataclasses import replace
+from fnmatch import fnmatchcase
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 
-from tune_sr.data.pairs import Pair
+from tune_sr.data.opening import OpenData
 from tune_sr.errors import InputError
 from tune_sr.results.stored import StoredRun
-from tune_sr.spec.data import sample_key
-from tune_sr.spec.document import dotted
+from tune_sr.spec.data import Data, Source, sample_key
 from tune_sr.spec.flat import differing, flatten
 from tune_sr.spec.settings import Settings
 from tune_sr.spec.space import Space, trial_counts
-from tune_sr.spec.usercode import Bundle, Code
+from tune_sr.spec.usercode import Bundle
 from tune_sr.support.json_values import Json
 
 _FREE = (
+    "data.unit",
     "resources.",
     "search.concurrency",
     "search.callbacks",
@@ -34,16 +38,9 @@ _EXTENDABLE = (
 )
 
 
-def content_digests(settings: Settings, pairs: dict[str, Pair], code: Code | None = None) -> dict[str, str]:
-    """Files count by what they hold, so they may move."""
-    digests = {
-        f"{dotted(sample_key(name))}.{side}": getattr(pair, side).digest
-        for name, pair in pairs.items()
-        for side in ("inputs", "targets")
-    }
-    for name, pair in pairs.items():
-        if pair.weights is not None:
-            digests[f"{dotted(sample_key(name))}.weight"] = pair.weights.digest
+def content_digests(settings: Settings, data: OpenData) -> dict[str, str]:
+    """Files and Datasets count by what they hold, so they may move."""
+    digests = data.digests()
     if weights := settings.search.weights_file:
         digests["search.initial_weights"] = hashlib.sha256(Path(weights).read_bytes()).hexdigest()[:24]
     return digests
@@ -55,13 +52,42 @@ def continuing(space: Space, stored: StoredRun) -> Space:
     for name, key, applies in (
         ("pruning", "recurrent", old.pruning.levels()),
         ("pruning", "kept_gain", old.rounds),
+        ("data", "parts", old.data.parts == 1),
         ("controls", "epochs", old.controls.kinds),
     ):
         written = space.document.values.get(name)
         if applies and not (isinstance(written, dict) and written.get(key) is not None):
             section = getattr(settings, name).model_copy(update={key: getattr(getattr(old, name), key)})
             settings = settings.model_copy(update={name: section})
-    return replace(space, settings=settings)
+    data = _read_as_before(settings.data, stored)
+    return replace(space, settings=settings.model_copy(update={"data": data}))
+
+
+def _read_as_before(data: Data, stored: StoredRun) -> Data:
+    """Keep the windows and the matched branches of a run from before format 3, which chose them otherwise."""
+    values, earlier = data.model_dump(), stored.settings.data.by_split()
+    for name, sample in data.by_split().items():
+        own, old = reduce(getitem, sample_key(name)[1:], values), earlier.get(name)
+        if old and old.targets and old.targets.hits and sample.targets and sample.targets.hits:
+            own["targets"]["hits"]["whole_cells"] &= old.targets.hits.whole_cells
+        if (
+            sample.inputs
+            and not stored.summary.grouped
+            and _matches(sample.inputs, stored.summary.inputs.names)
+        ):
+            own["inputs"]["branch"] = list(stored.summary.inputs.names)
+    return Data.model_validate(values)
+
+
+def _matches(source: Source, names: Sequence[str]) -> bool:
+    """Return whether a source's wildcards match all of these branches."""
+
+    def any_matches(name: str, patterns: list[str] | None) -> bool:
+        return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns or [])
+
+    return not set(names) <= set(source.branch or names) and all(
+        any_matches(name, source.branch) and not any_matches(name, source.exclude) for name in names
+    )
 
 
 def is_finished(stored: StoredRun, settings: Settings) -> bool:
@@ -79,8 +105,11 @@ def refuse_changes(
 ) -> None:
     """Both sides have their defaults written out, so a key that the run's release lacked is no change."""
     old, old_digests = stored.settings, stored.header.digests
+    # Before format 3, a run kept no digest of a Dataset.
+    digests = {key: own for key, own in digests.items() if key in old_digests or not key.endswith(".items")}
     started = max((experiment.round for experiment in stored.run.experiments()), default=0)
     files = [key.replace("initial_weights", "initial_weights.file") for key in (*old_digests, *digests)]
+    files += [key.replace(".inputs", ".samples") for key in digests if key.endswith(".inputs")]
     changes = _changed_settings(old, new, files, started)
     changes += [f"{key} (its files hold other data)" for key in differing([old_digests, digests])]
     changes += _changed_rounds(old, new, started)
@@ -161,6 +190,12 @@ def _quantization_of(settings: Settings, round_: int) -> Json | None:
 def _changed_code(stored: StoredRun, code: dict[str, Bundle]) -> list[str]:
     old = stored.header.code
     edited = [name for name in code if name in old and code[name].files != old[name].files]
+    # The same object may pickle to other bytes.
+    edited = [
+        name
+        for name in edited
+        if not old[name].fingerprint or code[name].fingerprint != old[name].fingerprint
+    ]
     edited = [name for name in edited if name not in stored.settings.search.callbacks]
     # Code that has never got a trial through has produced nothing that a mended version could contradict.
     if not edited or not any(record.epochs for _, record in stored.trials):

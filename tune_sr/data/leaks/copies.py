@@ -1,0 +1,91 @@
+"""Tell copies of an event from entries that are equal by chance.
+
+In a table of flags or counts, many independent events are equal. Keeping those in one split would hide whole
+patterns from training. So equal entries count as copies only where chance cannot explain them: because their
+values are too rare, or because a long sequence of entries comes again in the same order.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tune_sr.data.leaks.hashes import content_of, mixed
+
+_MOST_COPIES = 20  # an entry that comes more often may be a common value, such as an event without tracks
+_MOST_COMMON_VALUES = 5  # more such entries in a varied table are an oversampled class
+_UNLIKELY = 0.01  # the expected number of equal entries below which chance does not explain one
+_PROBES, _REFERENCES, _REFERENCE_CELLS = 32, 2000, 2**21
+_SEQUENCE = 32  # entries; a power of two
+
+Links = tuple[np.ndarray, np.ndarray]  # pairs of entries
+
+
+@dataclass(frozen=True)
+class Readable:
+    """The entries from `start` on, whose values can be looked at."""
+
+    start: int
+    cells: int
+    rows: Callable[[np.ndarray], np.ndarray]  # from indices that count from `start`, to (entries, cells)
+
+
+def copies(hashes: np.ndarray, readable: Readable) -> list[Links]:
+    """Return pairs of entries that are copies of one event."""
+    content = content_of(hashes)
+    ordered = np.sort(content)
+    if (ordered[1:] != ordered[:-1]).all():
+        return []
+    _, first, kind, counts = np.unique(content, return_index=True, return_inverse=True, return_counts=True)
+    times = np.where(content == 0, 0, counts[kind])
+    is_varied = len(content) <= _MOST_COPIES * len(counts)
+    suspects = [(times > 1) & (times <= _MOST_COPIES)]
+    if np.sum(counts > _MOST_COPIES) > _MOST_COMMON_VALUES:
+        suspects.append(times > _MOST_COPIES)
+    is_copy = np.zeros(len(content), bool)
+    for flags in suspects if is_varied else ():
+        if _are_beyond_chance(np.flatnonzero(flags[readable.start :]), content, readable):
+            is_copy |= flags
+    links = [(np.flatnonzero(is_copy), first[kind[is_copy]])]
+    return [*links, _repeated_sequences(hashes)] if (times > 1)[~is_copy].any() else links
+
+
+def _are_beyond_chance(suspects: np.ndarray, content: np.ndarray, readable: Readable) -> bool:
+    """Return whether a tenth or more of these entries are too unlikely to be drawn twice.
+
+    An entry's probability is taken as the product of how often the other entries have each of its values.
+    """
+    if not len(suspects):
+        return False
+    generator, own = np.random.RandomState(0), content[readable.start :]
+    most = min(_REFERENCES, max(2, _REFERENCE_CELLS // readable.cells))
+    chosen = np.unique(generator.randint(len(own), size=most))
+    references = np.nan_to_num(readable.rows(chosen).astype(np.float64))
+    values = np.unique(references)
+    rarest = np.diff(values).min() / np.ptp(values) if len(values) > 1 else 1.0  # were they on an even grid
+    expected = []
+    for probe in suspects[generator.randint(len(suspects), size=_PROBES)]:
+        is_other = own[chosen] != own[probe]
+        matches = (references == readable.rows(np.array([probe])))[is_other].sum(0)
+        expected.append(len(content) * np.prod(np.maximum(matches / max(is_other.sum(), 1), rarest)))
+    return bool(np.quantile(expected, 0.1) < _UNLIKELY)
+
+
+def _repeated_sequences(hashes: np.ndarray) -> Links:
+    """Link the entries of each sequence to those of the same sequence earlier on, as in a copied file."""
+    sequences, changes, length = hashes, np.concatenate([[0], np.cumsum(hashes[1:] != hashes[:-1])]), 1
+    while length < _SEQUENCE:
+        sequences, length = mixed(sequences[:-length]) * np.uint64(3) + sequences[length:], 2 * length
+    # A sorted table, or one in which most entries are equal, repeats its sequences by chance.
+    starts = np.flatnonzero(changes[_SEQUENCE - 1 :] - changes[: len(sequences)] >= _SEQUENCE * 5 // 8)
+    _, first, kind, counts = np.unique(
+        sequences[starts], return_index=True, return_inverse=True, return_counts=True
+    )
+    shifts = starts - starts[first[kind]]
+    is_periodic = np.isin(kind, kind[(shifts > 0) & (shifts < _SEQUENCE)])
+    is_copy = (shifts > 0) & (counts[kind] <= _MOST_COPIES) & ~is_periodic
+    shift_of = np.zeros(len(hashes), np.int64)
+    for offset in range(_SEQUENCE):
+        shift_of[starts[is_copy] + offset] = shifts[is_copy]
+    later = np.flatnonzero(shift_of)
+    return later, later - shift_of[later]

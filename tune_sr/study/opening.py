@@ -1,0 +1,22 @@
+"""Read all that a space names as its data."""
+
+from tune_sr.data.opening import OpenData
+from tune_sr.data.pairs import open_pairs
+from tune_sr.spec.space import Space
+from tune_sr.store.code import UserCode
+from tune_sr.tasks import task_named
+
+
+def open_data(space: Space, code: UserCode) -> OpenData:
+    """Decode the files, and read each Dataset once. Only a Dataset needs torch to be imported."""
+    settings, roles = space.settings, task_named(space.settings.task).roles
+    pairs = open_pairs(settings.data, roles)
+    if len(pairs) == len(settings.data.by_split()):
+        return OpenData(settings.data, roles, pairs)
+    from tune_sr.data.leaks.scans import scan_datasets
+    from tune_sr.study.arguments import check_arguments
+
+    check_arguments(space, code)
+    return OpenData(
+        settings.data, roles, pairs, scan_datasets(settings.data, roles, settings.seed, code.load)
+    )
