@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from helpers import blobs, merged, search_serially
+from helpers import blobs, merged, search_serially, write_space
 from torch import nn
 
 import tune_sr
@@ -122,6 +122,16 @@ def test_a_stored_copy_that_was_changed_does_not_pass_for_the_original(
     with pytest.raises(InputError, match="edited or damaged"):
         tune_sr.load("run").model()
     assert not Path("made").exists()
+
+
+def test_a_runs_own_space_is_not_the_users_word(become_another_user):
+    space = searched("net.py:net")
+    become_another_user()
+    shutil.copy(next(Path("run/code").rglob("net.py")), "run")
+    write_space(Path("run/space.yaml"), merged(space, {"search": {"trials": 2}}))
+    with pytest.raises(InputError, match="--trust-code"):
+        search_serially("run/space.yaml", "run")
+    assert len(search_serially("run/space.yaml", "run", consent=Consent(trust_code=True)).trials) == 2
 
 
 def test_pytorchs_own_losses_need_no_trust(become_another_user):

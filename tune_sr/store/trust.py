@@ -19,7 +19,7 @@ from tune_sr.spec.code import object_names
 from tune_sr.spec.space import Space
 from tune_sr.spec.usercode import Bundle
 from tune_sr.store import objects, own
-from tune_sr.store.code import UserCode, given_object
+from tune_sr.store.code import UserCode, find_code, given_object
 from tune_sr.store.run import HEADER, Run
 
 # PyTorch's layers, losses and optimisers only compute, whatever arguments a record gives them.
@@ -48,10 +48,17 @@ def _own(bundles: Mapping[str, Bundle]) -> dict[str, Bundle]:
 
 def resumable_code(space: Space, stored: "StoredCode") -> dict[str, Bundle]:
     """Return the stored code that a search may take over. It refuses if the space needs any other."""
-    trusted = stored.bundles if stored.trust_code else _own(stored.bundles)
+    if stored.trust_code:
+        return stored.bundles
+    trusted = _own(stored.bundles)
     for name in object_names(space.settings.model_dump()):
         if name in stored.bundles and name not in trusted and given_object(name, space) is None:
             raise _refusal(name, stored.run)
+    if space.document.path and space.document.path.resolve().is_relative_to(stored.run.location):
+        # This space came with the run, so what it names is the run's claim too.
+        for name, found in find_code(space, trusted).items():
+            if not found.fingerprint and not (name in trusted and trusted[name].files == found.files):
+                StoredCode({name: found}, stored.run).load(name)
     return trusted
 
 

@@ -22,7 +22,8 @@ _ABANDONED_AFTER = 24 * 3600  # seconds, for a folder of another host, whose pro
 @contextmanager
 def draft_folder(parent: Path) -> Iterator[Path]:
     """Make a hidden folder in `parent` for the length of the block, and remove the abandoned ones there."""
-    _remove_abandoned(parent)
+    for folder in (parent, parent.parent):  # `parent` may have been made by the command that was killed
+        _remove_abandoned(folder)
     prefix = f".tune_sr-{_host()}-{os.getpid()}-{psutil.Process().create_time():.0f}-"
     folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
     try:
