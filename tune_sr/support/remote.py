@@ -4,13 +4,14 @@ import hashlib
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from urllib.parse import urlsplit
 
 from tune_sr.errors import InputError, redacted, require
-from tune_sr.support.s3 import s3_file_system
+from tune_sr.support import s3
+from tune_sr.support.retries import FIRST_CONTACT_SECONDS, RetriedFile, is_dropped, retried
 from tune_sr.support.urls import has_placeholder, learn, revealed
 
 _BLOCK = 2**20  # bytes in one request
@@ -31,9 +32,9 @@ def _file_system(url: str) -> tuple[Any, str]:
     if parts.password is not None:
         raise InputError("a file's URL holds a password. Use a signed URL, or a token as the user name.")
     if parts.scheme == "s3":
-        from fsspec.implementations.arrow import ArrowFSWrapper
+        from tune_sr.support.s3_data import S3Data
 
-        return ArrowFSWrapper(s3_file_system(), skip_instance_cache=True), url.removeprefix("s3://")
+        return S3Data(), url.removeprefix("s3://")
     for module in ("XRootD", "fsspec_xrootd") if parts.scheme == "root" else ("aiohttp",):
         require(module, "xrootd" if parts.scheme == "root" else "https", f"Reading {parts.scheme}:// files")
     # An instance that fsspec keeps would also keep its listings, and miss that a file has changed.
@@ -53,6 +54,17 @@ def _reaching(url: str) -> Iterator[None]:
         ) from None
 
 
+def _may_pass(url: str) -> Callable[[Exception], bool]:
+    """Return the test of whether a failed request is worth repeating. XRootD repeats its own."""
+    if url.startswith("http"):
+        return is_dropped
+    return s3.may_pass if url.startswith("s3") else lambda _: False
+
+
+def _asking(url: str, send: Callable[[], Any]) -> Any:
+    return retried(send, _may_pass(url), FIRST_CONTACT_SECONDS)
+
+
 def matching(url: str) -> list[str]:
     """The URLs that a pattern with * stands for. A web server lists no files."""
     if "*" not in url.partition("?")[0] or url.startswith("http"):
@@ -60,7 +72,8 @@ def matching(url: str) -> list[str]:
         return [url]
     with _reaching(url):
         system, path = _file_system(url)
-        names = system.glob(path := path.partition("?")[0])
+        path = path.partition("?")[0]
+        names = _asking(url, lambda: system.glob(path))
 
     def naming(name: str, pattern: str) -> str:
         place, mark, query = pattern.partition("?")
@@ -75,22 +88,31 @@ def stamp(url: str) -> list[str]:
     """Return what changes with the file. A hidden query may choose the file, so it counts too."""
     with _reaching(url):
         system, path = _file_system(url)
-        info = system.info(path)
+        info = _asking(url, lambda: system.info(path))
     return [*(str(info.get(key)) for key in _STAMPS), hashlib.sha256(revealed(url).encode()).hexdigest()]
 
 
 @contextmanager
 def open_url(url: str) -> Iterator[Any]:
     """Only what is read is fetched, unless a web server cannot send parts of a file."""
-    with _reaching(url):
-        system, path = _file_system(url)
-        in_parts = not url.startswith("http") or _sends_parts(system, path)
-        file = system.open(path, "rb", block_size=_BLOCK if in_parts else 0)
-    with file, tempfile.TemporaryFile() as copy:
-        if not in_parts:
-            shutil.copyfileobj(file, copy, _BLOCK)
-            copy.seek(0)
-        yield file if in_parts else copy
+    with ExitStack() as stack:
+        with _reaching(url):
+            system, path = _file_system(url)
+            if url.startswith("http") and not _asking(url, lambda: _sends_parts(system, path)):
+                file: Any = stack.enter_context(tempfile.TemporaryFile())
+                _asking(url, lambda: _copy(system, path, file))
+            else:
+                opened = stack.enter_context(_asking(url, lambda: system.open(path, "rb", block_size=_BLOCK)))
+                file = RetriedFile(opened, _may_pass(url))
+        yield file
+
+
+def _copy(system: Any, path: str, target: Any) -> None:
+    target.seek(0)
+    target.truncate()
+    with system.open(path, "rb", block_size=0) as file:
+        shutil.copyfileobj(file, target, _BLOCK)
+    target.seek(0)
 
 
 def _sends_parts(system: Any, path: str) -> bool:
