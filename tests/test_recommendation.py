@@ -116,6 +116,14 @@ def test_auto_ends_on_a_network_that_still_finds_the_rare_classes(tmp_path, coun
         assert chosen > 0.75 * dense > 0.4
 
 
+def test_a_signal_too_rare_to_rank_is_refused_or_left_without_a_test_value(tmp_path, run_cli):
+    with pytest.raises(tune_sr.InputError, match="needs validation events of two classes"):
+        problem_of(classes_of([299, 1], search={"metric": "roc_auc"}))
+    search_serially(classes_of([298, 2]), tmp_path / "run")
+    run_cli("report", tmp_path / "run")
+    assert "It is undefined on the test events" in (tmp_path / "run/report.html").read_text()
+
+
 def test_a_run_that_began_with_accuracy_keeps_it(tmp_path):
     space = classes_of([270, 30], pruning={"sparsity": [0.5]})
     with pytest.raises(Interrupted):

@@ -69,10 +69,14 @@ def _costs_and_saves(tables: Tables, row: pd.Series, split: str) -> str:
 def _how_sure(tables: Tables, row: pd.Series, split: str) -> str:
     stored, column = tables.stored, f"test_{tables.stored.metric.name}"
     if split != "test":
-        return (
-            "There are no test events, so this has no interval, "
-            "and is too good by having been chosen on the same events."
+        cause = (
+            "It is undefined on the test events"
+            if stored.summary.events["test"]
+            else "There are no test events"
         )
+        return f"{cause}, so this has no interval, and is too good by having been chosen on the same events."
+    if pd.isna(row[f"{column}_low"]):
+        return "The test events are too few for an interval."
     events = f"On {stored.summary.events['test']:,} test events"
     if row["round"]:
         low, high = row[f"{column}_diff_low"], row[f"{column}_diff_high"]

@@ -29,13 +29,19 @@ def incomparable(runs: Sequence[StoredRun]) -> list[str]:
     checks: dict[str, Sequence[object]] = {
         "the data": [_data_identity(stored) for stored in runs],
         "the splits into training, validation and test events": [one.summary.split_digest for one in runs],
-        "the metrics": [stored.metric.name for stored in runs],
+        "the metrics": [_metric_identity(stored) for stored in runs],
     }
     return [
         f"Warning: {what} differ between these runs, so their numbers are not comparable."
         for what, values in checks.items()
         if any(value != values[0] for value in values)
     ]
+
+
+def _metric_identity(stored: StoredRun) -> tuple[str, object]:
+    """Rejections compare only at the same efficiency and for the same signal."""
+    name = stored.metric.name
+    return name, stored.settings.search.rejection if name == "rejection" else None
 
 
 def _data_identity(stored: StoredRun) -> dict[str, object]:

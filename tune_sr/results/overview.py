@@ -148,7 +148,7 @@ def _recommendation(tables: Tables) -> str:
     if pd.notna(best[f"test_{metric}"]):
         column = f"test_{metric}"
         value, low, high = (metric_value(best[column + end]) for end in ("", "_low", "_high"))
-        quality = f"test {words} {value} (95% interval {low} to {high})"
+        quality = f"test {words} {value}" + (f" (95% interval {low} to {high})" if low else "")
     else:
         column = f"val_{metric}"
         quality = f"validation {words} {metric_value(best[column])}"

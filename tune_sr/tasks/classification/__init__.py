@@ -79,6 +79,11 @@ class Classification(Task):
         sums = np.bincount(indices[0], splits.train.all_weights(), len(codes))
         fitted["class_shares"] = (sums / sums.sum()).tolist()
         can_rank = (np.bincount(indices[1], splits.validation.all_weights()) > 0).sum() > 1
+        if not can_rank and settings.search.metric in ("roc_auc", "rejection"):
+            raise InputError(
+                f"search.metric: {settings.search.metric} needs validation events of two classes, each with "
+                "weights that sum to more than zero. Add events, or raise data.split.validation."
+            )
         is_uneven = is_imbalanced(sums) or is_imbalanced(np.bincount(indices[0]))
         fitted["imbalanced"] = [float(can_rank and is_uneven)]
         summary = replace(summary, classes=[int(code) for code in codes])
