@@ -14,6 +14,9 @@ from tune_sr.export.formats.base import Format, Written, quietly
 from tune_sr.export.graph import Graph, Runtime
 from tune_sr.export.trained import Trained
 
+# onnxruntime 1.15, which experiments' software still has, refuses the newer versions that torch would write.
+_OPSET, _IR_VERSION = 18, 8
+
 
 def _by_tracing(trained: Trained, _: str) -> Written:
     """It takes a fraction of a second."""
@@ -30,7 +33,7 @@ def _by_tracing(trained: Trained, _: str) -> Written:
             dynamo=False,
             dynamic_axes={name: {0: "events"} for name in (*graph.input_names, *graph.output_names)},
             do_constant_folding=False,  # it would write index tables out in full; the runtime folds them
-            opset_version=18,
+            opset_version=_OPSET,
         )
     return _written(onnx.load_from_string(buffer.getvalue()), trained)
 
@@ -46,10 +49,19 @@ def _by_torch_export(trained: Trained, _: str) -> Written:
             input_names=graph.input_names,
             output_names=graph.output_names,
             dynamic_shapes=(tuple({0: torch.export.Dim.DYNAMIC} for _ in inputs),),
+            dynamo=True,
+            opset_version=_OPSET,
             verbose=False,
         )
     assert program is not None
-    return _written(program.model_proto, trained)
+    model = program.model_proto
+    if any(entry.version > _OPSET for entry in model.opset_import if not entry.domain):
+        raise ValueError(f"it needs operators that are newer than opset {_OPSET}")
+    model.ir_version = _IR_VERSION
+    parts = model.graph
+    for part in (parts, *parts.node, *parts.input, *parts.output, *parts.value_info, *parts.initializer):
+        part.ClearField("metadata_props")  # these came with version 10, and hold the paths of source files
+    return _written(model, trained)
 
 
 def _written(model: Any, trained: Trained) -> Written:

@@ -2,7 +2,9 @@
 
 import inspect
 import io
+import keyword
 import re
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -25,8 +27,20 @@ def _write(trained: Trained, _: str) -> Written:
 
 
 def _keywords(graph: Graph, branches: Sequence[np.ndarray]) -> dict[str, Tensor]:
-    identifiers = [re.sub(r"\W|^(?=\d)", "_", name) for name in graph.input_names]
-    return dict(zip(identifiers, map(torch.tensor, branches), strict=True))
+    return dict(zip(_identifiers(graph.input_names), map(torch.tensor, branches), strict=True))
+
+
+def _identifiers(names: Sequence[str]) -> list[str]:
+    """Return a Python argument for each branch. One that is reserved or taken gets underscores at its end."""
+    found: dict[str, None] = {}
+    reserved = {"self", "torch", *keyword.kwlist}  # the program is Python code that calls torch
+    for name in names:
+        spelt = unicodedata.normalize("NFKC", name)  # as Python reads a name, such as µ
+        own = re.sub(r"^(?=\d)", "_", "".join(c if f"_{c}".isidentifier() else "_" for c in spelt))
+        while own in found or own in reserved or (own != name and own in names):
+            own += "_"
+        found[own] = None
+    return list(found)
 
 
 def _by_keyword(graph: Graph, names: Sequence[str]) -> nn.Module:
