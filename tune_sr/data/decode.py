@@ -129,8 +129,17 @@ def distinct_texts(request: Request) -> set[str]:
     return found
 
 
+def one_value_each(span: Span, branch: str) -> np.ndarray:
+    """Read a branch of single values, which Delphes and EDM4hep store as lists of one item."""
+    data = span.read(branch)
+    if isinstance(data, Ragged) and (uneven := data.lengths[0] != 1).any():
+        problem = f"is not one value for each event. Check {span.request.key}."
+        raise span.refusal(branch, uneven.argmax(), problem)
+    return (data.values if isinstance(data, Ragged) else data).reshape(-1)
+
+
 def _column(span: Span, branch: str) -> np.ndarray:
-    values = np.asarray(span.read(branch)).reshape(-1, 1)
+    values = one_value_each(span, branch)[:, None]
     if values.dtype.kind == "U":
         return text_codes(values, span.request.texts)
     exact = values.astype(np.float64)

@@ -8,7 +8,7 @@ def _any_of(*alternatives: str) -> re.Pattern[str]:
 
 
 EVENT_NUMBER = _any_of(
-    r"_*i?_?(event|evt)_*",
+    r"_*[if]?_?(event|evt)_*",
     r"(.*[._]|f|mc|gen)?(event|evt|ev)[._ ]?(number|num|nr|nb|no|id|index|idx)",
     r".*\.(event|evt)",
 )

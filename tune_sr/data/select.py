@@ -138,10 +138,12 @@ def select(trees: dict[str, Tree], request: Request, path: str) -> Selection:
 
 def _is_reserved(tree: Tree, branch: str, request: Request) -> bool:
     """Return whether a branch numbers or weights the events. Such an input could give the class away."""
-    if request.role != "features" or not tree.columns[branch].is_scalar:
+    if request.role != "features":
         return False
-    is_used = any(tree.named(name) == branch for name in request.reserved)
-    return is_used or bool(NUMBERING.fullmatch(branch) or WEIGHT.fullmatch(branch))
+    is_named = (EVENT_NUMBER.fullmatch(branch) and tree.columns[branch].shape == (None,)) or (
+        tree.columns[branch].is_scalar and (NUMBERING.fullmatch(branch) or WEIGHT.fullmatch(branch))
+    )
+    return bool(is_named) or any(tree.named(name) == branch for name in request.reserved)
 
 
 def _refuse_unreadable(trees: dict[str, Tree], request: Request, path: str) -> None:
@@ -306,7 +308,9 @@ def _one_value(tree: Tree, branches: list[str], request: Request, path: str) -> 
     columns = [tree.columns[branch] for branch in branches]
     is_row = request.role == "labels" and len(columns) == 1 and len(columns[0].shape) == 1
     for branch, column in zip(branches, columns, strict=True):
-        if not (column.is_scalar or is_row) or (column.kind == "text" and len(columns) > 1):
+        if not (column.is_scalar or is_row or column.shape == (None,)) or (
+            column.kind == "text" and len(columns) > 1
+        ):
             what = "label" if request.role == "labels" else "value"
             raise InputError(
                 f"{path}: branch {branch} is not one {what} for each event. Check {request.key}."

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from tune_sr.data.cache import cached_branch
-from tune_sr.data.decode import NO_NUMBER, as_event_numbers, spans
+from tune_sr.data.decode import NO_NUMBER, as_event_numbers, one_value_each, spans
 from tune_sr.data.file_sets import FileSet
 from tune_sr.data.pairs import Pair
 from tune_sr.data.select import Request
@@ -90,7 +90,7 @@ def _stated(pair: Pair, file_set: FileSet, group: str) -> np.ndarray:
 
     def read() -> Iterator[tuple[str, np.ndarray]]:  # exactly, since an event number may have 64 bits
         for span, _ in spans(request):
-            yield span.path, stated_numbers(np.asarray(span.read(group)).reshape(-1))
+            yield span.path, stated_numbers(one_value_each(span, group))
 
     column = cached_branch(f"group {group} of {file_set.key}", [pair.inputs, pair.targets], read)
     if file_set.kept is not None and len(column) != len(file_set.kept):
