@@ -43,6 +43,9 @@ def load_space(source: SpaceSource, assignments: Iterable[str] = ()) -> Space:
         task.check(settings)
         _check_metric(settings, task)
         _check_plots(settings)
+        if "tolerance" not in settings.pruning.model_fields_set:
+            pruning = settings.pruning.model_copy(update={"tolerance": task.default_tolerance(settings)})
+            settings = settings.model_copy(update={"pruning": pruning})
         return Space(_with_absolute_paths(settings, document), document)
 
 

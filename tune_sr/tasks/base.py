@@ -16,7 +16,7 @@ from tune_sr.data.select import Roles
 from tune_sr.data.summary import DataSummary
 from tune_sr.models.settings import BuiltIns, ModelContext
 from tune_sr.spec.base import is_code
-from tune_sr.spec.settings import Mode, Plots, Settings
+from tune_sr.spec.settings import Mode, Plots, Pruning, Settings
 from tune_sr.spec.usercode import Code
 from tune_sr.store.records import Metrics
 from tune_sr.support.json_values import Json
@@ -83,6 +83,10 @@ class Task(ABC):
 
     def default_metric(self, settings: Settings) -> str:
         return next(iter(self.metrics))
+
+    def default_tolerance(self, settings: Settings) -> float:
+        """Return the `pruning.tolerance` for a space that states none."""
+        return Pruning.model_fields["tolerance"].default
 
     def check(self, settings: Settings) -> None:
         """Raise `Mistake` for sections that are valid each, and do not go together in this task."""
