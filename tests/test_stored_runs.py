@@ -26,7 +26,8 @@ from tune_sr.store.records import FORMAT_VERSION
 
 FOLDER = ROOT / "tests/data/stored_runs"
 SHOWERS = FOLDER / "format_1/showers.tar.gz"  # it has no expected values beside it
-ARCHIVES = sorted(set(FOLDER.glob("*/*.tar.gz")) - {SHOWERS})
+LEAKS = FOLDER / "format_2/leaks.tar.gz"  # two runs whose data a new run would split and read otherwise
+ARCHIVES = sorted(set(FOLDER.glob("*/*.tar.gz")) - {SHOWERS, LEAKS})
 
 
 def unpack(archive, folder):
@@ -103,6 +104,21 @@ def test_a_super_resolution_run_opens_and_extends(tmp_path, run_cli):
     rounds = search_serially(longer, tmp_path / "run", publish=True).rounds
     assert rounds["test_misplaced_energy"][:2].equals(results.rounds["test_misplaced_energy"])
     assert len(rounds) == 3
+
+
+@pytest.mark.parametrize(("name", "file"), [("jets", "jets.parquet"), ("hits", "hits.npz")])
+def test_a_run_keeps_its_split_its_inputs_and_its_window(name, file, tmp_path, monkeypatch, run_cli):
+    monkeypatch.chdir(tmp_path)
+    space, before = unpack(LEAKS, tmp_path)[name], tune_sr.load(name)
+    split, rounds = before.split, before.rounds.filter(regex="^(val|test)_")
+    event = np.arange(120) // (2 if name == "jets" else 1)
+    trained = np.isin(event, event[split["train"]]).sum()
+    assert f"Left out {trained} events" in run_cli("evaluate", name, "--input", file)
+    for sparsity in ([0.5, 0.6], [0.5, 0.6, 0.7]):
+        after = search_serially(merged(space, {"pruning": {"sparsity": sparsity}}), name)
+        np.testing.assert_equal(after.split, split)
+        pd.testing.assert_frame_equal(after.rounds[rounds.columns][:2], rounds)
+    assert ("keeps the split of an earlier release" in Path(name, "log.txt").read_text()) == (name == "jets")
 
 
 def test_a_run_from_before_any_setting_existed_resumes(tmp_path):
