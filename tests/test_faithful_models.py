@@ -23,6 +23,7 @@ from tune_sr import InputError
 from tune_sr.compression.parts import deployed_parameters
 from tune_sr.data.batches import Loader
 from tune_sr.export.checked import export
+from tune_sr.export.operations import multiply_accumulates
 from tune_sr.export.trained import load_trained
 from tune_sr.models.losses import EventLoss
 from tune_sr.spec.training import Training
@@ -247,3 +248,20 @@ def test_data_parallel_workers_share_the_models_constants_and_the_losss_paramete
     row, offset = results.rounds.iloc[1], trained_offset(results, 1)
     wanted = validation_loss(tmp_path, results, results.model(1)) + (offset - 3) ** 2
     assert offset > 0.1 and row["val_loss"] == pytest.approx(wanted, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("product", "positions"),
+    [
+        (lambda x, weight: torch.einsum("epi,pio->epo", x, weight), 1),
+        (lambda x, weight: torch.tensordot(x, weight, dims=2), 1),
+        (lambda x, weight: x.transpose(0, 1) @ weight, 1),
+        (lambda x, weight: torch.addmm(x[0, 0, 0], x.flatten(1), weight.view(20, 6)), 1),
+        (lambda x, weight: torch.einsum("eqi,pio->eqpo", x, weight), 5),
+    ],
+)
+def test_every_way_to_write_a_product_with_a_weight_counts_as_operations(product, positions):
+    model = torch.nn.Module()
+    model.weight = torch.nn.Parameter(torch.eye(4, 6).repeat(5, 1, 1))
+    model.forward = lambda x: product(x, model.weight)
+    assert multiply_accumulates(model, torch.ones(3, 5, 4)) == (positions * 120, positions * 20)

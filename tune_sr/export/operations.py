@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from tune_sr.data.calling import call
 from tune_sr.data.events import Images, flatten
-from tune_sr.support.nested import tensors_in
+from tune_sr.support.nested import map_tensors, tensors_in
 
 _FORWARD = (functional.linear, functional.conv1d, functional.conv2d, functional.conv3d)
 _TRANSPOSED = (functional.conv_transpose1d, functional.conv_transpose2d, functional.conv_transpose3d)
@@ -19,6 +19,7 @@ _RECURRENT = (
     *(torch.lstm_cell, torch.gru_cell, torch.rnn_tanh_cell, torch.rnn_relu_cell),
 )
 _PRODUCTS = (torch.matmul, torch.mm, Tensor.matmul, Tensor.mm, Tensor.__matmul__)
+_CONTRACTIONS = (torch.einsum, torch.tensordot, torch.bmm, Tensor.bmm)
 
 
 class Macs(NamedTuple):
@@ -55,11 +56,31 @@ class _Counter(TorchFunctionMode):
                 self._add(weight, tokens.numel() // tokens.shape[-1])
         elif func in _RECURRENT:
             self._add_recurrent(args)
+        elif func in (torch.addmm, torch.baddbmm):
+            self._add_contraction(torch.matmul, args[1:3], {})
+        elif func in _CONTRACTIONS or (func in _PRODUCTS and any(_is_stack(one) for one in args[:2])):
+            self._add_contraction(func, args, kwargs)
         elif func in _PRODUCTS:
             for weight, summed in zip(args, (-1, 0), strict=False):
                 if weight.ndim == 2 and _is_parameter(weight):
                     self._add(weight, output.numel() * weight.shape[summed] // weight.numel())
         return output
+
+    def _add_contraction(self, func: Callable[..., Any], args: Any, kwargs: Any) -> None:
+        """Count the products of a weight with one other tensor: they are the sum of the result for all ones."""
+        operands = list(tensors_in(args))
+        weight = next((one for one in operands if one.ndim > 1 and _is_parameter(one)), None)
+        if weight is None or len(operands) != 2:
+            return
+
+        def products(counted: Tensor) -> int:
+            ones = map_tensors(
+                args, lambda one: (counted if one is weight else torch.ones_like(one)).double()
+            )
+            return int(func(*ones, **kwargs).sum())
+
+        self.dense += products(torch.ones_like(weight))
+        self.effective += products(weight != 0)
 
     def _add_recurrent(self, args: Any) -> None:
         """Each matrix meets each step of each sequence once. The weights follow the inputs and the state."""
@@ -67,6 +88,11 @@ class _Counter(TorchFunctionMode):
         for weight in tensors_in(args[2:]):
             if weight.ndim == 2 and _is_parameter(weight):
                 self._add(weight, steps)
+
+
+def _is_stack(tensor: Tensor) -> bool:
+    """Return whether this is a parameter that holds several matrices."""
+    return tensor.ndim > 2 and _is_parameter(tensor)
 
 
 def _is_parameter(tensor: Tensor) -> bool:
