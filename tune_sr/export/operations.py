@@ -67,7 +67,7 @@ class _Counter(TorchFunctionMode):
         return output
 
     def _add_contraction(self, func: Callable[..., Any], args: Any, kwargs: Any) -> None:
-        """Count the products of a weight with one other tensor: they are the sum of the result for all ones."""
+        """Count the products of a weight with one other tensor, as the sum of the result for all ones."""
         operands = list(tensors_in(args))
         weight = next((one for one in operands if one.ndim > 1 and _is_parameter(one)), None)
         if weight is None or len(operands) != 2:

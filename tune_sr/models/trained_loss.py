@@ -17,7 +17,7 @@ from tune_sr.support.nested import map_tensors
 _NAME = "_tune_sr_loss_name"  # as the space writes it; only a loss that is to be trained has it
 
 
-def make_trainable(loss: nn.Module, name: str, model: nn.Module | None) -> None:
+def make_trainable(loss: nn.Module, name: str, model: nn.Module) -> None:
     """Prepare a newly made loss for training, and load the state that it has reached with this model."""
     vars(loss)[_NAME] = name
     mark_eval_modes(loss)
@@ -25,7 +25,7 @@ def make_trainable(loss: nn.Module, name: str, model: nn.Module | None) -> None:
         if IN_EVAL_MODE in vars(module):  # a fixed network, as in a perceptual loss
             module.requires_grad_(False)
     mark_frozen(loss)
-    trained = vars(model).get(TRAINED_LOSS) if model is not None else None
+    trained = vars(model).get(TRAINED_LOSS)
     if trained and trained["name"] == name:
         loss.load_state_dict(trained["state"], strict=False)
         load_attributes(loss, trained["attributes"])

@@ -142,12 +142,12 @@ class Scorer(ABC):
             )
         return float(values.mean())
 
-    def residual_loss(self, training: Training, model: nn.Module | None = None) -> CellLoss | EventLoss:
+    def residual_loss(self, training: Training, model: nn.Module) -> CellLoss | EventLoss:
         """For a task that predicts numbers: l1, mse or huber, or the user's own."""
         own = self.own_loss(training, model)
         return CellLoss(training.loss or "l1", training.huber_delta) if own is None else EventLoss(own)
 
-    def own_loss(self, training: Training, model: nn.Module | None = None) -> Callable[..., Tensor] | None:
+    def own_loss(self, training: Training, model: nn.Module) -> Callable[..., Tensor] | None:
         """Return the user's loss, with the state that it has reached in training with this model.
 
         A class, such as torch.nn:SmoothL1Loss, is called without arguments to make the loss.
