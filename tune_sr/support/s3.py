@@ -83,23 +83,3 @@ def may_pass(error: Exception) -> bool:
         HTTPError,  # boto3 lets it through when TLS breaks in the body of an answer
     )
     return isinstance(error, broken) and not is_untrusted(error)
-
-
-def _options(stated: Mapping[str, str]) -> dict[str, str | None]:
-    """`stated` are options that go before the environment's."""
-    environment = os.environ
-    # A region that is given keeps the AWS library from asking the cloud's metadata service for one.
-    region = environment.get("AWS_REGION") or environment.get("AWS_DEFAULT_REGION") or "us-east-1"
-    endpoint = environment.get("AWS_ENDPOINT_URL_S3") or environment.get("AWS_ENDPOINT_URL")
-    options = {"region": region, "endpoint_override": endpoint, **stated}
-    if environment.get("AWS_ACCESS_KEY_ID") and environment.get("AWS_SECRET_ACCESS_KEY"):
-        # Given outright, they keep working while they are hidden from Tune.
-        options |= {key: environment.get(name) for key, name in S3_SECRETS.items()}
-    return options
-
-
-def s3_file_system() -> Any:
-    """pyarrow's, for data files, of which only parts are read."""
-    from pyarrow import fs
-
-    return fs.S3FileSystem(connect_timeout=5, request_timeout=30, **_options({}))
