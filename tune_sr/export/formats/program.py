@@ -21,7 +21,8 @@ def _write(trained: Trained, _: str) -> Written:
     keywords = _keywords(graph, trained.example)
     shapes = {name: {0: torch.export.Dim.DYNAMIC} for name in keywords}
     with quietly():
-        program = torch.export.export(_by_keyword(graph, list(keywords)), (), keywords, dynamic_shapes=shapes)
+        module = _by_keyword(graph, list(keywords))
+        program = torch.export.export(module, (), keywords, dynamic_shapes=shapes, strict=False)
         torch.export.save(program, buffer, extra_files=trained.description.properties())
     return Written(buffer.getvalue(), _runtime(buffer.getvalue(), graph))
 
