@@ -106,6 +106,18 @@ def test_a_table_may_have_one_column(tmp_path, column):
     assert_same(read_text(tmp_path, table.to_csv(index=False)), table)
 
 
+@pytest.mark.parametrize(
+    "names", [["0", "1", "2", "3"], ["1", "2", "3", "4"], ["400", "410", "420", "label"]]
+)
+def test_names_may_be_numbers(tmp_path, names):
+    table = TABLE.set_axis(names, axis=1)
+    assert_same(read_text(tmp_path, table.to_csv(index=False)), table)
+
+
+def test_a_series_may_have_its_index(tmp_path):
+    assert_same(read_text(tmp_path, TABLE.label.to_csv()), TABLE[["label"]])
+
+
 def test_a_table_may_have_16000_columns(tmp_path):
     table = pd.DataFrame(GENERATOR.random((3, 16_000)))
     (tmp_path / "t.csv").write_text(table.to_csv(index=False))

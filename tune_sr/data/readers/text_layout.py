@@ -74,17 +74,19 @@ def find_layout(lines: list[str], path: str, keep_empty_rows: bool) -> TextLayou
         end = min(full or rows)
         return TextLayout(dialect, end, rows[end], [row for line, row in whole.items() if line > end])
     body = [row for line, row in whole.items() if line >= first]
-    numeric = [place for place, cells in enumerate(zip(*body, strict=True)) if _mostly_numbers(cells)]
+    numeric = {place for place, cells in enumerate(zip(*body, strict=True)) if _mostly_numbers(cells)}
     above = [line for line in full if line < first]
+    if not above and body[0][0] == "0":  # pandas gives its index no name, which leaves half a header empty
+        above = [line for line, row in whole.items() if line < first and not row[0]]
     while above and _is_event(whole[above[-1]], body, numeric, len(above) > 1, keep_empty_rows):
         above.pop()
     if above:
         end, names = above[-1], _names_among([whole[line] for line in above], dialect.separator == " ")
-    elif _is_header_with_numbers(body[0], numeric):
+    elif _starts_with_header(body, numeric) and not _follows_numbers(rows, first):
         end, names = first, body[0]
     else:
-        start = min(whole)
-        end, names = start - 1, _names_beside([row for line, row in rows.items() if line < start], body, path)
+        above = [line for line in rows if line < next(iter(whole))]
+        end, names = max(above, default=0), _names_beside([rows[line] for line in above], body, path)
     names = [names[0].lstrip("# ") or names[0], *names[1:]]
     return TextLayout(dialect, end, names, [row for line, row in whole.items() if line > end])
 
@@ -121,7 +123,7 @@ def _dialect(lines: list[str]) -> Dialect:
     return Dialect(" ", is_aligned=not is_regular)
 
 
-def _is_event(row: Row, body: list[Row], numeric: list[int], is_below_names: bool, is_strict: bool) -> bool:
+def _is_event(row: Row, body: list[Row], numeric: set[int], is_below_names: bool, is_strict: bool) -> bool:
     """Tell an event whose numbers are all missing or garbled from a row of names or units.
 
     With `is_strict`, any word that fills a whole row and is no unit is taken for a missing value.
@@ -131,7 +133,7 @@ def _is_event(row: Row, body: list[Row], numeric: list[int], is_below_names: boo
         return True
     if not is_below_names:
         return False
-    texts = set(range(len(row))) - set(numeric)
+    texts = set(range(len(row))) - numeric
     has_known_text = any(row[place] and row[place] == other[place] for place in texts for other in body)
     are_garbled = bool(cells) and all(re.search(r"\d[.,]\d|^\W*\d+\W*$|^#[A-Z]", cell) for cell in cells)
     return (
@@ -146,14 +148,27 @@ def _names_among(rows: list[Row], may_be_titles: bool) -> Row:
     return max(rows, key=lambda row: len(set(row) - {""}))
 
 
-def _is_header_with_numbers(row: Row, numeric: list[int]) -> bool:
-    """Return whether a row counts its columns as pandas does, or has a name above a column of numbers."""
-    numbers = [cell for cell in row if _is_number(cell)]
-    counts = numbers == [str(n) for n in range(len(numbers))] and 2 * len(numbers) >= len(row) - 1
-    words = [row[place] for place in numeric if row[place].lower() not in MISSING]
-    return (counts and (len(numbers) > 1 or len(row) == 1)) or any(
-        re.search(r"[^\W\d]", word) and not _is_number(word) for word in words
-    )
+def _follows_numbers(rows: dict[int, Row], line: int) -> bool:
+    """Return whether a row above this line has numbers, and so may be an event of another length."""
+    earlier = (row for own, row in rows.items() if own < line and not row[0].startswith("#"))
+    return any(_is_number(cell) for row in earlier for cell in row)
+
+
+def _starts_with_header(body: list[Row], numeric: set[int]) -> bool:
+    """Return whether the first row with numbers is a header all the same.
+
+    It is if it counts its columns, has a word above numbers, or has a text above repeated other texts.
+    """
+    numbers = [cell for cell in body[0] if _is_number(cell)]
+    start = int(numbers[0] == "1")
+    counts = numbers == [str(start + n) for n in range(len(numbers))] and len(numbers) > 1 + start
+    if counts and 2 * len(numbers) >= len(body[0]) - 1:
+        return True
+    for place, (first, *others) in enumerate(zip(*body, strict=True)):
+        is_word = first.lower() not in MISSING and re.search(r"[^\W\d]", first) and not _is_number(first)
+        if is_word and (place in numeric or (first not in others and 2 * len(set(others)) <= len(others))):
+            return True
+    return body[0] == ["0"] and any("." in row[0] for row in body)  # pandas' name for a lone column
 
 
 def _names_beside(above: list[Row], body: list[Row], path: str) -> Row:
