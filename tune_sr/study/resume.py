@@ -52,6 +52,7 @@ def continuing(space: Space, stored: StoredRun) -> Space:
     for name, key, applies in (
         ("pruning", "recurrent", old.pruning.levels()),
         ("pruning", "kept_gain", old.rounds),
+        ("pruning", "tolerance", old.rounds),
         ("data", "parts", old.data.parts == 1),
         ("controls", "epochs", old.controls.kinds),
     ):
