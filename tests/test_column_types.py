@@ -93,9 +93,10 @@ def test_nan_in_a_list_is_not_taken_for_padding(tmp_path):
 
 
 def test_a_null_event_of_fixed_shape_keeps_its_place(tmp_path):
+    pytest.importorskip("uproot", "5.7", reason="older ones write no nulls")
     rows = ak.mask(np.arange(8.0).reshape(4, 2), [True, False, True, True])
     with uproot.recreate(tmp_path / "t.root") as file:
-        file.mkrntuple("events", {"x": rows})
+        file.mkrntuple("events", ak.Array({"x": rows}))
     with open_file(str(tmp_path / "t.root")) as trees:
         found = trees["events"].read_filled("x", 0, 4, -9)
     np.testing.assert_array_equal(found, [[0, 1], [NAN, NAN], [4, 5], [6, 7]])
@@ -105,7 +106,7 @@ def test_a_field_that_uproot_cannot_describe_keeps_no_other_from_being_read(tmp_
     """uproot writes no such field, so it is made to fail on one as it does on a streamed C++ object."""
     jets = ak.Array([[{"pt": 1.0, "odd": 0}], [{"pt": 2.0, "odd": 0}] * 2])
     with uproot.recreate(tmp_path / "t.root") as file:
-        file.mkrntuple("events", {"odd": np.arange(2), "jets": jets, "x": np.arange(2)})
+        file.mkrntuple("events", ak.Array({"odd": np.arange(2), "jets": jets, "x": np.arange(2)}))
     describe = uproot.behaviors.RNTuple.HasFields.to_akform
 
     def failing(field, **keys):
