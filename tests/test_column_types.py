@@ -131,3 +131,11 @@ def test_a_root_file_is_described_once_until_it_changes(tmp_path, monkeypatch):
             with open_file(str(tmp_path / "t.root")) as trees:
                 assert trees["events"].read("x", 0, trees["events"].entries("x")).tolist() == [*range(count)]
     assert len(opened) == 2
+
+
+def test_nulls_that_pad_a_list_of_hits_are_no_hits(tmp_path):
+    path = write(tmp_path, e=[[1.0, 2.0], [4.0, None]], cell=[[0, 3], [1, None]], label=[0, 1])
+    inputs = {"files": path, "hits": {"value": "e", "indices": ["cell"]}, "shape": [1, 2, 2]}
+    data = {"inputs": inputs, "targets": {"files": path, "branch": "label"}}
+    images = tune_sr.dataset({"task": "classification", "data": data})[:][0]
+    assert images.flatten(1).tolist() == [[1, 0, 0, 2], [0, 4, 0, 0]]

@@ -39,8 +39,15 @@ class HitList:
         self._is_undefined = np.zeros(len(span), bool)
 
     def _list(self, branch: str) -> Ragged:
-        data = self._span.read(branch)
-        return data if isinstance(data, Ragged) else Ragged(data.ravel(), [np.full(len(data), data.shape[1])])
+        """Return a branch's hits, without the nulls that its lists may end in as padding."""
+        data = _as_lists(self._span.read(branch))
+        if not np.isnan(data.values).any():
+            return data
+        is_hit = ~np.isnan(data.values) | np.isnan(_as_lists(self._span.read(branch, 0)).values)
+        owner = np.repeat(np.arange(len(self._span)), data.lengths[0])
+        if (~is_hit[:-1] & is_hit[1:] & (owner[:-1] == owner[1:])).any():  # a null among hits is no padding
+            return data
+        return Ragged(data.values[is_hit], [np.bincount(owner[is_hit], minlength=len(self._span))])
 
     def _stored(self, branch: str) -> np.ndarray:
         span, hits, column = self._span, self._hits, self._list(branch)
@@ -145,6 +152,10 @@ class HitList:
 
 def _wrapped(angle: np.ndarray) -> np.ndarray:
     return (angle + np.pi) % (2 * np.pi) - np.pi
+
+
+def _as_lists(data: np.ndarray | Ragged) -> Ragged:
+    return data if isinstance(data, Ragged) else Ragged(data.ravel(), [np.full(len(data), data.shape[1])])
 
 
 def _computed(name: str, x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:

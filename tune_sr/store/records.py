@@ -1,7 +1,6 @@
 """What a run holds, apart from its checkpoints. docs/run-folder.md says where each record is kept."""
 
 import math
-import operator
 from enum import StrEnum
 from typing import Any
 
@@ -61,7 +60,7 @@ class Config(Record):
 
     model: Json
     training: Json
-    quantization: Json = Field(default_factory=dict, exclude_if=operator.not_)
+    quantization: Json = Field(default_factory=dict)
 
     @property
     def widths(self) -> Widths | None:
@@ -137,8 +136,8 @@ class TrialRecord(Record):
     epochs: list[EpochRow] = Field(default_factory=list)
     checkpoints: list[CheckpointFile] = Field(default_factory=list)  # oldest first
     # Those that the trial is ranked by: of its first epoch while it runs, and then of its best.
-    costs: Metrics = Field(default_factory=dict, exclude_if=operator.not_)
-    parts: int = Field(default=0, exclude_if=operator.not_)  # the TrialParts that precede it on the storage
+    costs: Metrics = Field(default_factory=dict)
+    parts: int = Field(default=0)  # the TrialParts that precede it on the storage
 
     @property
     def trained_epochs(self) -> int:
