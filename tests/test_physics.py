@@ -113,7 +113,6 @@ def test_resampling_by_sums_gives_what_resampling_the_events_does():
     truth = (generator.exponential(size=(40, 16)) ** 3).astype(np.float32)
     events = PHYSICS.per_event(truth * generator.uniform(0.5, 1.5, truth.shape).astype(np.float32), truth)
     events["weight"], indices = generator.uniform(-0.2, 2, 40), generator.integers(40, size=(3, 40))
-    counts = np.array([np.bincount(row, minlength=40) for row in indices])
     for name in set(PHYSICS.metrics) - {"classifier_auc"}:  # which is no function of sums
         if name.endswith("_separation"):
             assert PHYSICS._from_sums(name, events["weight"] @ PHYSICS._terms(name, events)) == pytest.approx(
@@ -121,7 +120,7 @@ def test_resampling_by_sums_gives_what_resampling_the_events_does():
             )
         else:
             direct = [PHYSICS.metric(name, Chosen(events, row)) for row in indices]
-            assert PHYSICS.resampled(name, events, counts) == pytest.approx(direct, nan_ok=True)
+            assert PHYSICS.resampled([name], events, indices)[name] == pytest.approx(direct, nan_ok=True)
 
 
 def test_rejection_at_an_efficiency():

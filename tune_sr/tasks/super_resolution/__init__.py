@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
@@ -27,6 +26,7 @@ from tune_sr.tasks.base import Proposal, Task
 from tune_sr.tasks.super_resolution.details import (
     CLASSIFIER_AUC,
     FEWEST_TO_CLASSIFY,
+    NOISE_ABOVE,
     PEAKS_FOUND,
     PHYSICS_METRICS,
     RESOLVED,
@@ -121,7 +121,7 @@ class SuperResolution(Task):
         return Proposal(coarse.source, fine.source)
 
     def survey(self, splits: "Splits", summary: DataSummary, settings: Settings) -> DataSummary:
-        from tune_sr.tasks.super_resolution.survey import energy_mismatch, energy_step
+        from tune_sr.tasks.super_resolution.survey import survey_showers
 
         if settings.data.cylinder is not None:
             radii, layers = edges_of(settings.data.cylinder), set(summary.targets.layers)
@@ -136,9 +136,7 @@ class SuperResolution(Task):
                 f"search.metric: {CLASSIFIER_AUC} needs {FEWEST_TO_CLASSIFY} validation events, and there "
                 f"are {len(splits.validation)}. Add events, or raise data.split.validation."
             )
-        mismatch, lowest = energy_mismatch(splits.train)
-        fitted = {"lowest": [lowest], "step": [energy_step(splits.train)]}
-        return replace(summary, mismatch=mismatch, fitted=fitted)
+        return survey_showers(splits.train, summary, settings.data)
 
     def default_model(self, summary: DataSummary) -> str:
         return "cnn" if SharesSettings.objection(summary) else "shares"
@@ -159,6 +157,11 @@ class SuperResolution(Task):
 
     def remarks(self, summary: DataSummary, details: Json) -> list[str]:
         copied, metrics, found = self.columns(summary)["copied_layers"], self.further_metrics(details), []
+        if NOISE_ABOVE in summary.fitted:
+            found.append(
+                "The inputs are noisy, so the even split first drops the cells below a threshold, "
+                "which was fitted for each layer on the training events."
+            )
         if copied and RESOLVED in metrics:
             found.append(
                 f"The inputs hold {copied} at full resolution already. In the other layers, "

@@ -1,7 +1,7 @@
 """How well a small classifier tells two samples of showers apart.
 
 It is a logistic regression on the features and their squares. Each event is scored by a classifier that has
-seen neither of its two showers.
+seen neither of its two showers, nor another entry of its group.
 """
 
 from collections.abc import Iterable
@@ -26,8 +26,10 @@ class Contest:
     weights: np.ndarray
 
     @classmethod
-    def between(cls, drawn: np.ndarray, true: np.ndarray, weights: np.ndarray | None) -> "Contest":
-        """Both are (events, features)."""
+    def between(
+        cls, drawn: np.ndarray, true: np.ndarray, weights: np.ndarray | None, groups: np.ndarray | None = None
+    ) -> "Contest":
+        """Score two samples of (events, features). Entries with one value in `groups` lie in one fold."""
         weights = np.ones(len(true)) if weights is None else weights
         pairs = np.stack([drawn, true])
         if np.count_nonzero(weights > 0) < FEWEST_TO_CLASSIFY or not np.isfinite(pairs).all():
@@ -35,8 +37,9 @@ class Contest:
         pairs = (pairs - pairs.mean((0, 1), np.float64)) / pairs.std((0, 1), np.float64).clip(1e-6)
         pairs = pairs.clip(-_FURTHEST, _FURTHEST).astype(np.float32)
         pairs = np.concatenate([pairs, (pairs**2 - 1) / 2, np.ones_like(pairs[..., :1])], axis=2)
-        order, scores = np.random.RandomState(0).permutation(len(true)), np.empty((2, len(true)))
-        for held_out in np.array_split(order, _FOLDS):
+        folds = _folds(np.arange(len(true)) if groups is None else groups)
+        order, scores = np.concatenate(folds), np.empty((2, len(true)))
+        for held_out in folds:
             seen = order[~np.isin(order, held_out) & (weights[order] > 0)][:_MOST_FITTED]
             fitted = _fit(pairs[:, seen], weights[seen] / weights[seen].mean()) if len(seen) else 0
             scores[:, held_out] = (pairs[:, held_out] * fitted).sum(2)
@@ -51,8 +54,17 @@ class Contest:
         return float(np.clip(drawn @ (true.cumsum() - true / 2) / weights.sum() ** 2, 0, 1))
 
     def resampled(self, draws: Iterable[np.ndarray]) -> np.ndarray:
-        values = np.array([self.auc(np.bincount(indices, minlength=len(indices))) for indices in draws])
+        values = np.array([self.auc(np.bincount(indices, minlength=len(self.weights))) for indices in draws])
         return (self.auc() + _WIDER * (values - self.auc())).clip(0, 1)
+
+
+def _folds(groups: np.ndarray) -> list[np.ndarray]:
+    """Return the entries of each fold. The groups are dealt out in a fixed random order."""
+    distinct, number = np.unique(groups, return_inverse=True)
+    place = np.random.RandomState(0).permutation(len(distinct)).argsort()[number]
+    order = place.argsort(kind="stable")
+    firsts = np.cumsum([len(own) for own in np.array_split(distinct, _FOLDS)])[:-1]
+    return np.split(order, np.searchsorted(place[order], firsts))
 
 
 def _fit(pairs: np.ndarray, weights: np.ndarray) -> np.ndarray:

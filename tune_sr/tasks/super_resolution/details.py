@@ -31,6 +31,12 @@ CLASSIFIER_AUC = "classifier_auc"
 FEWEST_TO_CLASSIFY = 50  # events: a classifier that has learnt from fewer would flatter any model
 PEAK_DISTANCES = (2, 3, 4, 5, 7, 10)  # in cells: where each bin starts. The last has no end
 QUANTILES = (0.025, 0.16, 0.5, 0.84, 0.975)
+ROUNDING = 1e-4  # the share of the energy by which two images may differ and count as the same
+
+# Keys of `DataSummary.fitted`. A run may lack any of them.
+COPIED = "copied"
+LAYER_ENERGIES = "layer_energies"  # present if the classifier sees each layer's energy
+NOISE_ABOVE, NOISE_BELOW = "noise_above", "noise_below"  # the baseline's thresholds in each coarse layer
 
 
 class Profile(Record):
@@ -65,9 +71,13 @@ class ShowerDetails(Record):
 
 
 def copied_layers(summary: DataSummary) -> list[int]:
-    """The fine layers, counted from 0, that are as fine in the inputs already. None, if all of them are."""
-    copied, layer = [], 0
-    for block in blocks(summary.inputs, summary.targets) or []:
-        copied += [layer] if math.prod(block) == 1 else []
-        layer += block[0]
-    return copied if len(copied) < layer else []
+    """Return the fine layers, counted from 0, whose values the inputs hold already; none, if all are such.
+
+    A run that did not compare the values takes every layer whose grid is the same.
+    """
+    if COPIED in summary.fitted:
+        copied = [int(layer) for layer in summary.fitted[COPIED]]
+    else:
+        sizes = blocks(summary.inputs, summary.targets) or []
+        copied = [layer for layer, block in enumerate(sizes) if math.prod(block) == 1]
+    return copied if len(copied) < len(summary.targets.total.layers) else []

@@ -22,6 +22,8 @@ _FEWEST_CELLS = 12
 
 def events_section(outcome: Outcome) -> ReportSection:
     note = "A coarse cell's energy is spread evenly over its fine cells. The brightest layers are shown."
+    if outcome.summary.targets.parts > 1:
+        note += " Each cell shows the sum of its parts."
     return ReportSection("Events", _panels(outcome), note)
 
 

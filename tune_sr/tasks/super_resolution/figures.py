@@ -17,6 +17,7 @@ from tune_sr.tasks.figures import Outcome, ReportSection, Series
 from tune_sr.tasks.super_resolution.details import (
     PEAK_DISTANCES,
     QUANTILES,
+    ROUNDING,
     Histogram,
     ShowerDetails,
     copied_layers,
@@ -42,6 +43,8 @@ def physics_section(outcome: Outcome, *, conserving: bool) -> ReportSection:
         "bars and the truth's band are one standard deviation, and arrows mark what lies off the scale. "
         f"A cell is occupied from {data.threshold or outcome.summary.faintest:g} {data.cell_unit} on."
     )
+    if outcome.summary.targets.parts > 1:
+        note += " The misplaced energy counts each part of a cell, and the other observables see their sum."
     length, copied = "cells" if data.cylinder is None else "mm", copied_layers(outcome.summary)
     panels = chain(
         _by_layer(lines, copied), _peaks(lines), _physics_panels(lines, data.cell_unit, free, length)
@@ -50,7 +53,9 @@ def physics_section(outcome: Outcome, *, conserving: bool) -> ReportSection:
 
 
 def _by_construction(summary: DataSummary) -> set[str]:
-    """The observables that an energy-conserving model cannot get wrong."""
+    """Return the observables that an energy-conserving model cannot get wrong on this data."""
+    if (summary.mismatch or 0) > ROUNDING:
+        return set()
     free = {"response_error", "energy_resolution", "energy_separation"}
     if all(depth == 1 for depth, _, _ in blocks(summary.inputs, summary.targets) or []):
         free.add("layer_energy_error")

@@ -25,25 +25,39 @@ def projected(layers: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _peaks(images: np.ndarray, periodic: Sequence[str]) -> list[np.ndarray]:
-    """Each event's, as rows of (row, column), the highest first.
+    """Return each event's peaks as rows of (row, column), the highest first.
 
-    Of equal neighbours, the first is the peak.
+    Equal cells that touch are one peak, at their middle, and are none if any of them has a higher neighbour.
     """
-    highest = images.max((1, 2), keepdims=True)
-    event, row, column = ((images >= _FAINTEST * highest) & (images > 0)).nonzero()
-    height, is_peak = images[event, row, column], np.ones(len(event), bool)
+    is_bright = (images >= _FAINTEST * images.max((1, 2), keepdims=True)) & (images > 0)
+    cells = np.flatnonzero(is_bright)
+    event, *places = np.unravel_index(cells, images.shape)
+    height, lengths = images.reshape(-1)[cells], np.array(images.shape[1:])
+    place, wraps = np.column_stack(places), np.array([axis in periodic for axis in ("rows", "columns")])
+    is_below, ties = np.zeros(len(cells), bool), []
     for shift in _AROUND:
-        places, inside = [], np.ones(len(event), bool)
-        for place, step, length, axis in zip(
-            (row, column), shift, images.shape[1:], ("rows", "columns"), strict=True
-        ):
-            places.append((place + step) % length)
-            inside &= (axis in periodic and length > 2) | (places[-1] == place + step)
-        other = images[event, *places]
-        is_peak &= ~inside | (height > other if shift < (0, 0) else height >= other)
-    order = np.lexsort((-height[is_peak], event[is_peak]))
-    found = np.column_stack([row, column])[is_peak][order]
-    return np.split(found, np.cumsum(np.bincount(event[is_peak], minlength=len(images)))[:-1])
+        beside = np.where(wraps, (place + shift) % lengths, (place + shift).clip(0, lengths - 1))
+        other = np.ravel_multi_index((event, *beside.T), images.shape)
+        is_below |= images.reshape(-1)[other] > height
+        tied = np.flatnonzero(images.reshape(-1)[other] == height)
+        ties.append((tied, np.searchsorted(cells, other[tied])))
+    first = _first_linked(len(cells), *np.hstack(ties))
+    peaks = np.flatnonzero((first == np.arange(len(cells))) & ~np.isin(first, first[is_below]))
+    peaks = peaks[np.lexsort((-height[peaks], event[peaks]))]
+    offsets = place - place[first]
+    offsets = np.where(wraps, (offsets + lengths // 2) % lengths - lengths // 2, offsets)
+    middles = np.column_stack([np.bincount(first, own)[peaks] for own in offsets.T])
+    found = (place[peaks] + middles / np.bincount(first)[peaks, None]) % lengths
+    return np.split(found, np.cumsum(np.bincount(event[peaks], minlength=len(images)))[:-1])
+
+
+def _first_linked(count: int, cell: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Return, for each cell, the first one that a chain of these links leads to. Links go both ways."""
+    first = np.arange(count)
+    while (first[cell] != first[other]).any():
+        np.minimum.at(first, cell, first[other])
+        first = first[first]
+    return first
 
 
 def compare_peaks(

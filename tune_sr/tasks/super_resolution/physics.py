@@ -1,10 +1,12 @@
 """Shower observables. Each batch of images is reduced at once to a few numbers for each event.
 
 docs/comparing.md defines them. An event without energy has no centroid, width or response, and is left out
-of those.
+of those. Where the targets have parts, the misplaced energy counts each, and the rest see their sum.
 """
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 import numpy as np
 
@@ -25,11 +27,14 @@ from tune_sr.tasks.super_resolution.details import (
     ShowerDetails,
 )
 from tune_sr.tasks.super_resolution.peaks import compare_peaks, projected
-from tune_sr.tasks.super_resolution.texture import texture
+from tune_sr.tasks.super_resolution.texture import energy_profile, texture
 
 BINS = 30
 _SIDES = ("model", "truth")
 _AXES = {"row": 0, "column": 1}
+_SAME = 1e-5  # values that differ by a smaller share differ by the rounding of float32 alone
+_NARROW_BIN = 1e-3  # as a share of the value, for an observable that is the same in all true events
+_COUNTS_AT_ONCE = 2**23
 
 
 def separation_power(first: np.ndarray, second: np.ndarray) -> np.ndarray:
@@ -38,7 +43,7 @@ def separation_power(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     with np.errstate(invalid="ignore", divide="ignore"):
         a, b = first / totals[0], second / totals[1]
         power = 0.5 * np.nansum(np.square(a - b) / (a + b), axis=-1, keepdims=True)
-    return np.where(totals[0] * totals[1] != 0, power, totals[0] != totals[1])[..., 0]
+    return np.where((totals[0] != 0) & (totals[1] != 0), power, totals[0] != totals[1])[..., 0]
 
 
 def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
@@ -57,11 +62,28 @@ def _quantiles(values: np.ndarray, weights: np.ndarray | None) -> list[float]:
     return values[defined][order][places.clip(max=len(order) - 1)].tolist()
 
 
+def _edges(name: str, truth: np.ndarray) -> np.ndarray:
+    """Return equal bins over the truth's range.
+
+    If all true events have one value, that lies in the middle of a narrow bin, so that no rounding counts.
+    """
+    defined = truth[np.isfinite(truth)]
+    low, high = (defined.min(), defined.max()) if len(defined) else (0.0, 0.0)
+    size = max(abs(low), abs(high), 0 if name == "energy" else 1) or 1
+    if high - low > _SAME * size:
+        return np.linspace(low, high, BINS + 1)
+    return low + (np.arange(BINS + 1) - BINS // 2 - 0.5) * _NARROW_BIN * size
+
+
+def _bins(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
+    """Return each value's bin. The outer bins hold the overflows."""
+    return np.searchsorted(edges[1:-1], values, side="right")
+
+
 def _histogram(values: np.ndarray, edges: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
-    """The outer bins hold the overflows. A bin whose weights sum to less than zero is empty."""
+    """Sum the weights in each bin. np.histogram would subtract running sums, which loses steep weights."""
     defined = np.isfinite(values)
-    own = None if weights is None else weights[defined]
-    return np.histogram(values[defined].clip(edges[0], edges[-1]), edges, weights=own)[0].clip(0)
+    return np.bincount(_bins(values[defined], edges), None if weights is None else weights[defined], BINS)
 
 
 def _summed(rows: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
@@ -76,11 +98,12 @@ class Physics:
     periodic: tuple[str, ...] = ()
     # The columns' edges on a cylinder, whose rows are angles. Then "column" stands for x, and "row" for y.
     radii: tuple[float, ...] = ()
-    copied: tuple[int, ...] = ()  # the layers that were fine in the inputs already
+    copied: tuple[int, ...] = ()  # the layers whose values the inputs hold already
+    classifies_layers: bool = True  # whether the classifier sees each layer's energy
 
     @property
     def _resolved(self) -> list[int]:
-        return [layer for layer in range(len(self.layout.layers)) if layer not in self.copied]
+        return [layer for layer in range(len(self.layout.total.layers)) if layer not in self.copied]
 
     @property
     def spectrum_edges(self) -> np.ndarray:
@@ -89,22 +112,26 @@ class Physics:
     def per_event(self, predicted: np.ndarray, truth: np.ndarray) -> PerEvent:
         sides = {"model": self.observe(predicted), "truth": self.observe(truth)}
         events = {f"{side}_{name}": values for side, found in sides.items() for name, values in found.items()}
-        starts = self.layout.layer_starts[:-1]
+        layout = self.layout
         for name, cells in (("layer_error", predicted - truth), ("layer_total", truth)):
-            events[name] = np.add.reduceat(np.abs(cells), starts, axis=1).astype(float)
+            events[name] = layout.summed(self._by_layer(np.abs(cells)))
         model, true = (
-            projected([self.layout.images(cells)[n] for n in self._resolved]) for cells in (predicted, truth)
+            projected([images[n] for n in self._resolved])
+            for images in (layout.total.images(layout.summed(cells)) for cells in (predicted, truth))
         )
         events["peak_distance"], events["has_peaks"] = compare_peaks(model, true, self.periodic)
         return events
 
+    def _by_layer(self, cells: np.ndarray) -> np.ndarray:
+        """Return the sum of each layer of each part, as (events, layers)."""
+        return np.stack([image.sum((1, 2), np.float64) for image in self.layout.images(cells)], axis=1)
+
     def observe(self, cells: np.ndarray) -> PerEvent:
-        """The observables of (events, cells)."""
-        layers = np.stack([image.sum(axis=(1, 2)) for image in self.layout.images(cells)], axis=1).astype(
-            np.float64
-        )
+        """Return the observables of (events, cells)."""
+        energies, layout = self._by_layer(cells), self.layout.total
+        layers, cells = self.layout.summed(energies), self.layout.summed(cells)
         occupied = np.flatnonzero(cells >= np.float32(self.threshold))
-        bins = np.searchsorted(self.spectrum_edges[1:-1], cells.reshape(-1)[occupied], side="right")
+        bins = _bins(cells.reshape(-1)[occupied], self.spectrum_edges)
         spectrum = np.bincount(occupied // cells.shape[1] * BINS + bins, minlength=len(cells) * BINS).reshape(
             -1, BINS
         )
@@ -118,8 +145,10 @@ class Physics:
                 minlength=len(cells),
             ),
         }
-        found["texture"] = texture(self.layout, cells, occupied, self.spectrum_edges, self._resolved)
-        positive = self.layout.images(np.maximum(cells, 0))
+        found["texture"] = texture(layout, cells, occupied, self.spectrum_edges, self._resolved)
+        if self.classifies_layers:
+            found["texture"] = np.hstack([found["texture"], energy_profile(energies, self.threshold)])
+        positive = layout.images(np.maximum(cells, 0))
         moments = self._moments_on_cylinder if self.radii else self._moments
         for name in _AXES:
             found[f"centroid_{name}"], found[f"width_{name}"] = moments(positive, name)
@@ -148,9 +177,9 @@ class Physics:
     def _moments(self, images: list[np.ndarray], axis: str) -> tuple[np.ndarray, np.ndarray]:
         """The energy-weighted mean and spread along an axis, in cells of the finest layer."""
         length = self._length(axis)
-        profiles = [image.sum(axis=2 - _AXES[axis]) for image in images]
+        profiles = [image.sum(2 - _AXES[axis], np.float64) for image in images]
         centres = np.concatenate([(np.arange(p.shape[1]) + 0.5) * length / p.shape[1] for p in profiles])
-        weights = np.concatenate(profiles, axis=1).astype(np.float64)
+        weights = np.concatenate(profiles, axis=1)
         with np.errstate(invalid="ignore"):
             weights /= weights.sum(1, keepdims=True)
             if f"{axis}s" in self.periodic:
@@ -169,25 +198,23 @@ class Physics:
                 found[f"width_{axis}"] = events[f"model_width_{axis}"] - events[f"truth_width_{axis}"]
         return found
 
-    def _edges(self, truth: np.ndarray) -> np.ndarray:
-        return np.histogram_bin_edges(truth[np.isfinite(truth)], BINS)
-
     def histograms(self, name: str, events: PerEvent) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Edges, and the model's and the true counts. The truth alone sets the edges."""
+        """Return the edges, and the model's and the true counts. A count below zero is taken as zero."""
         model, truth = events[f"model_{name}"], events[f"truth_{name}"]
         weights = weights_of(events)
         if name == "spectrum":
             return self.spectrum_edges, _summed(model, weights).clip(0), _summed(truth, weights).clip(0)
-        edges = self._edges(truth)
-        return edges, _histogram(model, edges, weights), _histogram(truth, edges, weights)
+        edges = _edges(name, truth)
+        return edges, _histogram(model, edges, weights).clip(0), _histogram(truth, edges, weights).clip(0)
 
     @property
     def metrics(self) -> list[str]:
-        layers = [f"misplaced_energy_L{layer + 1}" for layer in range(len(self.layout.layers))]
+        layers = [f"misplaced_energy_L{layer + 1}" for layer in range(len(self.layout.total.layers))]
         return [RESOLVED, *layers, PEAKS_FOUND, *PHYSICS_METRICS, CLASSIFIER_AUC]
 
     def contest(self, events: PerEvent) -> Contest:
-        return Contest.between(events["model_texture"], events["truth_texture"], weights_of(events))
+        groups = events["group"] if "group" in events else None  # noqa: SIM401 - `get` fills no column
+        return Contest.between(events["model_texture"], events["truth_texture"], weights_of(events), groups)
 
     def metric(self, name: str, events: PerEvent) -> float:
         if name == CLASSIFIER_AUC:
@@ -196,13 +223,26 @@ class Physics:
             return float(separation_power(*self.histograms(name.removesuffix("_separation"), events)[1:]))
         return float(self._from_sums(name, _summed(self._terms(name, events), weights_of(events))))
 
-    def resampled(self, name: str, events: PerEvent, counts: np.ndarray) -> np.ndarray:
-        """`counts` says how often each resample holds each event."""
-        terms, weights = self._terms(name, events), weights_of(events)
-        values = self._from_sums(name, counts @ (terms if weights is None else terms * weights[:, None]))
-        if name.endswith("_separation"):  # a resample's noise can only add to a separation
-            values = (values - np.median(values) + self.metric(name, events)).clip(0, 1)
-        return values
+    def resampled(
+        self, names: Sequence[str], events: PerEvent, draws: Iterable[np.ndarray]
+    ) -> dict[str, np.ndarray]:
+        """Compute these metrics on each resample. `draws` gives the indices of each one's events."""
+        count, weights, draws = len(events["truth_energy"]), weights_of(events), iter(draws)
+        contest = self.contest(events) if CLASSIFIER_AUC in names else None
+        terms = {name: self._terms(name, events).astype(float) for name in names if name != CLASSIFIER_AUC}
+        pieces: dict[str, list[np.ndarray]] = {name: [] for name in names}
+        while some := list(islice(draws, max(1, _COUNTS_AT_ONCE // count))):
+            counts = np.array([np.bincount(indices, minlength=count) for indices in some], float)
+            counts *= 1 if weights is None else weights
+            for name, own in terms.items():
+                pieces[name].append(self._from_sums(name, counts @ own))
+            if contest:
+                pieces[CLASSIFIER_AUC].append(contest.resampled(some))
+        found = {name: np.concatenate(own) for name, own in pieces.items()}
+        for name, values in found.items():
+            if name.endswith("_separation"):  # a resample's noise can only add to a separation
+                found[name] = (values - np.median(values) + self.metric(name, events)).clip(0, 1)
+        return found
 
     def _terms(self, name: str, events: PerEvent) -> np.ndarray:
         """(events, anything). Each metric is a function of their sums over the events."""
@@ -229,6 +269,8 @@ class Physics:
         else:
             values = residuals["response"] - 1
         defined = np.isfinite(values)
+        if name == "energy_resolution" and defined.any():  # a large mean would swallow the spread's digits
+            values = values - np.median(values[defined])
         values = np.where(defined, values, 0)
         return np.column_stack([values, values**2, defined])
 
@@ -247,7 +289,7 @@ class Physics:
         values = events[f"{side}_{name}"]
         if name == "spectrum":
             return values
-        bins = np.searchsorted(self._edges(events[f"truth_{name}"])[1:-1], values, side="right")
+        bins = _bins(values, _edges(name, events[f"truth_{name}"]))
         return (bins[:, None] == np.arange(BINS)) & np.isfinite(values)[:, None]
 
     def _histogram_details(self, name: str, events: PerEvent) -> Histogram:
@@ -262,9 +304,7 @@ class Physics:
                 variances[side] = (squares @ np.square(values, dtype=float)).tolist()
             else:
                 beyond = np.column_stack([values < edges[0], values > edges[-1]])
-                variances[side] = np.histogram(
-                    values[np.isfinite(values)], edges, weights=squares[np.isfinite(values)]
-                )[0].tolist()
+                variances[side] = _histogram(values, edges, squares * ~beyond.any(1)).tolist()
             outside[side] = tuple(_summed(beyond.astype(float), weights).tolist())
         return Histogram(
             edges=edges.tolist(),

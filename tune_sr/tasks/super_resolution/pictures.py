@@ -36,12 +36,17 @@ def _strip(layers: list[np.ndarray], rows: int, columns: int) -> np.ndarray:
     )[:, :-1]
 
 
-def on_one_grid(layout: Layout, cells: np.ndarray, fine: Layout) -> np.ndarray:
-    """One event as (fine layers, rows, columns) of the finest grid.
+def _layers(layout: Layout, cells: np.ndarray) -> list[np.ndarray]:
+    """Return each layer of one event as (1, rows, columns), with its parts summed."""
+    return layout.total.images(layout.summed(cells[None]))
 
-    A larger cell's energy is spread evenly.
+
+def on_one_grid(layout: Layout, cells: np.ndarray, fine: Layout) -> np.ndarray:
+    """Return one event as (fine layers, rows, columns) of the finest grid.
+
+    A cell's parts are summed, and a larger cell's energy is spread evenly.
     """
-    layers, count = layout.images(cells[None]), len(fine.layers)
+    layers, count = _layers(layout, cells), len(fine.total.layers)
     finest = np.zeros((1, *(max(axis) for axis in zip(*fine.layers, strict=True))), np.float32)
     spread = [projected([finest, layer])[0][: finest.shape[1], : finest.shape[2]] for layer in layers]
     return np.array([spread[k * len(layers) // count] for k in range(count)]) * min(1, len(layers) / count)
@@ -69,9 +74,9 @@ def _display(
     coarse: np.ndarray, predicted: np.ndarray, truth: np.ndarray, summary: DataSummary, plots: Plots
 ) -> Display:
     sides = {
-        "coarse": summary.inputs.images(coarse[None]),
-        "predicted": summary.targets.images(predicted[None]),
-        "true": summary.targets.images(truth[None]),
+        "coarse": _layers(summary.inputs, coarse),
+        "predicted": _layers(summary.targets, predicted),
+        "true": _layers(summary.targets, truth),
     }
     energies = np.array([np.abs(layer).sum() for layer in sides["true"]])
     shown = sorted(np.argsort(-energies, kind="stable")[:_MOST_LAYERS].tolist())

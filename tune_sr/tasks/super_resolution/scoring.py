@@ -13,9 +13,7 @@ from tune_sr.data.calling import call
 from tune_sr.data.events import Images, each, flatten
 from tune_sr.data.layout import blocks
 from tune_sr.data.splits import Split
-from tune_sr.data.summary import DataSummary
 from tune_sr.errors import InputError
-from tune_sr.models.even_split import even_split
 from tune_sr.models.losses import (
     BatchLoss,
     CellLoss,
@@ -30,9 +28,10 @@ from tune_sr.models.losses import (
 from tune_sr.models.network import fast_path
 from tune_sr.spec.data import edges_of
 from tune_sr.spec.training import Training
-from tune_sr.tasks.bootstrap import MOST_EVENTS, draws
+from tune_sr.tasks.bootstrap import draws
 from tune_sr.tasks.scorer import Scorer
-from tune_sr.tasks.super_resolution.details import CLASSIFIER_AUC, ShowerDetails, copied_layers
+from tune_sr.tasks.super_resolution.baseline import EvenSplit
+from tune_sr.tasks.super_resolution.details import LAYER_ENERGIES, ShowerDetails, copied_layers
 from tune_sr.tasks.super_resolution.physics import Physics
 
 
@@ -67,9 +66,9 @@ class ImagesWithLoss(ModelWithLoss):
         return each(predicted, Tensor.float)
 
     def _losses(self, batch: ImageBatch, predicted: Images) -> Tensor:
-        """Of each event. NaN for a model to which the search's loss does not apply."""
+        """Return each event's loss, or NaN for a model to which the search's loss does not apply."""
         if isinstance(self.loss, CellLoss):
-            return self.loss.of(flatten(predicted) - flatten(batch.truth)).mean(1)
+            return self.loss.of(flatten(predicted).double() - flatten(batch.truth)).mean(1)
         if self.loss is None:
             return torch.full((len(flatten(predicted)),), torch.nan)
         return torch.from_numpy(self.loss.per_event(predicted, batch.truth, batch.weights))
@@ -84,8 +83,8 @@ class ImagesWithLoss(ModelWithLoss):
     def per_event(self, batch: ImageBatch) -> PerEvent:
         predicted = self._predict(batch)
         cells, true_cells = flatten(predicted), flatten(batch.truth)
-        error, loss = (cells - true_cells).abs().sum(1), self._losses(batch, predicted)
-        columns = {"loss": loss, "error": error, "total": true_cells.abs().sum(1)}
+        error, total = (part.abs().sum(1, dtype=torch.float64) for part in (cells - true_cells, true_cells))
+        columns = {"loss": self._losses(batch, predicted), "error": error, "total": total}
         events = {name: column.double().cpu().numpy() for name, column in columns.items()}
         if self.own_metric:
             values = [
@@ -110,15 +109,6 @@ def _event(images: Images, index: int) -> Images:
     return each(images, lambda part: part[index : index + 1])
 
 
-class EvenSplit(nn.Module):
-    def __init__(self, summary: DataSummary) -> None:
-        super().__init__()
-        self.coarse, self.fine = summary.inputs, summary.targets
-
-    def forward(self, images: Images) -> Images:
-        return self.fine.shaped(even_split(flatten(images).float(), self.coarse, self.fine))
-
-
 class ImageScorer(Scorer):
     tracked: tuple[str, ...] = ("misplaced_energy",)
 
@@ -137,6 +127,7 @@ class ImageScorer(Scorer):
             tuple(data.periodic),
             radii,
             tuple(copied_layers(summary)),
+            LAYER_ENERGIES in summary.fitted,
         )
 
     def trainee(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
@@ -175,19 +166,9 @@ class ImageScorer(Scorer):
         return self._physics.metrics
 
     def resampled(self, names: Sequence[str], events: PerEvent) -> dict[str, np.ndarray]:
-        count, found = len(events["loss"]), {}
-        if CLASSIFIER_AUC in names:
-            found[CLASSIFIER_AUC] = self._physics.contest(events).resampled(draws(events))
-        rest = [name for name in names if name not in found]
-        quick = [
-            name
-            for name in rest
-            if name in self._physics.metrics and not self.is_own(name) and count <= MOST_EVENTS
-        ]
-        found |= super().resampled([name for name in rest if name not in quick], events)
-        if quick:
-            counts = np.array([np.bincount(indices, minlength=count) for indices in draws(events)], float)
-            found |= {name: self._physics.resampled(name, events, counts) for name in quick}
+        quick = [name for name in names if name in self._physics.metrics and not self.is_own(name)]
+        found = super().resampled([name for name in names if name not in quick], events)
+        found |= self._physics.resampled(quick, events, draws(events)) if quick else {}
         return {name: found[name] for name in names}
 
     def details(self, events: PerEvent) -> ShowerDetails:

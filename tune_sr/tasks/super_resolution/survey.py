@@ -1,37 +1,69 @@
-"""What the built-in models must know of the training events."""
+"""What the built-in models, the baseline and the observables must know of the training events."""
+
+from dataclasses import replace
 
 import numpy as np
 
 from tune_sr.data.cache import block_sums
-from tune_sr.data.layout import blocks, parents
+from tune_sr.data.events import flatten
+from tune_sr.data.layout import Layout, blocks, parents
 from tune_sr.data.splits import Split
+from tune_sr.data.summary import DataSummary
 from tune_sr.errors import InputError
+from tune_sr.spec.data import Data
+from tune_sr.tasks.super_resolution.baseline import noise_thresholds
+from tune_sr.tasks.super_resolution.details import COPIED, LAYER_ENERGIES, ROUNDING
+from tune_sr.tasks.super_resolution.parts import layouts_with_parts
 
+_BRIGHTEST_EVENTS = 1000
 _STEP_EVENTS = 256
 _STEPS_CHECKED = 1000  # further up, a step such as 0.1 drowns in the rounding of floats
 _FEWEST_REPEATS = 1.5  # of a value, on average: a few unrounded ones can lie on a grid by chance
 
 
-def energy_mismatch(split: Split) -> tuple[float | None, float]:
-    """Σ|input − sum of its fine cells| / Σ|target| if the grids nest, and then the lowest target, or 0."""
-    coarse, fine = split.events.layouts
-    if blocks(coarse, fine) is None:
-        return None, 0.0
-    parent, wrong, total, lowest = parents(coarse, fine)[0], 0.0, 0.0, 0.0
+def survey_showers(train: Split, summary: DataSummary, data: Data) -> DataSummary:
+    """Add the targets' parts to the summary, and how the inputs agree with the targets."""
+    coarse, fine = layouts_with_parts(train, data)
+    summary = replace(summary, inputs=coarse, targets=fine)
+    fitted = {"lowest": [0.0], "step": [energy_step(train)], COPIED: [], LAYER_ENERGIES: [1.0]}
+    if fine.parts > 1:
+        summary = replace(summary, brightest=max(summary.brightest, _brightest_sum(train, fine)))
+    if (sizes := blocks(coarse, fine)) is None:
+        return replace(summary, fitted=summary.fitted | fitted)
+    wrong, total, lowest = _mismatch(train, coarse, fine)
+    mismatch = float(wrong.sum() / total.sum())
+    if coarse.parts == fine.parts:
+        is_same = (np.prod(sizes, axis=1) == 1) & (wrong <= ROUNDING * total)
+        fitted[COPIED] = np.flatnonzero(is_same.reshape(fine.parts, -1).all(0)).astype(float).tolist()
+    if mismatch > ROUNDING:
+        fitted |= noise_thresholds(train, coarse, fine)
+    return replace(summary, mismatch=mismatch, fitted=summary.fitted | fitted | {"lowest": [lowest]})
+
+
+def _mismatch(split: Split, coarse: Layout, fine: Layout) -> tuple[np.ndarray, np.ndarray, float]:
+    """Return Σ|input − sum of its fine cells| and Σ|target| of each coarse layer, and the lowest target."""
+    parent, wrong, total, lowest = parents(coarse, fine)[0], np.zeros(coarse.size), np.zeros(coarse.size), 0.0
     for positions in split.chunks(most=32):
         inputs, targets = split.hits(positions)
         sums = block_sums(targets, parent, len(positions), coarse.size).astype(np.float64, copy=False)
         sums[inputs.event, inputs.cell] -= inputs.value
-        wrong += np.abs(sums).sum()
-        total += np.abs(targets.value).sum(dtype=np.float64)
+        wrong += np.abs(sums).sum(0)
+        total += np.bincount(parent[targets.cell], np.abs(targets.value), coarse.size)
         lowest = min(lowest, float(targets.value.min(initial=0)))
-    if not total:
+    if not total.any():
         raise InputError(f"every cell of the training targets {fine} is zero. Check data.targets.")
-    return float(wrong / total), lowest
+    starts = coarse.layer_starts[:-1]
+    return np.add.reduceat(wrong, starts), np.add.reduceat(total, starts), lowest
+
+
+def _brightest_sum(split: Split, fine: Layout) -> float:
+    """Return the highest energy that the parts of one cell add up to."""
+    sample = split.sample(_BRIGHTEST_EVENTS)
+    return max(float(fine.summed(flatten(sample.take(own)[1])).max()) for own in sample.chunks())
 
 
 def energy_step(split: Split) -> float:
-    """That to which the targets are rounded, as counts or stored energies are; else 0."""
+    """Return the step to which the targets are rounded, as counts or stored energies are, or 0."""
     sample = split.sample(_STEP_EVENTS)
     values = sample.hits(next(sample.chunks()))[1].value.astype(np.float64)
     distinct = np.unique(values[values > 0])
