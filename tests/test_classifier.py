@@ -3,9 +3,16 @@
 import numpy as np
 import pytest
 from helpers import ROOT, splits_of
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import cross_val_predict
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 from tune_sr.data.events import flatten
+from tune_sr.data.layout import Layout
 from tune_sr.tasks.super_resolution.classifier import Contest
+from tune_sr.tasks.super_resolution.physics import Physics
 from tune_sr.tasks.super_resolution.texture import texture
 
 
@@ -45,3 +52,37 @@ def test_it_comes_near_the_best_auc_and_follows_the_weights():
     assert Contest.between(drawn, true, weights).auc() == pytest.approx(0.760, abs=0.02)
     assert Contest.between(drawn, true, 1 - weights).auc() == pytest.approx(0.5, abs=0.03)
     assert np.isnan(Contest.between(drawn[:20], true[:20], None).auc())
+
+
+def layered(generator, events):
+    """Return showers of 45 layers, as (events, layers, cells)."""
+    depth = np.arange(45) + 0.5
+    profile = depth ** generator.normal(4, 0.5, (events, 1)) * np.exp(-depth / 3.5)
+    profile *= generator.lognormal(0, 0.3, profile.shape) * 1e4 / profile.sum(1, keepdims=True)
+    return (profile[..., None] * generator.dirichlet(np.ones(4), (events, 45))).astype(np.float32)
+
+
+@pytest.mark.parametrize(("events", "swapped"), [(150, [3, 4]), (600, [36, 37]), (600, [])])
+def test_it_finds_swapped_layers_as_well_as_a_regression_on_their_energies(events, swapped):
+    generator = np.random.default_rng(0)
+    drawn, true = layered(generator, events), layered(generator, events)
+    drawn[:, swapped] = drawn[:, swapped[::-1]]
+    physics = Physics(Layout(("E",), ((45, 2, 2),)), 1e-4, 1e4)
+    found = physics.metric("classifier_auc", physics.per_event(*np.reshape([drawn, true], (2, events, -1))))
+    labels, energies = np.repeat([1, 0], events), np.log(np.vstack([drawn, true]).sum(2))
+    regression = make_pipeline(StandardScaler(), LogisticRegression())
+    scores = cross_val_predict(regression, energies, labels, method="decision_function")
+    assert found == pytest.approx(roc_auc_score(labels, scores), abs=0.04)
+    assert (found > 0.65) == bool(swapped)
+
+
+def test_choosing_among_regressions_leaves_chance_at_one_half():
+    samples = np.random.default_rng(0).normal(size=(60, 2, 100, 10))
+    found = [Contest.between(*sample, None, energies=4).auc() for sample in samples]
+    assert np.mean(found) == pytest.approx(0.5, abs=0.02)
+
+
+def test_copies_within_a_group_teach_it_nothing():
+    drawn, true = np.random.default_rng(0).normal(size=(2, 60, 40)).repeat(8, 1)
+    assert Contest.between(drawn, true, None).auc() > 0.85
+    assert Contest.between(drawn, true, None, np.arange(480) // 8).auc() < 0.62

@@ -70,7 +70,9 @@ def plain_metrics(predicted, truth, weights, threshold, brightest, grid):
         return np.average(values[defined], weights=weights[defined])
 
     def misplaced(layers):
-        wrong, true = (np.abs(one[:, :, layers]).sum((1, 2, 3, 4)) for one in (difference, truth.astype(float)))
+        wrong, true = (
+            np.abs(one[:, :, layers]).sum((1, 2, 3, 4)) for one in (difference, truth.astype(float))
+        )
         return mean(wrong) / mean(true) / 2
 
     difference = predicted.astype(float) - truth
@@ -84,7 +86,9 @@ def plain_metrics(predicted, truth, weights, threshold, brightest, grid):
             moments = [centre_and_width(event.clip(0).sum(0, float), axis, **grid) for event in cells]
             side[f"centroid_{name}"], side[f"width_{name}"] = np.transpose(moments)
         lit = (event[event >= threshold] for event in cells)
-        side["spectrum"] = [(float(cell), weight) for own, weight in zip(lit, weights, strict=True) for cell in own]
+        side["spectrum"] = [
+            (float(cell), weight) for own, weight in zip(lit, weights, strict=True) for cell in own
+        ]
         sides.append(side)
     model, true = sides
     response = model["energy"] / np.where(true["energy"], true["energy"], np.nan)
@@ -94,13 +98,17 @@ def plain_metrics(predicted, truth, weights, threshold, brightest, grid):
     found["layer_energy_error"] = mean(wrong) / mean(np.abs(true["layers"]).sum(1))
     found["occupancy_error"] = mean(np.abs(model["occupancy"] - true["occupancy"])) / mean(true["occupancy"])
     for name in ("centroid", "width"):
-        rows, columns = (np.abs(model[f"{name}_{axis}"] - true[f"{name}_{axis}"]) for axis in ("row", "column"))
+        rows, columns = (
+            np.abs(model[f"{name}_{axis}"] - true[f"{name}_{axis}"]) for axis in ("row", "column")
+        )
         if name == "centroid" and set(grid) == {"periodic"}:
             rows = np.minimum(rows, ROWS - rows)
         found[f"{name}_error"] = math.sqrt(max(0, mean(rows**2 + columns**2)))
     for name in set(true) - {"layers", "spectrum"}:
         edges = np.linspace(np.nanmin(true[name]), np.nanmax(true[name]), 31)
-        found[f"{name}_separation"] = separation(*(zip(side[name], weights, strict=True) for side in sides), edges)
+        found[f"{name}_separation"] = separation(
+            *(zip(side[name], weights, strict=True) for side in sides), edges
+        )
     edges = np.geomspace(threshold, brightest, 31)
     return found | {"spectrum_separation": separation(model["spectrum"], true["spectrum"], edges)}
 
@@ -123,7 +131,9 @@ def test_each_observable_equals_its_formula(weighting, grid, parts, scale, is_ro
     contest = physics.contest(events)
     if contest.ranks is not None:
         labels = np.repeat([1, 0], EVENTS)
-        wanted["classifier_auc"] = roc_auc_score(labels, contest.ranks.ravel(), sample_weight=np.tile(weights, 2))
+        wanted["classifier_auc"] = roc_auc_score(
+            labels, contest.ranks.ravel(), sample_weight=np.tile(weights, 2)
+        )
     assert set(found) - set(wanted) <= {"peaks_found", "classifier_auc"}
     assert {name: found[name] for name in wanted} == pytest.approx(wanted, rel=1e-5, abs=1e-7)
 

@@ -3,7 +3,6 @@ import pytest
 
 from tune_sr.data.layout import Layout
 from tune_sr.tasks.bootstrap import Chosen
-from tune_sr.tasks.classification.scoring import rejection, roc_auc
 from tune_sr.tasks.super_resolution.peaks import compare_peaks
 from tune_sr.tasks.super_resolution.physics import Physics, separation_power
 
@@ -77,10 +76,6 @@ def test_separation_power():
     assert separation_power(np.array([3, 1]), np.array([1, 3])) == 0.25
 
 
-def test_roc_auc_counts_ties_half():
-    assert roc_auc(np.array([1.0, 2, 2, 3]), np.array([False, False, True, True])) == 3.5 / 4
-
-
 def test_misplaced_energy_by_layer_and_without_the_copied_one():
     physics = Physics(Layout(("E",), ((2, 1, 2),)), 1.0, 10.0, copied=(1,))
     events = physics.per_event(np.array([[3, 1, 8, 4]], np.float32), np.array([[4, 0, 8, 4]], np.float32))
@@ -121,13 +116,3 @@ def test_resampling_by_sums_gives_what_resampling_the_events_does():
         else:
             direct = [PHYSICS.metric(name, Chosen(events, row)) for row in indices]
             assert PHYSICS.resampled([name], events, indices)[name] == pytest.approx(direct, nan_ok=True)
-
-
-def test_rejection_at_an_efficiency():
-    scores, is_signal = np.array([9, 8, 7, 6, 5, 5, 1, 0.0]), np.array([1, 0, 1, 1, 1, 0, 0, 0], bool)
-    assert [rejection(scores, is_signal, share) for share in (0.25, 0.5, 0.875)] == [
-        8,
-        4,
-        pytest.approx(8 / 3),
-    ]
-    assert rejection(scores, is_signal, 0.5, np.array([1, 3, 1, 1, 1, 1, 1, 1.0])) == 2

@@ -1,7 +1,7 @@
 """How well a small classifier tells two samples of showers apart.
 
-It is a logistic regression on the features and their squares. Each event is scored by a classifier that has
-seen neither of its two showers, nor another entry of its group.
+It is a logistic regression. Each event is scored by a classifier that has seen neither of its two showers,
+nor another entry of its group.
 """
 
 from collections.abc import Iterable
@@ -27,26 +27,34 @@ class Contest:
 
     @classmethod
     def between(
-        cls, drawn: np.ndarray, true: np.ndarray, weights: np.ndarray | None, groups: np.ndarray | None = None
+        cls,
+        drawn: np.ndarray,
+        true: np.ndarray,
+        weights: np.ndarray | None,
+        groups: np.ndarray | None = None,
+        energies: int = 0,
     ) -> "Contest":
-        """Score two samples of (events, features). Entries with one value in `groups` lie in one fold."""
+        """Score two samples of (events, features), whose last `energies` features are the layers' energies.
+
+        Entries with one value in `groups` lie in one fold.
+        """
         weights = np.ones(len(true)) if weights is None else weights
         pairs = np.stack([drawn, true])
         if np.count_nonzero(weights > 0) < FEWEST_TO_CLASSIFY or not np.isfinite(pairs).all():
             return cls(None, weights)
-        pairs = (pairs - pairs.mean((0, 1), np.float64)) / pairs.std((0, 1), np.float64).clip(1e-6)
-        pairs = pairs.clip(-_FURTHEST, _FURTHEST).astype(np.float32)
-        pairs = np.concatenate([pairs, (pairs**2 - 1) / 2, np.ones_like(pairs[..., :1])], axis=2)
+        candidates = _feature_sets(pairs, energies)
         folds = _folds(np.arange(len(true)) if groups is None else groups)
-        order, scores = np.concatenate(folds), np.empty((2, len(true)))
+        order, scores = np.concatenate(folds), np.zeros((2, len(true)))
         for held_out in folds:
             seen = order[~np.isin(order, held_out) & (weights[order] > 0)][:_MOST_FITTED]
-            fitted = _fit(pairs[:, seen], weights[seen] / weights[seen].mean()) if len(seen) else 0
-            scores[:, held_out] = (pairs[:, held_out] * fitted).sum(2)
+            if len(seen):
+                fits = [_fit(own[:, seen], weights[seen] / weights[seen].mean()) for own in candidates]
+                best = np.argmax([evidence for _, evidence in fits])
+                scores[:, held_out] = (candidates[best][:, held_out] * fits[best][0]).sum(2)
         return cls(np.unique(scores.ravel(), return_inverse=True)[1].reshape(scores.shape), weights)
 
     def auc(self, counts: np.ndarray | int = 1) -> float:
-        """`counts` says how often each event is taken. A tie counts half."""
+        """Return the area under the ROC curve, with each event taken `counts` times. A tie counts half."""
         weights = self.weights * counts
         if self.ranks is None or weights.sum() <= 0:
             return np.nan
@@ -58,6 +66,21 @@ class Contest:
         return (self.auc() + _WIDER * (values - self.auc())).clip(0, 1)
 
 
+def _feature_sets(pairs: np.ndarray, energies: int) -> list[np.ndarray]:
+    """Return the standardised inputs of the regressions that compete in each fold.
+
+    One takes all features and their squares. With few events its many weights would hide a small fault, so
+    another takes the layers' energies alone, and a third the rest.
+    """
+    pairs = (pairs - pairs.mean((0, 1), np.float64)) / pairs.std((0, 1), np.float64).clip(1e-6)
+    pairs = pairs.clip(-_FURTHEST, _FURTHEST).astype(np.float32)
+    squares, ones = (pairs**2 - 1) / 2, np.ones_like(pairs[..., :1])
+    sets = [[pairs, squares]]
+    if energies:
+        sets += [[pairs[..., -energies:]], [pairs[..., :-energies], squares[..., :-energies]]]
+    return [np.concatenate([*features, ones], axis=2) for features in sets]
+
+
 def _folds(groups: np.ndarray) -> list[np.ndarray]:
     """Return the entries of each fold. The groups are dealt out in a fixed random order."""
     distinct, number = np.unique(groups, return_inverse=True)
@@ -67,14 +90,17 @@ def _folds(groups: np.ndarray) -> list[np.ndarray]:
     return np.split(order, np.searchsorted(place[order], firsts))
 
 
-def _fit(pairs: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def _fit(pairs: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, float]:
+    """Return the regression's coefficients, and the logarithm of its evidence in Laplace's approximation."""
     signed, weights = np.concatenate([pairs[0], -pairs[1]]).astype(np.float64), np.tile(weights, 2)
     fitted, penalty = np.zeros(signed.shape[1]), _PENALTY * np.eye(signed.shape[1])
     for _ in range(_NEWTON_STEPS):
         wrong = (1 - np.tanh(signed @ fitted / 2)) / 2
         scaled = signed * np.sqrt(weights * wrong * (1 - wrong))[:, None]
-        step = np.linalg.solve(scaled.T @ scaled + penalty, (weights * wrong) @ signed - _PENALTY * fitted)
+        hessian = scaled.T @ scaled + penalty
+        step = np.linalg.solve(hessian, (weights * wrong) @ signed - _PENALTY * fitted)
         fitted += step
         if np.abs(step).max() < 1e-2:
             break
-    return fitted
+    loss = weights @ np.logaddexp(0, -signed @ fitted) + _PENALTY * fitted @ fitted / 2
+    return fitted, float(-loss - np.linalg.slogdet(hessian / _PENALTY)[1] / 2)

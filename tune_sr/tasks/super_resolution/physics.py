@@ -27,7 +27,7 @@ from tune_sr.tasks.super_resolution.details import (
     ShowerDetails,
 )
 from tune_sr.tasks.super_resolution.peaks import compare_peaks, projected
-from tune_sr.tasks.super_resolution.texture import energy_profile, texture
+from tune_sr.tasks.super_resolution.texture import texture
 
 BINS = 30
 _SIDES = ("model", "truth")
@@ -147,7 +147,8 @@ class Physics:
         }
         found["texture"] = texture(layout, cells, occupied, self.spectrum_edges, self._resolved)
         if self.classifies_layers:
-            found["texture"] = np.hstack([found["texture"], energy_profile(energies, self.threshold)])
+            logarithms = np.arcsinh(energies / self.threshold)
+            found["texture"] = np.hstack([found["texture"], logarithms], dtype=np.float32)
         positive = layout.images(np.maximum(cells, 0))
         moments = self._moments_on_cylinder if self.radii else self._moments
         for name in _AXES:
@@ -214,7 +215,8 @@ class Physics:
 
     def contest(self, events: PerEvent) -> Contest:
         groups = events["group"] if "group" in events else None  # noqa: SIM401 - `get` fills no column
-        return Contest.between(events["model_texture"], events["truth_texture"], weights_of(events), groups)
+        energies, weights = len(self.layout.layers) * self.classifies_layers, weights_of(events)
+        return Contest.between(events["model_texture"], events["truth_texture"], weights, groups, energies)
 
     def metric(self, name: str, events: PerEvent) -> float:
         if name == CLASSIFIER_AUC:

@@ -48,13 +48,6 @@ def texture(
     return np.hstack([by_layer[:, group].mean(1) for group in groups]).astype(np.float32)
 
 
-def energy_profile(energies: np.ndarray, threshold: float) -> np.ndarray:
-    """Return features of (events, layers): each layer's energy on a logarithmic scale, and its share."""
-    total = np.abs(energies).sum(1, keepdims=True)
-    shares = energies / np.where(total > 0, total, 1)
-    return np.hstack([np.arcsinh(energies / threshold), shares]).astype(np.float32)
-
-
 def _brightest(share: np.ndarray, owner: np.ndarray, owners: int) -> list[np.ndarray]:
     """The share of each owner's brightest cell, of its second, and so on."""
     found, left = [], share.copy()
