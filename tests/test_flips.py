@@ -47,6 +47,14 @@ def test_an_axis_that_the_targets_depend_on_is_not_mirrored(tmp_path, task, targ
     assert mirrors_of(problem_of(space_of(tmp_path, task, {"x": IMAGES}, targets)).summary) == wanted
 
 
+def test_a_signed_angle_of_incidence_holds_its_axis(tmp_path):
+    generator = np.random.default_rng(0)
+    start, slope = generator.uniform(10, 54, (400, 1, 1)), generator.normal(0, 0.3, 400)
+    distance = np.arange(64) + 0.5 - start - slope[:, None, None] * np.arange(-1, 2)[:, None]
+    images = np.exp(-(distance**2))[:, :, None].repeat(2, 2)
+    assert mirrors_of(problem_of(space_of(tmp_path, "regression", {"x": images}, slope)).summary) == ROWS
+
+
 def test_a_signed_number_beside_the_image_holds_its_axis(tmp_path):
     problem = problem_of(space_of(tmp_path, "regression", {"x": IMAGES, "eta": ROW - 2.5}, ENERGY))
     assert mirrors_of(problem.summary) == COLUMNS

@@ -19,6 +19,7 @@ from tune_sr.training.evaluation import evaluate
 
 EVENTS, LAYERS, ROWS, COLUMNS = 60, 3, 6, 5
 RADII = (0, 1, 2, 4, 7, 11)
+STEPS = list(itertools.product((-1, 0, 1), repeat=2))
 WEIGHTS = {
     "none": lambda generator: None,
     "steep": lambda generator: np.exp(-generator.uniform(0, 40, EVENTS)),
@@ -130,10 +131,8 @@ def test_each_observable_equals_its_formula(weighting, grid, parts, scale, is_ro
     found = physics.details(events).physics
     contest = physics.contest(events)
     if contest.ranks is not None:
-        labels = np.repeat([1, 0], EVENTS)
-        wanted["classifier_auc"] = roc_auc_score(
-            labels, contest.ranks.ravel(), sample_weight=np.tile(weights, 2)
-        )
+        wins = (1 + np.sign(np.subtract.outer(*contest.ranks))) / 2
+        wanted["classifier_auc"] = min(1, weights @ wins @ weights / weights.sum() ** 2)
     assert set(found) - set(wanted) <= {"peaks_found", "classifier_auc"}
     assert {name: found[name] for name in wanted} == pytest.approx(wanted, rel=1e-5, abs=1e-7)
 
@@ -155,9 +154,6 @@ def plain_peaks(image, is_periodic):
                     patch.append((row + down, column + across))
         found += [(image[start], np.mean(patch, axis=0))] if is_peak else []
     return [place for _, place in sorted(found, key=lambda peak: -peak[0])]
-
-
-STEPS = list(itertools.product((-1, 0, 1), repeat=2))
 
 
 @pytest.mark.parametrize("is_periodic", [False, True])

@@ -40,6 +40,7 @@ def named(*names):
 
 TOTAL, APART = {"lr": coarse_of(FINE.sum(1))}, {"lr": coarse_of(FINE).reshape(-1, 4, 2, 2)}
 IN_DEPTH = {"lr": coarse_of(FINE.sum(2))}
+EITHER = FINE + FINE.swapaxes(1, 2)  # its parts and its layers sum alike
 NOISY = {"lr": 1e-3 * (TOTAL["lr"] + GENERATOR.normal(0, 50, TOTAL["lr"].shape))}
 
 
@@ -75,17 +76,7 @@ def test_parts_are_told_from_layers(tmp_path, targets, inputs, data, wanted):
     ("arguments", "message"),
     [
         ({"targets": named("a", "b")}, "cannot tell whether.*Set data.parts"),
-        (
-            {
-                "targets": named("a", "b"),
-                "inputs": {
-                    "lr": FINE.sum((1, 2, 3, 4)).repeat(8).reshape(-1, 2, 2, 2)
-                    * GENERATOR.choice([0, 1], (80, 2, 2, 2))
-                },
-                "check_alignment": False,
-            },
-            "cannot tell whether",
-        ),
+        ({"targets": {"both": EITHER}, "inputs": {"lr": coarse_of(EITHER.sum(1))}}, "cannot tell whether"),
         ({"targets": named("a", "b"), "parts": 3}, "not 3 images on one grid"),
         ({"targets": named("ch_L1", "nu_L1", "ch_L2", "nu_L2")}, "List all layers of one image before"),
         ({"targets": named("charged", "neutral"), "model": "splits"}, "Use model.name: shares"),

@@ -34,7 +34,7 @@ def cut_and_split(coarse, fine, threshold):
 
 
 @pytest.mark.parametrize("is_weighted", [False, True])
-def test_each_layer_gets_the_best_cut_for_the_training_events(tmp_path, is_weighted):
+def test_the_cut_is_the_best_multiple_of_each_layers_noise(tmp_path, is_weighted):
     fine, generator = sparse_showers(), np.random.default_rng(1)
     is_loud = np.arange(300) % 2 == 0
     noise = np.array([5, 30])[:, None, None] * np.where(is_loud, 2, 1)[:, None, None, None]
@@ -43,9 +43,10 @@ def test_each_layer_gets_the_best_cut_for_the_training_events(tmp_path, is_weigh
     problem = problem_of(space_of(tmp_path / "x.npz", coarse, fine, weights if is_weighted else None))
     train = problem.open_splits().train
     coarse, fine, weights = (values[train.indices] for values in (coarse, fine, weights))
-    best = np.min([weights @ cut_and_split(coarse, fine, cut) for cut in range(300)], axis=0)
+    cuts = np.arange(0, 8, 0.05)[:, None, None, None] * np.array([5, 30])[:, None, None]
+    best = min(weights @ cut_and_split(coarse, fine, cut).sum(1) for cut in cuts)
     predicted = problem.scorer.baseline(train)(train.take(np.arange(len(train)))[0]).numpy()
-    np.testing.assert_allclose(weights @ np.abs(predicted - fine).sum((2, 3)), best, rtol=3e-3)
+    assert weights @ np.abs(predicted - fine).sum((1, 2, 3)) == pytest.approx(best, rel=5e-3)
 
 
 def test_the_thresholds_come_from_the_training_events_and_serve_new_ones(tmp_path, run_cli):

@@ -19,6 +19,7 @@ from tune_sr.spec.space import Space, draws, training_sections
 _AXES = {ROWS: -2, COLUMNS: -1}
 _RADIUS = re.compile(r"(.*[^a-z])?(r|rho)|.*(radius|radial|depth|layer).*|(?-i:.*[a-z]R(ho)?)", re.IGNORECASE)
 _EVENTS = 2000
+_ROUNDING = 1e-5
 _MOST_NUMBERS = 100  # of each event, that are tested for a link to the side on which its energy lies
 _SIGNIFICANT = 5.5  # standard deviations; thousands of differences are tested
 
@@ -86,18 +87,20 @@ def _is_one_sided(hits: Hits, axis: int) -> bool:
 def _asymmetric(sample: Split, summary: DataSummary, roles: Roles) -> set[int]:
     """Return the axes along which the events differ from their mirror images, by a sign test.
 
-    Under a symmetry, the difference between a row's energy and its mirror row's has a random sign, whatever
-    the event's class, targets and single numbers are. A position or a charge that changes with the mirror
-    shows as a link between such a number and that sign.
+    Under a symmetry, a quantity that the mirror negates has a random sign, whatever the event's class,
+    targets and single numbers are. A position, an angle or a charge that changes with the mirror shows as a
+    link between such a number and that sign.
     """
     inputs, numbers = summary.inputs, []
     differences: dict[int, list[np.ndarray]] = {axis: [] for axis in _AXES}
     is_single = np.repeat(np.array(inputs.sizes) == 1, inputs.sizes)
     for positions in sample.chunks(most=256):
         cells, targets = (flatten(side).numpy() for side in sample.take(positions))
-        images = inputs.images(cells) + (summary.targets.images(targets) if roles.two_grids else [])
+        images = summary.targets.images(targets) if roles.two_grids else inputs.images(cells)
+        images = [image for image in images if image[0].size > 1] or images
         for axis, found in differences.items():
-            found.append(_mirror_differences(images, _AXES[axis]))
+            turned = [image.swapaxes(1, _AXES[axis]) for image in images]
+            found.append(np.sign(np.hstack([_profile_differences(turned), _odd_moments(turned)])))
         if roles.targets == "labels":
             targets = targets[:, :1] == np.array(summary.classes)
         own = np.hstack([targets[:, :0] if roles.two_grids else targets, cells[:, is_single]])
@@ -111,21 +114,33 @@ def _asymmetric(sample: Split, summary: DataSummary, roles: Roles) -> set[int]:
     return lopsided
 
 
-def _mirror_differences(images: list[np.ndarray], axis: int) -> np.ndarray:
-    """Return the signs of each line's energy minus its mirror line's, and of the centre of the energy.
-
-    Layers of one size are summed. The signs have the shape (events, differences).
-    """
+def _profile_differences(images: list[np.ndarray]) -> np.ndarray:
+    """Return each row's energy minus its mirror row's, as (events, rows). Layers of one size are summed."""
     profiles: dict[int, np.ndarray] = {}
     for image in images:
-        profile = image.sum(-3 - axis, dtype=np.float64)
-        profiles[profile.shape[1]] = profiles.get(profile.shape[1], 0) + profile
+        profiles[image.shape[1]] = profiles.get(image.shape[1], 0) + image.sum(2, np.float64)
     found = []
-    for length, profile in profiles.items():
-        difference = (profile - profile[:, ::-1])[:, : length // 2]
-        difference[np.abs(difference) < 1e-6 * np.abs(profile[:, : length // 2])] = 0  # rounding
-        found += [difference, difference @ (length / 2 - 0.5 - np.arange(length // 2))[:, None]]
-    return np.sign(np.hstack(found))
+    for rows, profile in profiles.items():
+        first, second = profile[:, : rows // 2], profile[:, ::-1][:, : rows // 2]
+        found.append(np.where(np.isclose(first, second, rtol=_ROUNDING, atol=0), 0, first - second))
+    return np.hstack(found)
+
+
+def _odd_moments(images: list[np.ndarray]) -> np.ndarray:
+    """Return the moments whose sign a mirror of the rows turns, as (events, moments).
+
+    They are the centre, its product with the columns' centre, the tilt, the drift with depth, and the skew.
+    """
+    sums = np.zeros((2, len(images[0]), 4, 4))  # by the powers of the depth, the row and the column
+    for layer, image in enumerate(images):
+        rows, columns = (np.vander((2 * np.arange(n) + 1) / n - 1, 4, True) for n in image.shape[1:])
+        sums += np.multiply.outer([1, layer / len(images)], rows.T @ np.abs(image) @ columns)
+    plain, deep = sums / np.maximum(sums[0, :, :1, :1], np.finfo(float).tiny)
+    row, column = plain[:, 1, 0], plain[:, 0, 1]
+    tilt, drift = plain[:, 1, 1] - row * column, deep[:, 1, 0] - row * deep[:, 0, 0]
+    skew = plain[:, 3, 0] - 3 * row * plain[:, 2, 0] + 2 * row**3
+    moments = np.column_stack([row, row * column, tilt, drift, skew])
+    return np.where(np.abs(moments) > _ROUNDING**2, moments, 0)
 
 
 def _factors(numbers: np.ndarray) -> np.ndarray:

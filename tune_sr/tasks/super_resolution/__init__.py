@@ -121,8 +121,10 @@ class SuperResolution(Task):
         return Proposal(coarse.source, fine.source)
 
     def survey(self, splits: "Splits", summary: DataSummary, settings: Settings) -> DataSummary:
+        from tune_sr.data.marked_targets import refuse_marked_targets
         from tune_sr.tasks.super_resolution.survey import survey_showers
 
+        refuse_marked_targets(splits, self.roles.targets)
         if settings.data.cylinder is not None:
             radii, layers = edges_of(settings.data.cylinder), set(summary.targets.layers)
             if len(layers) > 1 or layers.pop()[1] != len(radii) - 1 or (np.diff(radii) <= 0).any():
@@ -160,7 +162,7 @@ class SuperResolution(Task):
         if NOISE_ABOVE in summary.fitted:
             found.append(
                 "The inputs are noisy, so the even split first drops the cells below a threshold, "
-                "which was fitted for each layer on the training events."
+                "which was fitted on the training events."
             )
         if copied and RESOLVED in metrics:
             found.append(

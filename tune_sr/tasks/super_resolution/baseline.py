@@ -18,6 +18,7 @@ _EVENTS = 2000
 # Sizes are binned by the leading bits of their float32, which gives 32 bins in each octave.
 _SHIFT = 18
 _BINS = int(np.float32(np.inf).view(np.int32)) >> _SHIFT
+_FACTORS = np.append(0, np.geomspace(2**-4, 2**10, 14 * 32 + 1))  # on a layer's mean absolute noise
 _LEAST_NOISE = 1e-3  # of a layer's energy
 
 
@@ -41,35 +42,44 @@ class EvenSplit(nn.Module):
 
 
 def noise_thresholds(train: Split, coarse: Layout, fine: Layout) -> dict[str, list[float]]:
-    """Fit the thresholds, above and below zero, at which the even split misplaces the least in each layer.
+    """Fit the cut at which the even split misplaces the least, and return each layer's thresholds.
 
-    A layer is noisy if its inputs miss the true energy of the layer, and a cut brings them closer to the
-    sums of their fine cells. Other layers get no threshold, and without a noisy layer nothing is returned.
+    The cut is a multiple of each layer's noise, with one factor above zero and one below. A layer is noisy if
+    its inputs miss its true energy, and a cut brings them closer to the sums of their fine cells. Without a
+    noisy layer, nothing is returned.
     """
     layers = len(coarse.layers)
-    gains, errors = np.zeros((2, layers * 2 * _BINS)), np.zeros((2, layers))
-    for bins, gain, error in _gains(train.sample(_EVENTS), coarse, fine):
-        for total, own in zip(gains, gain, strict=True):
+    gains, sums = np.zeros((2, layers * 2 * _BINS)), np.zeros((4, layers))
+    for bins, own_gains, own_sums in _gains(train.sample(_EVENTS), coarse, fine):
+        for total, own in zip(gains, own_gains, strict=True):
             np.add.at(total, bins, own)
-        errors += error
-    # What is gained by dropping the bins before each: (grid, layer, sign, bin).
-    by_bin = gains.reshape(2, layers, 2, _BINS)
-    on_coarse, on_fine = by_bin.cumsum(3) - by_bin
-    missed, energy = errors
+        sums += own_sums
+    by_bin = gains.reshape(2, layers, 2, _BINS)  # grid, layer, sign, size
+    on_coarse, on_fine = by_bin.cumsum(3) - by_bin  # what dropping all smaller sizes gains
+    missed, energy, residual, cells = sums
     is_noisy = np.minimum(missed, on_coarse.max(2).sum(1)) > _LEAST_NOISE * energy
     if not is_noisy.any():
         return {}
-    middle = (on_fine.argmax(2) + _BINS - 1 - on_fine[..., ::-1].argmax(2)) // 2  # of the equally good ones
-    best = middle * (on_fine.max(2) > 0) * is_noisy[:, None]
-    above, below = (best.T << _SHIFT).astype(np.int32).view(np.float32).tolist()
-    return {NOISE_ABOVE: above, NOISE_BELOW: below}
+    noise = np.divide(residual, cells, out=np.zeros(layers), where=is_noisy)
+    tried = _bin(np.outer(noise, _FACTORS))
+    found = {}
+    for sign, key in enumerate((NOISE_ABOVE, NOISE_BELOW)):
+        gain = np.take_along_axis(on_fine[:, sign], tried, axis=1).sum(0)
+        best = np.flatnonzero(gain == gain.max())
+        found[key] = (tried[:, best[len(best) // 2]] << _SHIFT).view(np.float32).tolist()
+    return found
+
+
+def _bin(sizes: np.ndarray) -> np.ndarray:
+    return np.minimum(sizes, np.finfo(np.float32).max).astype(np.float32).view(np.int32) >> _SHIFT
 
 
 def _gains(sample: Split, coarse: Layout, fine: Layout) -> Iterator[tuple[np.ndarray, ...]]:
     """Yield three arrays for each batch.
 
     They hold each nonzero input cell's bin; how much error is saved by dropping that cell, on the coarse and
-    on the fine grid; and for each layer the error of its total energy, and that energy.
+    on the fine grid; and four sums for each layer: the error of its energy, that energy, the errors of its
+    nonzero input cells, and their number.
     """
     parent, layer_of, starts = parents(coarse, fine)[0], _layer_of_cells(coarse), coarse.layer_starts[:-1]
     children = np.bincount(parent)
@@ -82,12 +92,11 @@ def _gains(sample: Split, coarse: Layout, fine: Layout) -> Iterator[tuple[np.nda
         overlap = np.abs(share) + np.abs(targets.value) - np.abs(share - targets.value)
         overlap = block_sums(targets._replace(value=overlap), parent, *cells.shape)
         gains = np.stack([np.abs(cells - sums) - np.abs(sums), np.abs(cells) - overlap])
-        sizes = np.abs(inputs.value).astype(np.float32).view(np.int32) >> _SHIFT
-        totals = np.abs(np.add.reduceat(np.stack([cells - sums, sums]), starts, axis=2))
+        terms = np.stack([cells - sums, sums, np.abs(cells - sums) * (cells != 0), cells != 0])
         yield (
-            (2 * layer_of[inputs.cell] + (inputs.value < 0)) * _BINS + sizes,
+            (2 * layer_of[inputs.cell] + (inputs.value < 0)) * _BINS + _bin(np.abs(inputs.value)),
             gains[:, inputs.event, inputs.cell] * weights[inputs.event],
-            np.abs(weights) @ totals,
+            np.abs(weights) @ np.abs(np.add.reduceat(terms, starts, axis=2)),
         )
 
 
