@@ -86,3 +86,10 @@ def test_copies_within_a_group_teach_it_nothing():
     drawn, true = np.random.default_rng(0).normal(size=(2, 60, 40)).repeat(8, 1)
     assert Contest.between(drawn, true, None).auc() > 0.85
     assert Contest.between(drawn, true, None, np.arange(480) // 8).auc() < 0.62
+
+
+def test_right_energies_do_not_hide_a_faint_fault_in_the_rest():
+    drawn, true = np.random.default_rng(0).normal(size=(2, 600, 60))
+    drawn[:, 0] += 0.5
+    drawn[:, -6:] = true[:, -6:]
+    assert Contest.between(drawn, true, None, energies=6).auc() > 0.56

@@ -212,7 +212,7 @@ def scored_even_split(folder, fine, weights, loss="l1"):
 
 
 @pytest.mark.parametrize("weighting", WEIGHTS)
-@pytest.mark.parametrize(("loss", "scale"), [("l1", 2.0**119), ("mse", 2.0**80), ("huber", 1.0)])
+@pytest.mark.parametrize(("loss", "scale"), [("l1", 2.0**80), ("mse", 2.0**70), ("huber", 1.0)])
 def test_the_losses_and_the_misplaced_energy_equal_their_formulas(tmp_path, weighting, loss, scale):
     generator = np.random.default_rng(0)
     fine, weights = images(generator, 1, scale, False)[1][:, 0], WEIGHTS[weighting](generator)

@@ -44,14 +44,15 @@ class Contest:
             return cls(None, weights)
         candidates = _feature_sets(pairs, energies)
         folds = _folds(np.arange(len(true)) if groups is None else groups)
-        order, scores = np.concatenate(folds), np.zeros((2, len(true)))
-        for held_out in folds:
-            seen = order[~np.isin(order, held_out) & (weights[order] > 0)][:_MOST_FITTED]
-            if len(seen):
-                fits = [_fit(own[:, seen], weights[seen] / weights[seen].mean()) for own in candidates]
-                best = np.argmax([evidence for _, evidence in fits])
-                scores[:, held_out] = (candidates[best][:, held_out] * fits[best][0]).sum(2)
-        return cls(np.unique(scores.ravel(), return_inverse=True)[1].reshape(scores.shape), weights)
+        scores = np.empty((2, len(true)))
+        for number, held_out in enumerate(folds):
+            others, best = folds[:number] + folds[number + 1 :], 0
+            if len(candidates) > 1:
+                judged, *fitted = folds[number + 1 :] + folds[:number]
+                tried = (_scores(pairs, weights, judged, fitted) for pairs in candidates)
+                best = int(np.argmax([cls(_ranks(own), weights[judged]).auc() for own in tried]))
+            scores[:, held_out] = _scores(candidates[best], weights, held_out, others)
+        return cls(_ranks(scores), weights)
 
     def auc(self, counts: np.ndarray | int = 1) -> float:
         """Return the area under the ROC curve, with each event taken `counts` times. A tie counts half."""
@@ -69,16 +70,29 @@ class Contest:
 def _feature_sets(pairs: np.ndarray, energies: int) -> list[np.ndarray]:
     """Return the standardised inputs of the regressions that compete in each fold.
 
-    One takes all features and their squares. With few events its many weights would hide a small fault, so
-    another takes the layers' energies alone, and a third the rest.
+    One takes all features and their squares. With few events its many weights would hide a fault in the
+    layers' energies, so where those differ between the samples, another takes them alone.
     """
     pairs = (pairs - pairs.mean((0, 1), np.float64)) / pairs.std((0, 1), np.float64).clip(1e-6)
     pairs = pairs.clip(-_FURTHEST, _FURTHEST).astype(np.float32)
-    squares, ones = (pairs**2 - 1) / 2, np.ones_like(pairs[..., :1])
-    sets = [[pairs, squares]]
-    if energies:
-        sets += [[pairs[..., -energies:]], [pairs[..., :-energies], squares[..., :-energies]]]
-    return [np.concatenate([*features, ones], axis=2) for features in sets]
+    sets, of_layers = [[pairs, (pairs**2 - 1) / 2]], pairs[..., pairs.shape[2] - energies :]
+    if not np.allclose(*of_layers, atol=1e-3):
+        sets.append([of_layers])
+    return [np.concatenate([*features, np.ones_like(pairs[..., :1])], axis=2) for features in sets]
+
+
+def _scores(
+    pairs: np.ndarray, weights: np.ndarray, scored: np.ndarray, folds: list[np.ndarray]
+) -> np.ndarray:
+    """Fit a regression to these folds, and return its scores of other events' two showers."""
+    seen = np.concatenate(folds)
+    seen = seen[weights[seen] > 0][:_MOST_FITTED]
+    fitted = _fit(pairs[:, seen], weights[seen] / weights[seen].mean()) if len(seen) else 0
+    return (pairs[:, scored] * fitted).sum(2)
+
+
+def _ranks(scores: np.ndarray) -> np.ndarray:
+    return np.unique(scores.ravel(), return_inverse=True)[1].reshape(scores.shape)
 
 
 def _folds(groups: np.ndarray) -> list[np.ndarray]:
@@ -90,8 +104,8 @@ def _folds(groups: np.ndarray) -> list[np.ndarray]:
     return np.split(order, np.searchsorted(place[order], firsts))
 
 
-def _fit(pairs: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, float]:
-    """Return the regression's coefficients, and the logarithm of its evidence in Laplace's approximation."""
+def _fit(pairs: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return the regression's coefficients, by Newton's method."""
     signed, weights = np.concatenate([pairs[0], -pairs[1]]).astype(np.float64), np.tile(weights, 2)
     fitted, penalty = np.zeros(signed.shape[1]), _PENALTY * np.eye(signed.shape[1])
     for _ in range(_NEWTON_STEPS):
@@ -102,5 +116,4 @@ def _fit(pairs: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, float]:
         fitted += step
         if np.abs(step).max() < 1e-2:
             break
-    loss = weights @ np.logaddexp(0, -signed @ fitted) + _PENALTY * fitted @ fitted / 2
-    return fitted, float(-loss - np.linalg.slogdet(hessian / _PENALTY)[1] / 2)
+    return fitted
