@@ -15,4 +15,3 @@ pruning:
   gradual: 0.6
   trials: 1
   training: {epochs: 14, lr: 0.014}
-  tolerance: 0.002   # most of the likelihood is the showers' own randomness

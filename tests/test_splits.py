@@ -123,6 +123,10 @@ def test_it_goes_through_rounds_controls_and_the_report(run):
     assert "What pruning costs in realism" in page and "Several showers that round" in page
 
 
+def test_the_default_tolerance_suits_a_likelihood(run):
+    assert run[2]._stored.settings.pruning.tolerance == 0.002
+
+
 def test_it_resumes_exactly(run, tmp_path):
     for reports in (1, 2):
         with pytest.raises(Interrupted):

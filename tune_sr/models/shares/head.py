@@ -53,7 +53,7 @@ def _positions(span: Span, own: int, other: int) -> np.ndarray:
 def _pick(flat: Tensor, index: Tensor) -> Tensor:
     """flat[index], in the way that is several times quicker in each runtime."""
     if torch.jit.is_tracing():
-        return flat.gather(0, index.flatten()).view_as(index)
+        return flat.gather(0, index.flatten().long()).view_as(index)
     return flat.index_select(0, index.flatten()).view_as(index)
 
 

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from tune_sr.tasks.scorer import Scorer
 
 _LIKELIHOOD = "likelihood"
+_LIKELIHOOD_TOLERANCE = 0.002
 _CALO_CHALLENGE_RADIUS = 41.85  # mm
 _UNITS = {
     "misplaced_energy": "fraction",
@@ -79,6 +80,11 @@ class SuperResolution(Task):
 
     def default_metric(self, settings: Settings) -> str:
         return "loss" if self._samplers(settings) else super().default_metric(settings)
+
+    def default_tolerance(self, settings: Settings) -> float:
+        """Tighten the tolerance for a likelihood, most of which is the showers' own randomness."""
+        is_likelihood = self._samplers(settings) and self.search_metric(settings).name == "loss"
+        return _LIKELIHOOD_TOLERANCE if is_likelihood else super().default_tolerance(settings)
 
     def check(self, settings: Settings) -> None:
         samplers = self._samplers(settings)
