@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -27,8 +28,13 @@ _MODELS_TRIED = 12
 
 
 def some_draws(section: Json) -> list[Json]:
-    """The middle of a `model` section, and then its corners."""
-    return [draw.values for draw in itertools.islice(draws(section, ("model",)), _MODELS_TRIED)]
+    """Return the middle of a `model` section, each option that is more than a number, and some corners."""
+    drawn = [draw.values for draw in draws(section, ("model",))]
+    kinds: dict[str, Json] = {}
+    for values in drawn:
+        kinds.setdefault(re.sub(r"(?<=[ \[])-?\d[\d.e+-]*", "", repr(values)), values)
+    corners = [values for values in drawn if not any(values is kind for kind in kinds.values())]
+    return [*kinds.values(), *corners[: max(0, _MODELS_TRIED - len(kinds))]]
 
 
 @dataclass(frozen=True)
