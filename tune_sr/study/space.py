@@ -2,8 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial, reduce
-from operator import getitem
+from functools import partial
 from typing import Any
 
 from tune_sr.data.in_memory import with_arrays_as_files
@@ -175,7 +174,10 @@ def _with_absolute_paths(settings: Settings, document: Document) -> Settings:
             raise Mistake(key, str(error)) from None
 
     for key, patterns in settings.data.file_lists():
-        reduce(getitem, key[:-1], values)["files"] = files(patterns, key)
+        section: Any = values
+        for name in key[:-1]:
+            section = section[name]
+        section["files"] = files(patterns, key)
     if (style := settings.plots.style) and style.endswith(".mplstyle"):
         values["plots"]["style"] = files([style], ("plots", "style"))[0]
     if weights := settings.search.weights_file:

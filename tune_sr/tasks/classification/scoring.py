@@ -123,16 +123,6 @@ def logits_of(returned: Tensor) -> Tensor:
     return torch.cat([torch.zeros_like(column), column], dim=1)
 
 
-def roc_auc(scores: np.ndarray, positive: np.ndarray, weights: np.ndarray | None = None) -> float:
-    return Roc(scores, positive, weights).auc()
-
-
-def rejection(
-    scores: np.ndarray, positive: np.ndarray, efficiency: float, weights: np.ndarray | None = None
-) -> float:
-    return Roc(scores, positive, weights).rejection(efficiency)[0]
-
-
 def _rocs(events: PerEvent, classes: Sequence[int]) -> dict[int, Roc]:
     """Rank the events for each of these classes against the rest, if it has both members and others."""
     scores, weights = log_odds(events["logits"]), weights_of(events)
