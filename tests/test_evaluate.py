@@ -38,12 +38,12 @@ def test_on_the_test_events_it_repeats_the_table_of_rounds(shower_run, run_cli, 
     assert row["test_misplaced_energy_resolved"] > 1.3 * row["test_misplaced_energy"]
 
 
-def test_both_sides_may_share_a_file_and_the_runs_own_files_are_warned_of(shower_run, run_cli):
+def test_both_sides_may_share_a_file_and_the_runs_own_events_are_left_out(shower_run, run_cli):
     out = shower_run[1]
     apart = ("--input", FORMS / "clean_lr.root", "--target", FORMS / "clean_hr.root", "--round", 2)
     together = evaluated(run_cli, out, "--input", FORMS / "one_file.root", "--round", 2)
     pd.testing.assert_frame_equal(evaluated(run_cli, out, *apart), together)
-    assert len(together) == 1 and "the scores are too good" in run_cli("evaluate", out, *apart)
+    assert len(together) == 1 and "Left out 28 events" in run_cli("evaluate", out, *apart)
     assert "no branch" in run_cli("evaluate", out, *apart, "--bin", "enrgy", status=2)
     assert "40" in run_cli("evaluate", out, "--input", FORMS / "bad_short_lr.root", *apart[2:], status=2)
 
@@ -107,7 +107,7 @@ def test_a_run_from_arrays_takes_npy_files_and_says_which_class_they_lack(tmp_pa
         },
         tmp_path / "run",
     )
-    np.save(tmp_path / "x.npy", inputs[labels > 0])
+    np.save(tmp_path / "x.npy", inputs[labels > 0] + 0.01)
     np.save(tmp_path / "y.npy", labels[labels > 0])
     printed = run_cli(
         "evaluate", tmp_path / "run", "--input", tmp_path / "x.npy", "--target", tmp_path / "y.npy"

@@ -43,9 +43,10 @@ def swaps_for_rare_classes(
     Training is served first, and then validation. `groups` and `labels` have a value for each entry.
     """
     codes, classes = np.unique(labels, return_inverse=True)
-    group, kind = np.divmod(np.unique(groups * len(codes) + classes), len(codes))  # each class of each group
+    pairs = np.sort(groups * len(codes) + classes)
+    group, kind = np.divmod(pairs[np.diff(pairs, prepend=-1) > 0], len(codes))  # each class of each group
     splits, swaps = splits.copy(), []
-    used = np.unique(splits[group])
+    used = np.flatnonzero(np.bincount(splits[group]))
 
     def counted() -> np.ndarray:
         return np.bincount(splits[group] * len(codes) + kind, minlength=3 * len(codes)).reshape(3, -1)

@@ -29,7 +29,7 @@ class EventNumbers:
     @property
     def events(self) -> int:
         is_alone = self.values == NO_NUMBER
-        return int(is_alone.sum()) + len(np.unique(self.values[~is_alone]))
+        return int(is_alone.sum()) + len(np.unique_counts(self.values[~is_alone]).values)
 
 
 def numbers_of(pair: Pair, group: str | None) -> EventNumbers | None:
