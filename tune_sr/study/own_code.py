@@ -37,8 +37,9 @@ def check_own_code(
     if start and weights and weights.file and not weights.skip and is_code(config.model["name"]):
         _require_whole_weights(models, config, start, splits.train)
     with seeded(problem.settings.seed):
-        for training in {one.loss: one for one in trainings if is_code(one.loss)}.values():
-            _require_no_stray_parameters(scorer, models.build(config.model), training, splits.train)
+        for name, training in {one.loss: one for one in trainings}.items():
+            if name and is_code(name) and not name.startswith("torch.nn"):  # torch's own have no parameters
+                _require_no_stray_parameters(scorer, models.build(config.model), training, splits.train)
         if scorer.own_metric and problem.summary.mean_weight is not None:
             _require_weighted_metric(scorer, models, config, splits.validation)
 

@@ -63,7 +63,8 @@ def verify_winner(winner: Winner, model: nn.Module, recorded: Metrics, scorer: S
         f"the winner of {winner.experiment.title} has a validation loss of {loss:.6g} when it is loaded from "
         f"its checkpoint, but had {recorded['loss']:.6g} in its trial. The model or the loss depends on "
         "something that no checkpoint holds, such as a global variable or a closure that changes in "
-        "training. Keep that in a buffer (register_buffer), and search with another --out."
+        "training. Keep that in a buffer (register_buffer), and search with another --out. A Dataset that "
+        "draws or shuffles its events with a generator of its own has the same effect: give that a seed."
     )
 
 
