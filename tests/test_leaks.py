@@ -234,6 +234,8 @@ class Jets(torch.utils.data.Dataset):
     def __init__(self, path, smearing=None):
         self.rows, self.smearing = np.load(path), smearing
         self.own = np.random.default_rng()
+        if smearing == "order":
+            self.own.shuffle(self.rows)
 
     def __len__(self):
         return len(self.rows)
@@ -268,6 +270,11 @@ def test_a_dataset_that_augments_only_trains_and_its_changed_file_is_noticed(tmp
     np.save(tmp_path / "0.npy", rows)
     with pytest.raises(InputError, match=r"data\.dataset\.items \(its files hold other data"):
         search_serially(space, tmp_path / "run")
+
+
+def test_a_dataset_that_shuffles_itself_without_a_seed_is_refused(tmp_path):
+    with pytest.raises(InputError, match="Seed its random generator"):
+        problem_of(space_of(jets(tmp_path, 0, smearing="order")))
 
 
 def test_a_datasets_items_are_grouped_by_their_event_key(tmp_path):

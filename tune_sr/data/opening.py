@@ -47,9 +47,14 @@ class OpenData:
     def trees(self) -> dict[str, str]:
         return self.pairs["main"].trees if "main" in self.pairs else {"inputs": "", "targets": ""}
 
-    def refuse_augmented(self) -> None:
-        """Refuse validation or test events that are different each time they are read."""
+    def refuse_random_datasets(self) -> None:
+        """Refuse a Dataset that differs each time it is made, and held-out items that differ at each read."""
         settings = self.settings
+        for name in (name for name, scan in self.scans.items() if not scan.is_reproducible):
+            raise InputError(
+                f"{dotted(sample_key(name))}.dataset: holds other items, or the same in another order, each "
+                "time it is made. So every worker would have a split of its own. Seed its random generator."
+            )
         for name in (name for name, scan in self.scans.items() if scan.is_augmented):
             if name != "main":
                 raise InputError(

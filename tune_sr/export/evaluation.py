@@ -10,6 +10,7 @@ from torch import nn
 from tune_sr.data.batches import Loader
 from tune_sr.export.new_files import NewEvents
 from tune_sr.models.losses import PerEvent
+from tune_sr.models.trained_loss import share_trained_loss
 from tune_sr.results.intervals import interval_columns
 from tune_sr.results.stored import StoredRun
 from tune_sr.spec.training import Training
@@ -59,6 +60,8 @@ def evaluation_table(
 
     dense_model = load_winner(stored.models, dense).deployed()
     of_dense, baseline = scored(dense_model, dense), scorer.baseline_beside(dense_model, new.split)
+    if baseline is not None:
+        share_trained_loss(dense_model, baseline)
     of_baseline = None if baseline is None else scored(baseline, dense, with_intervals=False)
     rows = []
     for winner in winners:

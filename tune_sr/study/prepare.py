@@ -44,7 +44,7 @@ def prepare(
     fetch = code.run.fetch_staged if code.run else None
     source = SplitSource(settings.data, settings.seed, code.load, keys, fetch)
     if summary is None:
-        data.refuse_augmented()
+        data.refuse_random_datasets()
         with seeded(settings.seed):
             splits, summary = _first_splits(source, settings, task)
         summary = _as_the_weights_need(summary, space, task)

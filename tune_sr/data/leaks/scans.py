@@ -2,8 +2,9 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,18 +31,25 @@ class Scan:
     identities: Identities
     digest: str
     is_augmented: bool
+    is_reproducible: bool  # whether it holds the same items each time it is made
 
 
 def scan_datasets(settings: Data, roles: Roles, seed: int, code: Code) -> dict[str, Scan]:
     """Scan the Dataset of each split that has one."""
     return {
-        name: _scan(open_dataset(sample, settings, seed, code), sample.dataset.model_extra, settings, roles)
+        name: _scan(
+            partial(open_dataset, sample, settings, seed, code), sample.dataset.model_extra, settings, roles
+        )
         for name, sample in settings.by_split().items()
         if sample.dataset
     }
 
 
-def _scan(events: DatasetEvents, arguments: Any, settings: Data, roles: Roles) -> Scan:
+def _scan(make: Callable[[], DatasetEvents], arguments: Any, settings: Data, roles: Roles) -> Scan:
+    earlier = make()
+    of_earlier = _read(Split(earlier, np.arange(len(earlier))).sample(_READ_TWICE), 0)[0]
+    del earlier  # it may hold all its events in memory
+    events = make()
     whole = Split(events, np.arange(len(events)))
     first, again, other = (_read(whole.sample(_READ_TWICE), seed)[0] for seed in (0, 0, 1))
     hashes, numbers = _read(whole, 0)
@@ -63,7 +71,8 @@ def _scan(events: DatasetEvents, arguments: Any, settings: Data, roles: Roles) -
         rows,
     )
     is_augmented = not is_repeatable.all() or bool((first != other).any())
-    return Scan(identities, digest.hexdigest()[:24], is_augmented)
+    is_reproducible = np.array_equal(of_earlier[is_repeatable], first[is_repeatable])
+    return Scan(identities, digest.hexdigest()[:24], is_augmented, is_reproducible)
 
 
 def _read(split: Split, seed: int) -> tuple[np.ndarray, list[Any]]:
