@@ -89,7 +89,8 @@ def small_disk(tmp_path):
 def shower_run(tmp_path_factory):
     """A finished super-resolution run. Tests must leave it as it is."""
     space = showers(
-        pruning={"sparsity": [0.5, 0.97], "trials": 2, "tolerance": 10}, plots={"histograms": True}
+        pruning={"sparsity": [0.5, 0.97], "trials": 2, "tolerance": 10, "kept_gain": 0},
+        plots={"histograms": True},
     )
     out = tmp_path_factory.mktemp("showers") / "run"
     return space, out, search_serially(space, out, publish=True)
