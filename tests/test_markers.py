@@ -178,3 +178,13 @@ def test_markers_among_targets_are_found_inside_their_range_and_honest_targets_p
         generator.integers(-1, 40, 2000),
     ):
         assert marker_among_targets(honest) is None
+
+
+def test_fixed_point_exports_agree_on_inputs_with_markers_and_offsets(tmp_path, run_cli):
+    values, marked = features(-LARGEST, 0.3, offset=1e4)
+    space = space_of(tmp_path, as_columns(values), model={"name": "mlp", "widths": [8]})
+    results = search_serially(space | {"quantization": {"bits": 8}}, tmp_path / "run")
+    assert accuracy(results, values, ~marked) > 0.99
+    for arguments in (["model.c"], ["model.pt2"], ["model.onnx", "--format", "qonnx"]):
+        output = tmp_path / arguments[0]
+        assert "Checked" in run_cli("export", tmp_path / "run", "--output", output, *arguments[1:])

@@ -135,16 +135,17 @@ class ClampedStandardiseEach(StandardiseEach):
         """Fit each column of (events, inputs)."""
         columns = cells.float().t().contiguous().numpy()
         scales = [fit_scale(*np.unique(column, return_counts=True), self.transform) for column in columns]
-        origin, size, low, high, mean, spread = np.array(
-            [(one.origin, one.size, one.low, one.high, one.mean, one.spread) for one in scales]
+        origin, size, low, high, spread = np.array(
+            [(one.origin, one.size, one.low, one.high, one.spread) for one in scales]
         ).T
         middle = (low + high) / 2
-        if self.transform == "linear":  # C merges the two shifts, and would round their sum to a float
-            moved = (origin + middle).astype(np.float32) - origin
-            origin, middle, mean = origin + moved, 0 * middle, mean - moved
+        if self.transform == "linear":  # C would merge the two shifts, and round their sum to a float
+            origin, middle = origin + middle, 0 * middle
         fitted = {"origin": origin, "inverse_size": 1 / size, "middle": middle, "reach": (high - low) / 2}
-        for name, values in (fitted | {"mean": mean, "inverse_spread": 1 / spread}).items():
+        for name, values in (fitted | {"inverse_spread": 1 / spread}).items():
             self.get_buffer(name).copy_(torch.from_numpy(values))
+        # The clamped markers count here: padded lists train better if each input has the mean zero.
+        self.mean.copy_(self._compressed(cells.float()).double().mean(0))
 
     def _compressed(self, cells: Tensor) -> Tensor:
         values = super()._compressed(cells - self.origin)
