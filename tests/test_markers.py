@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from helpers import problem_of, search_serially
+from helpers import problem_of, search_serially, showers
 
 from tune_sr.data.markers import find_markers, marker_among_targets
 from tune_sr.errors import InputError
@@ -188,3 +188,11 @@ def test_fixed_point_exports_agree_on_inputs_with_markers_and_offsets(tmp_path, 
     for arguments in (["model.c"], ["model.pt2"], ["model.onnx", "--format", "qonnx"]):
         output = tmp_path / arguments[0]
         assert "Checked" in run_cli("export", tmp_path / "run", "--output", output, *arguments[1:])
+
+
+def test_a_marker_in_an_image_is_refused_for_super_resolution(tmp_path):
+    images = np.random.default_rng(0).lognormal(size=(40, 4, 4))
+    images[31, 2, 2] = -999
+    np.save(tmp_path / "fine.npy", images)
+    with pytest.raises(InputError, match=r"hold -999\. .* data\.cut"):
+        problem_of(showers(data={"inputs": {"coarsen": [2, 2]}, "targets": str(tmp_path / "fine.npy")}))

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import torch
 import uproot
-from helpers import search_serially
+from helpers import search_serially, showers
 from pyarrow import parquet
 
 from tune_sr.data.cache import Hits
@@ -234,3 +234,28 @@ def test_a_rare_class_alone_and_a_file_before_its_cut_pass():
     assert not magnitude(1e4 * values).is_far_from(training, is_selection=False)
     spectrum = generator.lognormal(0, 2, 100_000)
     assert not magnitude(spectrum).is_far_from(magnitude(spectrum[spectrum > 200]), is_selection=True)
+
+
+@pytest.mark.parametrize("missing", ["NA", ""])
+def test_a_csv_row_of_missing_values_shifts_no_answer(run, run_cli, predict, tmp_path, missing):
+    frame = pd.DataFrame(table(20) | {"event": np.arange(20)}).astype({"tagged": float})
+    frame.loc[[0, 19]] = None
+    frame.to_csv(tmp_path / "new.csv", index=False, na_rep=missing)
+    assert "2 of them" in run_cli(
+        "predict", run[0], "--input", tmp_path / "new.csv", "--output", tmp_path / "csv.h5"
+    )
+    found = read(tmp_path / "csv.h5")
+    assert found["kind"] == ["", *predict(table(20))["kind"][1:19], ""]
+    assert found["event"][1:19] == list(range(1, 19))
+
+
+def test_images_are_the_same_in_every_format(run_cli, tmp_path):
+    space = showers(training={"epochs": 1}, search={"trials": 1})
+    search_serially(space, tmp_path / "run")
+    inputs = space["data"]["inputs"]
+    for ending in ENDINGS:
+        run_cli("predict", tmp_path / "run", "--input", inputs, "--output", tmp_path / f"out{ending}")
+    wanted = uproot.open(tmp_path / "out.root")["EventTree/cell_Energy"].array(library="np")
+    np.testing.assert_array_equal(ak.from_parquet(tmp_path / "out.parquet")["cell_Energy"].to_numpy(), wanted)
+    with h5py.File(tmp_path / "out.h5") as file:
+        np.testing.assert_array_equal(file["cell_Energy"][:], wanted)

@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 _FAR = 100  # a factor: less than that between GeV and MeV, and more than that between two energy points
 _FEW_EVENTS = 10  # fewer may all come from the tail of the training distribution
 _KNOWN_TAILS = 100  # training events, from which on their extremes tell how far the tails reach
+_FEWEST_SEEN = 8  # training events that can show a scale
+_GAP = 10  # a factor between those few and nearly all new events
 
 
 @dataclass(frozen=True)
@@ -57,9 +59,10 @@ class Magnitude:
             if training.events < _KNOWN_TAILS or is_selection:
                 return False
             return median > _FAR * largest_seen or median < least_seen / _FAR
-        if training.events < _FEW_EVENTS / 2:
-            return False
-        is_selection |= training.events < _KNOWN_TAILS
+        if training.events < _KNOWN_TAILS:  # they may lack a whole class, so only a wide gap is proof
+            is_apart = low > _GAP * largest_seen or largest < least_seen / _GAP
+            if training.events < _FEWEST_SEEN or not is_apart:
+                return False
         if median > max(_FAR * median_seen, 3 * training.class_medians[1]) and high > _FAR * high_seen:
             return not is_selection or low > median_seen
         if median < min(median_seen / _FAR, training.class_medians[0] / 3) and low < low_seen / _FAR:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from tune_sr.data.events import flatten
-from tune_sr.data.markers import looks_like_marker, marker_among_targets
+from tune_sr.data.markers import cut_without_marker, looks_like_marker, marker_among_targets
 from tune_sr.data.splits import Split
 from tune_sr.errors import InputError
 
@@ -28,15 +28,8 @@ def _check_numbers(splits: list[Split]) -> None:
             raise InputError(
                 f"the target {name} is {marker:.7g} in {(column == marker).sum():,} of {len(column):,} "
                 "events. That marks a missing value, and would spoil the training and the scores. "
-                f"Remove those events with data.cut, such as '{_cut(name, marker)}'."
+                f"Remove those events with data.cut, such as '{cut_without_marker(name, marker)}'."
             )
-
-
-def _cut(name: str, marker: float) -> str:
-    """Write a cut that removes the marker, whether the file stores it as a float or as a double."""
-    if marker.is_integer() and abs(marker) < 2**24:
-        return f"{name} != {marker:.0f}"
-    return f"abs({name} / {marker:.7g} - 1) > 1e-6"
 
 
 def _check_images(split: Split) -> None:

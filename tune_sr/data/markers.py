@@ -85,3 +85,10 @@ def marker_among_targets(values: np.ndarray) -> float | None:
         is_repeated_minus_one = distinct[0] == -1 and counts[0] > 1 and is_unrounded
         flags[0] |= distinct[1] >= 0 > distinct[0] and (usual[0] or is_repeated_minus_one)
     return float(distinct[flags][counts[flags].argmax()]) if flags.any() else None
+
+
+def cut_without_marker(name: str, marker: float) -> str:
+    """Write a cut that removes the marker, whether the file stores it as a float or as a double."""
+    if marker.is_integer() and abs(marker) < 2**24:
+        return f"{name} != {marker:.0f}"
+    return f"abs({name} / {marker:.7g} - 1) > 1e-6"

@@ -40,14 +40,16 @@ class InputChunk:
 def input_chunks(stored: StoredRun, path: str, tree: str | None = None) -> Iterator[InputChunk]:
     """Yield the file's entries in order. A run that made its inputs from fine images takes those too."""
     summary, inputs = stored.summary, stored.settings.data.inputs
-    with open_file(path) as trees:
+    with open_file(path, keep_empty_rows=True) as trees:
         if is_empty(trees):
             return
         holds_fine = bool(inputs and inputs.coarsen and not holds(trees, summary.inputs.names))
         request = request_like_the_runs(stored, "targets" if holds_fine else "inputs", path, trees, tree)
         if tree is None:
             _require_one_tree(stored, request, path, trees)
-    for span, selection in spans(replace(request, lenient=True)):
+        if is_empty(trees, request.source.tree):
+            return
+    for span, selection in spans(replace(request, lenient=True), keep_empty_rows=True):
         yield InputChunk(span, selection, summary, holds_fine)
 
 
