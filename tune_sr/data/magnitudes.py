@@ -60,7 +60,7 @@ class Magnitude:
                 return False
             return median > _FAR * largest_seen or median < least_seen / _FAR
         if training.events < _KNOWN_TAILS:  # they may lack a whole class, so only a wide gap is proof
-            is_apart = low > _GAP * largest_seen or largest < least_seen / _GAP
+            is_apart = low > _GAP * largest_seen or high < least_seen / _GAP
             if training.events < _FEWEST_SEEN or not is_apart:
                 return False
         if median > max(_FAR * median_seen, 3 * training.class_medians[1]) and high > _FAR * high_seen:

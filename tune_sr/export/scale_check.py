@@ -22,7 +22,8 @@ def refuse_other_scales(stored: StoredRun, files: Iterable[str], tree: str | Non
     A file whose first chunk is like the training events passes. Otherwise all of it decides, since it may
     be sorted.
     """
-    training, is_selection = _training_magnitudes(stored), bool(stored.settings.data.cut)
+    training, data = _training_magnitudes(stored), stored.settings.data
+    is_selection = bool(data.cut) or any(sample.cut for sample in (data.samples or {}).values())
     for path in files:
         peaks: dict[str, list[np.ndarray]] = defaultdict(list)
         far = {}
