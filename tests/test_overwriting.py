@@ -107,7 +107,18 @@ def test_a_new_run_is_forced_over_neither_inputs_nor_records(tmp_path):
     assert len(search_serially(values, tmp_path, consent=forced).rounds) == 1
 
 
-def test_either_copy_of_the_record_is_enough_and_without_both_it_refuses(tmp_path, monkeypatch):
+def test_an_output_is_known_by_its_attribute_where_the_record_is_absent(tmp_path, monkeypatch):
+    write(tmp_path / "a", b"1")
+    if not os.listxattr(tmp_path / "a"):
+        pytest.skip("needs a file system with extended attributes")
+    for name in ("XDG_STATE_HOME", "TUNE_SR_CACHE"):
+        monkeypatch.setenv(name, str(tmp_path / name))
+    write(tmp_path / "a", b"2")
+    assert (tmp_path / "a").read_bytes() == b"2"
+
+
+def test_without_attributes_either_copy_of_the_record_is_enough(tmp_path, monkeypatch):
+    monkeypatch.delattr(os, "setxattr")
     write(tmp_path / "a", b"1")
     for name in ("XDG_STATE_HOME", "TUNE_SR_CACHE"):
         monkeypatch.setenv(name, str(tmp_path / name))
@@ -121,7 +132,7 @@ def test_either_copy_of_the_record_is_enough_and_without_both_it_refuses(tmp_pat
 def test_a_copy_of_an_output_and_a_file_that_appears_meanwhile_are_the_users(tmp_path):
     write(tmp_path / "a", b"1")
     with pytest.raises(InputError, match="did not write"):
-        write(shutil.copy(tmp_path / "a", tmp_path / "backup"), b"2")
+        write(shutil.copy2(tmp_path / "a", tmp_path / "backup"), b"2")
     with (
         pytest.raises(InputError, match="did not write"),
         Outputs(force=False).writing(tmp_path / "b") as late,

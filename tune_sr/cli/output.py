@@ -3,9 +3,10 @@
 A file is replaced only if it is tune_sr's own, unedited output, or with --force. An input is never replaced.
 """
 
+import hashlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from tune_sr.errors import InputError, is_full
@@ -15,6 +16,10 @@ from tune_sr.store import own
 from tune_sr.store.inputs import files_read, is_among, is_space_of
 from tune_sr.store.run import HEADER, LOCK, Run
 from tune_sr.support.drafts import draft_folder, is_draft
+
+# An output carries its digest as an extended attribute, for a machine that lacks the user's record.
+_ATTRIBUTE = "user.tune_sr"
+_NO_ATTRIBUTES = (OSError, AttributeError)  # of the file system, or of Python outside Linux
 
 
 class Outputs:
@@ -95,7 +100,9 @@ class Outputs:
         for file, place in places.items():
             with file.open("rb") as stream:
                 os.fsync(stream.fileno())
-            own.remember(_subject(place), sha256_of(file))
+            own.remember(_subject(place), digest := sha256_of(file))
+            with suppress(*_NO_ATTRIBUTES):
+                os.setxattr(file, _ATTRIBUTE, _seal(place, digest))
         for file, place in places.items():
             place.parent.mkdir(parents=True, exist_ok=True)
             file.replace(place)
@@ -103,9 +110,15 @@ class Outputs:
 
 def is_own_output(path: Path) -> bool:
     """Return whether a command of this user wrote the file there, with the content that it has now."""
-    if path.is_symlink() or not path.is_file() or not own.is_known(_subject(path)):
+    if path.is_symlink() or not path.is_file():
         return False
-    return own.is_remembered(_subject(path), sha256_of(path))
+    seal = None
+    with suppress(*_NO_ATTRIBUTES):
+        seal = os.getxattr(path, _ATTRIBUTE) if path.stat().st_uid == os.getuid() else None
+    if not (seal or own.is_known(_subject(path))):  # spare reading a large file of the user's
+        return False
+    digest = sha256_of(path)
+    return seal == _seal(path, digest) or own.is_remembered(_subject(path), digest)
 
 
 def files_in(folder: Path) -> Iterator[Path]:
@@ -119,6 +132,11 @@ def files_in(folder: Path) -> Iterator[Path]:
 
 def _subject(path: Path) -> str:
     return f"output {path.parent.resolve() / path.name}"
+
+
+def _seal(path: Path, digest: str) -> bytes:
+    """The place counts too, so that a backup that keeps the attribute is the user's."""
+    return hashlib.sha256(os.fsencode(f"{_subject(path)} {digest}")).hexdigest().encode()
 
 
 def _is_in(run: Run, path: Path) -> bool:
