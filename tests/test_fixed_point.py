@@ -13,8 +13,8 @@ from torch import nn
 
 import tune_sr
 from tune_sr import InputError, SearchError
+from tune_sr.compression.fixed_point.discovery import find_sites
 from tune_sr.compression.fixed_point.grids import Significant, significant_bits
-from tune_sr.compression.fixed_point.sites import find_sites
 from tune_sr.compression.fixed_point.training import FixedPoint
 from tune_sr.compression.method import Loop
 from tune_sr.compression.state import CompressedModel

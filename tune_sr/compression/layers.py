@@ -7,6 +7,8 @@ plain, and a state dict keeps its keys.
 
 import copy
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
@@ -33,6 +35,18 @@ class OutputHook:
     """A forward hook that only rescales what a whole model returns. It needs no layer to be called."""
 
 
+@dataclass(eq=False)
+class ForwardWithin:
+    """Stands in for a layer's `forward`, and runs it within a new context on each call."""
+
+    forward: Callable[..., Any]
+    context: Callable[[], AbstractContextManager[Any]]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self.context():
+            return self.forward(*args, **kwargs)
+
+
 def transform_weight(layer: nn.Module, transform: Callable[[Tensor], Tensor]) -> None:
     """From now on the layer computes with `transform(weight)`, such as the weight rounded to a grid."""
     if _TRANSFORM not in vars(layer):
@@ -57,12 +71,16 @@ def untransformed_copy(model: nn.Module) -> nn.Module:
         for key in (_TRANSFORM, _INPUT_TRANSFORM)
         if key in attributes
     }
+    wrapped = [one["forward"] for one in own if _is_wrapped_for_training(one)]
+    left_out |= {id(forward.context): None for forward in wrapped}
     # The older weight_norm keeps a computed weight, with its graph, which could not be copied.
     left_out |= {
         id(value): value.detach() for one in own for value in one.values() if isinstance(value, Tensor)
     }
     plain = copy.deepcopy(model, left_out)
     for module in plain.modules():
+        if _is_wrapped_for_training(vars(module)):
+            vars(module)["forward"] = vars(module)["forward"].forward
         vars(module).pop(_TRANSFORM, None)
         vars(module).pop(_INPUT_TRANSFORM, None)
         for hooks in (module._forward_pre_hooks, module._forward_hooks):
@@ -71,6 +89,10 @@ def untransformed_copy(model: nn.Module) -> nn.Module:
                     del hooks[key]
                     module._forward_hooks_always_called.pop(key, None)
     return plain
+
+
+def _is_wrapped_for_training(attributes: Mapping[str, Any]) -> bool:
+    return _TRANSFORM in attributes and isinstance(attributes.get("forward"), ForwardWithin)
 
 
 def weight_of(layer: Any) -> Tensor:

@@ -4,7 +4,9 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from tune_sr.compression.fixed_point.sites import find_sites
+from tune_sr.compression.fixed_point import proof
+from tune_sr.compression.fixed_point.calibration import with_masking_noted
+from tune_sr.compression.fixed_point.discovery import find_sites
 from tune_sr.compression.fixed_point.training import FixedPoint, refuse_long_sums
 from tune_sr.compression.method import Loop
 from tune_sr.compression.state import CompressedModel
@@ -18,11 +20,10 @@ from tune_sr.spec.document import Key
 from tune_sr.spec.quantization import FLOAT, Widths
 from tune_sr.spec.settings import Settings
 from tune_sr.spec.space import Space, draws
+from tune_sr.study.initial_weights import initial_state
 from tune_sr.support.generators import seeded
 from tune_sr.training.parallel import ALONE
 from tune_sr.training.problem import Problem
-
-_EVENTS = 16
 
 
 def check_quantization(space: Space, problem: Problem, train: Split) -> None:
@@ -30,7 +31,7 @@ def check_quantization(space: Space, problem: Problem, train: Split) -> None:
     all_widths = list({repr(widths): widths for widths in _drawn_widths(settings)}.values())
     if not all_widths:
         return
-    sample = train.sample(_EVENTS)
+    sample = train.sample(proof.EVENTS)
     with seeded(settings.seed):
         events = sample.take(next(sample.chunks()))[0]
     layers: dict[str, None] = {}
@@ -41,14 +42,19 @@ def check_quantization(space: Space, problem: Problem, train: Split) -> None:
             continue
         key: Key = ("quantization",)
         try:
-            sites = find_sites(model, events)
+            if state := initial_state(settings.search.initial_weights, model):
+                CompressedModel.restore(model, state)
+            with seeded(settings.seed):
+                fit(model, train)
+            proof.make_realistic(model, events)
+            sites = with_masking_noted(model, find_sites(model, events), events)
             layers |= dict.fromkeys(site.layer for site in sites)
             for widths in all_widths:
                 for site in sites:
                     refuse_long_sums(model, site, widths)
+            proof.prove(model, sites, events)
             if settings.quantization and settings.quantization.target:
                 key = ("quantization", "target")
-                fit(model, train)
                 firmware_of(_deployed(model, events, all_widths[-1]), problem.summary)
         except InputError as error:
             raise space.document.error(key, str(error).removeprefix("quantization: ")) from None

@@ -1,7 +1,13 @@
 """Fixed-point arithmetic: each Linear and Conv layer rounds what it reads, and sums its products exactly.
 
-sites        which layers there are, and the batch normalisation that folds into each
+sites        a layer to quantise, and its channels
+discovery    which layers there are, and the batch normalisation that folds into each
+products     the product inside a layer that has a forward of its own
 grids        the values that a width allows, and rounding to them
+scales       the choice of a grid for each input, for a layer's results and for its weights
+padding      which values of an input are padding, and set no scale
+calibration  the pass over some training events that finds the scales
+proof        the check that a very fine grid keeps the float model's function
 quantized    a layer's grids, which a checkpoint keeps apart from the weights, and its bit operations
 training     the `Method`: it finds the scales, and trains through the rounding
 live         one layer in training

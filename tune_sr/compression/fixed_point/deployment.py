@@ -6,25 +6,20 @@ reads. Every sum is then a whole number of one small step, which floats add exac
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tune_sr.compression.fixed_point.grids import Grid, last_bit, to_grid
+from tune_sr.compression.fixed_point.grids import FLOAT32_BITS, FLOAT64_BITS, Grid, last_bit, to_grid
+from tune_sr.compression.fixed_point.products import Product, intercept_products
 from tune_sr.compression.fixed_point.quantized import Quantized, folded_bias
 from tune_sr.compression.fixed_point.sites import by_input, over_channels, sum_by_output
 from tune_sr.compression.layers import CompressionAware, untransformed_copy
-from tune_sr.data.calling import call
-from tune_sr.data.events import Images, flatten
 from tune_sr.errors import InputError
 from tune_sr.support.nested import map_tensors
 
-FLOAT32_BITS = (
-    23  # of a sum, without its sign. One more fits, and is left for the way that C export shifts sums
-)
-FLOAT64_BITS = 53
 _BIAS_BITS = 12  # below a layer's largest possible sum; training does not round a bias
 _NO_EPSILON = 1e-30  # torch wants one above zero
 
@@ -38,12 +33,14 @@ class RoundInput:
         )
 
     def __call__(self, module: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-        values = inputs[0]
+        return (self.rounded(inputs[0]), *inputs[1:])
+
+    def rounded(self, values: Tensor) -> Tensor:
         bounds = [self.step, self.low, self.high]
         if values.dtype != torch.float32 or not values.is_cpu:  # an exporter would write each cast down
             bounds = [part.to(values.device, values.dtype) for part in bounds]
         rounded = to_grid(values, *bounds)
-        return (rounded if rounded.dtype == torch.float32 else rounded.float(), *inputs[1:])
+        return rounded if rounded.dtype == torch.float32 else rounded.float()
 
 
 @dataclass(frozen=True)
@@ -60,6 +57,30 @@ class _LongSum:
         return to_grid(sums, *map(sums.new_tensor, (self.step, -self.bound, self.bound - self.step))).float()
 
 
+@dataclass(frozen=True)
+class _ExactProduct:
+    """What the hooks do for a plain layer, at the product inside a layer with a forward of its own."""
+
+    layer: Any
+    rounding: RoundInput
+    long_sum: _LongSum | None
+    holds_fold: bool  # then its bias may be new, and the forward may not know to pass it
+
+    def __call__(self, product: Product) -> Tensor:
+        bias = self.layer.bias if self.holds_fold else product.bias
+        values = self.rounding.rounded(product.input)
+        if self.long_sum is None:
+            return replace(product, input=values, bias=bias).compute()
+        sums = replace(
+            product,
+            input=values.double(),
+            weight=product.weight.double(),
+            bias=None if bias is None else bias.double(),
+        ).compute()
+        is_bounded = product.weight is self.layer.weight and (bias is None or bias is self.layer.bias)
+        return self.long_sum.after(self.layer, (), sums) if is_bounded else sums.float()
+
+
 @torch.no_grad()
 def deploy(trained: nn.Module, layers: Sequence[Quantized], *, double_inputs: bool) -> nn.Module:
     """A copy. Raises InputError if a sum would be too long to be exact."""
@@ -67,7 +88,7 @@ def deploy(trained: nn.Module, layers: Sequence[Quantized], *, double_inputs: bo
     for quantized in layers:
         _put_on_grids(model, quantized)
     if double_inputs:
-        _prepare_in_double(model)
+        prepare_in_double(model)
     return model
 
 
@@ -84,7 +105,9 @@ def _put_on_grids(model: nn.Module, quantized: Quantized) -> None:
         raise too_long(site.layer, top - last)
     bias = (bias * 2.0**-last).round() * 2.0**last + 0.0
     # A GPU may take short cuts in float32, such as Winograd's.
-    kind = torch.float32 if top - last <= FLOAT32_BITS and weight.is_cpu else torch.float64
+    is_short = top - last <= FLOAT32_BITS and weight.is_cpu
+    long_sum = None if is_short else _LongSum(2.0 ** max(last, top - FLOAT32_BITS), 2.0**top)
+    kind = torch.float32 if is_short or site.has_own_forward else torch.float64
     layer.weight = nn.Parameter(weight.to(kind))
     for name in (site.norm_before, site.norm_after):
         if name is not None:
@@ -93,11 +116,14 @@ def _put_on_grids(model: nn.Module, quantized: Quantized) -> None:
         _shift_by(model.get_submodule(site.norm_after), bias)  # so that the state dict keeps its keys
     elif layer.bias is not None or bias.any():
         layer.bias = nn.Parameter(bias.to(kind))
-    model.get_submodule(site.reader).register_forward_pre_hook(RoundInput(grid, layer))
-    if kind == torch.float64:
-        hooks = _LongSum(2.0 ** max(last, top - FLOAT32_BITS), 2.0**top)
-        layer.register_forward_pre_hook(hooks.before)
-        layer.register_forward_hook(hooks.after, prepend=True)
+    rounding = RoundInput(grid, layer)
+    if site.has_own_forward:
+        intercept_products(layer, _ExactProduct(layer, rounding, long_sum, site.norm_after is not None))
+        return
+    model.get_submodule(site.reader).register_forward_pre_hook(rounding)
+    if long_sum:
+        layer.register_forward_pre_hook(long_sum.before)
+        layer.register_forward_hook(long_sum.after, prepend=True)
 
 
 def too_long(layer: str, bits: int) -> InputError:
@@ -116,7 +142,7 @@ def _shift_by(norm: Any, shift: Tensor) -> None:
     norm.running_mean.copy_(-shift)
 
 
-def _prepare_in_double(model: nn.Module) -> None:
+def prepare_in_double(model: nn.Module) -> None:
     """A logarithm's last digit differs between libraries, and in float32 would now and then cross a step."""
     if isinstance(model, CompressionAware):
         model.prepare_inputs_in_double()
@@ -140,13 +166,3 @@ def _doubled(model: nn.Module, args: Any, kwargs: Any) -> Any:
 
 def _halved(model: nn.Module, inputs: object, output: Any) -> Any:
     return map_tensors(output, lambda part: part.float() if part.is_floating_point() else part)
-
-
-@torch.no_grad()
-def takes_double_inputs(trained: nn.Module, layers: Sequence[Quantized], events: Images) -> bool:
-    """A user's model may have an operation that mixes no types."""
-    try:
-        flatten(call(deploy(trained, layers, double_inputs=True), events))
-    except RuntimeError:
-        return False
-    return True

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
+# The bits of a sum without its sign. One more fits a float32, and is left for the way that C shifts sums.
+FLOAT32_BITS = 23
+FLOAT64_BITS = 53
 _MANTISSA = 23  # the bits that a float32 stores after its leading one
 _TOPS = (-40, 40)  # products of two steps stay far inside float32's range
 _CLIPPED_OCTAVES = 6  # how far below the largest value a range may end
@@ -18,7 +21,7 @@ _WORTH_A_CHANGE = 0.8  # of the present range's error
 class Grid:
     """The multiples of 2^(top − bits) from −2^top to just below 2^top. With no bits, zero alone.
 
-    Both are whole numbers in float32: one for a whole layer, or one for each of its input channels.
+    Both are whole numbers in float32: each is one for a whole layer, or one for each input channel.
     """
 
     bits: Tensor
@@ -72,6 +75,14 @@ def best_grid(values: Tensor, bits: int, present: Grid | None = None) -> Grid:
     if present is not None and min(errors) >= _WORTH_A_CHANGE * _error(values, present):
         return present
     return grids[errors.index(min(errors))]
+
+
+def best_tops(values: Tensor, bits: int) -> Tensor:
+    """Return the `top` with the least squared error for each column of these finite values."""
+    tops = top_above(values.abs().amax(0)) + 1 - torch.arange(_CLIPPED_OCTAVES + 2).to(values)[:, None]
+    grids = (Grid(values.new_tensor(bits), top) for top in tops)
+    errors = torch.stack([(grid.rounded(values) - values).double().square_().sum(0) for grid in grids])
+    return tops.gather(0, errors.argmin(0)[None])[0]
 
 
 def _error(values: Tensor, grid: Grid) -> float:

@@ -1,13 +1,16 @@
 """One layer in training: it computes with rounded values, and its gradients pass straight through."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tune_sr.compression.fixed_point.grids import Grid, Significant, best_grid, top_above
+from tune_sr.compression.fixed_point import scales
+from tune_sr.compression.fixed_point.grids import Grid, Significant
+from tune_sr.compression.fixed_point.products import intercept_products, with_input
 from tune_sr.compression.fixed_point.quantized import Quantized, folded_weight, folding_factor
-from tune_sr.compression.fixed_point.sites import Site, input_channels, over_channels
+from tune_sr.compression.fixed_point.sites import Site, by_channel, by_input, input_channels, over_channels
 from tune_sr.compression.layers import transform_input, transform_weight
 
 FIRST_WEIGHT_BITS = 4  # where learned widths start
@@ -22,14 +25,19 @@ class LiveLayer:
         self.layer = layer
         self.device: torch.device = layer.weight.device
         self.weight_bits, self.input_bits = weight_bits, input_bits
-        self.is_observing = False  # the next inputs set their scale
+        self.observed: list[Tensor] | None = None  # what it has read in a pass that sets the scales
+        self.has_stale_weight_scales = False  # they follow the inputs' own scales, which have changed
+        self._last_scaled: tuple[Tensor, Grid] | None = None  # inputs are mostly the same in each such pass
         self.weight_error = torch.zeros_like(self.layer.weight)  # that the latest rounding made
         # Where the backward pass adds the loss's slopes by each channel's range and step, if they are wanted.
         self.input_slopes: tuple[Tensor, ...] | None = None
         self._inputs: Grid | None = None
         self._weights: Grid | Tensor | None = None
         transform_weight(self.layer, self._rounded_weight)
-        transform_input(model.get_submodule(site.reader), self._rounded_input)
+        if site.has_own_forward:
+            intercept_products(layer, partial(with_input, self._rounded_input))
+        else:
+            transform_input(model.get_submodule(site.reader), self._rounded_input)
 
     @property
     def is_learned(self) -> bool:
@@ -41,7 +49,8 @@ class LiveLayer:
 
     @property
     def quantized(self) -> Quantized:
-        assert self._inputs is not None and self._weights is not None
+        if self._inputs is None or self._weights is None:
+            raise RuntimeError("the layer's product was not reached")
         return Quantized(self.site, self._inputs, self._weights)
 
     def set_inputs(self, grid: Grid) -> None:
@@ -52,7 +61,9 @@ class LiveLayer:
 
     def set_weights(self, weights: Grid | Tensor) -> None:
         self._weights = weights
-        if isinstance(weights, Grid):
+        if isinstance(weights, Grid) and weights.top.ndim:
+            self.round_weights = weights.rounded_weights
+        elif isinstance(weights, Grid):
             step, high = float(weights.step), float(weights.high)
             self.round_weights = lambda values: values.clamp(-high, high).div_(step).round_().mul_(step)
         else:
@@ -61,39 +72,56 @@ class LiveLayer:
     def take_up(self, earlier: Quantized) -> None:
         """Whatever of another trial's grids still fits."""
         inputs, weights = earlier.inputs, earlier.weights
+        channels = (input_channels(self.layer),)
         if self.input_bits is None:
-            if inputs.bits.shape == (input_channels(self.layer),):
+            if inputs.bits.shape == channels:
                 self.set_inputs(inputs)
-        elif not inputs.bits.ndim and inputs.bits == self.input_bits:
+        elif not inputs.bits.ndim and inputs.bits == self.input_bits and inputs.top.shape in ((), channels):
             self.set_inputs(inputs)
         if isinstance(weights, Grid):
-            if self.weight_bits is not None and weights.bits == self.weight_bits:
+            fits = weights.top.shape in ((), by_input(self.layer, torch.empty(channels)).shape)
+            if self.weight_bits is not None and weights.bits == self.weight_bits and fits:
                 self.set_weights(weights)
         elif self.weight_bits is None and weights.shape == self.layer.weight.shape:
             self.set_weights(weights)
 
     def find_weight_scale(self) -> None:
+        self.has_stale_weight_scales = False
         if self.weight_bits is not None:
             weight = folded_weight(self.model, self.site)
             present = self._weights if isinstance(self._weights, Grid) else None
-            self.set_weights(best_grid(weight[weight != 0], self.weight_bits, present))
+            inputs = self._inputs if self.site.has_input_scales else None
+            self.set_weights(scales.weight_grid(self.layer, weight, self.weight_bits, present, inputs))
         elif self._weights is None:
             self.set_weights(torch.full_like(self.layer.weight, FIRST_WEIGHT_BITS))
 
-    def _find_input_scale(self, values: Tensor) -> None:
-        if self.input_bits is not None:
-            self.set_inputs(best_grid(values, self.input_bits, self._inputs))
-        elif self._inputs is None:
-            sizes = self.by_channel(values.abs().nan_to_num(0, 0, 0))
-            largest = torch.cat([sizes, sizes.new_zeros(1, sizes.shape[1])]).amax(0)
-            top = top_above(largest.where(largest > 0, largest.max()))
-            self.set_inputs(Grid(torch.full_like(top, FIRST_INPUT_BITS), top))
+    def _observe(self, values: Tensor, observed: list[Tensor]) -> None:
+        """Set the inputs' scale from all calls of this pass, since a model may call a layer repeatedly."""
+        if self.input_bits is None and self._inputs is not None and not observed:
+            return  # learned ranges are only started here
+        observed.append(values.detach().clone())
+        if len(observed) > 1:
+            values = torch.cat([by_channel(self.layer, one) for one in observed])
+        before = self._inputs
+        grid = self._grid_for(values)
+        if self.site.has_input_scales and self.weight_bits is not None:
+            has_changed = before is None or not torch.equal(before.top, grid.top)
+            self.has_stale_weight_scales |= has_changed and bool(
+                grid.top.ndim or (before and before.top.ndim)
+            )
+        self.set_inputs(grid)
 
-    def by_channel(self, values: Tensor) -> Tensor:
-        """What the layer reads, as (anything, channels)."""
-        if values.ndim == 2 and self.layer.weight.ndim == 2:
-            return values
-        return values.movedim(1 - self.layer.weight.ndim, -1).reshape(-1, input_channels(self.layer))
+    def _grid_for(self, values: Tensor) -> Grid:
+        bits = self.input_bits or FIRST_INPUT_BITS
+        if not (self.site.has_input_scales and values.numel()):
+            if self.input_bits is None:
+                return scales.first_learned_grid(by_channel(self.layer, values).nan_to_num(0, 0, 0), bits)
+            return scales.hidden_grid(values, bits, self._inputs)
+        if self._last_scaled is None or not torch.equal(self._last_scaled[0], values):
+            real = scales.real_values(by_channel(self.layer, values), bits, is_masked=self.site.masks_padding)
+            find = scales.first_learned_grid if self.input_bits is None else scales.input_grid
+            self._last_scaled = values.detach().clone(), find(real, bits)
+        return self._last_scaled[1]
 
     def _rounded_weight(self, weight: Tensor) -> Tensor:
         plain = weight.detach()
@@ -105,9 +133,9 @@ class LiveLayer:
         return weight + self.weight_error
 
     def _rounded_input(self, values: Tensor) -> Tensor:
-        if self.is_observing:
-            self._find_input_scale(values)
-        if self.input_bits is None:
+        if self.observed is not None:
+            self._observe(values, self.observed)
+        if self.step.ndim:
             # The step stands in for the widths, so that even the first layer's backward pass comes here.
             step = self.step if self.input_slopes is None else self.step.detach().requires_grad_()
             return _RoundChannels.apply(values, step, self)
@@ -135,6 +163,6 @@ class _RoundChannels(torch.autograd.Function):
         passed = slope * is_inside
         if live.input_slopes is not None:
             by_range, by_precision = live.input_slopes
-            by_range.add_(live.by_channel((slope - passed).mul_(kept)).sum(0))
-            by_precision.add_(live.by_channel((kept - rounded).mul_(slope)).sum(0))
+            by_range.add_(by_channel(live.layer, (slope - passed).mul_(kept)).sum(0))
+            by_precision.add_(by_channel(live.layer, (kept - rounded).mul_(slope)).sum(0))
         return passed, None, None

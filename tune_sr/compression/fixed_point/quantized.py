@@ -6,18 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tune_sr.compression.fixed_point.grids import Grid, Significant, significant_bits
-from tune_sr.compression.fixed_point.sites import Site, by_input, by_output, sum_by_output
+from tune_sr.compression.fixed_point.grids import Grid, Significant, significant_bits, top_above
+from tune_sr.compression.fixed_point.sites import Site, by_input, by_output, over_channels, sum_by_output
 
 # With learned widths, no product has a bit below this fraction of the layer's largest. Sums then stay short.
 _FINEST_PRODUCT = 2.0**-17
+# That would erase the weights of an input whose range is so many octaves below another's. They keep some bits,
+# as far as the sums stay exact in float64.
+_FAR_SMALLER = 8
+_BITS_KEPT = 8
+_MOST_FURTHER_BITS = 22
 
 
 @dataclass
 class Quantized:
     site: Site
     inputs: Grid
-    weights: Grid | Tensor  # one grid for all, or each weight's own number of significant bits
+    weights: Grid | Tensor  # a grid, or each weight's own number of significant bits
 
     def stored(self) -> dict[str, Any]:
         """As tensors and plain values."""
@@ -39,7 +44,20 @@ class Quantized:
         weight = Significant(self.weights)(weight)
         largest = (weight.abs() * by_input(layer, -self.inputs.low)).max().clamp(min=1e-20)
         finest = torch.exp2(largest.log2().ceil()) * _FINEST_PRODUCT / by_input(layer, self.inputs.step)
+        if self.site.has_input_scales:
+            finest = self._finer_for_small_inputs(layer, weight, finest)
         return (weight / finest).round() * finest + 0.0
+
+    def _finer_for_small_inputs(self, layer: nn.Module, weight: Tensor, finest: Tensor) -> Tensor:
+        ranges = -self.inputs.low
+        is_small = by_input(layer, ranges * 2**_FAR_SMALLER <= ranges.max())
+        needed = torch.exp2(top_above(weight) - _BITS_KEPT).clamp(finest * 2.0**-_MOST_FURTHER_BITS, finest)
+        return needed.where(is_small, finest)
+
+    def saturated(self, model: nn.Module, values: Tensor) -> Tensor:
+        """Return what the layer reads, limited to the range of its grid but not rounded."""
+        layer = model.get_submodule(self.site.layer)
+        return values.clamp(over_channels(layer, self.inputs.low), over_channels(layer, self.inputs.high))
 
     def weight_bits(self, rounded: Tensor) -> Tensor:
         return (

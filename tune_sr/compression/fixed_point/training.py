@@ -1,24 +1,25 @@
 """Train through the rounding, and find each layer's scales on the way."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from tune_sr.compression.fixed_point import deployment
+from tune_sr.compression.fixed_point.calibration import find_scales, observing, with_masking_noted
+from tune_sr.compression.fixed_point.discovery import find_sites
 from tune_sr.compression.fixed_point.freezing import SETTLED_FROM, Freezer
+from tune_sr.compression.fixed_point.grids import FLOAT64_BITS
 from tune_sr.compression.fixed_point.learning import Learner
 from tune_sr.compression.fixed_point.live import LiveLayer
+from tune_sr.compression.fixed_point.proof import prove, takes_double_inputs
 from tune_sr.compression.fixed_point.quantized import Quantized
-from tune_sr.compression.fixed_point.sites import NORMS, Site, find_sites, sum_by_output
+from tune_sr.compression.fixed_point.sites import Site, terms_in_bits
+from tune_sr.compression.layers import CompressionAware
 from tune_sr.compression.method import Loop, Method, Progress
 from tune_sr.compression.state import CompressedModel, Grids
 from tune_sr.compression.weights import matches
-from tune_sr.data.calling import call
 from tune_sr.data.events import Images
 from tune_sr.spec.quantization import LEARNED, Widths
 
@@ -38,10 +39,9 @@ def widths_at(widths: Widths, site: Site) -> tuple[int | None, int | None]:
 
 def refuse_long_sums(model: nn.Module, site: Site, widths: Widths) -> None:
     """Ahead of the training: whatever values the weights take, the sums must be exact."""
-    layer: Any = model.get_submodule(site.layer)
-    terms = 1 + int(sum_by_output(layer, torch.ones_like(layer.weight)).max())
-    bits = sum(width or 0 for width in widths_at(widths, site)) + math.ceil(math.log2(terms))
-    if bits > deployment.FLOAT64_BITS:
+    bits = sum(width or 0 for width in widths_at(widths, site))
+    bits += terms_in_bits(model.get_submodule(site.layer))
+    if bits > FLOAT64_BITS:
         raise deployment.too_long(site.layer, bits)
 
 
@@ -55,8 +55,7 @@ class FixedPoint(Method):
     ) -> None:
         super().__init__(compressed, loop)
         model = compressed.model
-        with _observing(model, batch_statistics=False):
-            sites = find_sites(model, self._sample)
+        sites = self._sites()
         for site in sites:
             refuse_long_sums(model, site, widths)
         self._layers = [LiveLayer(model, site, *widths_at(widths, site)) for site in sites]
@@ -66,8 +65,25 @@ class FixedPoint(Method):
         self._learner = Learner(self._layers, loop, bops) if is_learned else None
         self._freezer = Freezer(self._layers, loop.workers)
         self._given = compressed.grids
-        self._double_inputs = deployment.takes_double_inputs(model, self._quantized, self._sample)
+        self._double_inputs = takes_double_inputs(model, self._quantized, self._sample)
         self.end()
+
+    def _sites(self) -> list[Site]:
+        """Find the layers. Those that were quantised before go on scaling their inputs as they did."""
+        model, grids = self.compressed.model, self.compressed.grids
+        with observing(model):
+            sites = find_sites(model, self._sample)
+            if grids is None:
+                sites = with_masking_noted(model, sites, self._sample)
+                if not isinstance(model, CompressionAware):  # `check` has not seen these weights
+                    prove(model, sites, self._sample)
+                return sites
+        earlier = {one["site"]["layer"]: Site(**one["site"]) for one in grids["layers"]}
+        return [
+            replace(site, has_input_scales=old.has_input_scales, masks_padding=old.masks_padding)
+            for site in sites
+            for old in [earlier.get(site.layer, site)]
+        ]
 
     @cached_property
     def _sample(self) -> Images:
@@ -83,16 +99,8 @@ class FixedPoint(Method):
             if layer.site.layer in stored:
                 layer.take_up(Quantized.restored(stored[layer.site.layer], layer.device))
 
-    @torch.no_grad()
     def _find_scales(self) -> None:
-        """Layer by layer within one pass, so that each sees what the rounding before it leaves."""
-        for layer in self._layers:
-            layer.find_weight_scale()
-            layer.is_observing = True
-        with _observing(self.compressed.model, batch_statistics=self.loop.steps > 0):
-            call(self.compressed.model, self._sample)
-        for layer in self._layers:
-            layer.is_observing = False
+        find_scales(self.compressed.model, self._layers, self._sample, is_training=self.loop.steps > 0)
         self._take_up(self.loop.workers.first(self._stored(double_inputs=False)))  # running statistics differ
 
     def before_step(self, progress: Progress) -> None:
@@ -132,21 +140,3 @@ class FixedPoint(Method):
 def _scaling(progress: float) -> int:
     """They come more often at first, when the values change most."""
     return min(_SCALINGS, int(_SCALINGS * math.sqrt(progress / SETTLED_FROM)))
-
-
-@contextmanager
-def _observing(model: nn.Module, *, batch_statistics: bool) -> Iterator[None]:
-    """No dropout, and no change to the running statistics, which early in the training lag far behind."""
-    modes = {module: module.training for module in model.modules()}
-    model.train()  # a user's model may keep its normalisations frozen
-    norms = [one for one in modes if isinstance(one, NORMS) and one.training and one.track_running_stats]
-    model.eval()
-    for norm in norms if batch_statistics else []:
-        norm.training, norm.track_running_stats = True, False
-    try:
-        yield
-    finally:
-        for norm in norms:
-            norm.track_running_stats = True
-        for module, was_training in modes.items():
-            module.training = was_training

@@ -1,7 +1,7 @@
 """Spell out a quantised model's rounding in nodes that C has.
 
-Hidden values are exact in float32. The inputs' standardisation is not, so it becomes a formula in double, as
-in the model: otherwise a value would now and then land on the next step.
+Most hidden values are exact in float32. Long sums and the inputs' standardisation are not, so they become
+formulas in double, as in the model: otherwise a value would now and then land on the next step.
 """
 
 from collections.abc import Sequence
@@ -138,9 +138,24 @@ def _in_float(node: nodes.Round) -> Node:
     return nodes.Affine(node.width, (below_high,), -node.step, node.high)
 
 
+def _long_sums(layer: nodes.Linear, grid: nodes.Round) -> Formula:
+    """Sum each unit's nonzero products in double, and round the sum to the one grid of all units."""
+    terms = max(1, int(np.count_nonzero(layer.weight, axis=1).max()))
+    inputs = np.argsort(layer.weight == 0, axis=1, kind="stable")[:, :terms]
+    numbers = np.column_stack([np.take_along_axis(layer.weight, inputs, 1), layer.bias])
+    bounds = ", ".join(repr(float(part[0])) for part in (grid.step, grid.low, grid.high))
+    text = f"nn_on_grid(nn_long_sum((float *)x + lane, lanes, from, p, {terms}), {bounds})"
+    return Formula(layer.width, layer.sources, text, inputs, numbers)
+
+
 def _spelt_out(node: nodes.Round) -> Node:
-    if node.in_double and isinstance(node.sources[0], nodes.Linear):
-        raise UnsupportedError("sums that are too long for float32")
+    if node.in_double and node.is_uniform:
+        source = node.sources[0]
+        if isinstance(source, nodes.Linear):
+            return _long_sums(source, node)
+        rows = [one for one in source.sources if isinstance(one, nodes.Linear)]
+        if isinstance(source, nodes.Select) and len(rows) == len(source.sources):
+            return replace(source, sources=tuple(_long_sums(row, node) for row in rows))
     try:
         return _in_double(node) if node.in_double else _in_float(node)
     except _NoFormula:

@@ -192,7 +192,7 @@ class _Lowering:
 
     @lower.register
     def _formula(self, node: Formula, views: list[_View]) -> _View:
-        sources = views[0].units[node.inputs].ravel()
+        sources = self.plain(views[0]).units[node.inputs].ravel()
         rows = np.arange(node.width).repeat(node.inputs.shape[1])
         view = self._add(Kind.FORMULA, np.zeros(node.width), rows, sources, np.ones(len(rows)))
         self.stages[-1] = replace(self.stages[-1], formula=node.text, parameters=node.parameters)

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from tune_sr.compression.fixed_point.grids import to_grid
+from tune_sr.compression.fixed_point.products import LAYER_FUNCTIONS
 from tune_sr.errors import InputError, require
 from tune_sr.export.formats.base import Format, Written, quietly
 from tune_sr.export.graph import Graph, Runtime
@@ -19,10 +19,6 @@ from tune_sr.export.trained import Trained
 from tune_sr.models.network import lit_program
 
 _DOMAIN = "qonnx.custom_op.general"
-_LAYERS = (
-    *(functional.linear, functional.conv1d, functional.conv2d, functional.conv3d),
-    *(functional.conv_transpose1d, functional.conv_transpose2d, functional.conv_transpose3d),
-)
 
 
 class _Quant(torch.autograd.Function):
@@ -56,7 +52,7 @@ class _AsQuantNodes(TorchFunctionMode):
             if np.ptp(sizes / steps) or not sizes.all():  # a Quant node has one width for all its channels
                 values = torch.minimum(torch.maximum(values, low), high)
             return _quant(values, steps, sizes)
-        if func in _LAYERS:
+        if func in LAYER_FUNCTIONS:
             args = (args[0], *(self._stored(part) if isinstance(part, Tensor) else part for part in args[1:]))
         return func(*args, **(kwargs or {}))
 

@@ -149,7 +149,9 @@ class _Builder:
                 layers[-1].types = rounding
             else:
                 self._add("round", "Activation", rounding, activation="linear")
-        if not (node.is_uniform and alive.all()):
+        # prepare.py has rounded each input to its own scale, and an image streams only without a quantiser.
+        is_rounded = len(layers) == 1 and len(self._shape) > 1 and not np.ptp(tops - lasts)
+        if not ((node.is_uniform or is_rounded) and alive.all()):
             kbi = (alive * signed, alive * (signed + tops - lasts), signed + tops)
             mask = tuple(part[self.order].reshape(1, *self._shape) for part in kbi)
             options = {"mask_kbi": mask, "RND": "RND_CONV", "SAT": "SAT", "overrides": None, "fusible": False}

@@ -114,6 +114,12 @@ NN_INLINE double nn_within(double x, double low, double high) { return x < low ?
 NN_INLINE double nn_on_grid(double x, double step, double low, double high) {
     return rint(nn_within(x, low, high) / step) * step;
 }
+/* The last of the numbers is the bias. */
+NN_INLINE double nn_long_sum(const float *slots, size_t lanes, const uint32_t *from, const double *numbers, size_t terms) {
+    double sum = numbers[terms];
+    for (size_t k = 0; k < terms; k++) sum += numbers[k] * (double)slots[from[k] * lanes];
+    return sum;
+}
 #define nn_in(k) ((double)((float *)x)[from[k] * lanes + lane])
 #define NN_FORMULA(lane_count, start, size, sources, inputs, parameters, count, formula) \
     for (size_t n = 0, lanes = lane_count; n < size; n++) { \

@@ -1,0 +1,102 @@
+"""Run a model on a sample of training events, to find the scales of its layers."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tune_sr.compression.fixed_point.live import LiveLayer
+from tune_sr.compression.fixed_point.padding import find_padding
+from tune_sr.compression.fixed_point.products import intercepting_products, with_input
+from tune_sr.compression.fixed_point.scales import MASKED_GAP
+from tune_sr.compression.fixed_point.sites import NORMS, Site, by_channel
+from tune_sr.data.calling import call
+from tune_sr.data.events import Images
+from tune_sr.support.generators import seeded
+from tune_sr.support.nested import map_tensors, tensors_in
+
+
+@contextmanager
+def observing(model: nn.Module, *, batch_statistics: bool = False) -> Iterator[None]:
+    """Switch off dropout, and leave the running statistics alone, which early in training lag far behind."""
+    modes = {module: module.training for module in model.modules()}
+    model.train()  # a user's model may keep its normalisations frozen
+    norms = [one for one in modes if isinstance(one, NORMS) and one.training and one.track_running_stats]
+    model.eval()
+    for norm in norms if batch_statistics else []:
+        norm.training, norm.track_running_stats = True, False
+    try:
+        yield
+    finally:
+        for norm in norms:
+            norm.track_running_stats = True
+        for module, was_training in modes.items():
+            module.training = was_training
+
+
+@torch.no_grad()
+def find_scales(model: nn.Module, layers: Sequence[LiveLayer], events: Images, *, is_training: bool) -> None:
+    """Find them layer by layer within a pass, so that each sees what the rounding before it leaves."""
+    for _ in range(2):
+        for layer in layers:
+            layer.find_weight_scale()
+            layer.observed = []
+        with observing(model, batch_statistics=is_training):
+            call(model, map_tensors(events, torch.clone))  # the model may change its inputs in place
+        for layer in layers:
+            layer.observed = None
+        if not any(layer.has_stale_weight_scales for layer in layers):
+            return
+
+
+@torch.no_grad()
+def outputs_of(model: nn.Module, events: Images) -> Tensor:
+    """Return all that the model returns as (events, outputs), with the same random numbers each time."""
+    count = len(next(tensors_in(events)))
+    with seeded(0):
+        returned = list(tensors_in(call(model, map_tensors(events, torch.clone))))
+    by_event = [part.reshape(count, -1).double() for part in returned if part.shape[:1] == (count,)]
+    return torch.cat(by_event or [returned[0].reshape(1, -1).double()], dim=1)
+
+
+@contextmanager
+def changed_reads(
+    model: nn.Module, sites: Sequence[Site], change: Callable[[Site, Tensor], Tensor]
+) -> Iterator[None]:
+    """Within the block, these layers multiply `change(site, values)` in place of the values."""
+    with ExitStack() as stack:
+        for site in sites:
+            compute = partial(with_input, partial(change, site))
+            stack.enter_context(intercepting_products(model.get_submodule(site.layer), compute))
+        yield
+
+
+def with_masking_noted(model: nn.Module, sites: Sequence[Site], events: Images) -> list[Site]:
+    """Note for each layer that reads padding whether the model's outputs ignore the padding's value."""
+    padded: set[Site] = set()
+
+    def halved(site: Site, values: Tensor, *, is_padding: bool = True) -> Tensor:
+        layer: Any = model.get_submodule(site.layer)
+        axis = 1 - layer.weight.ndim
+        if not values.numel():
+            return values
+        padding = find_padding(by_channel(layer, values).nan_to_num(0, 0, 0), MASKED_GAP)
+        if padding.any():
+            padded.add(site)
+        chosen = (padding == is_padding).view(values.movedim(axis, -1).shape).movedim(-1, axis)
+        return (values / 2).where(chosen, values)
+
+    def matters(site: Site, *, is_padding: bool) -> bool:
+        with changed_reads(model, [site], partial(halved, is_padding=is_padding)):
+            changed = outputs_of(model, events)
+        return not torch.allclose(changed, outputs_of(model, events), rtol=1e-5, atol=0, equal_nan=True)
+
+    with changed_reads(model, [site for site in sites if site.has_input_scales], halved):
+        outputs_of(model, events)
+    # If the real values do not matter either, as with weights that start at zero, nothing is known.
+    masking = {one for one in padded if not matters(one, is_padding=True) and matters(one, is_padding=False)}
+    return [replace(site, masks_padding=site in masking) for site in sites]

@@ -1,0 +1,39 @@
+"""Tell padding and markers of missing values, such as −999, from the real values of an input."""
+
+import torch
+from torch import Tensor
+
+_MOST_MARKERS = 3  # different ones in one input
+_SAME = 0.98  # of the largest size: a model may have shifted its padding a little, event by event
+_BEYOND_ANY_GRID = 2.0**40
+_REPEATS = 8  # so many copies of a value are no accident
+_ORDINARY_VALUES = 64  # beside so many, a lone value can be seen to lie far out
+_LONE_GAP = 64
+
+
+def find_padding(values: Tensor, gap: float) -> Tensor:
+    """Return which of these finite values, as (rows, inputs), are padding.
+
+    Padding is an input's largest value, if it repeats and is over `gap` times as large as all the others.
+    The others must vary, or a flag would pass for padding. A marker that is rare must lie farther out, or
+    be found in another input too.
+    """
+    padding = values.abs() >= _BEYOND_ANY_GRID
+    markers = values.new_zeros(0)
+    for _ in range(_MOST_MARKERS):
+        sizes = values.abs().masked_fill_(padding, 0)
+        largest, rows = sizes.max(0)
+        is_extreme = (sizes > _SAME * largest).logical_and_(~padding)
+        rest = sizes.masked_fill_(is_extreme, 0).amax(0)
+        inputs = (largest > gap * rest).nonzero()[:, 0]
+        extremes = values[rows[inputs], inputs]
+        others = values[:, inputs].masked_fill_((is_extreme | padding)[:, inputs], torch.nan)
+        varying = ((others - others.nanmedian(0).values).abs() > 0).sum(0)
+        is_repeated = (is_extreme[:, inputs].sum(0) >= _REPEATS) & (varying > 0)
+        is_far = (varying >= _ORDINARY_VALUES) & (largest > _LONE_GAP * rest)[inputs]
+        markers = torch.cat([markers, extremes[is_repeated | is_far]])
+        inputs = inputs[torch.isin(extremes, markers)]
+        if not len(inputs):
+            break
+        padding[:, inputs] |= is_extreme[:, inputs]
+    return padding

@@ -1,0 +1,102 @@
+"""Choose the scales of what a layer reads, and of its weights.
+
+Inputs come in any units, so each has a scale of its own, and so have the weights that meet it. Inputs of
+about the same size share one, which keeps the sums short. A layer's results all share one scale.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tune_sr.compression.fixed_point.grids import (
+    FLOAT32_BITS,
+    FLOAT64_BITS,
+    Grid,
+    best_grid,
+    best_tops,
+    top_above,
+)
+from tune_sr.compression.fixed_point.padding import find_padding
+from tune_sr.compression.fixed_point.sites import by_input, sum_by_output, terms_in_bits
+
+MASKED_GAP = 2.0  # padding that the model masks is left out of the range even if it costs one bit
+_FEWEST_REAL_BITS = 6  # that other padding must leave to the real values, if it is to stay in range
+_OCTAVES_OF_A_GROUP = 3  # of inputs whose weights share a scale
+_OUTLIERS_MATTER = range(5, 12)  # the bits: fewer cannot tell outliers from a tail, and more hold both
+
+
+def real_values(values: Tensor, bits: int, *, is_masked: bool) -> Tensor:
+    """Return the values, as (rows, inputs), with zeros in place of what must not set a scale.
+
+    A model that does not mask its padding may rely on its value. So that stays if the bits hold it cheaply.
+    """
+    finite = values.detach().float().nan_to_num(0, 0, 0)
+    gap = MASKED_GAP if is_masked else 2.0 ** max(3, bits - _FEWEST_REAL_BITS)
+    return finite.masked_fill_(find_padding(finite, gap), 0)
+
+
+def input_grid(real: Tensor, bits: int) -> Grid:
+    """Return a grid of one width, with a scale for each column of `real_values`."""
+    is_seen = real.any(0)
+    tops = best_tops(real, bits)
+    common = tops[is_seen].max() if is_seen.any() else tops.max()
+    is_small = is_seen & (tops < common - bits // 3)
+    # A sample misses the far tail of each input, and spare bits may as well cover it.
+    own = (tops + bits // 6).where(is_small, common)
+    return Grid(real.new_tensor(bits), own if is_small.any() else common)
+
+
+def first_learned_grid(real: Tensor, bits: int) -> Grid:
+    """Return where learned widths start: each column's range holds its largest value."""
+    largest = torch.cat([real.abs(), real.new_zeros(1, real.shape[1])]).amax(0)
+    top = top_above(largest.where(largest > 0, largest.max()))
+    return Grid(torch.full_like(top, bits), top)
+
+
+def hidden_grid(values: Tensor, bits: int, present: Grid | None) -> Grid:
+    """Return one grid for another layer's results, which have events or cells along their first axis.
+
+    A few events with huge inputs saturate, if their range would leave nearly nothing of nine events in ten.
+    """
+    grid = best_grid(values, bits, present)
+    if bits not in _OUTLIERS_MATTER or not values.numel():
+        return grid
+    sizes = values.detach().reshape(len(values), -1).abs().amax(1).nan_to_num(0, 0, 0)
+    ordered = sizes[sizes > 0].sort().values
+    if not len(ordered) or (usual := ordered[int(0.9 * len(ordered))]) >= 2 * grid.step:
+        return grid
+    return best_grid(values[sizes <= 4 * usual], bits)
+
+
+def weight_grid(layer: Any, weight: Tensor, bits: int, present: Grid | None, inputs: Grid | None) -> Grid:
+    """Return one grid for all weights, or one for the weights of each group of `inputs` of a like size."""
+    if inputs is None or not (groups := _groups(inputs)).any():
+        return best_grid(weight[weight != 0], bits, present if present and not present.top.ndim else None)
+    tops = torch.zeros_like(groups)
+    for group in groups.unique():
+        chosen = by_input(layer, groups == group).expand_as(weight)
+        before = Grid(present.bits, present.top.expand_as(weight)[chosen].max()) if present else None
+        tops[groups == group] = best_grid(weight[chosen & (weight != 0)], bits, before).top
+    tops = tops + _octaves_to_shorten_sums(layer, weight, Grid(tops.new_tensor(bits), tops), inputs)
+    return Grid(tops.new_tensor(bits), by_input(layer, tops))
+
+
+def _groups(inputs: Grid) -> Tensor:
+    """Number each input by how far its range lies below the largest."""
+    is_alive = (inputs.bits > 0).expand_as(inputs.top)
+    largest = inputs.top.where(is_alive, inputs.top.min()).max()
+    return ((largest - inputs.top) // _OCTAVES_OF_A_GROUP) * is_alive
+
+
+def _octaves_to_shorten_sums(layer: Any, weight: Tensor, weights: Grid, inputs: Grid) -> Tensor:
+    """Return how much coarser each input's weights must be, for sums in float32 if that costs little."""
+    lasts = weights.top - weights.bits + inputs.top - inputs.bits
+    largest = sum_by_output(layer, weight.abs().double() * by_input(layer, -inputs.low)).max()
+    top = math.frexp(float(largest))[1] + 1  # with room for the bias, and for the weights to grow
+    octaves = (min(top - FLOAT32_BITS, float(lasts.max())) - lasts).clamp(min=0)
+    if octaves.max() <= weights.bits // 2:
+        return octaves
+    longest = (weights.top + inputs.top).max() + terms_in_bits(layer)
+    return (longest - FLOAT64_BITS - lasts).clamp(min=0)
