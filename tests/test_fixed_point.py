@@ -28,7 +28,7 @@ SMALL = {"name": "mlp", "widths": [12, 8]}
 
 
 def quantised(model, events, bops=None, **widths):
-    compressed = CompressedModel(model.eval())
+    compressed = model if isinstance(model, CompressedModel) else CompressedModel(model.eval())
     FixedPoint(compressed, Loop(dict, lambda: events, ALONE, steps=0), widths=Widths(**widths), bops=bops)
     return compressed
 

@@ -14,6 +14,7 @@ from tune_sr.compression.fixed_point.padding import find_padding
 from tune_sr.compression.fixed_point.products import intercepting_products, with_input
 from tune_sr.compression.fixed_point.scales import MASKED_GAP
 from tune_sr.compression.fixed_point.sites import NORMS, Site, by_channel
+from tune_sr.compression.parts import train_mode
 from tune_sr.data.calling import call
 from tune_sr.data.events import Images
 from tune_sr.support.generators import seeded
@@ -24,7 +25,7 @@ from tune_sr.support.nested import map_tensors, tensors_in
 def observing(model: nn.Module, *, batch_statistics: bool = False) -> Iterator[None]:
     """Switch off dropout, and leave the running statistics alone, which early in training lag far behind."""
     modes = {module: module.training for module in model.modules()}
-    model.train()  # a user's model may keep its normalisations frozen
+    train_mode(model)  # to see which normalisations are frozen
     norms = [one for one in modes if isinstance(one, NORMS) and one.training and one.track_running_stats]
     model.eval()
     for norm in norms if batch_statistics else []:

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from tune_sr.compression.fixed_point.products import Product, intercepting_products
 from tune_sr.compression.fixed_point.sites import NORMS, Site, named
+from tune_sr.compression.parts import training_only_ids
 from tune_sr.compression.weights import LAYERS, matrices
 from tune_sr.data.calling import call
 from tune_sr.data.events import Images, flatten
@@ -145,6 +146,8 @@ def _can_be_neutralised(module: Any) -> bool:
 
 
 def _refuse_other_weights(model: nn.Module, layers: dict[str, Any]) -> None:
+    undeployed = training_only_ids(model)
+    layers = {name: one for name, one in layers.items() if not set(map(id, one.parameters())) <= undeployed}
     for name, layer in layers.items():
         if parametrize.is_parametrized(layer):
             raise InputError(
@@ -199,9 +202,7 @@ def _keeps_grid(used: Tensor, stored: Tensor) -> bool:
 
 
 def _site(name: str, layer: Any, watcher: _Watcher, events: int) -> Site:
-    is_transposed = getattr(
-        layer, "transposed", False
-    )  # then the weight's first axis is the input's channels
+    is_transposed = getattr(layer, "transposed", False)  # then the weight's first axis is the input's
     values = sum((one.input if is_transposed else output).numel() for one, output in watcher.products[name])
     return Site(
         name,

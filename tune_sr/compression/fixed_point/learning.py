@@ -60,7 +60,9 @@ class Learner:
             if layer.input_bits is None:
                 widths.inputs.copy_(torch.stack([grid.top, grid.bits - grid.top]))
                 layer.input_slopes = slopes.inputs.unbind()
-        self._start = self._bops()
+        # A layer of zeros alone was initialised so, and is meant to grow.
+        empty = [layer for layer in layers if not layer.layer.weight.any()]
+        self._start = self._bops() + sum(map(_generous_bops, empty))
         self._limit = limit or sum(map(_generous_bops, layers))
         self._steps, self._updates, self._log_penalty = 0, 0, 0.0
         self._is_settled = False
@@ -189,7 +191,8 @@ class Learner:
 
 def _generous_bops(layer: LiveLayer) -> float:
     bits = (layer.weight_bits or _GENEROUS_BITS[0]) * (layer.input_bits or _GENEROUS_BITS[1])
-    return bits * int(layer.layer.weight.count_nonzero()) * layer.site.positions
+    weight = layer.layer.weight
+    return bits * (int(weight.count_nonzero()) or weight.numel()) * layer.site.positions
 
 
 def _sizes(layer: LiveLayer) -> tuple[int, int]:

@@ -101,25 +101,23 @@ class LiveLayer:
             return  # learned ranges are only started here
         observed.append(values.detach().clone())
         if len(observed) > 1:
-            values = torch.cat([by_channel(self.layer, one) for one in observed])
-        before = self._inputs
-        grid = self._grid_for(values)
+            rows = torch.cat([by_channel(self.layer, one) for one in observed])
+            values = rows.view(*rows.shape, *[1] * (self.layer.weight.ndim - 2))  # as images of one cell
+        before, grid = self._inputs, self._grid_for(values)
         if self.site.has_input_scales and self.weight_bits is not None:
-            has_changed = before is None or not torch.equal(before.top, grid.top)
-            self.has_stale_weight_scales |= has_changed and bool(
-                grid.top.ndim or (before and before.top.ndim)
-            )
+            tops = (grid.top, grid.top.max() if before is None else before.top)
+            self.has_stale_weight_scales |= any(top.ndim for top in tops) and not torch.equal(*tops)
         self.set_inputs(grid)
 
     def _grid_for(self, values: Tensor) -> Grid:
         bits = self.input_bits or FIRST_INPUT_BITS
         if not (self.site.has_input_scales and values.numel()):
             if self.input_bits is None:
-                return scales.first_learned_grid(by_channel(self.layer, values).nan_to_num(0, 0, 0), bits)
+                return scales.learned_hidden_grid(self.layer, values, bits)
             return scales.hidden_grid(values, bits, self._inputs)
         if self._last_scaled is None or not torch.equal(self._last_scaled[0], values):
             real = scales.real_values(by_channel(self.layer, values), bits, is_masked=self.site.masks_padding)
-            find = scales.first_learned_grid if self.input_bits is None else scales.input_grid
+            find = scales.learned_input_grid if self.input_bits is None else scales.input_grid
             self._last_scaled = values.detach().clone(), find(real, bits)
         return self._last_scaled[1]
 

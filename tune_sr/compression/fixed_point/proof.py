@@ -122,9 +122,10 @@ def make_realistic(model: nn.Module, events: Images) -> None:
     with seeded(0):
         for values in model.parameters():
             if values.is_floating_point() and values.numel():
-                noise = torch.rand_like(values)
-                size = values[0].numel() ** -0.5 if values.ndim else 1
-                values.copy_(values * (0.5 + noise) if values.any() else (noise - 0.5) * size)
+                if not values.any():
+                    signs = torch.randn_like(values).sign() if values.numel() > 1 else 1
+                    values.add_(signs * 0.5 * (values[0].numel() if values.ndim else 1) ** -0.5)
+                values.mul_(0.5 + torch.rand_like(values))
         with ExitStack() as stack:
             for norm in norms:
                 stack.enter_context(norm.register_forward_pre_hook(_take_statistics))

@@ -11,8 +11,8 @@ from tune_sr.compression.fixed_point.sites import Site, by_input, by_output, ove
 
 # With learned widths, no product has a bit below this fraction of the layer's largest. Sums then stay short.
 _FINEST_PRODUCT = 2.0**-17
-# That would erase the weights of an input whose range is so many octaves below another's. They keep some bits,
-# as far as the sums stay exact in float64.
+# That would erase the weights of an input whose range is so many octaves below another's. They keep
+# some bits, as far as the sums stay exact in float64.
 _FAR_SMALLER = 8
 _BITS_KEPT = 8
 _MOST_FURTHER_BITS = 22

@@ -19,10 +19,11 @@ from tune_sr.compression.fixed_point.grids import (
     top_above,
 )
 from tune_sr.compression.fixed_point.padding import find_padding
-from tune_sr.compression.fixed_point.sites import by_input, sum_by_output, terms_in_bits
+from tune_sr.compression.fixed_point.sites import by_channel, by_input, sum_by_output, terms_in_bits
 
 MASKED_GAP = 2.0  # padding that the model masks is left out of the range even if it costs one bit
 _FEWEST_REAL_BITS = 6  # that other padding must leave to the real values, if it is to stay in range
+_MARGIN = 24  # octaves, divided by the number of an input's values that differ from its usual one
 _OCTAVES_OF_A_GROUP = 3  # of inputs whose weights share a scale
 _OUTLIERS_MATTER = range(5, 12)  # the bits: fewer cannot tell outliers from a tail, and more hold both
 
@@ -39,35 +40,58 @@ def real_values(values: Tensor, bits: int, *, is_masked: bool) -> Tensor:
 
 def input_grid(real: Tensor, bits: int) -> Grid:
     """Return a grid of one width, with a scale for each column of `real_values`."""
-    is_seen = real.any(0)
-    tops = best_tops(real, bits)
-    common = tops[is_seen].max() if is_seen.any() else tops.max()
-    is_small = is_seen & (tops < common - bits // 3)
+    best = best_tops(real, bits)
+    common, own = best.where(real.any(0), best.min()).max(), _with_margins(best, real)
+    is_small = own < common - bits // 3
     # A sample misses the far tail of each input, and spare bits may as well cover it.
-    own = (tops + bits // 6).where(is_small, common)
-    return Grid(real.new_tensor(bits), own if is_small.any() else common)
+    return Grid(
+        real.new_tensor(bits), (own + bits // 6).where(is_small, common) if is_small.any() else common
+    )
 
 
-def first_learned_grid(real: Tensor, bits: int) -> Grid:
-    """Return where learned widths start: each column's range holds its largest value."""
-    largest = torch.cat([real.abs(), real.new_zeros(1, real.shape[1])]).amax(0)
+def learned_input_grid(real: Tensor, bits: int) -> Grid:
+    """Return where learned widths start: each range holds its column of `real_values`."""
+    grid = _holding_columns(real, bits)
+    return Grid(grid.bits, _with_margins(grid.top, real).clamp(max=grid.top.max()))
+
+
+def _with_margins(tops: Tensor, real: Tensor) -> Tensor:
+    """Widen the range of each input of which the sample shows little, such as a cell that is seldom hit."""
+    varying = (real != real.median(0).values).sum(0)
+    tops = tops + _MARGIN // varying.clamp(min=1) * (varying > 0)
+    narrowest = tops.where(varying > 0, tops.max()).min() if varying.any() else tops.min()
+    return tops.clamp(min=narrowest).where(real.any(0), torch.inf)
+
+
+def learned_hidden_grid(layer: Any, values: Tensor, bits: int) -> Grid:
+    """Return where the learned widths of other layers' results start."""
+    usual = _without_outliers(values, bits, best_grid(values, bits).step)
+    return _holding_columns(by_channel(layer, usual), bits)
+
+
+def _holding_columns(values: Tensor, bits: int) -> Grid:
+    sizes = values.detach().abs().nan_to_num(0, 0, 0)
+    largest = torch.cat([sizes, sizes.new_zeros(1, sizes.shape[1])]).amax(0)
     top = top_above(largest.where(largest > 0, largest.max()))
     return Grid(torch.full_like(top, bits), top)
 
 
 def hidden_grid(values: Tensor, bits: int, present: Grid | None) -> Grid:
-    """Return one grid for another layer's results, which have events or cells along their first axis.
-
-    A few events with huge inputs saturate, if their range would leave nearly nothing of nine events in ten.
-    """
+    """Return one grid for the results of other layers."""
     grid = best_grid(values, bits, present)
+    usual = _without_outliers(values, bits, grid.step)
+    return grid if usual is values else best_grid(usual, bits)
+
+
+def _without_outliers(values: Tensor, bits: int, step: Tensor) -> Tensor:
+    """Leave out the few events with huge values, if this step leaves nearly nothing of nine events in ten."""
     if bits not in _OUTLIERS_MATTER or not values.numel():
-        return grid
+        return values
     sizes = values.detach().reshape(len(values), -1).abs().amax(1).nan_to_num(0, 0, 0)
     ordered = sizes[sizes > 0].sort().values
-    if not len(ordered) or (usual := ordered[int(0.9 * len(ordered))]) >= 2 * grid.step:
-        return grid
-    return best_grid(values[sizes <= 4 * usual], bits)
+    if not len(ordered) or (usual := ordered[int(0.9 * len(ordered))]) >= 2 * step:
+        return values
+    return values[sizes <= 4 * usual]
 
 
 def weight_grid(layer: Any, weight: Tensor, bits: int, present: Grid | None, inputs: Grid | None) -> Grid:

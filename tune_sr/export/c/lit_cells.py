@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tune_sr.data.layout import Layout, blocks
+from tune_sr.data.layout import Layout
 from tune_sr.export.c.literals import Tables
 from tune_sr.export.c.network import FIRST_INPUT_SLOT, Network, Writer, place, runs
 from tune_sr.export.c.stages import lower
@@ -168,14 +168,12 @@ def _head(
 
 
 def lit_cell_program(program: LitProgram, inputs: Layout, outputs: Layout, tables: Tables) -> LitCellProgram:
-    assert blocks(inputs, outputs) is not None
     coarse, fine = _layers(inputs), _layers(outputs)
-    depth = len(fine) // len(coarse)
     networks = {number: _network(splitter) for number, splitter in enumerate(program.splitters) if splitter}
     written_out = sum(network.weights for network in networks.values()) <= _MOST_WRITTEN_OUT
     heads, copies = [], []
     for number, (splitter, own) in enumerate(zip(program.splitters, coarse, strict=True)):
-        covered = fine[number * depth : (number + 1) * depth]
+        covered = [fine[layer] for layer in program.covered[number]]
         if splitter is None:
             copies.append(Copy(own, covered[0]))
         else:
