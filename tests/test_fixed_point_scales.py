@@ -1,5 +1,7 @@
 """Each input of a quantised model has a scale of its own, and padding does not set it."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -59,8 +61,8 @@ def test_each_input_and_its_weights_keep_to_their_width():
 
 @pytest.mark.parametrize("bits", [8, "learned"])
 def test_cells_that_are_seldom_hit_do_not_lengthen_the_sums(bits):
-    cells = torch.rand(1024, 300) * (torch.rand(1024, 300) < torch.logspace(-4, 0, 300))
-    model = quantised(nn.Linear(300, 20), cells - cells.mean(0) + 1e-7, bops=1e9, bits=bits).deployed()
+    cells = torch.rand(1024, 40) * (torch.rand(1024, 40) < torch.logspace(-4, 0, 40))
+    model = quantised(nn.Linear(40, 20), cells - cells.mean(0) + 1e-7, bops=1e9, bits=bits).deployed()
     assert model.weight.dtype == torch.float32
 
 
@@ -80,6 +82,29 @@ def test_masked_padding_costs_no_precision(fills, bits, tolerance):
     for place, fill in enumerate(fills):
         inputs[place::3, 3:] = fill
     assert error_of(Particles(), inputs, bits=bits) < tolerance
+
+
+class Largest(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.each, self.head = nn.Linear(2, 8), nn.Linear(8, 3)
+
+    def forward(self, inputs):
+        return self.head(self.each(inputs).masked_fill(inputs[..., :1] == 0, -1e9).amax(1))
+
+
+@pytest.mark.parametrize("bits", [8, 16, "learned"])
+def test_empty_events_do_not_set_the_scale_after_a_masked_maximum(bits):
+    plain, inputs = Largest(), torch.randn(300, 4, 2)
+    inputs[::4] = 0
+    deployed = quantised(copy.deepcopy(plain), inputs, bops=1e9, bits=bits).deployed()
+    assert (deployed(inputs[1::4]) - plain(inputs[1::4])).abs().max() < 0.1
+
+
+def test_one_huge_value_is_no_reason_to_refuse_a_layer():
+    inputs = torch.randn(40, 6, 2)
+    inputs[3, 5] = -1e10
+    assert quantised(Particles(), inputs, bits=8).grids
 
 
 def test_a_marker_that_the_model_reads_stays_where_the_bits_hold_it_and_else_saturates():

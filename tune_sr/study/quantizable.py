@@ -37,16 +37,15 @@ def check_quantization(space: Space, problem: Problem, train: Split) -> None:
     layers: dict[str, None] = {}
     for model in problem.some_models():
         try:
-            problem.models.try_out(model)
-        except Exception:  # its trials will record the error
-            continue
-        key: Key = ("quantization",)
-        try:
             if state := initial_state(settings.search.initial_weights, model):
                 CompressedModel.restore(model, state)
             with seeded(settings.seed):
                 fit(model, train)
             proof.make_realistic(model, events)
+        except Exception:  # its trials will record the error
+            continue
+        key: Key = ("quantization",)
+        try:
             sites = with_masking_noted(model, find_sites(model, events), events)
             layers |= dict.fromkeys(site.layer for site in sites)
             for widths in all_widths:

@@ -4,16 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from tune_sr.compression.fixed_point.live import LiveLayer
-from tune_sr.compression.fixed_point.padding import find_padding
+from tune_sr.compression.fixed_point.padding import possible_padding
 from tune_sr.compression.fixed_point.products import intercepting_products, with_input
-from tune_sr.compression.fixed_point.scales import MASKED_GAP
-from tune_sr.compression.fixed_point.sites import NORMS, Site, by_channel
+from tune_sr.compression.fixed_point.sites import NORMS, Site
 from tune_sr.compression.parts import train_mode
 from tune_sr.data.calling import call
 from tune_sr.data.events import Images
@@ -81,15 +79,10 @@ def with_masking_noted(model: nn.Module, sites: Sequence[Site], events: Images) 
     padded: set[Site] = set()
 
     def halved(site: Site, values: Tensor, *, is_padding: bool = True) -> Tensor:
-        layer: Any = model.get_submodule(site.layer)
-        axis = 1 - layer.weight.ndim
-        if not values.numel():
-            return values
-        padding = find_padding(by_channel(layer, values).nan_to_num(0, 0, 0), MASKED_GAP)
+        padding = possible_padding(model.get_submodule(site.layer), values)
         if padding.any():
             padded.add(site)
-        chosen = (padding == is_padding).view(values.movedim(axis, -1).shape).movedim(-1, axis)
-        return (values / 2).where(chosen, values)
+        return (values / 2).where(padding == is_padding, values)
 
     def matters(site: Site, *, is_padding: bool) -> bool:
         with changed_reads(model, [site], partial(halved, is_padding=is_padding)):

@@ -1,14 +1,28 @@
 """Tell padding and markers of missing values, such as −999, from the real values of an input."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from tune_sr.compression.fixed_point.sites import by_channel
+
+MASKED_GAP = 2.0  # padding that the model masks is left out of the range even if that saves only one bit
 _MOST_MARKERS = 3  # different ones in one input
 _SAME = 0.98  # of the largest size: a model may have shifted its padding a little, event by event
 _BEYOND_ANY_GRID = 2.0**40
 _REPEATS = 8  # so many copies of a value are no accident
 _ORDINARY_VALUES = 64  # beside so many, a lone value can be seen to lie far out
 _LONE_GAP = 64
+
+
+def possible_padding(layer: Any, values: Tensor) -> Tensor:
+    """Return which of the values that a layer reads would count as padding if the model masked them."""
+    if not values.numel():
+        return values.bool()
+    axis = 1 - layer.weight.ndim
+    padding = find_padding(by_channel(layer, values).float().nan_to_num(0), MASKED_GAP)
+    return padding.view(values.movedim(axis, -1).shape).movedim(-1, axis)
 
 
 def find_padding(values: Tensor, gap: float) -> Tensor:

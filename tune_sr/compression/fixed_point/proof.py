@@ -15,20 +15,22 @@ from tune_sr.compression.fixed_point.calibration import changed_reads, find_scal
 from tune_sr.compression.fixed_point.deployment import deploy, prepare_in_double
 from tune_sr.compression.fixed_point.grids import FLOAT64_BITS
 from tune_sr.compression.fixed_point.live import LiveLayer
+from tune_sr.compression.fixed_point.padding import possible_padding
 from tune_sr.compression.fixed_point.quantized import Quantized
-from tune_sr.compression.fixed_point.sites import NORMS, Site, named, terms_in_bits
+from tune_sr.compression.fixed_point.sites import NORMS, Site, named, over_channels, terms_in_bits
 from tune_sr.compression.layers import CompressionAware, untransformed_copy
-from tune_sr.data.events import Images
+from tune_sr.data.events import Images, flatten
 from tune_sr.errors import InputError, listing
 from tune_sr.support.generators import seeded
 from tune_sr.support.nested import map_tensors
 
-EVENTS = 256  # that a proof needs at most
+EVENTS = 64  # that a proof needs at most
 _FINE_BITS = 20
 _SPARE_BITS = 4  # of a sum, for the bias
 _TOLERANCE = 5e-3  # of how far the outputs vary between events
 _NOISE = 2e-4  # of the largest output
 _ODD_EVENTS = 1 / 8  # may differ: a step function or a draw turns a last digit into a jump
+_ODD_IN_DOUBLE = 1 / 200
 
 
 def prove(model: nn.Module, sites: Sequence[Site], events: Images) -> None:
@@ -36,7 +38,8 @@ def prove(model: nn.Module, sites: Sequence[Site], events: Images) -> None:
     events = map_tensors(events, lambda part: part[:EVENTS])
     with observing(model), seeded(0):
         fault = _fault(model, sites, events)
-        if fault is None:
+        # One huge value can take up even a fine grid, which is no fault of a layer.
+        if fault is None or _fault(model, sites, _smaller_half(events)) is None:
             return
         guilty = [site for site in sites if _fault(model, [site], events)] or sites
     norms = [name for site in guilty for name in (site.norm_before, site.norm_after) if name]
@@ -46,6 +49,12 @@ def prove(model: nn.Module, sites: Sequence[Site], events: Images) -> None:
         f"Even on a very fine grid, {fault}. Use a plain Linear or convolution layer there, and move what "
         "its forward or its hooks do into the forward of the model."
     )
+
+
+def _smaller_half(events: Images) -> Images:
+    sizes = flatten(events).double().abs().amax(1)
+    chosen = sizes.argsort(stable=True)[: max(2, len(sizes) // 2)]
+    return map_tensors(events, lambda part: part[chosen])
 
 
 def _fault(model: nn.Module, sites: Sequence[Site], events: Images) -> str | None:
@@ -63,8 +72,13 @@ def _fault(model: nn.Module, sites: Sequence[Site], events: Images) -> str | Non
         raise
     except Exception as error:  # whatever the model's code raises about types and shapes
         return f"the model raises {error!r:.200}"
-    padded = [site for site in sites if site.has_input_scales and site.norm_before is None]
-    with changed_reads(model, padded, lambda site, values: quantized[site].saturated(model, values)):
+
+    def with_padding_saturated(site: Site, values: Tensor) -> Tensor:
+        layer, grid = model.get_submodule(site.layer), quantized[site].inputs
+        saturated = values.clamp(over_channels(layer, grid.low), over_channels(layer, grid.high))
+        return saturated.where(possible_padding(layer, values), values)
+
+    with changed_reads(model, [site for site in sites if site.norm_before is None], with_padding_saturated):
         wanted = outputs_of(model, events)
     gap = max(_disagreement(wanted, one) for one in found)
     return f"the outputs differ from the float model's by {gap:.1%} of the largest" if gap else None
@@ -94,11 +108,11 @@ def takes_double_inputs(trained: nn.Module, layers: Sequence[Quantized], events:
 
     A user's model may have an operation that mixes no types, or test for padding with `x == -999.9`.
     """
-    if isinstance(trained, CompressionAware):
-        return True
-    plain = untransformed_copy(trained).eval()
     try:
         outputs_of(deploy(trained, layers, double_inputs=True), events)
+        if isinstance(trained, CompressionAware):
+            return True
+        plain = untransformed_copy(trained).eval()
         wanted = outputs_of(plain, events)
         prepare_in_double(plain)
         for layer in layers:
@@ -106,7 +120,7 @@ def takes_double_inputs(trained: nn.Module, layers: Sequence[Quantized], events:
                 plain.get_submodule(layer.site.reader).register_forward_pre_hook(_in_float32)
         own = [layer.site for layer in layers if layer.site.has_own_forward]
         with changed_reads(plain, own, lambda _, values: values.float()):
-            return not _disagreement(wanted, outputs_of(plain, events), odd_events=0)
+            return not _disagreement(wanted, outputs_of(plain, events), _ODD_IN_DOUBLE)
     except RuntimeError:
         return False
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tune_sr.compression.fixed_point.grids import Grid, Significant, significant_bits, top_above
-from tune_sr.compression.fixed_point.sites import Site, by_input, by_output, over_channels, sum_by_output
+from tune_sr.compression.fixed_point.sites import Site, by_input, by_output, sum_by_output
 
 # With learned widths, no product has a bit below this fraction of the layer's largest. Sums then stay short.
 _FINEST_PRODUCT = 2.0**-17
@@ -53,11 +53,6 @@ class Quantized:
         is_small = by_input(layer, ranges * 2**_FAR_SMALLER <= ranges.max())
         needed = torch.exp2(top_above(weight) - _BITS_KEPT).clamp(finest * 2.0**-_MOST_FURTHER_BITS, finest)
         return needed.where(is_small, finest)
-
-    def saturated(self, model: nn.Module, values: Tensor) -> Tensor:
-        """Return what the layer reads, limited to the range of its grid but not rounded."""
-        layer = model.get_submodule(self.site.layer)
-        return values.clamp(over_channels(layer, self.inputs.low), over_channels(layer, self.inputs.high))
 
     def weight_bits(self, rounded: Tensor) -> Tensor:
         return (

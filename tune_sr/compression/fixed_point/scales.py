@@ -18,11 +18,10 @@ from tune_sr.compression.fixed_point.grids import (
     best_tops,
     top_above,
 )
-from tune_sr.compression.fixed_point.padding import find_padding
+from tune_sr.compression.fixed_point.padding import MASKED_GAP, find_padding
 from tune_sr.compression.fixed_point.sites import by_channel, by_input, sum_by_output, terms_in_bits
 
-MASKED_GAP = 2.0  # padding that the model masks is left out of the range even if it costs one bit
-_FEWEST_REAL_BITS = 6  # that other padding must leave to the real values, if it is to stay in range
+_FEWEST_REAL_BITS = 6  # that unmasked padding must leave to the real values, if it is to stay in range
 _MARGIN = 24  # octaves, divided by the number of an input's values that differ from its usual one
 _OCTAVES_OF_A_GROUP = 3  # of inputs whose weights share a scale
 _OUTLIERS_MATTER = range(5, 12)  # the bits: fewer cannot tell outliers from a tail, and more hold both
@@ -43,10 +42,8 @@ def input_grid(real: Tensor, bits: int) -> Grid:
     best = best_tops(real, bits)
     common, own = best.where(real.any(0), best.min()).max(), _with_margins(best, real)
     is_small = own < common - bits // 3
-    # A sample misses the far tail of each input, and spare bits may as well cover it.
-    return Grid(
-        real.new_tensor(bits), (own + bits // 6).where(is_small, common) if is_small.any() else common
-    )
+    own = own + bits // 6  # a sample misses the far tail of each input, and spare bits may as well cover it
+    return Grid(real.new_tensor(bits), own.where(is_small, common) if is_small.any() else common)
 
 
 def learned_input_grid(real: Tensor, bits: int) -> Grid:
@@ -84,14 +81,18 @@ def hidden_grid(values: Tensor, bits: int, present: Grid | None) -> Grid:
 
 
 def _without_outliers(values: Tensor, bits: int, step: Tensor) -> Tensor:
-    """Leave out the few events with huge values, if this step leaves nearly nothing of nine events in ten."""
-    if bits not in _OUTLIERS_MATTER or not values.numel():
+    """Leave out the events with huge values, if this step would leave nearly nothing of the others.
+
+    Those are a few events with huge inputs, or events of padding alone, as after a masked maximum.
+    """
+    if not values.numel():
         return values
-    sizes = values.detach().reshape(len(values), -1).abs().amax(1).nan_to_num(0, 0, 0)
-    ordered = sizes[sizes > 0].sort().values
-    if not len(ordered) or (usual := ordered[int(0.9 * len(ordered))]) >= 2 * step:
-        return values
-    return values[sizes <= 4 * usual]
+    sizes = values.detach().reshape(len(values), -1).abs().amax(1).float().nan_to_num(0, 0, 0)
+    is_kept = ~find_padding(sizes[:, None], 2.0 ** max(bits - 1, _FEWEST_REAL_BITS))[:, 0]
+    ordered = sizes[is_kept & (sizes > 0)].sort().values
+    if bits in _OUTLIERS_MATTER and len(ordered) and (usual := ordered[int(0.9 * len(ordered))]) < 2 * step:
+        is_kept &= sizes <= 4 * usual
+    return values if is_kept.all() else values[is_kept]
 
 
 def weight_grid(layer: Any, weight: Tensor, bits: int, present: Grid | None, inputs: Grid | None) -> Grid:
