@@ -1,7 +1,6 @@
 """The exports of a quantised round: hls4ml, QONNX, ONNX and C."""
 
 import runpy
-import shutil
 import subprocess
 import sys
 
@@ -15,7 +14,6 @@ from hls4ml.converters import link_existing_project
 from torch import nn
 
 from tune_sr import InputError
-from tune_sr.cli.export_project import _refuse_to_lose
 from tune_sr.export.checked import export
 from tune_sr.export.hls import layers
 from tune_sr.export.trace import nodes
@@ -101,11 +99,8 @@ def test_the_firmware_equals_the_model_on_further_events_and_an_export_loses_no_
     with pytest.raises(ValueError, match="not a number"):
         runpy.run_path(str(folder / "prepare.py"))["prepare"](further | {"e_L1": further["e_L1"] * np.nan})
 
-    shutil.copytree(folder, tmp_path / "again")
-    _refuse_to_lose(folder, tmp_path / "again")
     (folder / "synthesis.rpt").write_text("hours of work")
-    with pytest.raises(InputError, match=r"synthesis\.rpt"):
-        _refuse_to_lose(folder, tmp_path / "again")
+    assert "synthesis.rpt" in run_cli("export", out, "--output", folder, *flags, status=2)
 
 
 def test_a_project_that_differs_from_the_model_is_not_kept(learned, run_cli, tmp_path, monkeypatch):

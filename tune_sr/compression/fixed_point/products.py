@@ -55,7 +55,7 @@ def as_product(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) 
 class OwnProducts(TorchFunctionMode):
     """Hands each product with the layer's weight, or with a tensor made from it, to `compute`."""
 
-    def __init__(self, layer: nn.Module, compute: Callable[[Product], Tensor]) -> None:
+    def __init__(self, layer: Any, compute: Callable[[Product], Tensor]) -> None:
         super().__init__()
         self._compute = compute
         self._weights = {id(layer.weight): layer.weight}  # kept alive, so that an id stands for its tensor
