@@ -41,5 +41,4 @@ class Discovery:
     inputs: Json | None = None  # the source from which `target` is to be predicted
     target: Target | None = None
     further: Json = field(default_factory=dict)  # other keys of `data`, such as `cut` and `weight`
-    weight: str | None = None
     remarks: list[str] = field(default_factory=list)  # what was chosen, and what else there is

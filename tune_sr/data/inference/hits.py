@@ -1,0 +1,183 @@
+"""Recognise hits: bin each event's list of them into an image, and refuse a table with a row for each."""
+
+import math
+import re
+from collections import defaultdict
+from contextlib import suppress
+from typing import NamedTuple
+
+import numpy as np
+
+from tune_sr.data.hit_lists import HitList
+from tune_sr.data.identifiers import EVENT_NUMBER
+from tune_sr.data.inference import names
+from tune_sr.data.inference.profiles import Profile, profiles_of
+from tune_sr.data.inference.tables import Table, relative
+from tune_sr.data.inference.targets import Answers
+from tune_sr.data.readers.base import Ragged
+from tune_sr.data.select import Request
+from tune_sr.data.span import Span
+from tune_sr.errors import InputError, listing
+from tune_sr.spec.data import Hits, Source
+from tune_sr.support.json_values import Json
+
+_LAYERS, _CELLS = 4, 32  # of a window in a barrel
+_BOX_CELLS = 16  # along each axis of a box
+_CONTAINED = 0.99  # of the energy lies in a window, along each axis
+_MANY_HITS = 16  # in an event. Fewer are better read as a list
+_MANY_PARTICLES = 8  # in an event. Fewer may be its jets or leptons
+
+_ENERGY = r"e|energy|energies|e ?dep|dep(osit)?|adc"
+_FIELD = re.compile(
+    rf"(?P<stem>.*?) ?\b(?:pos(?:ition)? )?(?P<field>x|y|z|{_ENERGY})(?: (?:[gmk]e ?v|[mc]m))?"
+)
+_OF_HITS = re.compile(r"^$|hit|cell|step|point|dep|shower|calo|voxel")
+_CELL_INDEX = re.compile(r"\b(hit|cell|layer|channel|row|col|column|i ?(x|y|z|eta|phi))\b")
+
+
+class Collection(NamedTuple):
+    """The branches with each hit's energy and position."""
+
+    name: str
+    energy: str
+    xyz: list[str]
+    is_edm4hep: bool
+
+
+def binned_hits(table: Table, has_target: bool, remarks: list[str]) -> tuple[Json, bool] | None:
+    """Return the `hits` of the collection with the most energy, if any, and whether it is EDM4hep's."""
+    collections = _collections(table, has_target)
+    energies, counts = dict.fromkeys((own.energy for own in collections), 0.0), defaultdict(list)
+    for window in table.windows() if collections else ():
+        for branch in energies:
+            with suppress(InputError):
+                lists = window.read(branch)
+                assert isinstance(lists, Ragged)
+                energies[branch] += float(np.nansum(lists.values, dtype=np.float64))
+                counts[branch].append(lists.lengths[0].mean())
+    collections = [
+        own
+        for own in collections
+        if energies[own.energy] > 0
+        and (own.is_edm4hep or not has_target or max(counts[own.energy]) >= _MANY_HITS)
+    ]
+    collections.sort(key=lambda own: (_is_cluster(own, table), -energies[own.energy]))
+    for chosen in collections:
+        profiles = profiles_of(table, [chosen.energy, *chosen.xyz], np.zeros(len(table), int))
+        if _can_be_binned(list(profiles.values())):
+            hits = _window(table, chosen) if chosen.is_edm4hep else None
+            how = "in r, and in eta and phi around each event's centre" if hits else "in z, y and x"
+            remarks.append(
+                f"The hits of {chosen.name} are binned {how}. Set the edges to those of your cells."
+            )
+            if others := [own.name for own in collections if own is not chosen]:
+                remarks.append(f"Other collections of hits: {listing(others, 10)}.")
+            return hits or _box(chosen, profiles), chosen.is_edm4hep
+    return None
+
+
+def _collections(table: Table, has_target: bool) -> list[Collection]:
+    lists = [name for name, column in table.columns.items() if column.shape == (None,)]
+    found = []
+    for name in lists:
+        stem = name.removesuffix(".energy")
+        xyz = [f"{stem}.position.{axis}" for axis in "xyz"]
+        if stem != name and all(branch in table.columns for branch in xyz):
+            found.append(Collection(stem, name, xyz, is_edm4hep=True))
+    if found:
+        return [own for own in found if not (has_target and _is_cluster(own, table))]
+    stems: dict[str, dict[str, str]] = defaultdict(dict)
+    for name in lists:
+        if match := _FIELD.fullmatch(names.words(name)):
+            stems[match["stem"]].setdefault(match["field"] if match["field"] in "xyz" else "energy", name)
+    return [
+        Collection(own["energy"], own["energy"], [own[axis] for axis in "xyz"], is_edm4hep=False)
+        for stem, own in stems.items()
+        if len(own) == 4 and _OF_HITS.search(stem)
+    ]
+
+
+def _is_cluster(collection: Collection, table: Table) -> bool:
+    """EDM4hep's reconstructed clusters have an energy and a position too."""
+    return f"{collection.name}.iTheta" in table.columns
+
+
+def _can_be_binned(profiles: list[Profile]) -> bool:
+    energy, *position = profiles
+    is_sound = not any(own.error or own.missing is not None or own.exceeds_float32 for own in profiles)
+    is_even = all(own.lengths == energy.lengths for own in position)
+    return is_sound and is_even and any(own.low < own.high for own in position)
+
+
+def _window(table: Table, collection: Collection) -> Json | None:
+    """Return a window that follows the showers in a barrel, or None if the hits lie around the beam line."""
+    hits: Json = {
+        "value": collection.energy,
+        "position": f"{collection.name}.position",
+        "coordinates": ["r", "eta", "phi"],
+        "centre": ["eta", "phi"],
+    }
+    unbinned = Hits(**hits, edges=[[0, 1]] * 3)
+    request = Request(Source(files=table.paths, hits=unbinned), "features", "data.inputs")
+    pieces = []
+    for window in table.windows():
+        events = np.ones(window.stop - window.start, bool)
+        listed = HitList(Span(window.tree, request, window.path, window.start, events), unbinned)
+        with np.errstate(invalid="ignore"):
+            pieces.append([np.abs(listed.energies), *map(listed.coordinate, hits["coordinates"])])
+    energies, radii, *angles = np.concatenate(pieces, axis=1)
+    if radii.min() < 0.05 * radii.max():
+        return None
+    edges = [{"low": math.floor(radii.min()), "high": math.floor(radii.max()) + 1, "bins": _LAYERS}]
+    for angle, most in zip(angles, (math.inf, math.pi), strict=True):
+        reach = np.quantile(np.abs(angle), _CONTAINED, weights=energies, method="inverted_cdf")
+        reach = min(float(f"{max(1.1 * reach, 1e-3):.2g}"), most)
+        edges.append({"low": -reach, "high": reach, "bins": _CELLS})
+    return hits | {"edges": edges, "outside": "drop"}
+
+
+def _box(collection: Collection, profiles: dict[str, Profile]) -> Json:
+    """Return a grid that holds every hit."""
+    edges = []
+    for branch in reversed(collection.xyz):
+        low, high = profiles[branch].low, profiles[branch].high
+        digits = 2 - math.floor(math.log10(high - low or 1))
+        low, high = round(low - 10**-digits, digits), round(high + 10**-digits, digits)
+        edges.append({"low": low, "high": high, "bins": _BOX_CELLS})
+    return {
+        "value": collection.energy,
+        "coordinates": collection.xyz[::-1],
+        "edges": edges,
+        "outside": "drop",
+    }
+
+
+def refuse_rows_of_hits(table: Table, answers: Answers | None, is_stated: bool) -> None:
+    """Refuse a table whose rows are an event's hits or particles, unless the stated target is one for each."""
+    scalars = [name for name, column in table.columns.items() if column.is_scalar and column.kind != "text"]
+    event = next(filter(EVENT_NUMBER.fullmatch, scalars), None)
+    spelt = [names.words(name) for name in scalars if name != event]
+    fields = {match["field"] for name in spelt if (match := _FIELD.fullmatch(name))}
+    has_energy = bool(fields - set("xyz"))
+    is_hit = len(fields & set("xyz")) >= 2 or (has_energy and any(map(_CELL_INDEX.search, spelt)))
+    is_particle = {"eta", "phi"} <= {name.rpartition(" ")[2] for name in spelt}
+    is_flat = all(table.columns[name].is_scalar for name in table.features)
+    if event is None or not is_flat or not (is_hit or is_particle):
+        return
+    numbers = table.whole(event)
+    assert numbers is not None
+    is_same_event = numbers[1:, 0] == numbers[:-1, 0]
+    events = len(numbers) - int(is_same_event.sum())
+    if events <= len(table.parts) or len(numbers) < events * (2 if is_hit else _MANY_PARTICLES):
+        return
+    if is_stated and answers and answers.table is table:
+        values = answers.classes[:, None] if answers.numbers is None else answers.numbers
+        if (values[1:] != values[:-1])[is_same_event].any():
+            return
+    kind = "hit" if is_hit else "particle"
+    raise InputError(
+        f"{relative(table.paths[0])} has a row for each {kind}, not for each event: about "
+        f"{len(numbers) / events:.0f} rows share each value of {event}. Save one row for each event, with "
+        f"its {kind}s as lists, as pandas' groupby({event!r}).agg(list) makes them. "
+        f"To predict something for each {kind} instead, name a --target that varies within an event."
+    )
