@@ -73,7 +73,7 @@ def _from_samples(classes: samples.Samples, found: Discovery, say: Say) -> None:
         raise InputError("--sample: two classes have the same events. Give each its own files.")
     codes = np.repeat(np.arange(len(classes)), [len(own) for own in classes.values()])
     answers = Answers(table, [], codes, list(classes))
-    refuse_rows_of_hits(table, answers, is_stated=False)
+    refuse_rows_of_hits(table, None)
     cut, first = Cut(codes), next(iter(classes.values()))
     arrays = images.arrays_in(table, ())[0]
     inputs = _inputs(table, first, arrays, answers, cut, found, say)
@@ -130,7 +130,7 @@ def _from_branches(tables: list[Table], options: Options, found: Discovery, say:
         found.images = [images.image_set(main.source | {"hits": hits[0]})]
         found.further |= {"unit": "GeV"} if hits[1] else {}
         return
-    refuse_rows_of_hits(main, None, is_stated=False)
+    refuse_rows_of_hits(main, None)
     raise targets.question(tables, choices, _note_on_arrays(main, pictures, arrays[main][1]))
 
 
@@ -157,7 +157,7 @@ def _note_on_arrays(table: Table, pictures: Sequence[Image], points: list[str]) 
     if pictures:
         return f"{pictures[0].name} is a flat list. To use it as an image, write the space with its `shape`."
     lists = [name for name in table.features if None in table.columns[name].shape]
-    if points or lists:
+    if points or 0 < len(lists) <= 10:
         return (
             f"{listing(points or lists, 3)}: these are lists of points, hits or particles, and not images. "
             "docs/data.md shows how hit lists become images."
@@ -178,7 +178,8 @@ def _with_target(
             f"there are {len(table)} images, but {len(answers.table)} values of {answers.branches[0]}. "
             "Name files that hold the same events."
         )
-    refuse_rows_of_hits(table, answers, bool(options.targets))
+    is_meant = options.targets or names.is_plain_label(answers.branches[0])
+    refuse_rows_of_hits(table, answers if is_meant else None)
     if answers.class_names:
         say(f"Labels {listing(answers.branches)}: {listing(answers.class_names, 12)}")
     cut = Cut(answers.classes)

@@ -12,6 +12,7 @@ from tune_sr.data.inference.cuts import Cut, quoted
 from tune_sr.data.inference.profiles import Profile, profiles_of, sampled_events
 from tune_sr.data.inference.tables import UNREADABLE, Table
 from tune_sr.data.inference.targets import Answers, class_flags
+from tune_sr.data.readers.base import Column
 from tune_sr.errors import InputError, listing
 from tune_sr.support.json_values import Json
 
@@ -33,7 +34,9 @@ def table_inputs(
     profiles = profiles_of(table, candidates, answers.classes)
     is_sampled = sampled_events(answers.classes)
     for name, profile in profiles.items():
-        if reason := _unfit(profile) or _giveaway(name, table, profile, answers, is_sampled):
+        if reason := _unfit(table.columns[name], profile) or _giveaway(
+            name, table, profile, answers, is_sampled
+        ):
             left_out[name] = reason
     usable = {name: profile for name, profile in profiles.items() if name not in left_out}
     left_out |= dict.fromkeys(_cut_missing_values(table, usable, cut), _MISSING)
@@ -58,7 +61,7 @@ def table_inputs(
     return {"branch": chosen, "length": _by_collection(lengths)}
 
 
-def _unfit(profile: Profile) -> str | None:
+def _unfit(column: Column, profile: Profile) -> str | None:
     """Return why the branch would be refused or would be of no use, if so."""
     if profile.error:
         return UNREADABLE
@@ -68,7 +71,8 @@ def _unfit(profile: Profile) -> str | None:
         return "empty or NaN in every event"
     if profile.low == profile.high and len({length for _, length in profile.lengths}) < 2:
         return "the same in every event"
-    if profile.is_too_precise or profile.exceeds_float32:
+    are_codes = profile.lengths and profile.is_whole and max(-profile.low, profile.high) > 2**24
+    if profile.is_too_precise or profile.exceeds_float32 or (are_codes and column.kind == "integer"):
         return "too precise or too large for float32"
     if profile.lengths and _length(profile) > _MOST_ITEMS:
         return f"lists of over {_MOST_ITEMS:,} items (docs/data.md shows how to bin hit lists)"

@@ -25,14 +25,16 @@ _LAYERS, _CELLS = 4, 32  # of a window in a barrel
 _BOX_CELLS = 16  # along each axis of a box
 _CONTAINED = 0.99  # of the energy lies in a window, along each axis
 _MANY_HITS = 16  # in an event. Fewer are better read as a list
-_MANY_PARTICLES = 8  # in an event. Fewer may be its jets or leptons
+_FEWEST_HITS, _MANY_PARTICLES = 3, 8  # rows with one event number. Fewer may be the event's jets or leptons
 
 _ENERGY = r"e|energy|energies|e ?dep|dep(osit)?|adc"
 _FIELD = re.compile(
     rf"(?P<stem>.*?) ?\b(?:pos(?:ition)? )?(?P<field>x|y|z|{_ENERGY})(?: (?:[gmk]e ?v|[mc]m))?"
 )
-_OF_HITS = re.compile(r"^$|hit|cell|step|point|dep|shower|calo|voxel")
-_CELL_INDEX = re.compile(r"\b(hit|cell|layer|channel|row|col|column|i ?(x|y|z|eta|phi))\b")
+_OF_HITS = re.compile(r"^f?$|hit|cell|step|point|dep|shower|calo|voxel")
+_CELL_INDEX = re.compile(
+    r"((hit|cell) )?(hit|cell|layer|crystal|row|col|column|i ?(x|y|z|eta|phi))( (id|index|idx))?"
+)
 
 
 class Collection(NamedTuple):
@@ -152,14 +154,14 @@ def _box(collection: Collection, profiles: dict[str, Profile]) -> Json:
     }
 
 
-def refuse_rows_of_hits(table: Table, answers: Answers | None, is_stated: bool) -> None:
-    """Refuse a table whose rows are an event's hits or particles, unless the stated target is one for each."""
+def refuse_rows_of_hits(table: Table, answers: Answers | None) -> None:
+    """Refuse a table whose rows are an event's hits or particles, unless each has an answer of its own."""
     scalars = [name for name, column in table.columns.items() if column.is_scalar and column.kind != "text"]
     event = next(filter(EVENT_NUMBER.fullmatch, scalars), None)
     spelt = [names.words(name) for name in scalars if name != event]
-    fields = {match["field"] for name in spelt if (match := _FIELD.fullmatch(name))}
-    has_energy = bool(fields - set("xyz"))
-    is_hit = len(fields & set("xyz")) >= 2 or (has_energy and any(map(_CELL_INDEX.search, spelt)))
+    matches = [match for name in spelt if (match := _FIELD.fullmatch(name))]
+    fields = {match["field"] for match in matches if _OF_HITS.search(match["stem"])}
+    is_hit = len(fields) + sum(1 for name in spelt if _CELL_INDEX.fullmatch(name)) >= 2
     is_particle = {"eta", "phi"} <= {name.rpartition(" ")[2] for name in spelt}
     is_flat = all(table.columns[name].is_scalar for name in table.features)
     if event is None or not is_flat or not (is_hit or is_particle):
@@ -168,9 +170,9 @@ def refuse_rows_of_hits(table: Table, answers: Answers | None, is_stated: bool) 
     assert numbers is not None
     is_same_event = numbers[1:, 0] == numbers[:-1, 0]
     events = len(numbers) - int(is_same_event.sum())
-    if events <= len(table.parts) or len(numbers) < events * (2 if is_hit else _MANY_PARTICLES):
+    if events <= len(table.parts) or len(numbers) < events * (_FEWEST_HITS if is_hit else _MANY_PARTICLES):
         return
-    if is_stated and answers and answers.table is table:
+    if answers and answers.table is table:
         values = answers.classes[:, None] if answers.numbers is None else answers.numbers
         if (values[1:] != values[:-1])[is_same_event].any():
             return

@@ -10,6 +10,7 @@ import numpy as np
 from tune_sr.data.inference import names
 from tune_sr.data.inference.cuts import quoted
 from tune_sr.data.inference.tables import Table
+from tune_sr.data.markers import cut_without_marker, marker_among_targets
 from tune_sr.errors import InputError, listing, suggest
 
 MOST_NUMBERS = 100  # that a regression predicts
@@ -110,17 +111,25 @@ def _offer(tables: Sequence[Table]) -> str:
         return f"No branch has one value for each event that varies, so {by_files}"
     several = any(len(table.parts) > 1 for table in tables)
     alternative = f" If the files are the classes, {by_files}" if several else ""
-    return f"Add --target BRANCH, with one of: {listing(dict.fromkeys(offered))}.{alternative}"
+    return f"Add --target BRANCH, with one of: {listing(dict.fromkeys(offered), 25)}.{alternative}"
 
 
 def _possible_targets(table: Table) -> list[str]:
-    """Return the branches that are no bookkeeping: scalars before lists, and truth before measurements."""
+    """Return the branches that are no bookkeeping, with the likeliest targets first."""
     possible = [
         name
         for name, column in table.columns.items()
         if table.left_out.get(name) in (None, names.TRUTH, names.TEXTS) and len(column.shape) < 2
     ]
-    return sorted(possible, key=lambda name: (not table.columns[name].is_scalar, name in table.features))
+
+    def place(name: str) -> tuple[bool, bool, bool]:
+        return (
+            not table.columns[name].is_scalar,
+            names.is_count(name, table.columns),
+            name not in table.left_out,
+        )
+
+    return sorted(possible, key=place)
 
 
 def class_flags(table: Table) -> list[str]:
@@ -165,7 +174,12 @@ def _examined(table: Table, branches: list[str], has_classes: bool | None) -> An
     if has_classes is not False and rows.shape[1] == 1 and len(codes) <= most and not (codes % 1).any():
         whole = np.where(is_finite, rows[:, 0], 0).astype(np.int64)
         return _coded(table, branches, whole, is_finite, finite)
-    return Answers(table, branches, np.where(is_finite, 0, -1), [], rows, finite)
+    conditions, is_valid = [] if is_finite.all() else [finite], is_finite
+    for term, values in zip(terms, rows.astype(np.float32).T, strict=False):
+        while is_valid.any() and (marker := marker_among_targets(values[is_valid])) is not None:
+            conditions.append(cut_without_marker(term, marker))
+            is_valid = is_valid & (values != marker)
+    return Answers(table, branches, np.where(is_valid, 0, -1), [], rows, " and ".join(conditions))
 
 
 def _coded(
