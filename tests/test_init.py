@@ -103,7 +103,7 @@ def test_values_rule_out_branches_whatever_their_names(init):
         "origin": 3 * table["label"] + counts,
     }
     data = init(write("t.root", events=table | useless | {"jet_pt": lists(counts)}))
-    assert data["inputs"]["branch"] == ["mass", "width", "jet_pt"] and "cut" not in data
+    assert data["inputs"]["branch"] == ["jet_pt", "mass", "width"] and "cut" not in data
     assert all(name in Path("space.yaml").read_text() for name in useless)
 
 
@@ -145,6 +145,15 @@ def test_lists_keep_the_items_of_every_class(init):
         "label": label,
     }
     assert init(write("t.root", events=branches))["inputs"]["length"] == {"track_*": 300, "jets": 20}
+
+
+def test_delphes_weights_are_lists_of_one(init):
+    weights = ak.unflatten(np.append(np.linspace(-0.5, 2, 399), np.nan), 1)
+    data = init(
+        write("t.root", Delphes=ntuple() | {"Event": ak.zip({"Weight": weights, "ProcessID": weights * 0})})
+    )
+    assert data["weight"] == "Event.Weight" and data["inputs"]["branch"] == ["mass", "width"]
+    assert len(tune_sr.dataset("space.yaml")) == 399
 
 
 def test_files_with_other_triggers_share_the_rest(init):
@@ -271,7 +280,7 @@ def test_a_row_for_each_hit_is_no_event(init, run_cli):
     hits = {name: generator.random(600) for name in ("x", "y", "z", "Edep")}
     write("t.root", hits=hits | {"eventID": event, "label": event % 2, "noise": np.arange(600) % 3 // 2})
     assert "a row for each hit" in run_cli("init", "t.root", status=2)
-    assert init("t.root", "--target", "noise")["inputs"]["branch"] == ["x", "y", "z", "Edep"]
+    assert init("t.root", "--target", "noise")["inputs"]["branch"] == ["Edep", "x", "y", "z"]
 
 
 @pytest.mark.parametrize(("x", "z", "coordinates"), [(1500, 0, "r"), (0, 1500, "ECal.position.z")])

@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from tune_sr.cli.output import Outputs
-from tune_sr.data.account import account
 from tune_sr.data.inference.discover import Options, discover
 from tune_sr.data.inference.discovery import Discovery
 from tune_sr.data.inference.tables import relative
-from tune_sr.data.pairs import open_pairs
 from tune_sr.errors import InputError, listing, printable
 from tune_sr.spec.paths import expand, natural
 from tune_sr.store.code import UserCode, find_code
+from tune_sr.study.opening import open_data
 from tune_sr.study.space import load_space
 from tune_sr.support.json_values import Json
 from tune_sr.support.remote import is_url
@@ -123,15 +122,16 @@ def _space_for(options: Options, wanted: str | None) -> str:
 
 def _check(task: str, data: Json) -> tuple[int, bool]:
     """Put the data through the checks of `check`. Return its number of events, and whether it is a table."""
-    from tune_sr.study.prepare import (
-        prepare,
-    )  # it imports torch, which a question to the user need not wait for
+    # This imports torch, for which a question to the user need not wait.
+    from tune_sr.study.prepare import prepare
 
-    space, roles = load_space({"task": task, "data": data}), task_named(task).roles
-    pairs = open_pairs(space.settings.data, roles)
-    for line in account(space.settings.data, roles, pairs):
+    space = load_space({"task": task, "data": data})
+    code = UserCode(find_code(space))
+    opened = open_data(space, code)
+    problem, splits = prepare(space, opened, code)
+    for line in opened.account(splits):
         _say(line)
-    summary = prepare(space, pairs, UserCode(find_code(space)))[0].summary
+    summary = problem.summary
     events = sum(summary.events.values())
     inputs = str(summary.inputs)
     if len(inputs) > _WIDTH:

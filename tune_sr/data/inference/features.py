@@ -175,16 +175,12 @@ def _by_collection(lengths: dict[str, int]) -> dict[str, int]:
 
 def event_weight(table: Table, cut: Cut) -> str | None:
     """Return the branch with the events' weights, if there is one, and cut the events that lack theirs."""
-    weights = [
-        name
-        for name, column in table.columns.items()
-        if table.left_out.get(name) == names.WEIGHTS and column.is_scalar and column.kind != "text"
-    ]
-    weight = names.main_weight(weights)
+    weight = names.main_weight(table.columns, table.left_out)
     if weight is None or "`" in weight:
         return None
     profile = profiles_of(table, [weight], np.zeros(len(table), int))[weight]
-    if profile.error or profile.total <= 0 or profile.exceeds_float32:
+    is_single = all(length == 1 for _, length in profile.lengths)
+    if profile.error or profile.total <= 0 or profile.exceeds_float32 or not is_single:
         return None
     if profile.missing is not None:
         cut.require(f"isfinite({quoted(weight)})", profile.missing)

@@ -93,8 +93,10 @@ def _are_points(values: np.ndarray) -> bool:
     if not 3 <= columns <= _MOST_COLUMNS or not len(filled) or np.mean(filled != 0) < 0.7:
         return False
     negative, sizes = np.mean(filled < 0, axis=0), np.abs(filled).mean(axis=0)
-    is_whole = (filled % 1 == 0).all(axis=0)
-    differ = (negative.min() == 0 and negative.max() > 0.2) or is_whole.any() != is_whole.all()
+    fractional = (filled % 1 != 0).sum(axis=0) / np.maximum((filled != 0).sum(axis=0), 1)
+    differ = (negative.min() == 0 and negative.max() > 0.2) or (
+        fractional.min() == 0 and fractional.max() > 0.9
+    )
     is_padded = len(filled) < 0.9 * len(values) * items and bool((filled != 0).all())
     is_narrow = columns <= 5 and items >= 2 * columns
     return differ or (is_narrow and (is_padded or not is_transposed or sizes.max() > 20 * sizes.min()))

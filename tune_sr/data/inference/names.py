@@ -20,13 +20,14 @@ SIGNAL, BACKGROUND = "signal", "background"
 
 _WORD = re.compile(r"MC(?=[a-z]{3})|[A-Z]+s?(?![a-z])|[A-Z]?[a-z]+|\d+")
 _PRIVATE = re.compile(
-    r"_collection\d+\b.*|.*[@#].*|.*\.(fUniqueID|fBits|fSize|refs?|collectionID|m_pers\w+|\w+_begin|\w+_end)"
+    r"_collection\d+\b.*|(.*[./])?@.*|\w+#\d+\..*|.*\.(fUniqueID|fBits|fSize|refs?|collectionID|m_pers\w+|\w+_begin|\w+_end)"
     r"|GP\w+(Keys|Values)|(PARAMETERS[./].*|_\w+Map\b.*)|(Event(Header|Info|LHEF)|xTrigDecision|TrigConf).*"
 )
 _TRIGGER = re.compile(r"(HLT|L1|DST|Flag)(_|rigger).*")
 _PLAIN_LABEL = re.compile(r"labels?|class(es)?|targets?|(is_?)?sig(nal)?", re.IGNORECASE)
 _OTHER_LABEL = re.compile(r"particle(_?type)?|.*_(label|target)|category|class_?id", re.IGNORECASE)
 _CLASS_FLAG = re.compile(r"(.*_)?is[A-Z_].*|(?i:label|class|y|j)_.*")
+_LISTED_WEIGHTS = ("Event.Weight", "EventHeader.weight")  # Delphes' and EDM4hep's, in lists of one item
 _MAIN_WEIGHTS = (r"((event|evt|total)_?)?(weight|wgt)s?", r"(gen|mc)_?(event_?)?weight", r".*(weight|wgt).*")
 _KINEMATICS = {"x", "z", "pt", "eta", "phi", "m", "mass"}  # beside one of these, y is no label
 _OF_THE_PARTICLE = {"e", "energy", "ekin", "p", "momentum"}  # beside its code, these are the truth
@@ -123,8 +124,14 @@ def is_energy(name: str) -> bool:
     return re.search(r"energ|moment|mass|\b(e|et|ekin|etrue|p|pt|m)\b", words(name)) is not None
 
 
-def main_weight(weights: list[str]) -> str | None:
-    """Return the event's own weight among these branches, if one stands out."""
+def main_weight(columns: Mapping[str, Column], left_out: Mapping[str, str]) -> str | None:
+    """Return the event's own weight, if one stands out among the weights."""
+    weights = [
+        name
+        for name, column in columns.items()
+        if name in _LISTED_WEIGHTS
+        or (left_out.get(name) == WEIGHTS and column.is_scalar and column.kind != "text")
+    ]
     for pattern in _MAIN_WEIGHTS:
         if found := [name for name in weights if re.fullmatch(pattern, name, re.IGNORECASE)]:
             return found[0] if len(found) == 1 and "sum" not in words(found[0]) else None

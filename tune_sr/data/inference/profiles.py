@@ -49,9 +49,9 @@ class Profile:
             self.sampled.append(scalars[is_sampled].astype(np.float64))
         if values.dtype.kind == "f" and not (is_finite := np.isfinite(values)).all():
             self.missing = np.zeros(self.events, bool) if self.missing is None else self.missing
-            # Only scalars can be cut on, so it does not matter which event holds a list's missing item.
-            is_fine = False if isinstance(data, Ragged) else is_finite.reshape(len(data), -1).all(axis=1)
-            self.missing[first : first + len(classes)] = np.logical_not(is_fine)
+            # A cut cannot look into longer lists, so it does not matter which of their events are flagged.
+            is_single = values.size == len(classes)
+            self.missing[first : first + len(classes)] = ~is_finite.reshape(-1) if is_single else True
             values = values[is_finite]
         if values.size:
             self.low, self.high = min(self.low, float(values.min())), max(self.high, float(values.max()))

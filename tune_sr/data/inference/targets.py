@@ -153,7 +153,8 @@ def _examined(table: Table, branches: list[str], has_classes: bool | None) -> An
     columns = [values for name in branches if (values := table.whole(name)) is not None]
     if len(columns) < len(branches):
         return None
-    terms = [] if lists else [quoted(name) for name in branches]  # a cut cannot look into a list
+    is_row = any(values.shape[1] > 1 for values in columns)
+    terms = [] if is_row else [quoted(name) for name in branches]  # a cut cannot look into a row
     if any(values.dtype.kind == "U" for values in columns):
         texts = columns[0][:, 0]
         return _coded(table, branches, texts, texts != "", f'{terms[0]} != ""') if len(columns) == 1 else None
@@ -164,7 +165,7 @@ def _examined(table: Table, branches: list[str], has_classes: bool | None) -> An
         return None
     is_flagged = np.isin(rows, (0, 1)).all(axis=1) & (rows.sum(axis=1) == 1)
     if has_classes is not False and rows.shape[1] > 1 and is_flagged.mean() >= _MOSTLY:
-        class_names = [str(place) for place in range(rows.shape[1])] if lists else branches
+        class_names = [str(place) for place in range(rows.shape[1])] if is_row else branches
         condition = f"{' + '.join(f'abs({term})' for term in terms)} == 1" if terms else ""
         return Answers(
             table, branches, np.where(is_flagged, rows.argmax(1), -1), class_names, None, condition
