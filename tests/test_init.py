@@ -246,6 +246,13 @@ def test_a_small_matrix_in_an_ntuple_is_no_image(init):
     assert init("t.npz")["inputs"]["branch"] == ["mass", "width", "errors"]
 
 
+def test_a_broken_array_is_left_out_and_not_taken_for_the_image(init):
+    pulse = np.random.default_rng(0).random((400, 32))
+    pulse[390, 3] = np.nan
+    np.savez("t.npz", **ntuple(), pulse=pulse)
+    assert init("t.npz")["inputs"]["branch"] == ["mass", "width"]
+
+
 def test_unnamed_arrays_go_by_their_files(init):
     np.save("X.npy", np.random.default_rng(0).random((60, 5)))
     np.save("y.npy", np.eye(3)[np.arange(60) % 3])

@@ -178,7 +178,7 @@ def event_weight(table: Table, cut: Cut) -> str | None:
     weight = names.main_weight(table.columns, table.left_out)
     if weight is None or "`" in weight:
         return None
-    profile = profiles_of(table, [weight], np.zeros(len(table), int))[weight]
+    profile = profiles_of(table, [weight])[weight]
     is_single = all(length == 1 for _, length in profile.lengths)
     if profile.error or profile.total <= 0 or profile.exceeds_float32 or not is_single:
         return None

@@ -65,7 +65,7 @@ def binned_hits(table: Table, has_target: bool, remarks: list[str]) -> tuple[Jso
     ]
     collections.sort(key=lambda own: (_is_cluster(own, table), -energies[own.energy]))
     for chosen in collections:
-        profiles = profiles_of(table, [chosen.energy, *chosen.xyz], np.zeros(len(table), int))
+        profiles = profiles_of(table, [chosen.energy, *chosen.xyz])
         if _can_be_binned(list(profiles.values())):
             hits = _window(table, chosen) if chosen.is_edm4hep else None
             how = "in r, and in eta and phi around each event's centre" if hits else "in z, y and x"
@@ -89,7 +89,7 @@ def _collections(table: Table, has_target: bool) -> list[Collection]:
     if found:
         return [own for own in found if not (has_target and _is_cluster(own, table))]
     stems: dict[str, dict[str, str]] = defaultdict(dict)
-    for name in lists:
+    for name in [name for name in lists if name not in table.left_out or not table.features]:
         if match := _FIELD.fullmatch(names.words(name)):
             stems[match["stem"]].setdefault(match["field"] if match["field"] in "xyz" else "energy", name)
     return [
@@ -106,7 +106,7 @@ def _is_cluster(collection: Collection, table: Table) -> bool:
 
 def _can_be_binned(profiles: list[Profile]) -> bool:
     energy, *position = profiles
-    is_sound = not any(own.error or own.missing is not None or own.exceeds_float32 for own in profiles)
+    is_sound = all(own.is_sound for own in profiles)
     is_even = all(own.lengths == energy.lengths for own in position)
     return is_sound and is_even and any(own.low < own.high for own in position)
 
@@ -154,8 +154,8 @@ def _box(collection: Collection, profiles: dict[str, Profile]) -> Json:
     }
 
 
-def refuse_rows_of_hits(table: Table, answers: Answers | None) -> None:
-    """Refuse a table whose rows are an event's hits or particles, unless each has an answer of its own."""
+def rows_of_hits(table: Table, answers: Answers | None) -> InputError | None:
+    """Return the refusal of a table whose rows are hits or particles, unless each has its own answer."""
     scalars = [name for name, column in table.columns.items() if column.is_scalar and column.kind != "text"]
     event = next(filter(EVENT_NUMBER.fullmatch, scalars), None)
     spelt = [names.words(name) for name in scalars if name != event]
@@ -165,19 +165,19 @@ def refuse_rows_of_hits(table: Table, answers: Answers | None) -> None:
     is_particle = {"eta", "phi"} <= {name.rpartition(" ")[2] for name in spelt}
     is_flat = all(table.columns[name].is_scalar for name in table.features)
     if event is None or not is_flat or not (is_hit or is_particle):
-        return
+        return None
     numbers = table.whole(event)
     assert numbers is not None
     is_same_event = numbers[1:, 0] == numbers[:-1, 0]
     events = len(numbers) - int(is_same_event.sum())
     if events <= len(table.parts) or len(numbers) < events * (_FEWEST_HITS if is_hit else _MANY_PARTICLES):
-        return
+        return None
     if answers and answers.table is table:
         values = answers.classes[:, None] if answers.numbers is None else answers.numbers
         if (values[1:] != values[:-1])[is_same_event].any():
-            return
+            return None
     kind = "hit" if is_hit else "particle"
-    raise InputError(
+    return InputError(
         f"{relative(table.paths[0])} has a row for each {kind}, not for each event: about "
         f"{len(numbers) / events:.0f} rows share each value of {event}. Save one row for each event, with "
         f"its {kind}s as lists, as pandas' groupby({event!r}).agg(list) makes them. "

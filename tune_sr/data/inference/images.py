@@ -12,6 +12,7 @@ import numpy as np
 from tune_sr.data.decode import decode
 from tune_sr.data.inference import names
 from tune_sr.data.inference.discovery import CALO_CHALLENGE, ImageSet
+from tune_sr.data.inference.profiles import profiles_of
 from tune_sr.data.inference.tables import FEWEST_CELLS, Say, Table, relative
 from tune_sr.data.inference.targets import MOST_NUMBERS
 from tune_sr.data.layout import Layout, blocks
@@ -25,6 +26,7 @@ SAME_EVENTS = 0.9  # from this correlation of their totals on, two kinds of imag
 _USUAL = ("cell_Energy", "showers")
 _MATRIX = re.compile(r"\b(cov|covariance|matrix)\b")
 _MOST_COLUMNS = 32  # of a list of points
+_SMALL_IMAGE = 1024  # cells
 _COMPARED_EVENTS = 500
 
 
@@ -66,12 +68,25 @@ def arrays_in(table: Table, stated: Sequence[str]) -> tuple[list[Image], list[st
         sizes = tuple(axis for axis in shape if axis)
         if len(sizes) < len(shape):
             continue
-        is_large = math.prod(sizes) * len(branches) >= max(FEWEST_CELLS, others)
+        cells = math.prod(sizes) * len(branches)
         if values is not None and _are_points(values):
             points.append(name)
-        elif is_large or name in (*_USUAL, *stated) or not others:
+        elif name in (*_USUAL, *stated) or not others or _stands_out(table, branches, cells, others):
             images.append(Image(table, name, branches, sizes))
     return images, points
+
+
+def _stands_out(table: Table, branches: list[str], cells: int, others: int) -> bool:
+    """Return whether an array is the tree's image, and not one more branch beside its `others`.
+
+    A small array that `check` would refuse is no image, so that it can be left out.
+    """
+    if not max(FEWEST_CELLS, others) <= cells <= _SMALL_IMAGE:
+        return cells > _SMALL_IMAGE
+    profiles = profiles_of(table, branches).values()
+    is_even = all(len(own.lengths) < 2 and len(own.item_shapes) < 2 for own in profiles)
+    is_sound = all(own.is_sound and not own.is_too_precise for own in profiles)
+    return is_even and is_sound and any(own.low < own.high for own in profiles)
 
 
 def _needs_a_look(table: Table, branch: str) -> bool:

@@ -37,6 +37,11 @@ class Profile:
     def exceeds_float32(self) -> bool:
         return max(-self.low, self.high) > _LARGEST
 
+    @property
+    def is_sound(self) -> bool:
+        """Whether every value could be read, and is finite in float32."""
+        return not (self.error or self.missing is not None or self.exceeds_float32)
+
     def add(self, data: np.ndarray | Ragged, first: int, classes: np.ndarray, is_sampled: np.ndarray) -> None:
         """Take in a chunk that begins at the event `first`. The two arrays cover just this chunk."""
         if isinstance(data, Ragged):
@@ -75,8 +80,11 @@ def sampled_events(classes: np.ndarray) -> np.ndarray:
     return labelled & (np.random.default_rng(0).random(len(classes)) * sizes[classes] < _SAMPLED_EVENTS)
 
 
-def profiles_of(table: Table, branches: Iterable[str], classes: np.ndarray) -> dict[str, Profile]:
-    """Read these branches of all the events, in chunks of bounded size."""
+def profiles_of(
+    table: Table, branches: Iterable[str], classes: np.ndarray | None = None
+) -> dict[str, Profile]:
+    """Read these branches of all the events, in chunks of bounded size. `classes` has each event's."""
+    classes = np.zeros(len(table), int) if classes is None else classes
     profiles = {branch: Profile(len(table)) for branch in branches}
     is_sampled, done = sampled_events(classes), 0
     for tree, part in table.trees():
