@@ -118,6 +118,7 @@ def test_predictions_and_exports_have_a_branch_for_each_part(run, run_cli, tmp_p
     written = uproot.open(tmp_path / "p.root")["EventTree"].arrays(library="np")
     wanted = results.model(0)(torch.from_numpy(TOTAL["lr"])).detach()
     np.testing.assert_allclose(np.stack([written["charged"], written["neutral"]], 1), wanted, rtol=1e-4)
+    assert "misplaced_energy" in run_cli("evaluate", folder / "run", "--input", folder / "x.npz")
     for ending in ("onnx", "c"):  # each export is compared with the model
         run_cli("export", folder / "run", "--output", tmp_path / f"m.{ending}")
 

@@ -18,7 +18,7 @@ from tune_sr.spec.space import Space, draws, training_sections
 
 _AXES = {ROWS: -2, COLUMNS: -1}
 _RADIUS = re.compile(r"(.*[^a-z])?(r|rho)|.*(radius|radial|depth|layer).*|(?-i:.*[a-z]R(ho)?)", re.IGNORECASE)
-_EVENTS = 2000
+_FEWEST_EVENTS, _MOST_EVENTS, _MOST_CELLS = 100, 2000, 2**26  # in the sample that is tested
 _ROUNDING = 1e-5
 _MOST_NUMBERS = 100  # of each event, that are tested for a link to the side on which its energy lies
 _SIGNIFICANT = 5.5  # standard deviations; thousands of differences are tested
@@ -33,7 +33,8 @@ def with_mirrors(summary: DataSummary, train: Split, data: Data, roles: Roles) -
         if source and source.hits:
             axes = {axis for axis in axes if not _is_one_sided(source.hits, _AXES[axis])}
     if axes:
-        axes -= _asymmetric(train.sample(_EVENTS), summary, roles)
+        events = _MOST_CELLS // (summary.inputs.size + summary.targets.size)
+        axes -= _asymmetric(train.sample(min(max(events, _FEWEST_EVENTS), _MOST_EVENTS)), summary, roles)
     return replace(summary, fitted=summary.fitted | {"mirrors": [sum(axes)]})
 
 
