@@ -196,3 +196,12 @@ def test_a_marker_in_an_image_is_refused_for_super_resolution(tmp_path):
     np.save(tmp_path / "fine.npy", images)
     with pytest.raises(InputError, match=r"hold -999\. .* data\.cut"):
         problem_of(showers(data={"inputs": {"coarsen": [2, 2]}, "targets": str(tmp_path / "fine.npy")}))
+
+
+def test_a_quantised_cnn_on_layers_of_different_sizes_is_exported(tmp_path, run_cli):
+    values = features(-999, 0.1)[0]
+    layers = {"coarse": values.reshape(-1, 2, 2), "fine": np.resize(values, (EVENTS, 5, 4))}
+    space = space_of(tmp_path, layers, model={"name": "cnn", "depth": 1}, quantization={"bits": 8})
+    search_serially(space | {"training": {"epochs": 1}}, tmp_path / "run")
+    for arguments in ([], ["--format", "qonnx"]):
+        assert "Checked" in run_cli("export", tmp_path / "run", "--output", tmp_path / "m.onnx", *arguments)

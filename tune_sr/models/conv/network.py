@@ -11,6 +11,15 @@ from tune_sr.models.network import BuiltInModel
 from tune_sr.models.settings import ModelContext
 
 
+def _nearest(length: int, stretched: int) -> list[int]:
+    """Return the cell that each place of a stretched axis repeats, or nothing if the axis stays as it is.
+
+    Indexing with these equals `interpolate`, which onnxruntime lacks for a quantised model's float64 inputs.
+    """
+    places = nn.functional.interpolate(torch.arange(float(length))[None, None], stretched)
+    return places.flatten().long().tolist() if length != stretched else []
+
+
 class ConvNet(BuiltInModel):
     """The layers are its channels, each stretched to the finest grid among them."""
 
@@ -19,6 +28,7 @@ class ConvNet(BuiltInModel):
         self.layout = context.summary.inputs
         self.standardise = standardiser(settings.transform, context.summary)
         rows, columns = self.grid = tuple(max(axis) for axis in zip(*self.layout.layers, strict=True))
+        self._stretches = [tuple(map(_nearest, shape, self.grid)) for shape in self.layout.layers]
         layers: list[nn.Module] = []
         channels, pad = len(self.layout.layers), Pad(context.periodic)
         for depth in range(settings.depth):
@@ -30,7 +40,10 @@ class ConvNet(BuiltInModel):
 
     def forward(self, images: Images) -> Tensor:
         layers = self.layout.images(self.standardise(flatten(images)))
-        channels = [nn.functional.interpolate(layer[:, None], size=self.grid) for layer in layers]
+        channels = []
+        for layer, (rows, columns) in zip(layers, self._stretches, strict=True):
+            stretched = layer[:, rows] if rows else layer
+            channels.append((stretched[:, :, columns] if columns else stretched)[:, None])
         return self.net(torch.cat(channels, dim=1))
 
     def compact(self) -> None:
