@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from tune_sr.data.readers import linked_files
 from tune_sr.spec.settings import Settings
 from tune_sr.spec.usercode import Bundle
 from tune_sr.store import own
@@ -19,10 +20,10 @@ def files_read(settings: Settings, code: Mapping[str, Bundle]) -> list[str]:
 
 
 def is_among(path: Path, files: Iterable[str]) -> bool:
-    """Return whether `path` is one of these files, under any name or link."""
+    """Return whether `path` is one of these files, under any name or link, or holds values of one of them."""
     for file in files:
         with suppress(OSError, ValueError):
-            if path.samefile(file):
+            if path.samefile(file) or any(map(path.samefile, linked_files(file))):
                 return True
     return False
 

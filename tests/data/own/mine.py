@@ -43,12 +43,13 @@ class Upscale(nn.Module):
 class Stripes(torch.utils.data.Dataset):
     def __init__(self, events=70, keys=("img", "target")):
         self.keys, self.labels = keys, torch.randint(3, (events,))
+        self.noise = torch.rand(events, 1, 6, 6)
 
     def __len__(self):
         return len(self.labels)
 
     def __getitem__(self, index):
-        image = 0.3 * torch.rand(1, 6, 6)
+        image = 0.3 * self.noise[index]
         image[0, 2 * self.labels[index]] += 1
         pair = (image, 10 * int(self.labels[index]))
         return dict(zip(self.keys, pair, strict=True)) if self.keys else pair
