@@ -27,6 +27,11 @@ def source(name, **keys):
     return {"files": str(FORMS / name), **keys}
 
 
+def skip_where_unreadable(data):
+    if "rntuple_hr.root" in str(data):
+        pytest.importorskip("uproot", "5.7", reason="older ones fail on this file's footer")
+
+
 def read(**data):
     return tune_sr.dataset(showers(data=data))[:]
 
@@ -64,6 +69,7 @@ def _small_chunks(monkeypatch):
     ],
 )
 def test_every_form_gives_the_same_events(data):
+    skip_where_unreadable(data)
     inputs, targets = read(**data)
     np.testing.assert_array_equal(targets.numpy(), FINE, strict=True)
     for found, wanted in zip(inputs, COARSE, strict=True):
@@ -113,6 +119,7 @@ def test_every_form_gives_the_same_events(data):
     ],
 )
 def test_a_bad_form_exits_2_and_leaves_no_run(tmp_path, run_cli, data, words):
+    skip_where_unreadable(data)
     space = write_space(tmp_path / "s.yaml", showers(data=data))
     message = run_cli("search", space, "--out", tmp_path / "run", status=2)
     assert [word for word in words if word not in message] == []
@@ -161,7 +168,8 @@ def test_layers_are_ordered_by_number_in_any_type_under_any_path(tmp_path):
 
 def test_rntuple_with_nested_vectors_and_fixed_arrays(tmp_path):
     with uproot.recreate(tmp_path / "n.root") as file:
-        file["events"] = {"coarse": ak.from_iter(COARSE[5][:3].tolist()), "fine": ak.Array(FINE[:3, 5])}
+        fields = {"coarse": ak.from_iter(COARSE[5][:3].tolist()), "fine": ak.Array(FINE[:3, 5])}
+        file.mkrntuple("events", ak.Array(fields))
     inputs, targets = read(inputs=str(tmp_path / "n.root"), targets=str(tmp_path / "n.root"))
     np.testing.assert_array_equal(inputs.numpy(), COARSE[5][:3])
     np.testing.assert_array_equal(targets.numpy(), FINE[:3, 5])

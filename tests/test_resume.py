@@ -31,6 +31,7 @@ def unbroken(tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
     space = blobs(
         folder,
+        seed=2,  # with which every supported Optuna draws a trial that is stopped early
         model={"widths": [8], "dropout": 0.2},
         training={"epochs": 4, "lr": {"loguniform": [1e-4, 1e-1]}, "flips": True},
         search={"trials": 5, "metric": "loss"},

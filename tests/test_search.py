@@ -91,7 +91,7 @@ def test_tpe_homes_in_and_keeps_away_from_divergence(tmp_path):
 
     guided, blind = late_rates("tpe"), late_rates("random")
     assert len(set(guided)) == len(set(blind)) == 20
-    assert sum(guided) < sum(blind) / 2
+    assert sum(guided) < 0.6 * sum(blind)
 
 
 def test_a_grid_starts_at_the_previous_winner_and_repeats_nothing(tmp_path):

@@ -209,6 +209,7 @@ def test_a_drawn_point_is_in_range_and_can_be_found_again(written, seed):
 
 
 def test_the_published_schema_is_current_and_fits_the_shipped_spaces():
+    pytest.importorskip("pydantic", "2.12", reason="older ones cannot write this schema")
     schema = json.loads((ROOT / "docs" / "space.schema.json").read_text())
     assert set(schema["$defs"]) == set(space_schema()["$defs"])
     for name, section in (space_schema()["$defs"] | {"": space_schema()}).items():

@@ -33,7 +33,8 @@ CODES = np.array([2, 0, 1])[KIND]  # by the alphabet
 
 def columns_of(table):
     return {
-        name: ak.Array(own.tolist()) if own.dtype == "str" else own.to_numpy() for name, own in table.items()
+        name: ak.Array(own.tolist()) if own.dtype.kind == "O" else own.to_numpy()
+        for name, own in table.items()
     }
 
 
@@ -45,7 +46,8 @@ def write_ttree(path, columns, name="events", step=10**9):
             field_name=lambda a, b: f"{a}.{b}",
         )
         for start in range(0, len(next(iter(columns.values()))), step):
-            file[name].extend({key: own[start : start + step] for key, own in columns.items()})
+            # uproot 5.6 garbles a slice of texts unless it is packed.
+            file[name].extend({key: ak.to_packed(own[start : start + step]) for key, own in columns.items()})
     return path
 
 
@@ -54,7 +56,7 @@ def write(path, table=TABLE):
         write_ttree(path, columns_of(table), step=70)
     elif path.suffix == ".rntuple":
         with uproot.recreate(path) as file:
-            file["events"] = ak.Array(columns_of(table))
+            file.mkrntuple("events", ak.Array(columns_of(table)))
     elif path.suffix == ".h5":
         with h5py.File(path, "w") as file:
             file["jets"] = table.to_records(index=False, column_dtypes={"label": "S8"})
@@ -175,7 +177,7 @@ def test_lists_and_fields_of_records_are_padded_or_cut(tmp_path, suffix):
         ak.to_parquet(events, path, extensionarray=False)
     else:
         with uproot.recreate(path) as file:
-            file["events"] = events
+            file.mkrntuple("events", events)
     source = {"branch": ["tracks.pt", "tracks.hit.xy"], "length": {"*.pt": 3, "*": 2}, "fill": -9}
     (pt, xy), _ = tune_sr.dataset(space_of(path, source, cut="label < 5"))[:]
     np.testing.assert_array_equal(pt, np.array([[-9, -9, -9], [1, 2, -9], [1, 2, 3]])[KIND])
@@ -326,7 +328,7 @@ def test_init_tells_features_from_numbers_weights_and_truth(tmp_path, monkeypatc
     }
     write_ttree(tmp_path / "t.root", columns_of(TABLE) | further)
     with uproot.update("t.root") as file:
-        file.mktree("metadata", {"version": np.arange(1), "label": np.arange(1)})
+        file.mktree("metadata", {"version": "i8", "label": "i8"}).extend({"version": [0], "label": [0]})
     run_cli("init", "t.root")
     text = (tmp_path / "space.yaml").read_text()
     for remark in (
