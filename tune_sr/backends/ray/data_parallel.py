@@ -61,9 +61,9 @@ class _Member:
             if any(entry.address == self._address for entry in addresses):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)  # a host name may resolve to loopback
         own = self._socket.detach() if rank == 0 else None
-        store = distributed.TCPStore(
-            host, port, resources.workers, rank == 0, timedelta(minutes=5), master_listen_fd=own
-        )
+        # In torch 2.7, only the store without libuv takes a socket that is open already.
+        meeting = (host, port, resources.workers, rank == 0, timedelta(minutes=5))
+        store = distributed.TCPStore(*meeting, master_listen_fd=own, use_libuv=False)
         backend = "nccl" if resources.gpus >= 1 else "gloo"  # NCCL refuses two workers on one GPU
         if backend == "nccl":
             os.environ[_VISIBLE] = ",".join(gpus.visible)
