@@ -2,7 +2,6 @@
 
 import glob
 import math
-import re
 from collections import defaultdict
 
 import numpy as np
@@ -166,7 +165,7 @@ def _by_collection(lengths: dict[str, int]) -> dict[str, int]:
     """Give one length for each collection, such as Jet_*, where its lists agree."""
     short = {}
     for name, length in lengths.items():
-        prefix = re.match(r"[^.]*\.|[^_]*_|.*", name, re.DOTALL)[0]  # type: ignore[index]
+        prefix = "".join(name.partition("." if "." in name else "_")[:2])
         family = [other for other in lengths if other.startswith(prefix)]
         agree = len(family) > 1 and all(lengths[other] == length for other in family)
         short[f"{glob.escape(prefix)}*" if agree else name] = length

@@ -49,7 +49,8 @@ class Collection(NamedTuple):
 def binned_hits(table: Table, has_target: bool, remarks: list[str]) -> tuple[Json, bool] | None:
     """Return the `hits` of the collection with the most energy, if any, and whether it is EDM4hep's."""
     collections = _collections(table, has_target)
-    energies, counts = dict.fromkeys((own.energy for own in collections), 0.0), defaultdict(list)
+    energies = dict.fromkeys((own.energy for own in collections), 0.0)
+    counts: dict[str, list[float]] = defaultdict(list)
     for window in table.windows() if collections else ():
         for branch in energies:
             with suppress(InputError):
@@ -130,7 +131,9 @@ def _window(table: Table, collection: Collection) -> Json | None:
     energies, radii, *angles = np.concatenate(pieces, axis=1)
     if radii.min() < 0.05 * radii.max():
         return None
-    edges = [{"low": math.floor(radii.min()), "high": math.floor(radii.max()) + 1, "bins": _LAYERS}]
+    edges: list[Json] = [
+        {"low": math.floor(radii.min()), "high": math.floor(radii.max()) + 1, "bins": _LAYERS}
+    ]
     for angle, most in zip(angles, (math.inf, math.pi), strict=True):
         reach = np.quantile(np.abs(angle), _CONTAINED, weights=energies, method="inverted_cdf")
         reach = min(float(f"{max(1.1 * reach, 1e-3):.2g}"), most)

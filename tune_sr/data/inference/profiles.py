@@ -101,8 +101,9 @@ def profiles_of(
                     profile.error = error
                     continue
                 profile.add(data, here.start, classes[here], is_sampled[here])
-                size += (data.values if isinstance(data, Ragged) else data).size
-                if not start and None in table.columns[branch].shape[1:] and not len(data.values):
+                values = (data.values if isinstance(data, Ragged) else data).size
+                size += values
+                if not start and not values and None in table.columns[branch].shape[1:]:
                     profile.item_shapes.add(())  # decoding takes the items' shape from a file's first entries
             step = max(1, min(_MOST_ENTRIES, 8 * step, _MOST_VALUES * (window.stop - start) // size))
             start = window.stop
