@@ -178,9 +178,50 @@ def test_event_numbers_tie_separate_files_unless_each_counts_from_the_start(tmp_
     pairs = np.arange(400) // 2
     assert used(pairs, pairs[:100]) == 400
     assert used(10**9 + 7 * pairs, 10**9 + 7 * pairs[:100]) == 300
-    with pytest.raises(InputError, match=r"set data\.group: event"):
-        used(2 * pairs, 2 * pairs[:100])
+    assert used(2 * pairs, 2 * pairs[:100]) == 400
     assert used(2 * pairs, 2 * pairs[:100], group="event") == 300
+
+
+def test_jets_of_one_event_in_separate_files_are_known_by_their_likeness(tmp_path, run_cli):
+    leading = table(event=np.arange(400))
+    second = table(seed=1, event=np.arange(400)).assign(a=leading["a"] + table(seed=2)["a"] / 5)[:200]
+    files = [saved(tmp_path / "1.root", leading), saved(tmp_path / "2.root", second)]
+    assert splits_of(space_of(sides(files[0]) | {"test": sides(files[1])})).train.indices.min() >= 200
+    unseen = np.sum(search_serially(space_of(sides(files[0])), tmp_path / "run").split["test"] < 200)
+    assert f"Scored on {unseen} events" in run_cli("evaluate", tmp_path / "run", "--input", files[1])
+
+
+def test_a_skim_with_fewer_digits_is_refused_as_test_data(tmp_path):
+    table()[::2].to_csv(tmp_path / "skim.csv", index=False, float_format="%.4g")
+    data = sides(saved(tmp_path / "all.root", table())) | {"test": sides(str(tmp_path / "skim.csv"))}
+    with pytest.raises(InputError, match="slightly other values"):
+        splits_of(space_of(data))
+
+
+def test_a_skim_of_a_table_of_flags_is_found_and_new_events_are_not():
+    def training(seed, rows):
+        flags, labels = np.random.default_rng(seed).integers(2, size=(2, 600, 13)).astype("f4")
+        first = np.random.default_rng(0).integers(2, size=(2, 600, 13)).astype("f4")
+        test = {"inputs": flags[rows], "targets": labels[rows, 0]}
+        splits = splits_of(space_of({"inputs": first[0], "targets": first[1][:, 0], "test": test}))
+        return np.r_[splits.train.indices, splits.validation.indices]
+
+    assert (training(0, slice(0, 600, 2)) % 2).all() and len(training(1, slice(300))) == 600
+
+
+def test_event_numbers_may_be_texts_or_lists_and_may_restart_in_each_run(tmp_path):
+    events = np.arange(400) // 2
+    for number, columns in enumerate(
+        (
+            {"event": [f"1:{n}" for n in events]},
+            {"EventHeader.eventNumber": events[:, None].tolist()},
+            {"event": events % 4, "run": events // 4},
+        )
+    ):
+        assert_together(
+            splits_of(space_of(sides(saved(tmp_path / f"{number}.parquet", table(**columns))))), events
+        )
+    assert_plain(splits_of(space_of(sides(saved(tmp_path / "code.root", table(event_id=events % 5))))), 400)
 
 
 def test_test_files_with_the_branches_in_another_order_are_refused(tmp_path):
@@ -220,6 +261,7 @@ def test_evaluate_keeps_new_rows_that_equal_training_rows_by_chance(tmp_path, ru
 def test_a_wildcard_takes_no_event_number_index_or_weight_but_a_whole_name_does(tmp_path):
     place = np.arange(400)
     frame = table(runNumber=3, event=place // 2, serial=2 * place + 5, mcWeight=1.0, factor=2.0, n=place % 7)
+    frame = frame.assign(jetIndex=1, weightMC=1.0, number=place // 4, key=place * 37 % 400)
     data = sides(saved(tmp_path / "t.root", frame), "*") | {"weight": "factor / 2"}
     data["inputs"]["exclude"] = "label"
     assert problem_of(space_of(data)).summary.inputs.names == ("a", "b", "c", "n")

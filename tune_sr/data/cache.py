@@ -28,7 +28,7 @@ from tune_sr.errors import InputError, listing
 from tune_sr.support import remote
 from tune_sr.support.locks import exclusively
 
-_FORMAT = 3
+_FORMAT = 4
 META = "meta.json"
 
 

@@ -8,15 +8,17 @@ def _any_of(*alternatives: str) -> re.Pattern[str]:
 
 
 EVENT_NUMBER = _any_of(
-    r"_*[if]?_?(event|evt)_*",
-    r"(.*[._]|f|mc|gen)?(event|evt|ev)[._ ]?(number|num|nr|nb|no|id|index|idx)",
-    r".*\.(event|evt)",
+    r"_*[ifn]?_?(event|evt|ev)_*",
+    r"(.*[._]|f|mc|gen|global|source|original)?(event|evt|ev)[._ ]?(number|num|nr|nb|no|id|index|idx)_*",
+    r"(.*\.|(jet|track|info|eventinfo|mc|gen)_)(event|evt)",
 )
+RUN_NUMBER = _any_of(r"(.*[._]|f)?run[._ ]?(number|num|nr|no|id)_*", r"run")
 NUMBERING = _any_of(
     EVENT_NUMBER.pattern,
     r"(.*[._]|f|mc|random)?(run|lumi|luminosity|entry|bunch|orbit|file)[._ ]?"
     r"(number|num|nr|no|id|index|idx|block|section|crossing)",
-    r"_*(run|lumi|i?entry|id|uid|idx|index|row_?(number|id|index)|seed|bcid|dsid)_*",
+    r"_*(run|lumi|i?entry|id|uid|row(_?(number|id|index))?|seed|bcid|dsid)_*",
+    r"(.*[._])?(idx|index)_*|(?-i:.*[a-z](Idx|Index))|level_\d+",
     r"(.*\.)?(mc)?_?channel_?number|unnamed.*|__index_level.*|rdfentry_",
 )
-WEIGHT = _any_of(r".*(weight|wgt)s?([._].*|\d*)", r"x_?sec(tion)?|cross_?section")
+WEIGHT = _any_of(r".*(weight|wgt)s?([._].*|\d*|(?-i:[A-Z]).*)", r"(.*_)?wt", r"x_?sec(tion)?|cross_?section")

@@ -9,7 +9,8 @@ import numpy as np
 
 from tune_sr.data.account import account
 from tune_sr.data.cache import Cached, cached_column
-from tune_sr.data.leaks.groups import LEFT_OUT, Grouping, Identities, grouped, identities_of, without_overlap
+from tune_sr.data.leaks.groups import LEFT_OUT, Grouping, grouped, without_overlap
+from tune_sr.data.leaks.identities import Identities, identities_of
 from tune_sr.data.leaks.record import UNUSED, as_arrays
 from tune_sr.data.pairs import Pair
 from tune_sr.data.select import Roles

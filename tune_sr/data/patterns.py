@@ -9,7 +9,7 @@ import numpy as np
 from tune_sr.data.cache import Cached, cached_together
 from tune_sr.data.select import Request
 
-_LOOKED_AT, _FEWEST_EVENTS = 1000, 30
+_LOOKED_AT, _FEWEST_VALUES = 1000, 30
 
 
 def cached_inputs(pieces: Sequence[tuple[Request, Cached | None]]) -> Cached:
@@ -22,17 +22,27 @@ def cached_inputs(pieces: Sequence[tuple[Request, Cached | None]]) -> Cached:
 
 
 def _counters(inputs: Cached, request: Request) -> tuple[str, ...]:
-    """Return the matched branches whose whole numbers rise from each of the first entries to the next."""
-    named, count = request.source.branch or [], min(inputs.files[0][1], _LOOKED_AT)
-    if request.role != "features" or not named or count < _FEWEST_EVENTS or 1 not in inputs.layout.sizes:
+    """Return the branches that a wildcard has taken, and whose values count the entries or the events."""
+    named, count, layout = request.source.branch or [], min(inputs.files[0][1], _LOOKED_AT), inputs.layout
+    patterns = [pattern for pattern in named if set(pattern) & set("*?[")]
+    if request.role != "features" or not patterns or count < _FEWEST_VALUES or 1 not in layout.sizes:
         return ()
-    columns = zip(inputs.layout.names, inputs.layout.branches(inputs.dense(np.arange(count))), strict=True)
+    columns = zip(layout.names, layout.branches(inputs.dense(np.arange(count))), strict=True)
     return tuple(
         name
         for name, values in columns
-        if name not in named
-        and values.size == count
-        and (values == np.floor(values)).all()
-        and (np.diff(values.ravel()) > 0).all()
-        and any(set(pattern) & set("*?[") and fnmatchcase(name, pattern) for pattern in named)
+        if values.size == count
+        and name not in named
+        and _counts(values.ravel(), len(inputs))
+        and any(fnmatchcase(name, pattern) for pattern in patterns)
     )
+
+
+def _counts(first: np.ndarray, entries: int) -> bool:
+    """Return whether the first values are whole numbers that rise, or a shuffled count of the entries."""
+    if (first != np.floor(first)).any():
+        return False
+    distinct = len(np.unique(first))
+    if (np.diff(first) >= 0).all():
+        return distinct >= max(_FEWEST_VALUES, len(first) / 10)
+    return distinct == len(first) >= _FEWEST_VALUES and abs(np.ptp(first) / entries - 1) < 0.05

@@ -66,13 +66,10 @@ class Request:
 class Selection:
     tree: str
     layout: Layout
+    event_branch: str | None = None  # the first of `event_branches` that is a plain number
     event_branches: tuple[str, ...] = ()  # that are named like an event number
     branches: tuple[str, ...] = ()  # that are read
     passed_over: tuple[str, ...] = ()  # by a wildcard that matches them
-
-    @property
-    def event_branch(self) -> str | None:
-        return self.event_branches[0] if self.event_branches else None
 
 
 def image_groups(tree: Tree) -> dict[str, list[list[str]]]:
@@ -122,8 +119,7 @@ def select(trees: dict[str, Tree], request: Request, path: str) -> Selection:
         branch
         for branch, column in tree.columns.items()
         if EVENT_NUMBER.fullmatch(branch)
-        and not column.shape
-        and column.kind != "text"
+        and (column.is_scalar or column.shape == (None,))
         and tree.entries(branch) == tree.entries(branches[0])
     ]
     passed_over = [
@@ -133,7 +129,8 @@ def select(trees: dict[str, Tree], request: Request, path: str) -> Selection:
         and branch not in branches
         and any(fnmatchcase(branch, pattern) for pattern in request.source.branch or [])
     ]
-    return Selection(name, layout, tuple(numbers), tuple(branches), tuple(passed_over))
+    plain = (one for one in numbers if not tree.columns[one].shape and tree.columns[one].kind != "text")
+    return Selection(name, layout, next(plain, None), tuple(numbers), tuple(branches), tuple(passed_over))
 
 
 def _is_reserved(tree: Tree, branch: str, request: Request) -> bool:

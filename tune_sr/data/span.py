@@ -43,8 +43,8 @@ class Span:
         if not self.request.lenient and loses_differences(values, is_target=self.request.role == "numbers"):
             raise InputError(
                 f"{self.path}: branch {branch} has values that differ only beyond the seven digits of "
-                "float32, in which networks compute. Subtract their common part in the file, or leave the "
-                f"branch out of {self.request.key}."
+                "float32, in which networks compute. Subtract their common part in the file, give tiny "
+                f"values a smaller unit, or leave the branch out of {self.request.key}."
             )
         if values.dtype.itemsize > 4 and values.dtype.kind == "f" and self.request.role == "features":
             # The largest double marks a missing value, as the largest float does.

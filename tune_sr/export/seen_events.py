@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tune_sr.data.leaks.draw import TRAIN, VALIDATION
-from tune_sr.data.leaks.groups import Identities, grouped, identities_of
+from tune_sr.data.leaks.groups import grouped
+from tune_sr.data.leaks.identities import Identities, identities_of
 from tune_sr.data.leaks.record import UNUSED, from_arrays
 from tune_sr.data.pairs import Pair, open_pairs
 from tune_sr.errors import InputError
@@ -60,7 +61,8 @@ def _read_again(stored: StoredRun, new: Pair) -> tuple[dict[str, Identities], di
         wanted = [stored.header.digests.get(f"{dotted(sample_key(name))}.{side}") for side in _SIDES]
         for pair in (one for one in candidates if [one.inputs.digest, one.targets.digest] == wanted):
             kept = np.arange(len(pair.inputs)) if pair.kept is None else np.flatnonzero(pair.kept.column)
-            sets[name] = replace(identities_of(pair, data, roles), rows=None)
+            own = identities_of(pair, data, roles)
+            sets[name] = replace(own, rows=None, kept=own.examples())
             uses[name] = np.full(len(kept), UNUSED)
             for number, split in enumerate(entries):
                 if name == (split if split in data.by_split() else "main"):

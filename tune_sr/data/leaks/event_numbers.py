@@ -10,12 +10,15 @@ import numpy as np
 from tune_sr.data.cache import cached_branch
 from tune_sr.data.decode import NO_NUMBER, as_event_numbers, one_value_each, spans
 from tune_sr.data.file_sets import FileSet
+from tune_sr.data.identifiers import RUN_NUMBER
 from tune_sr.data.pairs import Pair
+from tune_sr.data.readers.base import Ragged
 from tune_sr.data.select import Request
+from tune_sr.data.span import Span
 from tune_sr.errors import InputError
 
-_FEWEST_VALUES = 5  # of an identifier. A column with fewer is a flag or a placeholder
-_MOST_FILES = 8  # that an event's entries are spread over, on average
+_FEWEST_VALUES = 30  # of an identifier, unless each has few entries. A column with fewer is a code or a flag
+_MOST_BLOCKS = 8  # files or runs that an event's entries are spread over, on average
 _MOST_ENTRIES = 20  # times the usual count, beyond which a number that is not positive is a placeholder
 
 
@@ -24,7 +27,6 @@ class EventNumbers:
     name: str
     values: np.ndarray  # NO_NUMBER for an entry that stands alone
     is_global: bool  # whether an equal number in another set of files means the same event
-    is_in_doubt: bool = False  # whether it may mean that, though each set of files may also count from 0
 
     @property
     def events(self) -> int:
@@ -44,29 +46,35 @@ def numbers_of(pair: Pair, group: str | None) -> EventNumbers | None:
         for rank, name in enumerate(side.event_branches):
             column = cached_branch(f"event numbers {rank}", [side], partial(_ranked, requests, rank))
             kept = slice(None) if pair.kept is None else pair.kept.column
-            if found := identifying(name, column.column, [count for _, count in column.files], kept):
+            blocks = cached_branch("files and runs", [side], partial(_blocks, requests))
+            if found := identifying(name, column.column, blocks.column, kept):
                 return found
     return None
 
 
 def identifying(
-    name: str, values: np.ndarray, file_sizes: Sequence[int], kept: np.ndarray | slice = slice(None)
+    name: str, values: np.ndarray, blocks: np.ndarray | None = None, kept: np.ndarray | slice = slice(None)
 ) -> EventNumbers | None:
-    """Return the kept entries' event numbers, or None if this column is plainly no identifier."""
+    """Return the kept entries' event numbers, or None if this column is plainly no identifier.
+
+    `blocks` has a number for each entry's file and run, in each of which the count may start anew.
+    """
     distinct, kind, counts = np.unique(values, return_inverse=True, return_counts=True)
     is_placeholder = (distinct <= 0) | (distinct == 2**32 - 1)
     is_number = (distinct != NO_NUMBER) & ~(is_placeholder & (counts > _MOST_ENTRIES * np.median(counts)))
-    numbers, has_repeats = distinct[is_number], counts[is_number].max(initial=0) > 1
-    if len(numbers) < _FEWEST_VALUES:
+    numbers, entries = distinct[is_number], counts[is_number].sum()
+    if len(numbers) < 2:
         return None
-    if len(file_sizes) > _MOST_FILES:
-        in_file = np.repeat(np.arange(len(file_sizes)), file_sizes) * len(distinct) + kind
-        if len(np.unique(in_file)) > _MOST_FILES * len(distinct):  # each file counts its events anew
-            return EventNumbers(name, np.where(is_number[kind], in_file, NO_NUMBER)[kept], False)
     span = int(numbers[-1]) - int(numbers[0]) + 1
-    has_gaps, starts_low = span > len(numbers), abs(int(numbers[0])) <= 1 + span / 20
-    values = np.where(is_number[kind], values, NO_NUMBER)[kept]
-    return EventNumbers(name, values, has_gaps and not starts_low, has_gaps and starts_low and has_repeats)
+    events, is_global = len(numbers), span > len(numbers) and abs(int(numbers[0])) > 1 + span / 20
+    is_global |= span > 2**32  # as the hashes of texts are
+    if blocks is not None and not is_global and entries > _MOST_BLOCKS * events:
+        in_block = np.unique(blocks, return_inverse=True)[1] * len(distinct) + kind
+        if (pairs := len(np.unique_counts(in_block).values)) > _MOST_BLOCKS * len(distinct):
+            values, events = in_block, pairs
+    if events < _FEWEST_VALUES and entries > _MOST_ENTRIES * events:
+        return None
+    return EventNumbers(name, np.where(is_number[kind], values, NO_NUMBER)[kept], is_global)
 
 
 def stated_numbers(values: np.ndarray) -> np.ndarray:
@@ -103,4 +111,24 @@ def _ranked(requests: Sequence[Request], rank: int) -> Iterator[tuple[str, np.nd
     for request in requests:
         for span, selection in spans(request):
             names = selection.event_branches[rank : rank + 1]
-            yield span.path, as_event_numbers(span.read(names[0])) if names else np.full(len(span), NO_NUMBER)
+            yield span.path, _numbers_in(span, names[0] if names else None)
+
+
+def _blocks(requests: Sequence[Request]) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield a number for each entry that differs from file to file, and from run to run."""
+    files = 0
+    for request in requests:
+        for span, _ in spans(request):
+            files += span.start == 0
+            run = next(filter(RUN_NUMBER.fullmatch, span.tree.columns), None)
+            yield span.path, _numbers_in(span, run) * 1_000_003 + files
+
+
+def _numbers_in(span: Span, branch: str | None) -> np.ndarray:
+    """Read a branch of numbers or texts. It gives no number unless it has one value for each entry."""
+    data = span.read(branch) if branch else np.zeros(0)
+    is_single = not isinstance(data, Ragged) or all((lengths == 1).all() for lengths in data.lengths)
+    values = (data.values if isinstance(data, Ragged) else data).reshape(-1)
+    if not is_single or len(values) != len(span):
+        return np.full(len(span), NO_NUMBER)
+    return stated_numbers(values) if values.dtype.kind == "U" else as_event_numbers(values)

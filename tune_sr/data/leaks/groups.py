@@ -1,30 +1,18 @@
 """Join the entries that must lie in one split: those with one event number, and the copies of an event."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 
 import numpy as np
 
 from tune_sr.data.decode import NO_NUMBER
 from tune_sr.data.leaks.copies import Links, Readable, copies
-from tune_sr.data.leaks.event_numbers import EventNumbers, numbers_of
-from tune_sr.data.leaks.hashes import entry_hashes
-from tune_sr.data.pairs import Pair
-from tune_sr.data.select import Roles
+from tune_sr.data.leaks.identities import Identities
+from tune_sr.data.leaks.likeness import holds_near_copies, numbers_tie
 from tune_sr.errors import InputError
-from tune_sr.spec.data import Data
 
 LEFT_OUT = -1  # the group of an entry whose event is also in the files of a later split
-
-
-@dataclass(frozen=True)
-class Identities:
-    """What tells the entries of one set of files, or of one Dataset, from each other."""
-
-    hashes: np.ndarray
-    numbers: EventNumbers | None
-    cells: int = 0  # of the side that the hashes stand for
-    rows: Callable[[np.ndarray], np.ndarray] | None = None  # that side's values, if they are still at hand
 
 
 @dataclass(frozen=True)
@@ -33,15 +21,6 @@ class Grouping:
 
     groups: dict[str, np.ndarray]
     copies: int  # entries that repeat an earlier one
-
-
-def identities_of(pair: Pair, settings: Data, roles: Roles) -> Identities:
-    """A shower is known by its fine image, which noise leaves alone. Other events are by their inputs."""
-    side, other = (pair.targets, pair.inputs) if roles.two_grids else (pair.inputs, pair.targets)
-    numbers = None if settings.group is False else numbers_of(pair, settings.group)
-    if numbers and len(numbers.values) != len(side):
-        raise InputError(f"data.group: there are {len(numbers.values)} values for {len(side)} events.")
-    return Identities(entry_hashes(side.hashes, other.hashes), numbers, side.layout.size, side.dense)
 
 
 def grouped(sets: Mapping[str, Identities]) -> Grouping:
@@ -72,28 +51,14 @@ def without_overlap(sets: Mapping[str, Identities], grouping: Grouping) -> dict[
                     f"nothing is held out. Name other files, or remove data.{later} to use data.split. "
                     "If equal numbers there are different events, set data.group."
                 )
-            _refuse_doubt(sets[name].numbers, sets[later].numbers, own, grouping.groups[later], key, later)
+            if holds_near_copies(sets[name], ~is_shared, sets[later]):
+                raise InputError(
+                    f"many events of data.{later} are also in {key}, with slightly other values, as after "
+                    f"augmentation or rounding. So they are not held out. Take them out of {key}, or name a "
+                    "branch that tells the events apart as data.group."
+                )
         found[name] = np.where(is_shared, LEFT_OUT, own)
     return found
-
-
-def _refuse_doubt(
-    own: EventNumbers | None,
-    other: EventNumbers | None,
-    groups: np.ndarray,
-    other_groups: np.ndarray,
-    key: str,
-    later: str,
-) -> None:
-    if not (own and other and (own.is_in_doubt or other.is_in_doubt)):
-        return
-    in_both = np.isin(own.values, other.values) & (own.values != NO_NUMBER) & ~np.isin(groups, other_groups)
-    if in_both.any():
-        raise InputError(
-            f"{key} and data.{later} both have entries with {own.name} = {own.values[in_both][0]}. If they "
-            f"are of the same event, set data.group: {own.name}, which leaves them out of {key}. If each "
-            "file counts its events anew, set data.group to an expression that tells them apart, or to false."
-        )
 
 
 def _readable(members: Sequence[Identities], starts: np.ndarray) -> Readable:
@@ -109,12 +74,14 @@ def _readable(members: Sequence[Identities], starts: np.ndarray) -> Readable:
             ]
         )
 
-    return Readable(int(starts[first]), members[first].cells, rows)
+    return Readable(starts[first:].tolist(), members[first].cells, rows)
 
 
 def _equal_numbers(members: Sequence[Identities], starts: np.ndarray) -> list[Links]:
     numbered = [(start, one.numbers) for start, one in zip(starts, members, strict=False) if one.numbers]
-    is_global = any(numbers.is_global for _, numbers in numbered)
+    is_global = any(numbers.is_global for _, numbers in numbered) or any(
+        numbers_tie(earlier, later) for earlier, later in combinations(members, 2)
+    )
     links = []
     for together in [numbered] if is_global else [[one] for one in numbered]:
         entries = np.concatenate([start + np.arange(len(numbers.values)) for start, numbers in together])

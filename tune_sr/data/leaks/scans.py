@@ -15,8 +15,8 @@ from tune_sr.data.datasets import DatasetEvents
 from tune_sr.data.decode import as_event_numbers
 from tune_sr.data.events import Batch, flatten
 from tune_sr.data.leaks.event_numbers import EventNumbers, identifying, stated_numbers
-from tune_sr.data.leaks.groups import Identities
 from tune_sr.data.leaks.hashes import entry_hashes
+from tune_sr.data.leaks.identities import Identities
 from tune_sr.data.select import Roles
 from tune_sr.data.splits import Split, open_dataset
 from tune_sr.spec.data import Data
@@ -100,7 +100,7 @@ def _event_numbers(key: str | None, numbers: list[Any], *, is_stated: bool) -> E
     values = np.array(numbers)
     if is_stated:
         return EventNumbers(key, stated_numbers(values), is_global=True)
-    return identifying(key, as_event_numbers(values), [len(values)])
+    return identifying(key, as_event_numbers(values))
 
 
 def _files_among(arguments: Any) -> Iterator[Path]:
