@@ -206,7 +206,8 @@ def test_a_skim_of_a_table_of_flags_is_found_and_new_events_are_not():
         splits = splits_of(space_of({"inputs": first[0], "targets": first[1][:, 0], "test": test}))
         return np.r_[splits.train.indices, splits.validation.indices]
 
-    assert (training(0, slice(0, 600, 2)) % 2).all() and len(training(1, slice(300))) == 600
+    assert [n for n in training(0, slice(0, 600, 2)) if n % 2 == 0] == [242]  # the one empty event
+    assert len(training(1, slice(300))) == 600
 
 
 def test_event_numbers_may_be_texts_or_lists_and_may_restart_in_each_run(tmp_path):
