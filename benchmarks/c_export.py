@@ -14,8 +14,8 @@ from pathlib import Path
 import numpy as np
 from common import show
 
-from tune_sr.data.pairs import open_pairs
-from tune_sr.data.splits import SplitSource
+from tune_sr.data.selection.pairs import open_pairs
+from tune_sr.data.splitting.splits import SplitSource
 from tune_sr.export.c.compiler import find_compiler, native_flags, run_compiler
 from tune_sr.export.c.library import build
 from tune_sr.export.checked import deviation, export

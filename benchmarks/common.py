@@ -66,8 +66,8 @@ def search_serially(space: Any, out: Path) -> Any:
 
 def problem_of(space: Any) -> Any:
     from tune_sr.store.code import UserCode
+    from tune_sr.study.checks.prepare import prepare
     from tune_sr.study.opening import open_data
-    from tune_sr.study.prepare import prepare
     from tune_sr.study.space import load_space
 
     loaded = load_space(space)
@@ -78,7 +78,7 @@ def job_of(problem: Any, seed: int = 0, **training: Any) -> Any:
     """At the middle of the problem's space."""
     from tune_sr.spec.space import search_tree
     from tune_sr.spec.training import Training
-    from tune_sr.study.plan import config_at
+    from tune_sr.study.search.plan import config_at
     from tune_sr.training.job import Job
 
     config = config_at(search_tree(problem.settings, 0), {})

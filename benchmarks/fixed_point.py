@@ -21,7 +21,7 @@ from common import ROOT, SEARCH, SPACES, problem_of, show, timed, trial_of
 from ruamel.yaml import YAML
 
 import tune_sr
-from tune_sr.support.canvas import legend, logarithmic, panel, styled
+from tune_sr.support.plot_style import legend, logarithmic, panel, styled
 
 SPACE = SPACES / "trigger_fpga.yaml"
 

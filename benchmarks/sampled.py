@@ -12,7 +12,7 @@ from common import ON_PAIRS, PAIRS, ROOT, SEARCH, SPACES, problem_of, show, time
 from torch import nn
 
 import tune_sr
-from tune_sr.data.events import flatten
+from tune_sr.data.loading.events import flatten
 from tune_sr.export.checked import export
 from tune_sr.export.graph import Graph
 from tune_sr.export.trained import load_trained

@@ -18,9 +18,9 @@ from tune_sr.compression.state import CompressedModel
 from tune_sr.spec.settings import Pruning
 from tune_sr.store.code import UserCode, find_code
 from tune_sr.store.run import Run
+from tune_sr.study.checks.prepare import prepare
 from tune_sr.study.launch import launch
 from tune_sr.study.opening import open_data
-from tune_sr.study.prepare import prepare
 from tune_sr.study.space import load_space
 
 ROOT = Path(__file__).parent.parent

@@ -11,7 +11,7 @@ from tune_sr.errors import InputError, SearchError
 from tune_sr.training.run_manager import RunManager
 
 if TYPE_CHECKING:
-    from tune_sr.data.events import Events
+    from tune_sr.data.loading.events import Events
     from tune_sr.results.public import Results
 
 __all__ = ["InputError", "RunManager", "SearchError", "dataset", "load", "search"]
@@ -68,8 +68,8 @@ def dataset(space: _Path | Mapping[str, Any]) -> "Events":
     Args:
         space: A YAML file, or a mapping with the same keys.
     """
-    from tune_sr.data.pairs import open_pairs
-    from tune_sr.data.splits import open_samples
+    from tune_sr.data.selection.pairs import open_pairs
+    from tune_sr.data.splitting.splits import open_samples
     from tune_sr.store.code import UserCode, find_code
     from tune_sr.study.space import load_space
     from tune_sr.tasks import task_named

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from tune_sr.store.lock import Lease
 from tune_sr.study.backend import Backend
-from tune_sr.study.ledger import Ledger
+from tune_sr.study.search.ledger import Ledger
 from tune_sr.training.job import Report
 from tune_sr.training.problem import Problem
 from tune_sr.training.worker import Worker

@@ -11,8 +11,8 @@ import torch
 
 from tune_sr.compression.parts import deployed_parameters
 from tune_sr.compression.weights import size, to_prune
-from tune_sr.data.batches import Loader
-from tune_sr.data.splits import Splits
+from tune_sr.data.loading.batches import Loader
+from tune_sr.data.splitting.splits import Splits
 from tune_sr.errors import printable
 from tune_sr.spec.distributions import values_at
 from tune_sr.spec.settings import Resources, Settings
@@ -20,10 +20,10 @@ from tune_sr.spec.space import search_tree, trial_counts
 from tune_sr.spec.training import Training
 from tune_sr.store.code import UserCode, find_code
 from tune_sr.store.records import Config
+from tune_sr.study.checks.preflight import preflight
+from tune_sr.study.checks.prepare import prepare
 from tune_sr.study.journal import describe_data
 from tune_sr.study.opening import open_data
-from tune_sr.study.preflight import preflight
-from tune_sr.study.prepare import prepare
 from tune_sr.study.space import load_space
 from tune_sr.training.devices import claim
 from tune_sr.training.job import Job, Start

@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 
 from tune_sr.errors import InputError, listing, printable
-from tune_sr.export.evaluation import evaluation_table
-from tune_sr.export.new_files import NewEvents, NewFiles, open_events, sample_in
-from tune_sr.export.scale_check import refuse_other_scales
+from tune_sr.predict.evaluation import evaluation_table
+from tune_sr.predict.new_files import NewEvents, NewFiles, open_events, sample_in
+from tune_sr.predict.scale_check import refuse_other_scales
 from tune_sr.results import text
 from tune_sr.results.overview import metric_value, with_interval
 from tune_sr.results.stored import StoredRun

@@ -9,7 +9,7 @@ from pathlib import Path
 from tune_sr.cli.export_project import DEFAULT, export_project
 from tune_sr.cli.output import Outputs
 from tune_sr.compression.weights import size
-from tune_sr.data.cache_folder import cache_root
+from tune_sr.data.storage.cache_folder import cache_root
 from tune_sr.errors import PLACEHOLDER, InputError, printable
 from tune_sr.export.checked import export
 from tune_sr.export.formats import FORMATS, NAMED_FORMATS, format_for

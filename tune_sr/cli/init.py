@@ -123,7 +123,7 @@ def _space_for(options: Options, wanted: str | None) -> str:
 def _check(task: str, data: Json) -> tuple[int, bool]:
     """Put the data through the checks of `check`. Return its number of events, and whether it is a table."""
     # This imports torch, for which a question to the user need not wait.
-    from tune_sr.study.prepare import prepare
+    from tune_sr.study.checks.prepare import prepare
 
     space = load_space({"task": task, "data": data})
     code = UserCode(find_code(space))

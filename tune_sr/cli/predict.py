@@ -5,9 +5,9 @@ from pathlib import Path
 
 from tune_sr.cli.output import Outputs
 from tune_sr.errors import InputError
-from tune_sr.export.predict import predict
-from tune_sr.export.scale_check import refuse_other_scales
-from tune_sr.export.table_writers import WRITERS
+from tune_sr.predict.predictions import predict
+from tune_sr.predict.scale_check import refuse_other_scales
+from tune_sr.predict.table_writers import WRITERS
 from tune_sr.results.stored import StoredRun
 from tune_sr.spec.paths import expand
 from tune_sr.store.run import Run

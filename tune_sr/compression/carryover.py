@@ -15,7 +15,7 @@ from tune_sr.compression.method import Gradients, MethodFactory
 from tune_sr.compression.state import CompressedModel, Cut, Masks
 from tune_sr.compression.structured.choice import cut_to, random_cut, replayed
 from tune_sr.compression.weights import to_prune
-from tune_sr.data.events import Images
+from tune_sr.data.loading.events import Images
 from tune_sr.spec.settings import Pruning
 from tune_sr.spec.usercode import Code
 

@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 from torch import Tensor
 
 from tune_sr.compression.state import CompressedModel
-from tune_sr.data.events import Images
+from tune_sr.data.loading.events import Images
 from tune_sr.spec.usercode import Code
 
 Gradients = dict[str, Tensor]  # of the training loss, by parameter name

@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tune_sr.data.account import account
-from tune_sr.data.cache import Cached, cached_column
-from tune_sr.data.leaks.groups import LEFT_OUT, Grouping, grouped, without_overlap
-from tune_sr.data.leaks.identities import Identities, identities_of
-from tune_sr.data.leaks.record import UNUSED, as_arrays
-from tune_sr.data.pairs import Pair
-from tune_sr.data.select import Roles
+from tune_sr.data.selection.branches import Roles
+from tune_sr.data.selection.cutflow import account
+from tune_sr.data.selection.pairs import Pair
+from tune_sr.data.splitting.groups import LEFT_OUT, Grouping, grouped, without_overlap
+from tune_sr.data.splitting.identities import Identities, identities_of
+from tune_sr.data.splitting.record import UNUSED, as_arrays
+from tune_sr.data.storage.cache import Cached, cached_column
 from tune_sr.errors import InputError
 from tune_sr.spec.data import Data, sample_key
 from tune_sr.spec.document import dotted
 
 if TYPE_CHECKING:
-    from tune_sr.data.leaks.scans import Scan
-    from tune_sr.data.splits import Split, Splits
+    from tune_sr.data.splitting.scans import Scan
+    from tune_sr.data.splitting.splits import Split, Splits
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 import torch
 
-from tune_sr.data.events import flatten
-from tune_sr.data.splits import Split
+from tune_sr.data.loading.events import flatten
+from tune_sr.data.splitting.splits import Split
 from tune_sr.errors import InputError, SearchError
 from tune_sr.export.c.compiler import NO_COMPILER, find_compiler
 from tune_sr.export.c.library import Library, build

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tune_sr.data.calling import call
-from tune_sr.data.events import joined
-from tune_sr.data.summary import DataSummary
+from tune_sr.data.loading.calling import call
+from tune_sr.data.loading.events import joined
+from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.models.network import noise_size
 from tune_sr.models.noise import Noise
 from tune_sr.tasks.base import Task

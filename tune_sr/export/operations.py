@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from tune_sr.data.calling import call
-from tune_sr.data.events import Images, flatten
+from tune_sr.data.loading.calling import call
+from tune_sr.data.loading.events import Images, flatten
 from tune_sr.support.nested import map_tensors, tensors_in
 
 _FORWARD = (functional.linear, functional.conv1d, functional.conv2d, functional.conv3d)

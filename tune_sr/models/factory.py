@@ -12,8 +12,8 @@ from torch import nn
 
 from tune_sr.compression.parts import mark_eval_modes, mark_frozen, mark_training_only
 from tune_sr.compression.state import BUILD_SEED, CompressedModel, ModelState
-from tune_sr.data.calling import Calling, call, candidates, typed
-from tune_sr.data.events import Images, flatten
+from tune_sr.data.loading.calling import Calling, call, candidates, typed
+from tune_sr.data.loading.events import Images, flatten
 from tune_sr.errors import InputError
 from tune_sr.models.losses import examines_models
 from tune_sr.models.settings import BuiltIns, ModelContext, ModelSettings, UserModelSettings, model_settings

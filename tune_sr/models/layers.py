@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tune_sr.data.scaling import fit_scale
-from tune_sr.data.summary import DataSummary
+from tune_sr.data.statistics.scaling import fit_scale
+from tune_sr.data.statistics.summary import DataSummary
 
 
 def activation(name: str) -> nn.Module:

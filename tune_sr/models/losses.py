@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from tune_sr.compression.parts import restore_eval_modes
-from tune_sr.data.batches import Loader
-from tune_sr.data.events import Batch, flatten
-from tune_sr.data.splits import Split
-from tune_sr.data.summary import DataSummary
+from tune_sr.data.loading.batches import Loader
+from tune_sr.data.loading.events import Batch, flatten
+from tune_sr.data.splitting.splits import Split
+from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.errors import InputError
 from tune_sr.support.nested import map_tensors, tensors_in
 

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from tune_sr.compression.layers import CompressionAware, is_plain, only_layers_are_changed
 from tune_sr.compression.parts import without_training_parts
-from tune_sr.data.batches import Loader
-from tune_sr.data.events import Images
-from tune_sr.data.splits import Split
+from tune_sr.data.loading.batches import Loader
+from tune_sr.data.loading.events import Images
+from tune_sr.data.splitting.splits import Split
 from tune_sr.models.layers import Preparation
 from tune_sr.models.losses import CellLoss, ModelWithLoss
 from tune_sr.models.program import LitProgram

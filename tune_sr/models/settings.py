@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
 from pydantic import ConfigDict
 
 from tune_sr.data.layout import blocks
-from tune_sr.data.summary import DataSummary
+from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.spec.base import Section, known_name, validate
 from tune_sr.spec.data import name_shorthand
 from tune_sr.spec.document import Mistake

@@ -9,8 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.container import BarContainer, ErrorbarContainer
 from matplotlib.patches import StepPatch
 
-from tune_sr.support.canvas import Panel
 from tune_sr.support.json_values import Json
+from tune_sr.support.plot_style import Panel
 
 
 def numbers_of(panel: Panel) -> pd.DataFrame:

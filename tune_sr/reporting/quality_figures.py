@@ -11,7 +11,7 @@ from tune_sr.results.comparison import names
 from tune_sr.results.speed import ways
 from tune_sr.results.stored import StoredRun
 from tune_sr.results.tables import Tables
-from tune_sr.support.canvas import GREY, LINES, MARKERS, Panel, legend, logarithmic, panel
+from tune_sr.support.plot_style import GREY, LINES, MARKERS, Panel, legend, logarithmic, panel
 from tune_sr.tasks.figures import round_style, rounds_to_draw
 
 _COSTS = {

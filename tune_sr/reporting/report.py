@@ -24,8 +24,8 @@ from tune_sr.results.stored import StoredRun
 from tune_sr.results.tables import Tables
 from tune_sr.results.text import to_csv, to_latex, to_markdown
 from tune_sr.store.records import TrialRecord
-from tune_sr.support.canvas import Panel, styled
 from tune_sr.support.patching import replaced
+from tune_sr.support.plot_style import Panel, styled
 from tune_sr.tasks.figures import Outcome, ReportSection
 
 _MOST_FAILURES = 50

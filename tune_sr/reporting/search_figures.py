@@ -9,8 +9,8 @@ from matplotlib.ticker import MaxNLocator
 from tune_sr.reporting.importance import importances, varied
 from tune_sr.reporting.quality_figures import drawn_rounds, metric_label
 from tune_sr.results.tables import Tables
-from tune_sr.support.canvas import Panel, legend, logarithmic, panel
 from tune_sr.support.json_values import Json
+from tune_sr.support.plot_style import Panel, legend, logarithmic, panel
 from tune_sr.tasks.figures import round_style
 
 _MOST_CURVES = 30

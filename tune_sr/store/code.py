@@ -8,7 +8,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from tune_sr.data.cache_folder import adding_to_cache
+from tune_sr.data.storage.cache_folder import adding_to_cache
 from tune_sr.errors import InputError
 from tune_sr.spec import usercode
 from tune_sr.spec.base import is_object

@@ -13,7 +13,7 @@ from typing import Any
 
 import cloudpickle
 
-from tune_sr.data.cache_folder import adding_to_cache, cache_root, hold_for_good
+from tune_sr.data.storage.cache_folder import adding_to_cache, cache_root, hold_for_good
 from tune_sr.errors import InputError, SearchError
 from tune_sr.spec.usercode import Bundle, sha256_of
 from tune_sr.store.fingerprint import CACHED_FUNCTION, fingerprint, is_users

@@ -9,7 +9,7 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from tune_sr.data.cache_folder import cache_root
+from tune_sr.data.storage.cache_folder import cache_root
 
 
 def remember(subject: str, fact: str) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import ConfigDict, Field, model_serializer, model_validator
 
-from tune_sr.data.summary import DataSummary
+from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.spec.distributions import Point
 from tune_sr.spec.flat import flatten
 from tune_sr.spec.quantization import FLOAT, Widths

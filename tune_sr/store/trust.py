@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tune_sr.data.cache_folder import cache_root
+from tune_sr.data.storage.cache_folder import cache_root
 from tune_sr.errors import InputError
 from tune_sr.spec import usercode
 from tune_sr.spec.code import object_names

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from tune_sr.store.lock import Lease
 
 if TYPE_CHECKING:  # these take seconds to import, and a backend may want to use that time
-    from tune_sr.study.ledger import Ledger
+    from tune_sr.study.search.ledger import Ledger
     from tune_sr.training.problem import Problem
 
 

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from tune_sr.data.summary import DataSummary
+from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.reporting.board import Board
 from tune_sr.results.overview import metric_value
 from tune_sr.results.stored import StoredRun
@@ -13,7 +13,7 @@ from tune_sr.spec.settings import Settings
 from tune_sr.store.logs import Logs
 from tune_sr.store.records import Status, TrialRecord
 from tune_sr.store.run import LOG, Experiment, Run, Winner, log_line
-from tune_sr.study.plan import Plan
+from tune_sr.study.search.plan import Plan
 from tune_sr.tasks import task_named
 from tune_sr.tasks.base import Task
 from tune_sr.training.job import Report

@@ -23,8 +23,9 @@ from tune_sr.store.lock import Lease, locked
 from tune_sr.store.records import Header
 from tune_sr.store.run import Run
 from tune_sr.store.trust import StoredCode, remember_as_own, resumable_code
-from tune_sr.study import overwriting, resume
+from tune_sr.study import resume
 from tune_sr.study.backend import Backend
+from tune_sr.study.checks import overwriting
 from tune_sr.study.journal import Display, Journal
 from tune_sr.study.opening import open_data
 from tune_sr.study.space import completed
@@ -84,9 +85,9 @@ def _launch(
     earlier = stored.header if stored else None
 
     from tune_sr.export.costs import timing_batch  # from here on torch is needed
-    from tune_sr.study.preflight import preflight, preparing_batches
-    from tune_sr.study.prepare import prepare
-    from tune_sr.study.rounds import Rounds
+    from tune_sr.study.chain.rounds import Rounds
+    from tune_sr.study.checks.preflight import preflight, preparing_batches
+    from tune_sr.study.checks.prepare import prepare
 
     problem, splits = prepare(space, data, code, earlier.summary if earlier else None)
     problem = replace(problem, scratch=scratch)

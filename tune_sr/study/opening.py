@@ -1,7 +1,7 @@
 """Read all that a space names as its data."""
 
 from tune_sr.data.opening import OpenData
-from tune_sr.data.pairs import open_pairs
+from tune_sr.data.selection.pairs import open_pairs
 from tune_sr.spec.space import Space
 from tune_sr.store.code import UserCode
 from tune_sr.tasks import task_named
@@ -13,8 +13,8 @@ def open_data(space: Space, code: UserCode) -> OpenData:
     pairs = open_pairs(settings.data, roles)
     if len(pairs) == len(settings.data.by_split()):
         return OpenData(settings.data, roles, pairs)
-    from tune_sr.data.leaks.scans import scan_datasets
-    from tune_sr.study.arguments import check_arguments
+    from tune_sr.data.splitting.scans import scan_datasets
+    from tune_sr.study.checks.arguments import check_arguments
 
     check_arguments(space, code)
     return OpenData(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from tune_sr.data.in_memory import with_arrays_as_files
+from tune_sr.data.storage.in_memory import with_arrays_as_files
 from tune_sr.errors import InputError, suggest
 from tune_sr.models.settings import UserModelSettings, model_settings
 from tune_sr.spec import distributions as dist
@@ -151,7 +151,7 @@ def _check_later_training(settings: Settings, task: Task, values: Any) -> None:
 
 def _check_plots(settings: Settings) -> None:
     if settings.plots.style:
-        from tune_sr.support.canvas import style_named
+        from tune_sr.support.plot_style import style_named
 
         try:
             style_named(settings.plots.style)

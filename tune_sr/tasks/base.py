@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from tune_sr.data.inference.discovery import Discovery
-from tune_sr.data.select import Roles
-from tune_sr.data.summary import DataSummary
+from tune_sr.data.selection.branches import Roles
+from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.models.settings import BuiltIns, ModelContext
 from tune_sr.spec.base import is_code
 from tune_sr.spec.settings import Mode, Plots, Pruning, Settings
@@ -25,8 +25,8 @@ from tune_sr.tasks.metric import Metric
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from tune_sr.data.events import Images
-    from tune_sr.data.splits import Splits
+    from tune_sr.data.loading.events import Images
+    from tune_sr.data.splitting.splits import Splits
     from tune_sr.models.factory import ModelFactory
     from tune_sr.tasks.figures import BoardImage, Outcome, ReportSection
     from tune_sr.tasks.scorer import Scorer
@@ -104,7 +104,7 @@ class Task(ABC):
 
     def outputs(self, summary: DataSummary, returned: "Images") -> tuple["Tensor", ...]:
         """From what the model returned, one tensor for each of `output_names`."""
-        from tune_sr.data.events import flatten
+        from tune_sr.data.loading.events import flatten
 
         if len(summary.targets.names) == 1 and not isinstance(returned, list | tuple):
             return (returned,)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from tune_sr.data.summary import DataSummary
+from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.spec.settings import Settings
 from tune_sr.store.records import Baseline, Result, Scores
-from tune_sr.support.canvas import GREY, LINES, MARKERS, Panel
 from tune_sr.support.json_values import Json
+from tune_sr.support.plot_style import GREY, LINES, MARKERS, Panel
 
 _MOST_ROUNDS = 3  # in one figure
 _COLOURS = ("#000000", "#0072b2", "#e69f00")  # they differ in lightness too

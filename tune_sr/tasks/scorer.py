@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tune_sr.data.batches import Loader
-from tune_sr.data.events import Images
-from tune_sr.data.splits import Split
-from tune_sr.data.summary import DataSummary
+from tune_sr.data.loading.batches import Loader
+from tune_sr.data.loading.events import Images
+from tune_sr.data.splitting.splits import Split
+from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.errors import InputError
 from tune_sr.models.losses import (
     CellLoss,

@@ -9,7 +9,7 @@ import sys
 
 import torch
 
-from tune_sr.data.batches import CPU
+from tune_sr.data.loading.batches import CPU
 from tune_sr.errors import InputError
 from tune_sr.spec.settings import Resources
 from tune_sr.spec.training import Training

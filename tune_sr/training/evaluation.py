@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from tune_sr.compression.method import Gradients
-from tune_sr.data.splits import Split
+from tune_sr.data.splitting.splits import Split
 from tune_sr.models.losses import ModelWithLoss, PerEvent
-from tune_sr.support import pulse
+from tune_sr.support import heartbeat
 from tune_sr.support.generators import seeded
 from tune_sr.training.parallel import ALONE, ProcessGroup
 
@@ -28,7 +28,7 @@ def evaluate(
     mine = chunks[first:last]
     events: PerEvent = {}
     for positions in mine:
-        pulse.beat()
+        heartbeat.beat()
         for name, values in evaluator.per_event(evaluator.batch(split, positions)).items():
             # Filled in place: small arrays kept between the batches' large ones would pin the heap.
             if name not in events:
@@ -60,7 +60,7 @@ def loss_gradients(trainee: ModelWithLoss, train: Split, batch_size: int, seed: 
     # cuDNN's recurrent layers have no backward pass in eval mode.
     with seeded(seed), torch.backends.cudnn.flags(enabled=False):
         for positions in np.split(sample, range(batch_size, count, batch_size)):
-            pulse.beat()
+            heartbeat.beat()
             loss = trainee(trainee.batch(train, positions)).loss * len(positions) / count
             gradients = torch.autograd.grad(loss, list(trainable.values()), materialize_grads=True)
             for name, gradient in zip(trainable, gradients, strict=True):

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from torch import nn
 
-from tune_sr.data.splits import Splits, SplitSource
-from tune_sr.data.summary import DataSummary
+from tune_sr.data.splitting.splits import Splits, SplitSource
+from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.models.factory import ModelFactory
 from tune_sr.spec.settings import Settings
 from tune_sr.store.code import UserCode

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from tune_sr.compression.method import Method
-from tune_sr.data.splits import Split
+from tune_sr.data.splitting.splits import Split
 from tune_sr.errors import InputError
 from tune_sr.models.losses import BatchLoss, ModelWithLoss
 from tune_sr.models.trained_loss import loss_parameters
 from tune_sr.spec.training import Training
 from tune_sr.spec.usercode import Code
-from tune_sr.support import pulse
+from tune_sr.support import heartbeat
 from tune_sr.support.nested import map_tensors
 from tune_sr.training.optimizer import make_optimizer
 from tune_sr.training.parallel import ProcessGroup
@@ -44,7 +44,7 @@ class Stepper:
 
     def step(self, train: Split, positions: np.ndarray, lr: float, flip: int = 0) -> BatchLoss:
         """`positions` is the global batch. Returns the sums over this worker's share of it."""
-        pulse.beat()
+        heartbeat.beat()
         mine = positions[self._group.rank :: self._group.world_size]
         # A worker without events still takes part, with weight zero: the others wait for its gradients.
         batch = self.trainee.batch(train, mine if len(mine) else positions[:1], flip)

@@ -16,9 +16,9 @@ from torch import nn
 from tune_sr.compression.method import Gradients, Loop, MethodFactory, Progress
 from tune_sr.compression.state import CompressedModel
 from tune_sr.compression.weights import matrices, nonzero
-from tune_sr.data.batches import Loader, mirrors_of
-from tune_sr.data.events import Images
-from tune_sr.data.splits import Split, Splits
+from tune_sr.data.loading.batches import Loader, mirrors_of
+from tune_sr.data.loading.events import Images
+from tune_sr.data.splitting.splits import Split, Splits
 from tune_sr.models.losses import BatchLoss, PerEvent
 from tune_sr.models.trained_loss import keep_trained_loss, own_losses
 from tune_sr.store.records import EpochRow, Status

@@ -16,12 +16,12 @@ from torch import nn
 
 from tune_sr.compression.fixed_point.training import FixedPoint
 from tune_sr.compression.state import CompressedModel
-from tune_sr.data.batches import Loader
-from tune_sr.data.splits import Splits
+from tune_sr.data.loading.batches import Loader
+from tune_sr.data.splitting.splits import Splits
 from tune_sr.errors import InputError, SearchError
 from tune_sr.models.network import fit
 from tune_sr.store.records import Status
-from tune_sr.support import pulse
+from tune_sr.support import heartbeat
 from tune_sr.support.generators import seeded
 from tune_sr.training.checkpoint import read_checkpoint
 from tune_sr.training.devices import begin_on, claim, release_memory
@@ -54,7 +54,7 @@ def set_up(problem: Problem) -> Node:
 def begin_trial(problem: Problem, node: Node, start: Start, job: Job, group: ProcessGroup = ALONE) -> Trial:
     """At its start, or where its checkpoint left off."""
     begin_on(node.loader.device, job.training)
-    with pulse.excused():
+    with heartbeat.excused():
         checkpoint = read_checkpoint(start.experiment.run, job.resume) if job.resume else None
     state = checkpoint.model if checkpoint else copy.deepcopy(start.state)  # the next trial needs it too
     fresh = problem.models.build(job.model, job.seed if state is None or state.seed is None else state.seed)
@@ -94,7 +94,7 @@ class Worker:
             raise UnusableDevice("an error in the trial before left this process without its GPU")
         started, output = time.perf_counter(), self._output
         try:
-            with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output), pulse.watched():
+            with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output), heartbeat.watched():
                 report = self._advance(job)
         except (Exception, SystemExit) as error:
             if isinstance(error, SystemExit) and _is_from_ray(error):
@@ -118,7 +118,7 @@ class Worker:
         settings = self._problem.settings
         if self._trial is None or self._trial.job != job:
             self._trial = None  # free the last trial's memory first
-            with pulse.excused():
+            with heartbeat.excused():
                 self._node = self._node or set_up(self._problem)
             self._trial = begin_trial(self._problem, self._node, self._start, job, self._group)
         trial = self._trial
@@ -127,7 +127,7 @@ class Worker:
             report.histograms = _histograms(trial.compressed.model)
         if report.status != Status.DIVERGED and self._group.rank == 0:
             content, at = trial.checkpoint().to_bytes(), trial.position
-            with pulse.excused():
+            with heartbeat.excused():
                 report.checkpoint = self._start.experiment.save_checkpoint(
                     job.number, at.epoch, at.samples, content
                 )

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Self
 
 from tune_sr.backends.ray.environment import room_for_ray
 from tune_sr.backends.ray.forks import fork_server
-from tune_sr.data.cache import Cached
+from tune_sr.data.storage.cache import Cached
 from tune_sr.errors import require
 from tune_sr.spec.settings import Resources
 from tune_sr.store.lock import Lease
@@ -19,7 +19,7 @@ from tune_sr.study.backend import Backend
 from tune_sr.support.json_values import Json
 
 if TYPE_CHECKING:
-    from tune_sr.study.ledger import Ledger
+    from tune_sr.study.search.ledger import Ledger
     from tune_sr.training.problem import Problem
 
 

@@ -24,7 +24,7 @@ from tune_sr.backends.ray.credentials import credentials
 from tune_sr.backends.ray.environment import python_environment
 from tune_sr.backends.ray.trainable import EpochTrainable
 from tune_sr.backends.ray.watch import Watch
-from tune_sr.study.ledger import Ledger
+from tune_sr.study.search.ledger import Ledger
 from tune_sr.support.json_values import Json
 from tune_sr.support.processes import scratch_folder
 from tune_sr.support.s3 import S3_SECRETS

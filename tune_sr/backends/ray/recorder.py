@@ -17,8 +17,8 @@ from pathlib import Path
 import psutil
 import ray
 
-from tune_sr.study.silence import Sighting
-from tune_sr.support import pulse
+from tune_sr.study.search.stalls import WorkerDiagnostics
+from tune_sr.support import heartbeat
 from tune_sr.support.json_values import Record
 from tune_sr.support.processes import live_process
 
@@ -61,7 +61,7 @@ class Recorder:
         faulthandler.disable()  # Ray's handlers were put in after Python's, and would come first
         faulthandler.enable(self.output)
         faulthandler.register(_SHOW_STACK, self.output)
-        pulse.beat_into(folder / "pulse")
+        heartbeat.beat_into(folder / "pulse")
         self.whereabouts = Whereabouts(
             node=ray.get_runtime_context().get_node_id(),
             process=os.getpid(),
@@ -75,18 +75,20 @@ def note_name(trial_id: str) -> str:
     return f"staging/workers/{trial_id}.json"
 
 
-def look(worker: Whereabouts, patience: float) -> Sighting | None:
+def look(worker: Whereabouts, patience: float) -> WorkerDiagnostics | None:
     """With its stack, if it has been silent for `patience` seconds. None if it has ended."""
     process = live_process(worker.process, worker.started)
     if process is None:
         return None
-    silent = pulse.silence(Path(worker.folder, "pulse"))
+    silent = heartbeat.silence(Path(worker.folder, "pulse"))
     if silent < patience:
-        return Sighting(silent)
+        return WorkerDiagnostics(silent)
     process.send_signal(_SHOW_STACK)
     time.sleep(0.2)
     printed, stack = _split(_last_words(worker))
-    return Sighting(silent, stack or f"It shows no stack. Its process is {process.status()}.\n", printed)
+    return WorkerDiagnostics(
+        silent, stack or f"It shows no stack. Its process is {process.status()}.\n", printed
+    )
 
 
 def end(worker: Whereabouts) -> None:
@@ -94,16 +96,16 @@ def end(worker: Whereabouts) -> None:
         process.kill()
 
 
-def examine(worker: Whereabouts) -> Sighting:
+def examine(worker: Whereabouts) -> WorkerDiagnostics:
     """Of a worker that has died. Its files are removed."""
     text = _last_words(worker)
     shutil.rmtree(worker.folder, ignore_errors=True)
     printed, stack = _split(text)
     fatal = re.search(r"^Fatal Python error: (.*)", text, re.M)
     if fatal is None:
-        return Sighting(printed=printed)
+        return WorkerDiagnostics(printed=printed)
     name = next((name for start, name in _FATAL.items() if fatal[1].startswith(start)), "SIGABRT")
-    return Sighting(stack=stack, printed=printed, cause=f"{name}, {fatal[1]}")
+    return WorkerDiagnostics(stack=stack, printed=printed, cause=f"{name}, {fatal[1]}")
 
 
 def _remove_abandoned(parent: Path) -> None:

@@ -17,8 +17,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from tune_sr.backends.ray import recorder
 from tune_sr.backends.ray.recorder import Whereabouts
 from tune_sr.store.run import Run
-from tune_sr.study.ledger import Ledger
-from tune_sr.study.silence import Sighting
+from tune_sr.study.search.ledger import Ledger
+from tune_sr.study.search.stalls import WorkerDiagnostics
 
 _ANSWER_SECONDS = 20
 _LOOKS_EVERY = 1.0  # seconds, at most
@@ -30,7 +30,7 @@ T = TypeVar("T")
 class _Running:
     number: int
     progressed: float = field(default_factory=time.monotonic)  # the latest that is known of
-    killed_as: Sighting | None = None
+    killed_as: WorkerDiagnostics | None = None
 
 
 class Watch:
@@ -66,7 +66,7 @@ class Watch:
         if trial.killed_as:
             self._ledger.ended_silent(trial.number, trial.killed_as)
             return
-        telling = max(filter(None, found), key=lambda one: bool(one.cause), default=Sighting())
+        telling = max(filter(None, found), key=lambda one: bool(one.cause), default=WorkerDiagnostics())
         self._ledger.lost(trial.number, replace(telling, cause=telling.cause or cause))
 
     def look(self) -> None:
@@ -80,8 +80,8 @@ class Watch:
 
     def _look_at(self, trial: _Running, workers: list[Whereabouts], patience: float) -> None:
         """Of several workers, the one that fell silent first holds up the rest."""
-        sightings = [_on_its_node(recorder.look, worker, patience) for worker in workers]
-        seen = max(filter(None, sightings), key=lambda one: one.silent, default=Sighting())
+        all_diagnostics = [_on_its_node(recorder.look, worker, patience) for worker in workers]
+        seen = max(filter(None, all_diagnostics), key=lambda one: one.silent, default=WorkerDiagnostics())
         trial.progressed = time.monotonic() - seen.silent
         if seen.silent >= patience and self._ledger.must_end(trial.number, seen):
             trial.killed_as = trial.killed_as or seen

@@ -13,8 +13,8 @@ from tune_sr.compression.fixed_point.padding import possible_padding
 from tune_sr.compression.fixed_point.products import intercepting_products, with_input
 from tune_sr.compression.fixed_point.sites import NORMS, Site
 from tune_sr.compression.parts import train_mode
-from tune_sr.data.calling import call
-from tune_sr.data.events import Images
+from tune_sr.data.loading.calling import call
+from tune_sr.data.loading.events import Images
 from tune_sr.support.generators import seeded
 from tune_sr.support.nested import map_tensors, tensors_in
 

@@ -17,8 +17,8 @@ from tune_sr.compression.fixed_point.products import Product, intercepting_produ
 from tune_sr.compression.fixed_point.sites import NORMS, Site, named
 from tune_sr.compression.parts import training_only_ids
 from tune_sr.compression.weights import LAYERS, matrices
-from tune_sr.data.calling import call
-from tune_sr.data.events import Images, flatten
+from tune_sr.data.loading.calling import call
+from tune_sr.data.loading.events import Images, flatten
 from tune_sr.errors import InputError, listing
 from tune_sr.support.nested import map_tensors, tensors_in
 

@@ -19,7 +19,7 @@ from tune_sr.compression.fixed_point.padding import possible_padding
 from tune_sr.compression.fixed_point.quantized import Quantized
 from tune_sr.compression.fixed_point.sites import NORMS, Site, named, over_channels, terms_in_bits
 from tune_sr.compression.layers import CompressionAware, untransformed_copy
-from tune_sr.data.events import Images, flatten
+from tune_sr.data.loading.events import Images, flatten
 from tune_sr.errors import InputError, listing
 from tune_sr.support.generators import seeded
 from tune_sr.support.nested import map_tensors

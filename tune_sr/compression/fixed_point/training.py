@@ -20,7 +20,7 @@ from tune_sr.compression.layers import CompressionAware
 from tune_sr.compression.method import Loop, Method, Progress
 from tune_sr.compression.state import CompressedModel, Grids
 from tune_sr.compression.weights import matches
-from tune_sr.data.events import Images
+from tune_sr.data.loading.events import Images
 from tune_sr.spec.quantization import LEARNED, Widths
 
 _SCALINGS = 24

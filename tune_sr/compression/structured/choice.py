@@ -17,7 +17,7 @@ from tune_sr.compression.structured.sides import by_channel
 from tune_sr.compression.structured.units import Group, Units, find_units
 from tune_sr.compression.structured.wiring import OUTPUT
 from tune_sr.compression.weights import OutOfReach, prunable
-from tune_sr.data.events import Images, each
+from tune_sr.data.loading.events import Images, each
 from tune_sr.errors import InputError
 from tune_sr.spec.settings import Pruning
 

@@ -16,7 +16,7 @@ from tune_sr.compression.state import Masks
 from tune_sr.compression.structured.sides import by_channel
 from tune_sr.compression.structured.units import Channels, Units
 from tune_sr.compression.structured.wiring import run_on_copy, use_branches
-from tune_sr.data.events import Images
+from tune_sr.data.loading.events import Images
 
 _TOLERANCE = 1e-4  # of the largest output
 

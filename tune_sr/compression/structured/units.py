@@ -13,7 +13,7 @@ from tune_sr.compression.state import Cut
 from tune_sr.compression.structured.sides import Side, Sides, sides_of
 from tune_sr.compression.structured.wiring import Wiring, trace
 from tune_sr.compression.weights import prunable
-from tune_sr.data.events import Images
+from tune_sr.data.loading.events import Images
 
 
 @dataclass(frozen=True)

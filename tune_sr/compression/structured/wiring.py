@@ -16,8 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from tune_sr.compression.structured.sides import Sides, by_channel
-from tune_sr.data.calling import call
-from tune_sr.data.events import Images, each
+from tune_sr.data.loading.calling import call
+from tune_sr.data.loading.events import Images, each
 from tune_sr.support.generators import seeded
 from tune_sr.support.nested import map_tensors, tensors_in
 

@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tune_sr.data.hit_lists import HitList
-from tune_sr.data.identifiers import EVENT_NUMBER
+from tune_sr.data.decoding.entry_range import EntryRange
+from tune_sr.data.decoding.hit_lists import HitList
 from tune_sr.data.inference import names
 from tune_sr.data.inference.profiles import Profile, profiles_of
 from tune_sr.data.inference.tables import Table, relative
 from tune_sr.data.inference.targets import Answers
 from tune_sr.data.readers.base import Ragged
-from tune_sr.data.select import Request
-from tune_sr.data.span import Span
+from tune_sr.data.selection.branches import Request
+from tune_sr.data.selection.identifiers import EVENT_NUMBER
 from tune_sr.errors import InputError, listing
 from tune_sr.spec.data import Hits, Source
 from tune_sr.support.json_values import Json
@@ -125,7 +125,7 @@ def _window(table: Table, collection: Collection) -> Json | None:
     pieces = []
     for window in table.windows():
         events = np.ones(window.stop - window.start, bool)
-        listed = HitList(Span(window.tree, request, window.path, window.start, events), unbinned)
+        listed = HitList(EntryRange(window.tree, request, window.path, window.start, events), unbinned)
         with np.errstate(invalid="ignore"):
             pieces.append([np.abs(listed.energies), *map(listed.coordinate, hits["coordinates"])])
     energies, radii, *angles = np.concatenate(pieces, axis=1)

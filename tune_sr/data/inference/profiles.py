@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tune_sr.data.decoding.precision import loses_differences
 from tune_sr.data.inference.tables import Table, Window
-from tune_sr.data.precision import loses_differences
 from tune_sr.data.readers.base import Ragged
 from tune_sr.errors import InputError
 

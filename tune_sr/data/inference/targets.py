@@ -10,7 +10,7 @@ import numpy as np
 from tune_sr.data.inference import names
 from tune_sr.data.inference.cuts import quoted
 from tune_sr.data.inference.tables import Table
-from tune_sr.data.markers import cut_without_marker, marker_among_targets
+from tune_sr.data.statistics.markers import cut_without_marker, marker_among_targets
 from tune_sr.errors import InputError, listing, suggest
 
 MOST_NUMBERS = 100  # that a regression predicts

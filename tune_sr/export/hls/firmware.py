@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from tune_sr.data.calling import call
-from tune_sr.data.events import joined
-from tune_sr.data.summary import DataSummary
+from tune_sr.data.loading.calling import call
+from tune_sr.data.loading.events import joined
+from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.export.hls.formulas import refuse_without_formula
 from tune_sr.export.hls.layers import Graph, graph_of
 from tune_sr.export.trace import nodes

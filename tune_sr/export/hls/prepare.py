@@ -4,7 +4,7 @@ import pprint
 
 import numpy as np
 
-from tune_sr.data.summary import DataSummary
+from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.export.description import Description
 from tune_sr.export.hls.firmware import Firmware
 from tune_sr.export.hls.formulas import Formulas

@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tune_sr.data.calling import call
-from tune_sr.data.events import flatten, joined
+from tune_sr.data.loading.calling import call
+from tune_sr.data.loading.events import flatten, joined
 from tune_sr.errors import InputError, SearchError, require
 from tune_sr.export.formats.base import quietly
 from tune_sr.export.hls.firmware import Firmware, firmware_of

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from tune_sr.data.events import Images, flatten
+from tune_sr.data.loading.events import Images, flatten
 from tune_sr.models.compaction import compact_chain
 from tune_sr.models.conv import ConvNetSettings
 from tune_sr.models.layers import Pad, activation, standardiser

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from tune_sr.compression.layers import can_bypass, weight_of
-from tune_sr.data.events import Images, flatten
-from tune_sr.data.splits import Split
+from tune_sr.data.loading.events import Images, flatten
+from tune_sr.data.splitting.splits import Split
 from tune_sr.models.compaction import at_least_one, compact_chain, keep_inputs, read_inputs
 from tune_sr.models.layers import StandardiseEach, perceptron, standardiser
 from tune_sr.models.mlp import PerceptronSettings

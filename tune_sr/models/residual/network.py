@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tune_sr.data.events import Images, flatten
+from tune_sr.data.loading.events import Images, flatten
 from tune_sr.models.compaction import drop_between, keep_units, read_inputs, until_stable
 from tune_sr.models.even_split import even_split
 from tune_sr.models.layers import Pad, Standardise, activation

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field
 
-from tune_sr.data.summary import DataSummary
+from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.models.settings import Activation, ModelContext, ModelSettings, sharing_objection
 from tune_sr.spec.base import Count, Whole
 

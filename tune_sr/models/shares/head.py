@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from tune_sr.compression.layers import can_bypass, weight_of
 from tune_sr.data.layout import Layout, blocks, parts_per_cell
-from tune_sr.data.summary import DataSummary
+from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.models.compaction import at_least_one, compact_chain, keep_inputs, read_inputs
 from tune_sr.models.layers import Preparation, perceptron, root
 from tune_sr.models.program import SMALLEST_CELL, Span, Splitter, Window

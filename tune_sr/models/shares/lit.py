@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from tune_sr.compression.layers import can_bypass
-from tune_sr.data.batches import Loader
-from tune_sr.data.cache import runs
 from tune_sr.data.layout import Layout, parents
-from tune_sr.data.splits import Split
+from tune_sr.data.loading.batches import Loader
+from tune_sr.data.splitting.splits import Split
+from tune_sr.data.storage.cache import runs
 from tune_sr.models.losses import BatchLoss, CellLoss, ModelWithLoss, PerEvent
 from tune_sr.models.shares.fused import SummedLoss
 from tune_sr.models.shares.head import Head, padded_sizes

@@ -6,9 +6,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from tune_sr.data.batches import Loader
-from tune_sr.data.events import Images, flatten
 from tune_sr.data.layout import blocks, covered_layers, parts_per_cell
+from tune_sr.data.loading.batches import Loader
+from tune_sr.data.loading.events import Images, flatten
 from tune_sr.models.losses import CellLoss, ModelWithLoss
 from tune_sr.models.network import BuiltInModel
 from tune_sr.models.program import LitProgram

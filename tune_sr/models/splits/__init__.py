@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Literal
 
 from tune_sr.data.layout import parts_per_cell
-from tune_sr.data.summary import DataSummary
+from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.models.settings import Activation, ModelContext, ModelSettings, sharing_objection
 from tune_sr.spec.base import Count
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tune_sr.data.batches import Loader, mirrored
-from tune_sr.data.events import flatten
-from tune_sr.data.splits import Split
+from tune_sr.data.loading.batches import Loader, mirrored
+from tune_sr.data.loading.events import flatten
+from tune_sr.data.splitting.splits import Split
 from tune_sr.models.losses import BatchLoss, ModelWithLoss, PerEvent, weight_column
 
 _CHUNK = 64  # events

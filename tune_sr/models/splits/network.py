@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tune_sr.data.batches import Loader
-from tune_sr.data.events import Images, flatten
+from tune_sr.data.loading.batches import Loader
+from tune_sr.data.loading.events import Images, flatten
 from tune_sr.models.compaction import compact_chain
 from tune_sr.models.even_split import even_split
 from tune_sr.models.layers import perceptron

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tune_sr.data.summary import DataSummary
+from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.models.layers import root
 from tune_sr.models.splits.levels import NOT_HALVED, WINDOW, Geometry, Level, levels_of
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tune_sr.data.summary import DataSummary
+from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.spec.settings import Rejection
 
 _SIGNAL = re.compile(r"signal|(?<![a-z])sig(?!ma)", re.IGNORECASE)

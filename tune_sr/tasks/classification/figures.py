@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
-from tune_sr.support.canvas import LINES, MARKERS, Panel, legend, logarithmic, panel
+from tune_sr.support.plot_style import LINES, MARKERS, Panel, legend, logarithmic, panel
 from tune_sr.tasks.classification.classes import signal_classes
 from tune_sr.tasks.classification.details import ClassDetails
 from tune_sr.tasks.figures import Outcome, ReportSection

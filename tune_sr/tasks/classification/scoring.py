@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from tune_sr.data.batches import Loader, mirrored
-from tune_sr.data.calling import call
-from tune_sr.data.events import Images, flatten
-from tune_sr.data.splits import Split
-from tune_sr.data.summary import DataSummary
+from tune_sr.data.loading.batches import Loader, mirrored
+from tune_sr.data.loading.calling import call
+from tune_sr.data.loading.events import Images, flatten
+from tune_sr.data.splitting.splits import Split
+from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.errors import InputError, suggest
 from tune_sr.models.losses import (
     BatchLoss,

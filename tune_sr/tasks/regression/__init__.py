@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from tune_sr.data.inference.discovery import Discovery
-from tune_sr.data.select import Roles
-from tune_sr.data.summary import DataSummary
+from tune_sr.data.selection.branches import Roles
+from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.models.conv import ConvNetSettings
 from tune_sr.models.mlp import PerceptronSettings
 from tune_sr.models.settings import BuiltIns
@@ -23,8 +23,8 @@ from tune_sr.tasks.regression.details import METRICS, RegressionDetails
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from tune_sr.data.events import Images
-    from tune_sr.data.splits import Splits
+    from tune_sr.data.loading.events import Images
+    from tune_sr.data.splitting.splits import Splits
     from tune_sr.models.factory import ModelFactory
     from tune_sr.tasks.figures import Outcome, ReportSection
     from tune_sr.tasks.scorer import Scorer

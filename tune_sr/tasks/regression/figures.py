@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tune_sr.support.canvas import GREY, Panel, legend, panel
+from tune_sr.support.plot_style import GREY, Panel, legend, panel
 from tune_sr.tasks.figures import Outcome, ReportSection
 from tune_sr.tasks.regression.details import RegressionDetails
 

@@ -7,9 +7,9 @@ import numpy as np
 from torch import Tensor, nn
 
 from tune_sr.compression.layers import OutputHook
-from tune_sr.data.marked_targets import refuse_marked_targets, split_targets
-from tune_sr.data.splits import Splits
-from tune_sr.data.summary import DataSummary
+from tune_sr.data.splitting.splits import Splits
+from tune_sr.data.statistics.marked_targets import refuse_marked_targets, split_targets
+from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.errors import InputError
 from tune_sr.models.losses import mean_of
 from tune_sr.spec.base import is_built_module, is_code

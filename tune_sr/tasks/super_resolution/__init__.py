@@ -8,8 +8,8 @@ import numpy as np
 
 from tune_sr.data.inference.discovery import CALO_CHALLENGE, Discovery, ImageSet
 from tune_sr.data.layout import blocks
-from tune_sr.data.select import Roles
-from tune_sr.data.summary import DataSummary
+from tune_sr.data.selection.branches import Roles
+from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.errors import InputError
 from tune_sr.models.residual import ResidualSettings
 from tune_sr.models.settings import BuiltIns
@@ -35,7 +35,7 @@ from tune_sr.tasks.super_resolution.details import (
 )
 
 if TYPE_CHECKING:
-    from tune_sr.data.splits import Splits
+    from tune_sr.data.splitting.splits import Splits
     from tune_sr.tasks.figures import BoardImage, Outcome, ReportSection
     from tune_sr.tasks.scorer import Scorer
 
@@ -127,7 +127,7 @@ class SuperResolution(Task):
         return Proposal(coarse.source, fine.source)
 
     def survey(self, splits: "Splits", summary: DataSummary, settings: Settings) -> DataSummary:
-        from tune_sr.data.marked_targets import refuse_marked_targets
+        from tune_sr.data.statistics.marked_targets import refuse_marked_targets
         from tune_sr.tasks.super_resolution.survey import survey_showers
 
         refuse_marked_targets(splits, self.roles.targets)

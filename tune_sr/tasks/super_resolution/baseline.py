@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tune_sr.data.cache import block_sums
-from tune_sr.data.events import Images, flatten
 from tune_sr.data.layout import Layout, parents
-from tune_sr.data.splits import Split
-from tune_sr.data.summary import DataSummary
+from tune_sr.data.loading.events import Images, flatten
+from tune_sr.data.splitting.splits import Split
+from tune_sr.data.statistics.summary import DataSummary
+from tune_sr.data.storage.cache import block_sums
 from tune_sr.models.even_split import even_split
 from tune_sr.tasks.super_resolution.details import NOISE_ABOVE, NOISE_BELOW
 

@@ -3,7 +3,7 @@
 import math
 
 from tune_sr.data.layout import blocks
-from tune_sr.data.summary import DataSummary
+from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.store.records import Metrics
 from tune_sr.support.json_values import Measured, Record
 

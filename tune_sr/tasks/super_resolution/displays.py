@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
 from tune_sr.support.archives import unpacked
-from tune_sr.support.canvas import WIDTH, Panel, plain_number
+from tune_sr.support.plot_style import WIDTH, Panel, plain_number
 from tune_sr.tasks.figures import Outcome, ReportSection
 from tune_sr.tasks.super_resolution.details import copied_layers
 from tune_sr.tasks.super_resolution.pictures import colour_scale, on_one_grid

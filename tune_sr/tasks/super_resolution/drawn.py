@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tune_sr.data.batches import Loader
-from tune_sr.data.events import Images, each, flatten
+from tune_sr.data.loading.batches import Loader
+from tune_sr.data.loading.events import Images, each, flatten
 from tune_sr.models.losses import BatchLoss, ModelWithLoss, PerEvent, weighted
 from tune_sr.models.network import Sampler
 from tune_sr.models.noise import Noise

@@ -11,8 +11,8 @@ from matplotlib.markers import MarkerStyle
 from matplotlib.ticker import MaxNLocator
 
 from tune_sr.data.layout import blocks
-from tune_sr.data.summary import DataSummary
-from tune_sr.support.canvas import GREY, MARKERS, Panel, legend, logarithmic, panel, set_aside, with_ratio
+from tune_sr.data.statistics.summary import DataSummary
+from tune_sr.support.plot_style import GREY, MARKERS, Panel, legend, logarithmic, panel, set_aside, with_ratio
 from tune_sr.tasks.figures import Outcome, ReportSection, Series
 from tune_sr.tasks.super_resolution.details import (
     PEAK_DISTANCES,

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from tune_sr.data.cache import block_sums
 from tune_sr.data.layout import Layout, blocks, parents
 from tune_sr.data.parts import named_parts, possible_parts, unclear_parts, with_parts_to_coarsen
-from tune_sr.data.splits import Split
+from tune_sr.data.splitting.splits import Split
+from tune_sr.data.storage.cache import block_sums
 from tune_sr.spec.data import Data
 
 _EVENTS = 256

@@ -7,7 +7,7 @@ from matplotlib import colormaps
 from matplotlib.colors import Normalize, SymLogNorm
 
 from tune_sr.data.layout import Layout
-from tune_sr.data.summary import DataSummary
+from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.spec.settings import Plots
 from tune_sr.support.archives import unpacked
 from tune_sr.tasks.figures import BoardImage

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from tune_sr.store.records import Scores
-from tune_sr.support.canvas import GREY, Panel, legend, logarithmic, panel
+from tune_sr.support.plot_style import GREY, Panel, legend, logarithmic, panel
 from tune_sr.tasks.figures import Outcome, ReportSection
 from tune_sr.tasks.super_resolution.details import CLASSIFIER_AUC, ShowerDetails
 

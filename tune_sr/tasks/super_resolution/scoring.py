@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from tune_sr.data.batches import Loader, mirrored
-from tune_sr.data.calling import call
-from tune_sr.data.events import Images, each, flatten
 from tune_sr.data.layout import blocks
-from tune_sr.data.splits import Split
+from tune_sr.data.loading.batches import Loader, mirrored
+from tune_sr.data.loading.calling import call
+from tune_sr.data.loading.events import Images, each, flatten
+from tune_sr.data.splitting.splits import Split
 from tune_sr.errors import InputError
 from tune_sr.models.losses import (
     BatchLoss,

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from tune_sr.data.cache import block_sums
-from tune_sr.data.events import flatten
 from tune_sr.data.layout import Layout, blocks, parents
-from tune_sr.data.splits import Split
-from tune_sr.data.summary import DataSummary
+from tune_sr.data.loading.events import flatten
+from tune_sr.data.splitting.splits import Split
+from tune_sr.data.statistics.summary import DataSummary
+from tune_sr.data.storage.cache import block_sums
 from tune_sr.errors import InputError
 from tune_sr.spec.data import Data
 from tune_sr.tasks.super_resolution.baseline import noise_thresholds

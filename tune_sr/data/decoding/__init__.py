@@ -1,0 +1,1 @@
+"""Turn the entries of a file into arrays of numbers, chunk by chunk."""

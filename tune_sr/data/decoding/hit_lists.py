@@ -1,0 +1,168 @@
+"""Sum lists of hits into images."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tune_sr.data.decoding.entry_range import EntryRange
+from tune_sr.data.layout import Shape
+from tune_sr.data.readers.base import Ragged
+from tune_sr.spec.data import Hits, edges_of
+
+_TIE = 1e-6  # of a cell. A shower in one coarse cell is often a tie, which rounding noise must not decide
+
+
+@dataclass(frozen=True)
+class Dropped:
+    """The energy of the hits outside the image, and of all hits. Signs do not count."""
+
+    outside: float = 0.0
+    total: float = 0.0
+
+    @property
+    def percentage(self) -> str:
+        return f"{100 * self.outside / self.total:.3g}%"
+
+    def __add__(self, other: "Dropped") -> "Dropped":
+        return Dropped(self.outside + other.outside, self.total + other.total)
+
+
+class HitList:
+    def __init__(self, span: EntryRange, hits: Hits) -> None:
+        self._span, self._hits = span, hits
+        energies = self._list(hits.value)
+        self._counts = energies.lengths[0]
+        self.energies = energies.values.astype(np.float64)
+        self._owner = np.repeat(np.arange(len(span)), self._counts)
+        self._is_undefined = np.zeros(len(span), bool)
+
+    def _list(self, branch: str) -> Ragged:
+        """Return a branch's hits, without the nulls that its lists may end in as padding."""
+        data = _as_lists(self._span.read(branch))
+        if not np.isnan(data.values).any():
+            return data
+        is_hit = ~np.isnan(data.values) | np.isnan(_as_lists(self._span.read(branch, 0)).values)
+        owner = np.repeat(np.arange(len(self._span)), data.lengths[0])
+        if (~is_hit[:-1] & is_hit[1:] & (owner[:-1] == owner[1:])).any():  # a null among hits is no padding
+            return data
+        return Ragged(data.values[is_hit], [np.bincount(owner[is_hit], minlength=len(self._span))])
+
+    def _stored(self, branch: str) -> np.ndarray:
+        span, hits, column = self._span, self._hits, self._list(branch)
+        uneven = column.lengths[0] != self._counts
+        if uneven.any():
+            raise span.refusal(
+                branch, uneven.argmax(), f"differs in length from {hits.value}. Mend that event."
+            )
+        place = column.values.astype(np.float64)
+        wrong = ~np.isfinite(place) | (bool(hits.indices) & (place != np.floor(place)))
+        if wrong.any() and span.request.lenient:  # the whole event becomes NaN
+            self._is_undefined[self._owner[wrong]] = True
+            return np.where(wrong, 0, place)
+        if wrong.any():
+            problem = f"{place[wrong][0]} is not a valid {'index' if hits.indices else 'position'}."
+            raise span.refusal(
+                branch, self._owner[wrong.argmax()], f"{problem} Check {span.request.key}.hits."
+            )
+        return place
+
+    @cached_property
+    def _position(self) -> list[np.ndarray]:
+        return [self._stored(branch) for branch in self._hits.xyz]
+
+    def _place(self, name: str) -> np.ndarray:
+        return _computed(name, *self._position) if self._hits.is_computed(name) else self._stored(name)
+
+    def centres(self) -> dict[str, np.ndarray]:
+        """Return the position that each event's edges count from, for each centred coordinate."""
+        return {name: self._centre(name, self._place(name)) for name in self._hits.centre or []}
+
+    def coordinate(self, name: str) -> np.ndarray:
+        """Return each hit's coordinate, counted from its event's centre if this coordinate has one."""
+        place = self._place(name)
+        if name not in (self._hits.centre or []):
+            return place
+        place = place - self._centre(name, place)[self._owner]
+        return _wrapped(place) if self._is_angle(name) else place
+
+    def _centre(self, name: str, place: np.ndarray) -> np.ndarray:
+        """Return each event's energy-weighted mean.
+
+        A window that super-resolution is to fill moves by whole coarse cells, and goes by the coarse cells'
+        energies alone. Its position then holds nothing that the coarse image does not.
+        """
+        weights = np.maximum(self.energies, 0) * np.isfinite(place)
+
+        def sums(values: np.ndarray | float) -> np.ndarray:
+            return np.bincount(self._owner, weights * np.nan_to_num(values), len(self._span))
+
+        def mean(values: np.ndarray) -> np.ndarray:
+            return sums(values) / np.maximum(sums(1.0), 1e-300)
+
+        is_angle = self._is_angle(name)
+        exact = np.arctan2(sums(np.sin(place)), sums(np.cos(place))) if is_angle else mean(place)
+        step = dict(self._span.request.centre_steps).get(name)
+        if step is None:
+            return exact
+        if is_angle:
+            place = exact[self._owner] + _wrapped(place - exact[self._owner])
+        edges = self._hits.edges_along(name)
+        coarse_cell = mean(np.floor((place - edges[0]) / step)) + 0.5
+        return step * np.floor(coarse_cell + edges[0] / step + 0.5 + _TIE)
+
+    def _is_angle(self, name: str) -> bool:
+        """A stored branch is taken for one only where it is centred, which would otherwise go wrong at ±π."""
+        is_ours = self._hits.is_computed(name) or name in (self._hits.centre or [])
+        return is_ours and name.lower().endswith("phi")
+
+    def _index(self, name: str, place: np.ndarray, edges: np.ndarray) -> np.ndarray:
+        """Each bin holds its lower edge, and the last one holds its upper edge too."""
+        if self._is_angle(name):
+            place = (place - edges[0]) % (2 * np.pi) + edges[0]
+            if abs(edges[-1] - edges[0] - 2 * np.pi) < 1e-2:  # the whole circle, with π rounded
+                place = np.minimum(place, edges[-1])
+        return np.searchsorted(edges, place, side="right") - 1 - (place == edges[-1])
+
+    def images(self, shape: Shape) -> tuple[np.ndarray, Dropped]:
+        span, hits, size = self._span, self._hits, math.prod(shape)
+        names = hits.indices or hits.coordinates or []
+        cell, inside = np.zeros(len(self._owner), np.int64), np.ones(len(self._owner), bool)
+        lengths = shape if len(names) > 1 else (size,)  # a lone branch holds flat indices
+        for axis, (name, bins) in enumerate(zip(names, lengths, strict=True)):
+            place = self.coordinate(name)
+            index = self._index(name, place, edges_of(hits.edges[axis])) if hits.edges else place
+            outside = (index < 0) | (index >= bins)
+            outside &= ~self._is_undefined[self._owner]
+            index = np.where(self._is_undefined[self._owner], 0, index)
+            if outside.any() and hits.outside == "refuse":
+                problem = (
+                    f"a hit at {place[outside][0]:g} lies outside the {bins} cells of its axis. "
+                    f"Correct the shape or the edges, or set {span.request.key}.hits.outside: drop."
+                )
+                raise span.refusal(name, self._owner[outside.argmax()], problem)
+            inside &= ~outside
+            cell = cell * bins + np.where(outside, 0, index).astype(np.int64)
+        summed = np.bincount((self._owner * size + cell)[inside], self.energies[inside], len(span) * size)
+        summed = np.where(self._is_undefined[:, None], np.nan, summed.reshape(len(span), size))
+        sizes = np.abs(np.nan_to_num(self.energies))
+        return span.finite(hits.value, summed), Dropped(float(sizes[~inside].sum()), float(sizes.sum()))
+
+
+def _wrapped(angle: np.ndarray) -> np.ndarray:
+    return (angle + np.pi) % (2 * np.pi) - np.pi
+
+
+def _as_lists(data: np.ndarray | Ragged) -> Ragged:
+    return data if isinstance(data, Ragged) else Ragged(data.ravel(), [np.full(len(data), data.shape[1])])
+
+
+def _computed(name: str, x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
+    """r is the distance from the beam, which runs along z."""
+    if name == "phi":
+        return np.arctan2(y, x)
+    if name == "eta":
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return np.arcsinh(z / np.hypot(x, y))
+    return {"x": x, "y": y, "z": z, "r": np.hypot(x, y)}[name]

@@ -1,0 +1,1 @@
+"""Hand the events to a model as batches of tensors."""

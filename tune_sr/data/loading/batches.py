@@ -1,0 +1,121 @@
+"""Batches on a device. Where a whole split fits, it stays there from trial to trial."""
+
+import hashlib
+import tempfile
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tune_sr.data.loading.events import Batch, Images, each
+from tune_sr.data.splitting.splits import Split
+from tune_sr.data.statistics.summary import DataSummary
+from tune_sr.support import heartbeat
+from tune_sr.support.locks import exclusively
+from tune_sr.support.nested import map_tensors, tensors_in
+
+CPU = torch.device("cpu")
+RESIDENT_BYTES = 512 * 2**20  # on a CPU: the most that one split's prepared batches may take
+_MOST_SHARED = 3  # forms of one split on disk
+ROWS, COLUMNS = 1, 2  # the bits of a flip
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Loader:
+    device: torch.device = CPU
+    gpu_share: float = 1.0  # of the GPU's memory
+
+    def fits(self, split: Split, bytes_per_event: float) -> bool:
+        """Whether a split's prepared batches may stay on the device."""
+        if self.device.type == "cuda":
+            room = self.gpu_share * torch.cuda.mem_get_info(self.device)[0] / 4
+        else:
+            room = RESIDENT_BYTES
+        return split.repeatable and len(split) * bytes_per_event <= room
+
+    def resident(self, split: Split, form: Hashable, prepare: Callable[[Split], T]) -> T:
+        """What `prepare` makes of the split, made once. A split keeps one form at a time."""
+        key = (form, self.device)
+        if key not in split.resident:
+            split.resident.clear()
+            with heartbeat.excused():  # another process may be at it. No user's code runs
+                split.resident[key] = prepare(split)
+        return split.resident[key]
+
+    def batch(self, split: Split, positions: np.ndarray) -> Batch:
+        """These events, as dense tensors."""
+        whole = self.resident(split, "dense", self._whole)
+        if whole is None:
+            return map_tensors(split.batch(positions), self.moved)
+        index = self.moved(torch.from_numpy(positions))
+        return map_tensors(whole, lambda tensor: tensor.index_select(0, index))
+
+    def _whole(self, split: Split) -> Batch | None:
+        if not self.fits(split, 4 * sum(layout.size for layout in split.events.layouts)):
+            return None
+        whole = None
+        for positions in split.chunks():  # so that the host never holds more than a piece for the device
+            piece = map_tensors(split.batch(positions), self.moved)
+            whole = whole or map_tensors(piece, lambda part: part.new_empty(len(split), *part.shape[1:]))
+            for tensor, part in zip(tensors_in(whole), tensors_in(piece), strict=True):
+                tensor[positions[0] : positions[-1] + 1] = part
+        return whole
+
+    def moved(self, tensor: Tensor) -> Tensor:
+        """To the device. From pinned memory, the copy does not wait for the work that is queued there."""
+        if self.device.type == "cuda" and not tensor.is_cuda:
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor.to(self.device)
+
+    def empty(self, *shape: int) -> Tensor:
+        """Of float32. NumPy asks the kernel for huge pages, which makes filling it twice as quick."""
+        if self.device == CPU:
+            return torch.from_numpy(np.empty(shape, np.float32))
+        return torch.empty(shape, device=self.device)
+
+    def shared(self, split: Split, form: Hashable, prepare: Callable[[], list[Tensor]]) -> list[Tensor]:
+        """What `prepare` gives. On CPUs, one process prepares it and the others on its node map it."""
+        if split.shared is None or self.device != CPU:
+            return prepare()
+        folder = split.shared / hashlib.sha256(repr(form).encode()).hexdigest()[:16]
+        with ExitStack() as stack:
+            with suppress(OSError):  # on a full disk each prepares its own
+                stack.enter_context(exclusively(folder))
+            if not folder.is_dir():
+                tensors = prepare()
+                if len(list(split.shared.glob("*/"))) < _MOST_SHARED:
+                    _share(tensors, folder)
+                return tensors
+        return [torch.from_numpy(np.load(path, mmap_mode="c")) for path in sorted(folder.iterdir())]
+
+
+def _share(tensors: list[Tensor], folder: Path) -> None:
+    with (
+        suppress(OSError),
+        tempfile.TemporaryDirectory(dir=folder.parent, ignore_cleanup_errors=True) as draft,
+    ):
+        for place, tensor in enumerate(tensors):
+            np.save(f"{draft}/{place:04}.npy", tensor.numpy())
+        Path(draft).rename(folder)
+
+
+def mirrors_of(summary: DataSummary) -> int:
+    """Return the bits of the axes that a run may mirror. A run that did not record them mirrors both."""
+    return int(summary.fitted.get("mirrors", [ROWS | COLUMNS])[0])
+
+
+def mirrored(images: Images, flip: int) -> Images:
+    """Mirror the rows, the columns or both, as the bits of `flip` say."""
+
+    def mirror(tensor: Tensor) -> Tensor:
+        axes = ((ROWS, -2), (COLUMNS, -1))
+        return tensor.flip([axis for bit, axis in axes if flip & bit and tensor.ndim > -axis])
+
+    return each(images, mirror) if flip else images

@@ -1,0 +1,104 @@
+"""Events as tensors, and those that come from the cache."""
+
+import operator
+from abc import ABC, abstractmethod
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from tune_sr.data.layout import Layout
+from tune_sr.data.selection.pairs import Pair
+from tune_sr.data.storage.cache import Hits
+
+Images = Tensor | list[Tensor]
+
+
+class Batch(NamedTuple):
+    inputs: Images
+    targets: Images
+    weights: Tensor | None = None  # of each event
+
+
+def joined(branches: list[Tensor]) -> Images:
+    """One tensor, unless the branches differ in shape or in type."""
+    first = branches[0]
+    if any(branch.shape[1:] != first.shape[1:] or branch.dtype != first.dtype for branch in branches[1:]):
+        return branches
+    return torch.stack(branches, dim=1) if len(branches) > 1 else branches[0]
+
+
+def flatten(images: Images) -> Tensor:
+    """(events, cells), in the order of the layout."""
+    if isinstance(images, Tensor):
+        return images.flatten(1) if images.ndim > 1 else images[:, None]
+    return torch.cat([flatten(part) for part in images], dim=1)
+
+
+def each(images: Any, change: Any) -> Any:
+    return change(images) if isinstance(images, Tensor) else [change(part) for part in images]
+
+
+class Events(Dataset[tuple[Images, Images]], ABC):
+    """Pairs of inputs and targets in physical units. An index gives one event, and a slice a batch."""
+
+    layouts: tuple[Layout, Layout]
+    _is_weighted = False
+    _groups: np.ndarray | None = None  # entries with one number here lie in one split
+    _passed_over: str | None = None  # what the user should know is not used
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def _batch(self, indices: np.ndarray) -> Batch: ...
+
+    def _take(self, indices: np.ndarray) -> tuple[Images, Images]:
+        return self._batch(indices)[:2]
+
+    def _weights(self, indices: np.ndarray) -> np.ndarray:
+        weights = self._batch(indices).weights if self._is_weighted else None
+        return np.ones(len(indices)) if weights is None else weights.double().numpy()
+
+    def _hits(self, indices: np.ndarray) -> tuple[Hits, Hits]:
+        inputs, targets = self._take(indices)
+        return Hits.of(flatten(inputs).float().numpy()), Hits.of(flatten(targets).float().numpy())
+
+    def _labels(self, indices: np.ndarray) -> np.ndarray:
+        return flatten(self._take(indices)[1]).numpy()[:, 0]
+
+    def __getitem__(self, index: int | slice) -> tuple[Images, Images]:
+        if isinstance(index, slice):
+            return self._take(np.arange(*index.indices(len(self))))
+        if not -len(self) <= operator.index(index) < len(self):
+            raise IndexError(f"there is no event {index} among {len(self)}")
+        inputs, targets = self._take(np.array([operator.index(index) % len(self)]))
+        return each(inputs, lambda batch: batch[0]), each(targets, lambda batch: batch[0])
+
+
+class FileEvents(Events):
+    def __init__(self, pair: Pair) -> None:
+        self._pair = pair
+        self.layouts = (pair.inputs.layout, pair.targets.layout)
+        self._is_weighted = pair.weights is not None
+
+    def __len__(self) -> int:
+        return len(self._pair.inputs)
+
+    def _batch(self, indices: np.ndarray) -> Batch:
+        sides = (self._pair.inputs, self._pair.targets)
+        inputs, targets = (side.layout.shaped(torch.from_numpy(side.dense(indices))) for side in sides)
+        weights = torch.from_numpy(self._weights(indices)).float() if self._is_weighted else None
+        return Batch(each(inputs, Tensor.contiguous), each(targets, Tensor.contiguous), weights)
+
+    def _weights(self, indices: np.ndarray) -> np.ndarray:
+        weights = self._pair.weights
+        return np.ones(len(indices)) if weights is None else weights.column[indices]
+
+    def _hits(self, indices: np.ndarray) -> tuple[Hits, Hits]:
+        return self._pair.inputs.hits(indices), self._pair.targets.hits(indices)
+
+    def _labels(self, indices: np.ndarray) -> np.ndarray:
+        return self._pair.targets.dense(indices)[:, 0]

@@ -1,0 +1,125 @@
+"""What is computed from a sample's branches: which events pass the cut, and their weights."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from tune_sr.data.decoding.chunks import spans
+from tune_sr.data.readers.base import Tree
+from tune_sr.data.selection.branches import Request
+from tune_sr.data.selection.expressions import Expression
+from tune_sr.data.storage.cache import Cached, cached_column, cached_with_texts
+from tune_sr.errors import InputError, listing, suggest
+from tune_sr.spec.data import Source
+
+_STEP = 2**18
+
+
+class Branches:
+    """Those beside a sample's inputs and its targets, in the same trees."""
+
+    def __init__(self, requests: Sequence[Request]) -> None:
+        self._requests = requests
+
+    @cached_property
+    def _trees(self) -> list[tuple[Source, Tree]]:
+        """Of each side's first file. Only their names are asked for, so it may be closed."""
+        found = []
+        for request in self._requests:
+            span, selection = next(spans(request))
+            found.append((Source(files=request.source.files, tree=selection.tree or None), span.tree))
+        return found
+
+    def request_for(self, name: str, key: str) -> Request | None:
+        """Return the request that reads this branch by itself, or None if there is no such branch."""
+        for source, tree in self._trees:
+            if tree.named(name):
+                return Request(source.model_copy(update={"branch": [name]}), "column", key)
+        return None
+
+    def _column(self, name: str, key: str) -> Cached:
+        if request := self.request_for(name, key):
+            return cached_with_texts(request)
+        names = dict.fromkeys(name for _, tree in self._trees for name in tree.columns)
+        raise InputError(f"{key}: there is no branch '{name}'. {suggest(name, names)}")
+
+    def names_in(self, text: str, key: str) -> list[str]:
+        """Return the branches that an expression reads."""
+        return [text] if self.request_for(text, key) else Expression(text, key).names
+
+    def computed(self, text: str, key: str) -> np.ndarray:
+        """Return an expression's value for every entry, whatever the cut."""
+        return np.concatenate(list(_in_pieces(*self._expression(text, key), key)))
+
+    def _expression(self, text: str, key: str) -> tuple[Expression, dict[str, Cached]]:
+        is_branch = any(tree.named(text) for _, tree in self._trees)
+        expression = Expression(f"`{text}`" if is_branch else text, key)
+        columns = {name: self._column(name, key) for name in expression.names}
+        if len({len(column) for column in columns.values()}) != 1:
+            problem = "its branches differ in their numbers of events" if columns else "it names no branch"
+            raise InputError(f"{key}: {problem}.")
+        return expression, columns
+
+    def passing(self, cuts: Mapping[str, str | None]) -> Cached | None:
+        """Return a flag for each entry, set if it passes all of these cuts, which are given by their keys."""
+        kept = None
+        for key, cut in cuts.items():
+            kept = self._passing(cut, key, kept) if cut else kept
+        return kept
+
+    def _passing(self, cut: str, key: str, earlier: Cached | None) -> Cached:
+        expression, columns = self._expression(cut, key)
+
+        def flags() -> Iterator[np.ndarray]:
+            for number, values in enumerate(_in_pieces(expression, columns, key)):
+                before = True if earlier is None else earlier.column[number * _STEP : (number + 1) * _STEP]
+                yield (np.nan_to_num(values) != 0) & before
+
+        kept = cached_column(
+            f"cut {cut}", [*columns.values(), *([] if earlier is None else [earlier])], flags
+        )
+        if not kept.column.any():
+            files = listing(self._requests[0].source.files or [], 3)
+            raise InputError(f"{key}: none of the {len(kept):,} events passes '{cut}' in {files}. Loosen it.")
+        return kept
+
+    def weights(self, weight: str | Source, kept: Cached | None, key: str) -> Cached:
+        """Of the events that are kept."""
+        if isinstance(weight, Source):
+            if not weight.branch:
+                raise InputError(f"{key}: name the branch that holds the weights.")
+            return Branches([Request(weight, "column", key)]).weights(weight.branch[0], kept, key)
+        expression, columns = self._expression(weight, key)
+        first = next(iter(columns.values()))
+        flags = np.broadcast_to(True, len(first)) if kept is None else kept.column
+        if len(flags) != len(first):
+            raise InputError(f"{key}: there are {len(first)} weights for {len(flags)} events.")
+
+        def values() -> Iterator[np.ndarray]:
+            for number, piece in enumerate(_in_pieces(expression, columns, key)):
+                own = flags[number * _STEP : (number + 1) * _STEP]
+                wrong = own & ~np.isfinite(piece)
+                if wrong.any():
+                    place = first.locate(number * _STEP + int(wrong.argmax()))
+                    raise InputError(
+                        f"{key}: {place}, has the value {piece[wrong][0]}. Remove it with data.cut."
+                    )
+                yield piece[own]
+
+        return cached_column(
+            f"weight {weight}", [*columns.values(), *([] if kept is None else [kept])], values
+        )
+
+
+def _in_pieces(expression: Expression, columns: dict[str, Cached], key: str) -> Iterator[np.ndarray]:
+    events = len(next(iter(columns.values())))
+    for start in range(0, events, _STEP):
+        pieces = {}
+        for name, column in columns.items():
+            piece, texts = column.column[start : start + _STEP], column.layout.texts
+            pieces[name] = np.array(texts)[piece] if texts else piece
+        values = expression(pieces)
+        if values.shape != piece.shape or values.dtype.kind not in "biuf":
+            raise InputError(f"{key}: must give one number for each event.")
+        yield values.astype(np.float64)

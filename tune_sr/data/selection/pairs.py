@@ -1,0 +1,225 @@
+"""Inputs and targets side by side, and the checks that they belong together."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tune_sr.data.decoding.centring import centre_steps
+from tune_sr.data.decoding.chunks import NO_NUMBER, distinct_texts
+from tune_sr.data.selection.branches import Request, Roles
+from tune_sr.data.selection.cuts import Branches
+from tune_sr.data.selection.file_sets import FileSet, reserved_branches
+from tune_sr.data.selection.samples import open_classes
+from tune_sr.data.selection.wildcards import cached_inputs
+from tune_sr.data.storage.cache import Cached, cached, cached_coarse
+from tune_sr.errors import InputError, listing
+from tune_sr.spec.data import Data, Sample, sample_key
+from tune_sr.spec.document import dotted
+
+MIN_CORRELATION = 0.5
+_ENOUGH_EVENTS = 10
+_COMPARED = 100  # events
+
+
+@dataclass(frozen=True)
+class Pair:
+    inputs: Cached
+    targets: Cached
+    weights: Cached | None = None
+    kept: Cached | None = None  # a flag for each entry of the files, if there is a cut
+    file_sets: tuple[FileSet, ...] = ()  # that the events come from, in order. Workers do without them
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        """Of what a worker needs, in the order of the fields."""
+        return tuple(side.key for side in (self.inputs, self.targets, self.weights) if side is not None)
+
+    @property
+    def trees(self) -> dict[str, str]:
+        """Return the tree that each side, and each of `data.samples`, was read from."""
+        of_classes = {
+            f"samples.{file_set.name}": file_set.tree for file_set in self.file_sets if file_set.name
+        }
+        return {"inputs": self.inputs.tree, "targets": self.targets.tree} | of_classes
+
+    def computed(self, expression: str, key: str) -> np.ndarray:
+        """Return an expression's value for each event that passes the cut."""
+        return np.concatenate(
+            [one.branches.weights(expression, one.kept, key).column for one in self.file_sets]
+        )
+
+
+def open_pairs(settings: Data, roles: Roles) -> dict[str, Pair]:
+    """Decode and check the files of `data`, `data.validation` and `data.test`."""
+    samples = {name: sample for name, sample in settings.by_split().items() if not sample.dataset}
+    texts: set[str] = set()
+    if roles.targets == "labels":  # all samples must give a text the same code
+        for name, sample in samples.items():
+            texts |= set(sample.samples or distinct_texts(targets_request(sample, name, roles)))
+    pairs = {
+        name: open_pair(sample, name, settings, roles, tuple(sorted(texts)))
+        for name, sample in samples.items()
+    }
+    seen: dict[tuple[str, str], str] = {}
+    for name, pair in pairs.items():
+        if (other := seen.setdefault((pair.inputs.digest, pair.targets.digest), name)) != name:
+            raise InputError(
+                f"{_key(name)} and {_key(other)} hold the same events "
+                f"({_files(pair.inputs)}), so "
+                f"nothing is held out. Name other files, or remove {_key(name)} to use data.split."
+            )
+        _refuse_other_branches(pair, name, pairs.get("main", pair))
+    _refuse_shared_files(pairs)
+    return pairs
+
+
+def _refuse_other_branches(pair: Pair, name: str, main: Pair) -> None:
+    """Refuse held-out files whose branches would reach the network in the places of other branches."""
+    own, wanted = pair.inputs.layout.names, main.inputs.layout.names
+    if any(branch in wanted and wanted.index(branch) != place for place, branch in enumerate(own)):
+        raise InputError(
+            f"{_key(name)}.inputs has the branches {listing(own, 10)}, but the training data has "
+            f"{listing(wanted, 10)}. List the same branches in the same order."
+        )
+
+
+def _refuse_shared_files(pairs: dict[str, Pair]) -> None:
+    owners: dict[tuple[str, str, tuple[str, ...]], str] = {}
+    for name, pair in pairs.items():
+        if any(
+            file_set.cut for file_set in pair.file_sets
+        ):  # a class's own cut may choose other events of the file
+            continue
+        for (path, _), tree in zip(pair.inputs.files, pair.inputs.trees, strict=True):
+            if (other := owners.setdefault((path, tree, pair.inputs.layout.names), name)) != name:
+                raise InputError(
+                    f"{path} is in both {_key(other)} and {_key(name)}, so its events are not "
+                    "held out. Take it out of one."
+                )
+
+
+def _key(name: str) -> str:
+    return dotted(sample_key(name))
+
+
+def targets_request(sample: Sample, name: str, roles: Roles) -> Request:
+    assert sample.targets is not None
+    return Request(sample.targets, roles.targets, f"{_key(name)}.targets")
+
+
+def open_pair(sample: Sample, name: str, settings: Data, roles: Roles, texts: tuple[str, ...]) -> Pair:
+    key = _key(name)
+    if sample.samples:
+        return Pair(*open_classes(sample, key, settings, roles, texts))
+    assert sample.inputs is not None
+    coarsen, weight = sample.inputs.coarsen, settings.weight_of(sample)
+    if coarsen and not roles.two_grids:
+        raise InputError(f"{key}.inputs.coarsen: applies to super-resolution only. Name the inputs' files.")
+    steps = centre_steps(sample.inputs, sample.targets, key) if roles.two_grids else ()
+    for_inputs = Request(sample.inputs, roles.inputs, f"{key}.inputs", centre_steps=steps)
+    for_targets = replace(targets_request(sample, name, roles), texts=texts, centre_steps=steps)
+    branches = Branches([for_targets] if coarsen else [for_inputs, for_targets])
+    kept = branches.passing({"data.cut": settings.cut})
+    targets = cached(for_targets, kept)
+    if coarsen:
+        inputs = cached_coarse(targets, coarsen, settings.parts)
+    else:
+        for_inputs = replace(for_inputs, reserved=reserved_branches(branches, weight, settings.group, key))
+        inputs = cached_inputs([(for_inputs, kept)])
+        _check_sides(inputs, targets, key, settings, roles)
+    file_sets = (FileSet(key, for_inputs, for_targets, branches, kept),)
+    if not weight:
+        return Pair(inputs, targets, None, kept, file_sets)
+    if sample.weight is None and not isinstance(weight, str):
+        raise InputError(
+            f"{key}.weight: the training events have weights. Give these theirs, or write false."
+        )
+    weights = branches.weights(weight, kept, f"{key}.weight")
+    if len(weights) != len(inputs):
+        raise InputError(f"{key}.weight: there are {len(weights)} weights for {len(inputs)} events.")
+    return Pair(inputs, targets, weights, kept, file_sets)
+
+
+def _check_sides(inputs: Cached, targets: Cached, key: str, settings: Data, roles: Roles) -> None:
+    both = (
+        f"{_files(inputs)} (branch {inputs.layout.names[0]}) and {_files(targets)} (branch "
+        f"{targets.layout.names[0]})"
+    )
+    if len(inputs) != len(targets):
+        raise InputError(
+            f"{both} differ in their numbers of events: {len(inputs)} inputs, {len(targets)} targets. "
+            "Name files that hold the same events."
+        )
+    if inputs.digest == targets.digest:
+        raise InputError(
+            f"{both} hold the same images. Name the coarse ones with {key}.inputs.files or .branch, "
+            f"or make them with {key}.inputs.coarsen."
+        )
+    _check_numbers(inputs, targets)
+    if roles.two_grids and settings.check_alignment:
+        _check_totals(inputs, targets, both)
+    if not roles.two_grids:
+        _check_not_given_away(inputs, targets, key)
+
+
+def _check_not_given_away(inputs: Cached, targets: Cached, key: str) -> None:
+    same_tree = (inputs.files, inputs.tree) == (targets.files, targets.tree)
+    given_away = [
+        name for name in (*targets.layout.names, *targets.layout.texts) if name in inputs.layout.names
+    ]
+    given_away = [name for name in given_away if same_tree or _hold_the_same(name, inputs, targets)]
+    if given_away:
+        raise InputError(
+            f"{key}.inputs: the target {given_away[0]} is among the inputs. Take it out, or name it in "
+            f"{key}.inputs.exclude."
+        )
+
+
+def _hold_the_same(branch: str, inputs: Cached, targets: Cached) -> bool:
+    """Such as a DataFrame, and one of its columns."""
+    if branch not in targets.layout.names:
+        return False
+    first = np.arange(min(len(inputs), _COMPARED))
+    one, other = (
+        side.layout.branches(side.dense(first))[side.layout.names.index(branch)] for side in (inputs, targets)
+    )
+    return np.array_equal(one.ravel(), other.ravel())
+
+
+def _files(side: Cached) -> str:
+    return listing((path for path, _ in side.files), most=3)
+
+
+def _check_numbers(inputs: Cached, targets: Cached) -> None:
+    if inputs.numbers is None or targets.numbers is None:
+        return
+    wrong = (
+        (inputs.numbers != targets.numbers) & (inputs.numbers != NO_NUMBER) & (targets.numbers != NO_NUMBER)
+    )
+    if wrong.any():
+        index = int(wrong.argmax())
+        raise InputError(
+            f"the event numbers disagree: {inputs.locate(index)}, has {inputs.event_branch} = "
+            f"{inputs.numbers[index]}, but {targets.locate(index)}, has {targets.event_branch} = "
+            f"{targets.numbers[index]}. Put both sides in the same order."
+        )
+
+
+def _check_totals(inputs: Cached, targets: Cached, both: str) -> None:
+    """Over all events, and file by file: one misplaced file among many would hide in the whole."""
+    spans = [(0, len(inputs))]
+    for side in (inputs, targets):
+        ends = np.cumsum([events for _, events in side.files]).tolist()
+        spans += [(a, b) for a, b in zip([0, *ends], ends, strict=False) if b - a >= 2 * _ENOUGH_EVENTS]
+    for start, stop in spans:
+        x, y = inputs.totals[start:stop], targets.totals[start:stop]
+        constant = any(totals.std() <= 1e-4 * np.abs(totals).mean() for totals in (x, y))
+        if stop - start < _ENOUGH_EVENTS or constant:
+            continue
+        if (correlation := np.corrcoef(x, y)[0, 1]) < MIN_CORRELATION:
+            raise InputError(
+                f"{both}: "
+                f"the events' totals are uncorrelated (r = {correlation:.2f} over {stop - start} events "
+                f"from {inputs.locate(start)}), so the two sides seem to be in different orders. "
+                "Put them in the same order, or set data.check_alignment: false if they are."
+            )

@@ -1,0 +1,118 @@
+"""Read `data.samples`, in which each tree or set of files is a class."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tune_sr.data.decoding.chunks import spans
+from tune_sr.data.layout import Layout
+from tune_sr.data.selection.branches import Request, Roles
+from tune_sr.data.selection.cuts import Branches
+from tune_sr.data.selection.expressions import Expression
+from tune_sr.data.selection.file_sets import FileSet, reserved_branches
+from tune_sr.data.selection.wildcards import cached_inputs
+from tune_sr.data.storage.cache import Cached, cached_branch, cached_column
+from tune_sr.errors import InputError
+from tune_sr.spec.data import Data, Sample, Source
+
+_Entries = dict[tuple[str, str], np.ndarray]  # a flag for each entry that is used, by file and tree
+
+
+def open_classes(
+    sample: Sample, key: str, settings: Data, roles: Roles, texts: tuple[str, ...]
+) -> tuple[Cached, Cached, Cached | None, Cached | None, tuple[FileSet, ...]]:
+    """Return the fields of a `Pair`, with the events of one class after those of another."""
+    if roles.targets != "labels":
+        raise InputError(f"{key}.samples: makes each sample a class. Set task: classification, or remove it.")
+    used: dict[str, _Entries] = {}
+    file_sets = [_open_class(name, sample, key, settings, roles, used) for name in sample.samples or {}]
+    reserved = tuple(
+        name
+        for one in file_sets
+        for name in reserved_branches(one.branches, one.weight, settings.group, one.key)
+    )
+    file_sets = [
+        replace(file_set, inputs=replace(file_set.inputs, reserved=reserved)) for file_set in file_sets
+    ]
+    inputs = cached_inputs([(file_set.inputs, file_set.kept) for file_set in file_sets])
+    return (
+        inputs,
+        _labels(file_sets, inputs, texts),
+        _weights(file_sets, inputs),
+        _kept(file_sets, inputs),
+        tuple(file_sets),
+    )
+
+
+def _open_class(
+    name: str, sample: Sample, key: str, settings: Data, roles: Roles, used: dict[str, _Entries]
+) -> FileSet:
+    assert sample.samples is not None
+    own, key = sample.samples[name], f"{key}.samples.{name}"
+    source = sample.inputs or settings.inputs or Source()
+    source = source.model_copy(update={"files": own.files, "tree": own.tree or source.tree})
+    request = Request(source, roles.inputs, "data.inputs", files_key=key)
+    branches = Branches([request])
+    kept = branches.passing({"data.cut": settings.cut, f"{key}.cut": own.cut})
+    counts: dict[tuple[str, str], int] = {}
+    for span, selection in spans(request):
+        counts[span.path, selection.tree] = span.start + len(span)
+    ends = np.cumsum(list(counts.values()))
+    flags = np.broadcast_to(True, ends[-1]) if kept is None else kept.column
+    used[key] = dict(zip(counts, np.split(flags, ends[:-1]), strict=True))
+    _refuse_two_classes(used, key)
+    weight = settings.weight_of(sample) if own.weight is None else own.weight
+    assert not isinstance(weight, Source)
+    tree = next(iter(counts))[1]
+    weight = None if weight is False else weight
+    return FileSet(key, request, None, branches, kept, name, tree, own.cut, weight, int(ends[-1]))
+
+
+def _refuse_two_classes(used: dict[str, _Entries], key: str) -> None:
+    for other, entries in used.items():
+        for path, tree in entries.keys() & used[key].keys() if other != key else ():
+            if (entries[path, tree] & used[key][path, tree]).any():
+                raise InputError(
+                    f"{other} and {key} both take the same events of {path}, and an event has one class. "
+                    "Give them different files, trees or cuts."
+                )
+
+
+def _labels(file_sets: Sequence[FileSet], inputs: Cached, texts: tuple[str, ...]) -> Cached:
+    codes = [(texts.index(str(file_set.name)), file_set.events) for file_set in file_sets]
+    return cached_branch(
+        f"classes {codes} of {texts}",
+        [inputs],
+        lambda: (("", np.full(events, code, np.int64)) for code, events in codes),
+        Layout(("label",), ((),), texts=texts),
+    )
+
+
+def _weights(file_sets: Sequence[FileSet], inputs: Cached) -> Cached | None:
+    """Where only some classes have weights, each event of the others weighs 1."""
+    if all(file_set.weight is None for file_set in file_sets):
+        return None
+
+    def values() -> Iterator[np.ndarray]:
+        for file_set in file_sets:
+            weight, key = file_set.weight, f"{file_set.key}.weight"
+            if isinstance(weight, str) and file_set.branches.names_in(weight, key):
+                yield file_set.branches.weights(weight, file_set.kept, key).column
+                continue
+            number = Expression(weight, key)({}) if isinstance(weight, str) else weight
+            if number is not None and not (np.asarray(number).dtype.kind in "if" and np.isfinite(number)):
+                raise InputError(f"{key}: must give one finite number for each event.")
+            yield np.full(file_set.events, 1.0 if number is None else float(number))
+
+    return cached_column(f"weights {[file_set.weight for file_set in file_sets]}", [inputs], values)
+
+
+def _kept(file_sets: Sequence[FileSet], inputs: Cached) -> Cached | None:
+    if all(file_set.kept is None for file_set in file_sets):
+        return None
+    flags = [
+        np.ones(file_set.entries, bool) if file_set.kept is None else file_set.kept.column
+        for file_set in file_sets
+    ]
+    return cached_column("cuts of the classes", [inputs], lambda: flags)

@@ -1,0 +1,59 @@
+"""What tells the entries of one set of files, or of one Dataset, from each other."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tune_sr.data.selection.branches import Roles
+from tune_sr.data.selection.pairs import Pair
+from tune_sr.data.splitting.event_numbers import EventNumbers, numbers_of
+from tune_sr.data.splitting.hashes import entry_hashes
+from tune_sr.errors import InputError
+from tune_sr.spec.data import Data
+
+_EXAMPLES, _EXAMPLE_CELLS, _PIECE = 400, 64, 32
+
+
+@dataclass(frozen=True)
+class Examples:
+    """A few cells of a few entries, which a run keeps to compare other entries of their events with."""
+
+    entries: np.ndarray
+    cells: np.ndarray
+    values: np.ndarray  # (entries, cells)
+
+
+@dataclass(frozen=True)
+class Identities:
+    hashes: np.ndarray
+    numbers: EventNumbers | None
+    cells: int = 0  # of the side that the hashes stand for
+    rows: Callable[[np.ndarray], np.ndarray] | None = None  # that side's values, if they are still at hand
+    kept: Examples | None = None  # in place of `rows`, for a stored run
+
+    def values(self, entries: np.ndarray, cells: np.ndarray) -> np.ndarray:
+        """Return these cells of these entries, without holding many whole images at once."""
+        assert self.rows is not None
+        step = max(_PIECE, 2**20 // self.cells)
+        return np.concatenate(
+            [self.rows(entries[n : n + step])[:, cells] for n in range(0, len(entries), step)]
+        )
+
+    def examples(self) -> Examples | None:
+        """Return a fixed sample of the entries, in the cells that are most often nonzero."""
+        if self.rows is None:
+            return self.kept
+        entries = np.unique(np.random.RandomState(0).randint(len(self.hashes), size=_EXAMPLES))
+        filled = (self.rows(entries[:: -(-len(entries) // _PIECE)]) != 0).sum(0)
+        cells = np.sort(np.argsort(-filled, kind="stable")[:_EXAMPLE_CELLS])
+        return Examples(entries, cells, self.values(entries, cells))
+
+
+def identities_of(pair: Pair, settings: Data, roles: Roles) -> Identities:
+    """Identify a shower by its fine image, which noise leaves alone, and any other event by its inputs."""
+    side, other = (pair.targets, pair.inputs) if roles.two_grids else (pair.inputs, pair.targets)
+    numbers = None if settings.group is False else numbers_of(pair, settings.group)
+    if numbers and len(numbers.values) != len(side):
+        raise InputError(f"data.group: there are {len(numbers.values)} values for {len(side)} events.")
+    return Identities(entry_hashes(side.hashes, other.hashes), numbers, side.layout.size, side.dense)

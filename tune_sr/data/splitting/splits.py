@@ -1,0 +1,193 @@
+"""The training, validation and test events."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tune_sr.data.decoding.chunks import CHUNK_CELLS
+from tune_sr.data.loading.datasets import DatasetEvents
+from tune_sr.data.loading.events import Batch, Events, FileEvents, Images
+from tune_sr.data.selection.pairs import Pair
+from tune_sr.data.splitting import draw
+from tune_sr.data.splitting.groups import LEFT_OUT
+from tune_sr.data.statistics.summary import DataSummary
+from tune_sr.data.storage import cache
+from tune_sr.data.storage.cache import Hits
+from tune_sr.errors import InputError
+from tune_sr.spec.data import Data, Sample
+from tune_sr.spec.usercode import Code, with_objects
+from tune_sr.support import heartbeat
+from tune_sr.support.generators import seeded
+
+GROUPS = "groups"
+_CHANGED = (
+    "the events or their split differ from those that the run started with. "
+    "Restore the data and NumPy's version on every node, or choose another --out."
+)
+
+
+@dataclass(eq=False)
+class Split:
+    """The training, validation or test events. Positions count within the split."""
+
+    events: Events
+    indices: np.ndarray
+    resident: dict[Hashable, Any] = field(default_factory=dict)  # prepared batches, kept from trial to trial
+    shared: Path | None = None  # a folder through which a launch's workers pass such batches on
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    @property
+    def repeatable(self) -> bool:
+        """False for a user's Dataset, which may augment an event anew each time."""
+        return isinstance(self.events, FileEvents)
+
+    @property
+    def groups(self) -> np.ndarray | None:
+        """Return a number for each entry, which those of one collision share. None if each stands alone."""
+        groups = self.events._groups
+        return None if groups is None else groups[self.indices]
+
+    def take(self, positions: np.ndarray) -> tuple[Images, Images]:
+        return self.events._take(self.indices[positions])
+
+    def batch(self, positions: np.ndarray) -> Batch:
+        return self.events._batch(self.indices[positions])
+
+    @property
+    def is_weighted(self) -> bool:
+        return self.events._is_weighted
+
+    def weights(self, positions: np.ndarray) -> np.ndarray:
+        """Ones, if the events have none."""
+        return self.events._weights(self.indices[positions])
+
+    def all_labels(self) -> np.ndarray:
+        return np.concatenate([np.zeros(0, int), *map(self.labels, self.chunks(most=2**16))])
+
+    def all_weights(self) -> np.ndarray:
+        return np.concatenate([np.zeros(0), *map(self.weights, self.chunks(most=2**16))])
+
+    def hits(self, positions: np.ndarray) -> tuple[Hits, Hits]:
+        return self.events._hits(self.indices[positions])
+
+    def labels(self, positions: np.ndarray) -> np.ndarray:
+        return self.events._labels(self.indices[positions])
+
+    def first(self, events: int) -> "Split":
+        return Split(self.events, self.indices[:events])
+
+    def sample(self, events: int) -> "Split":
+        """At most this many of its events, the same ones each time."""
+        return Split(self.events, np.random.default_rng(0).permutation(self.indices)[:events])
+
+    def chunks(self, most: int = 1024) -> Iterator[np.ndarray]:
+        """All positions, in pieces whose dense images take little memory."""
+        step = min(most, max(1, CHUNK_CELLS // sum(layout.size for layout in self.events.layouts)))
+        for start in range(0, len(self), step):
+            heartbeat.beat()
+            yield np.arange(start, min(start + step, len(self)))
+
+
+class Splits(NamedTuple):
+    train: Split
+    validation: Split
+    test: Split
+
+    @property
+    def digest(self) -> str:
+        chosen = [split.indices.astype("<i8").tobytes() for split in self]
+        return hashlib.sha256(b"|".join(chosen)).hexdigest()[:16]
+
+
+def open_dataset(sample: Sample, settings: Data, seed: int, code: Code) -> DatasetEvents:
+    own = sample.dataset
+    assert own is not None
+    make = code(own.name)
+    with seeded(seed):  # a Dataset that draws its events must be the same in every process
+        is_made = hasattr(make, "__getitem__") and not isinstance(make, type)
+        dataset = make if is_made else make(**with_objects(own.model_extra or {}, code))
+        return DatasetEvents(dataset, own.name, settings, settings.weight_of(sample))
+
+
+def open_samples(settings: Data, seed: int, pairs: dict[str, Pair], code: Code) -> dict[str, Events]:
+    return {
+        name: open_dataset(sample, settings, seed, code) if sample.dataset else FileEvents(pairs[name])
+        for name, sample in settings.by_split().items()
+    }
+
+
+def deal(main: Events, settings: Data, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return each entry's group and each group's split.
+
+    The test events are drawn first, so that the validation fraction cannot change them.
+    """
+    groups = np.arange(len(main)) if main._groups is None else main._groups
+    fractions = {
+        draw.TEST: 0 if settings.test else settings.split.test,
+        draw.VALIDATION: 0 if settings.validation else settings.split.validation,
+    }
+    return groups, draw.dealt(groups, fractions, seed)
+
+
+def draw_splits(
+    samples: dict[str, Events], settings: Data, seed: int, swaps: Sequence[tuple[int, int]] = ()
+) -> Splits:
+    main = samples["main"]
+    groups, of_groups = deal(main, settings, seed)
+    draw.swap(of_groups, swaps)
+    of_entries = np.where(groups == LEFT_OUT, LEFT_OUT, of_groups[groups])
+    splits = []
+    for number, name in enumerate(Splits._fields):
+        own = samples.get(name)
+        if own is None:
+            splits.append(Split(main, np.flatnonzero(of_entries == number)))
+            continue
+        if [a.shapes for a in own.layouts] != [a.shapes for a in main.layouts]:
+            found, wanted = (" and ".join(map(str, events.layouts)) for events in (own, main))
+            raise InputError(f"data.{name} holds {found}, but the training data holds {wanted}.")
+        is_used = np.ones(len(own), bool) if own._groups is None else own._groups != LEFT_OUT
+        splits.append(Split(own, np.flatnonzero(is_used)))
+    return Splits(*splits)
+
+
+@dataclass(frozen=True)
+class SplitSource:
+    """How any process of a search opens the splits. It is small, and holds no events itself."""
+
+    settings: Data
+    seed: int
+    code: Code
+    cache_keys: dict[str, tuple[str, ...]]  # of each sample's `Pair`, and under GROUPS of all entries' groups
+    fetch: Callable[[str, Path], None] | None = None  # fills a cache entry that this node lacks
+
+    def samples(self) -> dict[str, Events]:
+        keys = dict(self.cache_keys)
+        groups = [np.array(self._cached(key).column) for key in keys.pop(GROUPS, ())]
+        pairs = {name: Pair(*map(self._cached, own)) for name, own in keys.items()}
+        samples = open_samples(self.settings, self.seed, pairs, self.code)
+        for column in groups:
+            ends = np.cumsum([len(events) for events in samples.values()])
+            if ends[-1] != len(column):
+                raise InputError(_CHANGED)
+            for events, own in zip(samples.values(), np.split(column, ends[:-1]), strict=True):
+                events._groups = own
+        return samples
+
+    def open(self, summary: DataSummary) -> Splits:
+        """Return the splits of a run that has started, which must be those that it started with."""
+        splits = draw_splits(self.samples(), self.settings, self.seed, summary.swaps)
+        if splits.digest != summary.split_digest:
+            raise InputError(_CHANGED)
+        return splits
+
+    def _cached(self, key: str) -> cache.Cached:
+        if self.fetch is None:
+            return cache.Cached(key)
+        return cache.ensure(key, functools.partial(self.fetch, key))

@@ -1,0 +1,104 @@
+"""How large each input branch is, so that a file in another unit can be told from an honest one."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tune_sr.data.layout import Layout
+from tune_sr.data.statistics.markers import find_markers, looks_like_marker
+
+if TYPE_CHECKING:
+    from tune_sr.data.storage.cache import Hits
+
+_FAR = 100  # a factor: less than that between GeV and MeV, and more than that between two energy points
+_FEW_EVENTS = 10  # fewer may all come from the tail of the training distribution
+_KNOWN_TAILS = 100  # training events, from which on their extremes tell how far the tails reach
+_FEWEST_SEEN = 8  # training events that can show a scale
+_GAP = 10  # a factor between those few and nearly all new events
+
+
+@dataclass(frozen=True)
+class Magnitude:
+    """The distribution of a branch's largest absolute value in an event. Zeros and markers do not count."""
+
+    events: int
+    quantiles: tuple[float, float, float, float, float]  # the least, 2%, the median, 98% and the largest
+    class_medians: tuple[float, float]  # the least and the largest of the classes' medians
+    markers: tuple[float, ...] = ()
+
+    @classmethod
+    def of(
+        cls, peaks: np.ndarray, classes: np.ndarray | None = None, markers: Sequence[float] = ()
+    ) -> "Magnitude":
+        """Summarise the largest values of one or more events."""
+        least, low, median, high, largest = np.quantile(peaks, [0, 0.02, 0.5, 0.98, 1]).tolist()
+        medians = [median]
+        if classes is not None:
+            medians += [float(np.median(peaks[classes == one])) for one in np.unique(classes)]
+        return cls(
+            len(peaks), (least, low, median, high, largest), (min(medians), max(medians)), tuple(markers)
+        )
+
+    @property
+    def median(self) -> float:
+        return self.quantiles[2]
+
+    def is_far_from(self, training: "Magnitude", *, is_selection: bool) -> bool:
+        """Return whether these events are in another unit than the training events.
+
+        Another unit moves the whole distribution. One class, or another energy, may move the median as far,
+        but stays near one of the training's tails. `is_selection` says that the training events may be a
+        small part of an honest file, as after a cut. Such a file has some events that are like them.
+        """
+        _, low, median, high, largest = self.quantiles
+        least_seen, low_seen, median_seen, high_seen, largest_seen = training.quantiles
+        if self.events < _FEW_EVENTS:
+            if training.events < _KNOWN_TAILS or is_selection:
+                return False
+            return median > _FAR * largest_seen or median < least_seen / _FAR
+        if training.events < _KNOWN_TAILS:  # they may lack a whole class, so only a wide gap is proof
+            is_apart = low > _GAP * largest_seen or high < least_seen / _GAP
+            if training.events < _FEWEST_SEEN or not is_apart:
+                return False
+        if median > max(_FAR * median_seen, 3 * training.class_medians[1]) and high > _FAR * high_seen:
+            return not is_selection or low > median_seen
+        if median < min(median_seen / _FAR, training.class_medians[0] / 3) and low < low_seen / _FAR:
+            return not is_selection or largest < median_seen
+        return False
+
+
+def by_branch(hits: "Hits", layout: Layout) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Yield the events and the values of each branch's nonzero cells."""
+    branch = np.searchsorted(np.cumsum(layout.sizes), hits.cell, side="right")
+    order = np.argsort(branch, kind="stable")
+    for start, stop in pairwise(np.searchsorted(branch[order], np.arange(len(layout.sizes) + 1))):
+        yield hits.event[order[start:stop]], hits.value[order[start:stop]]
+
+
+def markers_of(values: np.ndarray) -> list[float]:
+    """Return the markers among a branch's values."""
+    distinct, counts = np.unique(values[np.isfinite(values)], return_counts=True)
+    return distinct[find_markers(distinct, counts)].tolist()
+
+
+def peaks_of(
+    events: np.ndarray, values: np.ndarray, markers: Sequence[float]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the events that have a measured value in a branch, and the largest absolute value of each."""
+    measured = np.isfinite(values) & ~looks_like_marker(values) & ~np.isin(values, np.float32(markers))
+    present, starts = np.unique(events[measured], return_index=True)
+    return present, np.maximum.reduceat(np.abs(values[measured]).astype(np.float64), starts)
+
+
+def magnitudes(hits: "Hits", layout: Layout, classes: np.ndarray | None = None) -> dict[str, Magnitude]:
+    """Measure each branch that has a measured value in these events. `classes` has a label for each event."""
+    found = {}
+    for name, (events, values) in zip(layout.names, by_branch(hits, layout), strict=True):
+        markers = markers_of(values)
+        present, peaks = peaks_of(events, values, markers)
+        if len(present):
+            found[name] = Magnitude.of(peaks, None if classes is None else classes[present], markers)
+    return found

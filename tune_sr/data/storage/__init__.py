@@ -1,0 +1,1 @@
+"""The cache of decoded events, which all trials on a node share."""

@@ -1,0 +1,315 @@
+"""The decoded events: memory-mapped, sparse where that is smaller, and shared by all trials on a node.
+
+An entry is built under a lock in a folder of its own, and gets its name only once it is whole.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tune_sr.data.decoding.chunks import CHUNK_CELLS, Chunk, decode, distinct_texts
+from tune_sr.data.decoding.hit_lists import Dropped
+from tune_sr.data.layout import Layout, coarsened, parents
+from tune_sr.data.parts import with_parts_to_coarsen
+from tune_sr.data.readers import linked_files
+from tune_sr.data.selection.branches import Request, Selection
+from tune_sr.data.splitting.hashes import event_hashes
+from tune_sr.data.storage.cache_folder import Hold, adding_to_cache, cache_root
+from tune_sr.errors import InputError, listing
+from tune_sr.support import remote
+from tune_sr.support.locks import exclusively
+
+_FORMAT = 4
+META = "meta.json"
+
+
+class Hits(NamedTuple):
+    """The nonzero cells of some events, in order. `event` counts within those events."""
+
+    event: np.ndarray
+    cell: np.ndarray
+    value: np.ndarray
+
+    @classmethod
+    def of(cls, dense: np.ndarray) -> "Hits":
+        flat = np.flatnonzero(dense != 0)
+        return cls(*np.divmod(flat, dense.shape[1]), dense.reshape(-1)[flat])
+
+    def hashes(self, events: int) -> np.ndarray:
+        return event_hashes(np.bincount(self.event, minlength=events), self.cell, self.value)
+
+
+def runs(offsets: np.ndarray, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The positions offsets[i] … offsets[i + 1] − 1 of each index in turn, and how many each index has."""
+    starts = offsets[indices]
+    counts = offsets[indices + 1] - starts
+    shifts = np.repeat(starts - np.cumsum(counts) + counts, counts)
+    return shifts + np.arange(len(shifts)), counts
+
+
+class Cached:
+    """One side of a set of events."""
+
+    def __init__(self, key: str, root: Path | None = None, hold: Hold | None = None) -> None:
+        self.key, self.folder = key, (root or cache_root()) / key
+        self._hold = hold or Hold(self.folder, self.folder.parent)
+        meta = json.loads((self.folder / META).read_text())
+        self.layout = Layout.from_json(meta["layout"])
+        self.trees: list[str] = meta["trees"]  # that each of `files` was read from
+        self.tree = self.trees[0]
+        self.digest: str = meta["digest"]
+        self.files: list[tuple[str, int]] = [(path, events) for path, events in meta["files"]]
+        self.event_branch: str | None = meta["event_branch"]
+        self.event_branches: list[str] = meta["event_branches"]  # of the file that has the most
+        self.passed_over: list[str] = meta["passed_over"]
+        self.dropped = Dropped(*meta["dropped"])
+        self._arrays = {
+            name: np.asarray(np.memmap(self.folder / name, kind, "r")) if size else np.zeros(0, kind)
+            for name, (kind, size) in meta["arrays"].items()
+        }
+        self.totals, self.hashes = self._arrays["totals"], self._arrays["hashes"]
+        self.numbers = self._arrays["numbers"] if self.event_branch else None
+
+    def __len__(self) -> int:
+        return len(self.totals)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cached, (self.key, self.folder.parent)  # a DataLoader's workers map the files themselves
+
+    @property
+    def column(self) -> np.ndarray:
+        """All values of an entry with one exact value for each event."""
+        return self._arrays["dense"]
+
+    def dense(self, indices: np.ndarray) -> np.ndarray:
+        """A new array of (events, cells)."""
+        if "dense" in self._arrays:
+            return self._arrays["dense"].reshape(len(self), -1)[indices]
+        hits, size = self.hits(indices), self.layout.size
+        images = np.zeros(len(indices) * size, np.float32)
+        images[hits.event * size + hits.cell] = hits.value
+        return images.reshape(len(indices), size)
+
+    def hits(self, indices: np.ndarray) -> Hits:
+        if "dense" in self._arrays:
+            return Hits.of(self.dense(indices))
+        at, counts = runs(self._arrays["offsets"], indices)
+        events = np.repeat(np.arange(len(indices)), counts)
+        return Hits(events, self._arrays["cells"][at].astype(np.int64), self._arrays["values"][at])
+
+    def locate(self, index: int) -> str:
+        """The file and the entry of an event, for messages."""
+        before = 0
+        for path, events in self.files:
+            if index < before + events:
+                entry = self._arrays["entries"][index] if "entries" in self._arrays else index - before
+                return f"{path}, entry {entry}"
+            before += events
+        raise IndexError(index)
+
+
+def cached(request: Request, kept: Cached | None = None) -> Cached:
+    """The source's events, decoded now unless the same files have been decoded in the same way.
+
+    `kept` has a flag for each event that passes the cut.
+    """
+    return cached_together([(request, kept)])
+
+
+def cached_together(pieces: Sequence[tuple[Request, Cached | None]]) -> Cached:
+    """Return the events of several sources of one layout, each less those that fail its cut, as one entry."""
+
+    def chunks() -> Iterator[Chunk]:
+        first = None
+        for request, kept in pieces:
+            for chunk in decode(request, None if kept is None else kept.column):
+                first = first or (request.place, chunk.selection.layout)
+                _refuse_other_layout(*first, request.place, chunk.selection.layout)
+                yield chunk
+
+    described = [
+        (
+            request.source.model_dump(mode="json"),
+            (request.role, request.texts, request.lenient, request.reserved, request.centre_steps),
+            [_stamp(own) for path in request.source.files or [] for own in (path, *linked_files(path))],
+            None if kept is None else kept.digest,
+        )
+        for request, kept in pieces
+    ]
+    return ensure(_key(_FORMAT, described), lambda folder: _write(folder, chunks()))
+
+
+def _refuse_other_layout(first_key: str, first: Layout, key: str, layout: Layout) -> None:
+    if layout != first:
+        differing = sorted(set(first.names) ^ set(layout.names))
+        raise InputError(
+            f"{key} holds {layout}, but {first_key} holds {first}. They must agree"
+            + (f": name {listing(differing, 5)} in the inputs' 'exclude'." if differing else ".")
+        )
+
+
+def cached_with_texts(request: Request) -> Cached:
+    """For a branch by itself. If it holds texts, their codes need agree with no other sample's."""
+    return cached(replace(request, texts=tuple(sorted(distinct_texts(request)))))
+
+
+def _stamp(path: str) -> list[Any]:
+    if remote.is_url(path):
+        return remote.stamp(path)
+    stat = os.stat(path)
+    return [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino]
+
+
+def cached_column(
+    name: str, sources: Iterable[Cached], compute: Callable[[], Iterable[np.ndarray]]
+) -> Cached:
+    """One value for each event, computed in pieces from other entries. `name` says how."""
+    return cached_branch(name, sources, lambda: (("", values) for values in compute()))
+
+
+def cached_branch(
+    name: str,
+    sources: Iterable[Cached],
+    compute: Callable[[], Iterable[tuple[str, np.ndarray]]],
+    layout: Layout | None = None,
+) -> Cached:
+    """As `cached_column`, for pieces that each come with the path of their file."""
+    selection = Selection("", layout or Layout((name,), ((),)))
+
+    def fill(folder: Path) -> None:
+        _write(folder, (Chunk(path, selection, values[:, None], None) for path, values in compute()))
+
+    return ensure(_key(_FORMAT, name, [source.key for source in sources]), fill)
+
+
+def cached_coarse(fine: Cached, block: list[Any], parts: int | None) -> Cached:
+    """The sums of blocks of the fine events."""
+    fine_layout = with_parts_to_coarsen(fine.layout, block, parts)
+    layout = coarsened(fine_layout, block)
+
+    def chunks() -> Iterator[Chunk]:
+        parent, step, done = parents(layout, fine_layout)[0], max(1, CHUNK_CELLS // fine.layout.size), 0
+        for path, events in fine.files:
+            for start in range(done, done + events, step):
+                indices = np.arange(start, min(start + step, done + events))
+                sums = block_sums(fine.hits(indices), parent, len(indices), layout.size)
+                yield Chunk(path, Selection(fine.tree, layout), sums.astype(np.float32), None)
+            done += events
+
+    return ensure(_key(fine.key, block, fine_layout.parts), lambda folder: _write(folder, chunks()))
+
+
+def block_sums(fine: Hits, parent: np.ndarray, events: int, cells: int) -> np.ndarray:
+    return np.bincount(fine.event * cells + parent[fine.cell], fine.value, events * cells).reshape(
+        events, cells
+    )
+
+
+def ensure(key: str, fill: Callable[[Path], None]) -> Cached:
+    """The entry of this key. If it is not whole, one process makes it with `fill` while others wait."""
+    hold = Hold(cache_root() / key, cache_root())
+    if not is_whole(key):
+        with adding_to_cache() as root, exclusively(root / key):
+            if not is_whole(key):
+                _make(root / key, fill)
+    return Cached(key, hold=hold)
+
+
+def _make(entry: Path, fill: Callable[[Path], None]) -> None:
+    for leftover in (entry, *entry.parent.glob(f"{entry.name}.*partial")):
+        shutil.rmtree(leftover, ignore_errors=True)
+    partial = entry.with_suffix(f".{uuid.uuid4().hex[:8]}.partial")
+    partial.mkdir()
+    try:
+        fill(partial)
+        for path in partial.iterdir():
+            with path.open("rb") as file:
+                os.fsync(file.fileno())
+        partial.rename(entry)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def is_whole(key: str) -> bool:
+    folder = cache_root() / key
+    try:
+        arrays = json.loads((folder / META).read_text())["arrays"]
+        return all((folder / name).stat().st_size == size for name, (_, size) in arrays.items())
+    except (OSError, ValueError):
+        return False
+
+
+def _key(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def _write(folder: Path, chunks: Iterable[Chunk]) -> None:
+    """The digest covers the events alone, so it is the same for any format, chunking or location of them."""
+    hashes = [hashlib.sha256() for _ in range(3)]
+    files: list[list[Any]] = []  # the path, the tree and the events of each
+    event_branches: tuple[str, ...] = ()
+    passed_over: dict[str, None] = {}
+    kinds: dict[str, str] = {}
+    streams: dict[str, Any] = {}
+    stored, numbered, sparse, dropped = 0, True, None, Dropped()
+    with ExitStack() as stack:
+
+        def append(name: str, array: np.ndarray) -> None:
+            if name not in streams:
+                streams[name], kinds[name] = stack.enter_context((folder / name).open("wb")), array.dtype.str
+            streams[name].write(array.tobytes())
+
+        for chunk in chunks:
+            values, hits = chunk.values, Hits.of(chunk.values)
+            counts = np.bincount(hits.event, minlength=len(values))
+            cells = hits.cell.astype(np.uint16 if values.shape[1] <= 2**16 else np.uint32)
+            for digest, part in zip(hashes, (counts, cells, hits.value), strict=True):
+                digest.update(part.tobytes())
+            if sparse is None:
+                # Dense rows are quicker to read, so the sparse form must at least halve the size.
+                sparse = values.dtype == np.float32 and 2 * (cells.nbytes + hits.value.nbytes) < values.nbytes
+                append("offsets", np.zeros(1, np.int64))
+            if sparse:
+                append("offsets", stored + np.cumsum(counts))
+                append("cells", cells)
+                append("values", hits.value)
+                stored += len(cells)
+            else:
+                append("dense", values)
+            append("totals", np.bincount(hits.event, hits.value, len(values)).astype(np.float64))
+            append("hashes", event_hashes(counts, hits.cell, hits.value))
+            numbered &= chunk.numbers is not None
+            if chunk.numbers is not None:
+                append("numbers", chunk.numbers)
+            if chunk.entries is not None:
+                append("entries", chunk.entries)
+            dropped += chunk.dropped
+            if not files or files[-1][:2] != [chunk.path, chunk.selection.tree]:
+                files.append([chunk.path, chunk.selection.tree, 0])
+                event_branches = max(event_branches, chunk.selection.event_branches, key=len)
+                passed_over |= dict.fromkeys(chunk.selection.passed_over)
+            files[-1][2] += len(values)
+    selection = chunk.selection
+    meta = {
+        "layout": selection.layout.to_json(),
+        "trees": [tree for _, tree, _ in files],
+        "event_branches": event_branches,
+        "passed_over": list(passed_over),
+        "event_branch": selection.event_branch if numbered else None,
+        "dropped": [dropped.outside, dropped.total],
+        "files": [(path, events) for path, _, events in files],
+        "digest": _key(
+            selection.layout.shapes, [digest.hexdigest() for digest in hashes], *selection.layout.texts
+        ),
+        "arrays": {name: (kind, (folder / name).stat().st_size) for name, kind in kinds.items()},
+    }
+    (folder / META).write_text(json.dumps(meta))

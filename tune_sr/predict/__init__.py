@@ -1,0 +1,1 @@
+"""Apply a run's models to new files: predictions, and scores."""

@@ -1,0 +1,93 @@
+"""The branches that `predict` copies beside its predictions: the event number, and those of --keep."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tune_sr.data.decoding.entry_range import EntryRange
+from tune_sr.data.readers.base import Ragged
+from tune_sr.errors import InputError, suggest
+from tune_sr.predict.new_inputs import InputChunk
+from tune_sr.predict.table_writers import Columns
+
+
+@dataclass(frozen=True)
+class _Form:
+    """How a branch is stored. The shape of a list is (None,)."""
+
+    dtype: np.dtype
+    shape: tuple[int | None, ...]
+
+    @classmethod
+    def of(cls, values: np.ndarray | Ragged) -> "_Form":
+        flat = values.values if isinstance(values, Ragged) else values
+        dtype = np.dtype(np.float32) if flat.dtype.kind == "f" and flat.itemsize < 4 else flat.dtype
+        return cls(dtype.newbyteorder("="), (None,) if isinstance(values, Ragged) else values.shape[1:])
+
+
+class CopiedBranches:
+    """Each keeps its own type. Where files or chunks differ in type, it gets one that holds every value."""
+
+    def __init__(self, chunks: Iterable[InputChunk], keep: Sequence[str]) -> None:
+        """Find the types from all the chunks, which are not looked at if there is nothing to copy."""
+        self._forms: dict[str, _Form] = {}
+        names = None
+        for chunk in chunks:
+            number = chunk.selection.event_branch
+            names = names or list(dict.fromkeys([*keep, number] if number else keep))
+            if not names:
+                return
+            for name in names:
+                if name not in keep and not chunk.span.tree.named(name):
+                    raise InputError(
+                        f"{chunk.span.path} has no event numbers named {name}, unlike the files before it. "
+                        "Predict on it apart."
+                    )
+                self._widen(name, _Form.of(_read(chunk.span, name)), chunk.span.path)
+
+    def _widen(self, name: str, new: _Form, path: str) -> None:
+        old = self._forms.get(name, new)
+        kinds = {old.dtype.kind, new.dtype.kind}
+        if old.shape != new.shape or ("U" in kinds and len(kinds) > 1):
+            raise InputError(f"--keep: {name} changes its type in {path}. Predict on that file apart.")
+        dtype = np.result_type(old.dtype, new.dtype)
+        if dtype.kind == "f" and "f" not in kinds:  # NumPy's choice for signed integers and uint64
+            dtype = np.dtype(np.uint64)
+        self._forms[name] = replace(old, dtype=dtype)
+
+    def read(self, span: EntryRange) -> Columns:
+        """Return the branches' values for these entries."""
+        columns: Columns = {}
+        for name, form in self._forms.items():
+            values = _read(span, name)
+            if isinstance(values, Ragged):
+                columns[name] = replace(values, values=_converted(span, name, values.values, form.dtype))
+            else:
+                columns[name] = _converted(span, name, values, form.dtype)
+        return columns
+
+
+def _read(span: EntryRange, name: str) -> np.ndarray | Ragged:
+    if not span.tree.named(name):
+        raise InputError(f"--keep: {span.path} has no branch '{name}'. {suggest(name, span.tree.columns)}")
+    values = span.read(name)
+    if isinstance(values, Ragged) and len(values.lengths) > 1:
+        raise InputError(f"--keep: {name} holds nested lists, which cannot be copied. Leave it out.")
+    return values
+
+
+def _converted(span: EntryRange, name: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Convert the values, unless that would change one. A reader gives integers with gaps as floats."""
+    is_integer = span.tree.columns[span.tree.named(name) or name].kind == "integer"
+    converted = values.astype(dtype)
+    if is_integer and dtype.kind == "f" and (np.abs(converted) >= 2**53).any():
+        raise InputError(
+            f"{span.path}: {name} has integers that are too large for a double, but is stored as a float or "
+            "has missing values elsewhere. Fill those in, or predict on this file apart."
+        )
+    if dtype.kind == "u" and (values < 0).any():
+        raise InputError(
+            f"{span.path}: {name} has negative values, but is unsigned in another file. Predict on it apart."
+        )
+    return converted

@@ -1,0 +1,64 @@
+"""Read the inputs of every entry of a new file, chunk by chunk, whatever the run's cut."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tune_sr.data.decoding.chunks import is_empty, read_values, spans
+from tune_sr.data.decoding.entry_range import EntryRange
+from tune_sr.data.decoding.hit_lists import Dropped
+from tune_sr.data.layout import parents
+from tune_sr.data.readers import open_file
+from tune_sr.data.readers.base import Tree
+from tune_sr.data.selection.branches import Request, Selection, is_metadata
+from tune_sr.data.statistics.summary import DataSummary
+from tune_sr.data.storage.cache import Hits, block_sums
+from tune_sr.errors import InputError, listing
+from tune_sr.predict.new_files import holds, request_like_the_runs
+from tune_sr.results.stored import StoredRun
+
+
+@dataclass(frozen=True)
+class InputChunk:
+    """Some entries of a file. They can be read until the next chunk is asked for."""
+
+    span: EntryRange
+    selection: Selection
+    summary: DataSummary
+    holds_fine: bool  # whether the inputs are made by summing the file's fine images
+
+    def read(self) -> tuple[np.ndarray, Dropped]:
+        """Return the inputs as (events, cells), with NaN where missing, and the energy outside the image."""
+        cells, dropped = read_values(self.span, self.selection)
+        if self.holds_fine:
+            parent = parents(self.summary.inputs, self.summary.targets)[0]
+            cells = block_sums(Hits.of(cells), parent, len(cells), self.summary.inputs.size)
+        return cells, dropped
+
+
+def input_chunks(stored: StoredRun, path: str, tree: str | None = None) -> Iterator[InputChunk]:
+    """Yield the file's entries in order. A run that made its inputs from fine images takes those too."""
+    summary, inputs = stored.summary, stored.settings.data.inputs
+    with open_file(path, keep_empty_rows=True) as trees:
+        if is_empty(trees):
+            return
+        holds_fine = bool(inputs and inputs.coarsen and not holds(trees, summary.inputs.names))
+        request = request_like_the_runs(stored, "targets" if holds_fine else "inputs", path, trees, tree)
+        if tree is None:
+            _require_one_tree(stored, request, path, trees)
+        if is_empty(trees, request.source.tree):
+            return
+    for span, selection in spans(replace(request, lenient=True), keep_empty_rows=True):
+        yield InputChunk(span, selection, summary, holds_fine)
+
+
+def _require_one_tree(stored: StoredRun, request: Request, path: str, trees: dict[str, Tree]) -> None:
+    """Ask for --tree if several trees hold the inputs, unless one of them is that of all the run's events."""
+    source = request.source
+    if source.tree and stored.settings.data.targets is not None:
+        return
+    names = source.hits.branches if source.hits else source.branch or []
+    fitting = [name for name, tree in trees.items() if not is_metadata(name) and all(map(tree.named, names))]
+    if names and len(fitting) > 1:
+        raise InputError(f"{path}: the trees {listing(fitting)} all hold the inputs. Choose one with --tree.")

@@ -1,0 +1,121 @@
+"""Predict on new files, chunk by chunk."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from tune_sr.compression.weights import LAYERS
+from tune_sr.data.decoding.chunks import CHUNK_CELLS
+from tune_sr.data.decoding.entry_range import EntryRange
+from tune_sr.data.decoding.hit_lists import Dropped, HitList
+from tune_sr.data.readers.base import Ragged
+from tune_sr.errors import InputError
+from tune_sr.export.graph import Graph
+from tune_sr.models.network import compacted
+from tune_sr.models.noise import Noise
+from tune_sr.predict.copied_branches import CopiedBranches
+from tune_sr.predict.new_inputs import InputChunk, input_chunks
+from tune_sr.predict.table_writers import WRITERS, Columns
+from tune_sr.results.stored import StoredRun
+from tune_sr.store.run import Winner
+from tune_sr.training.checkpoint import load_winner
+
+DEFAULT_TREE = "EventTree"
+_BATCH_EVENTS = 1024
+
+
+@dataclass
+class Tally:
+    is_drawn: bool = False  # with random numbers
+    events: int = 0
+    undefined: int = 0  # with NaN among their inputs, and so as their predictions
+    dropped: Dropped = field(default_factory=Dropped)
+
+
+def predict(
+    stored: StoredRun,
+    winner: Winner,
+    files: list[str],
+    output: Path,
+    keep: Sequence[str] = (),
+    seed: int = 0,
+    tree: str | None = None,
+) -> Tally:
+    """Write a row for every entry, whatever the run's cut. The output's ending chooses its format."""
+
+    def chunks() -> Iterator[InputChunk]:
+        for path in files:
+            yield from input_chunks(stored, path, tree)
+
+    graph = Graph(compacted(load_winner(stored.models, winner).deployed()), stored.task, stored.summary)
+    if graph.noise_size:
+        _compute_in_double(graph)
+    copied, noise = CopiedBranches(chunks(), keep), Noise(seed, graph.noise_size)
+    tally = Tally(is_drawn=bool(graph.noise_size))
+    step = max(1, CHUNK_CELLS // (stored.summary.inputs.size + stored.summary.targets.size))
+    with (
+        output.open("w+b") as handle,
+        WRITERS[output.suffix](handle, stored.header.trees["targets"] or DEFAULT_TREE) as append,
+    ):
+        for chunk in chunks():
+            cells, dropped = chunk.read()
+            centres, beside = _centres(chunk.span), copied.read(chunk.span)
+            tally.events += len(cells)
+            tally.undefined += int((~np.isfinite(cells).all(1)).sum())
+            tally.dropped += dropped
+            for start in range(0, len(cells), step):
+                rows = slice(start, start + step)
+                own = _predicted(graph, noise, cells[rows]) | _rows(centres, rows)
+                append({_unused(name, beside): values for name, values in own.items()} | _rows(beside, rows))
+        if not tally.events:
+            raise InputError(f"--input: no events in {', '.join(files)}.")
+    return tally
+
+
+def _compute_in_double(graph: Graph) -> None:
+    """A float's last digit depends on the batch's size, and can tip a draw. Fixed point rounds to floats."""
+    for layer in graph.double().modules():
+        if isinstance(layer, LAYERS):
+            layer.register_forward_pre_hook(lambda _, inputs: inputs[0].double())
+            layer.register_forward_hook(lambda _, inputs, output: output.double())
+
+
+def _predicted(graph: Graph, noise: Noise, cells: np.ndarray) -> Columns:
+    """Return the predictions for (events, cells). Those of an event with a missing input are NaN."""
+    undefined = ~np.isfinite(cells).all(1)
+    cells = np.where(undefined[:, None], 0, cells)
+    batches = [
+        graph.run(graph.branches(cells[start : start + _BATCH_EVENTS], noise))
+        for start in range(0, len(cells), _BATCH_EVENTS)
+    ]
+    outputs = [np.concatenate(parts) for parts in zip(*batches, strict=True)]
+    for output in outputs:
+        output[undefined] = np.nan
+    return dict(graph.task.predicted_branches(graph.summary, outputs))
+
+
+def _centres(span: EntryRange) -> Columns:
+    """Return where each event's window lies, if it is centred."""
+    hits = span.request.source.hits
+    centres = HitList(span, hits).centres() if hits and hits.centre else {}
+    return {f"centre_{name}": values for name, values in centres.items()}
+
+
+def _unused(name: str, copied: Columns) -> str:
+    return _unused(f"predicted_{name}", copied) if name in copied else name
+
+
+def _rows(columns: Columns, rows: slice) -> Columns:
+    """Return these rows of each column."""
+    taken: Columns = {}
+    for name, values in columns.items():
+        if isinstance(values, Ragged):
+            (lengths,) = values.lengths
+            taken[name] = Ragged(
+                values.values[lengths[: rows.start].sum() : lengths[: rows.stop].sum()], [lengths[rows]]
+            )
+        else:
+            taken[name] = values[rows]
+    return taken

@@ -1,0 +1,78 @@
+"""Refuse new files whose inputs are far from the training's in scale, as GeV is from MeV."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from tune_sr.data.statistics.magnitudes import Magnitude, by_branch, magnitudes, markers_of, peaks_of
+from tune_sr.data.storage.cache import Hits
+from tune_sr.errors import InputError, listing
+from tune_sr.predict.new_inputs import input_chunks
+from tune_sr.results.stored import StoredRun
+from tune_sr.support.archives import unpacked
+
+_KEPT_OF_A_CHUNK = 10_000  # events
+
+
+def refuse_other_scales(stored: StoredRun, files: Iterable[str], tree: str | None = None) -> None:
+    """Raise InputError, naming the file and the branch, if an input is in another unit than the run's.
+
+    A file whose first chunk is like the training events passes. Otherwise all of it decides, since it may
+    be sorted.
+    """
+    training, data = _training_magnitudes(stored), stored.settings.data
+    is_selection = bool(data.cut) or any(sample.cut for sample in (data.samples or {}).values())
+    for path in files:
+        peaks: dict[str, list[np.ndarray]] = defaultdict(list)
+        far = {}
+        for number, chunk_peaks in enumerate(_peaks(stored, path, tree, training)):
+            for name, own in chunk_peaks.items():
+                peaks[name].append(own)
+            if number == 0 and not _far_branches(peaks, training, is_selection):
+                break
+        else:
+            far = _far_branches(peaks, training, is_selection)
+        if far:
+            name, *others = far
+            also = f" So it is with {listing(others, 10)}." if others else ""
+            raise InputError(
+                f"{path}: the values of {name} are typically {far[name].median:.3g}, and were "
+                f"{training[name].median:.3g} in training.{also} If the unit differs, as GeV does from MeV, "
+                "convert the file. To go on with it as it is, add --any-scale."
+            )
+
+
+def _training_magnitudes(stored: StoredRun) -> dict[str, Magnitude]:
+    """Return those of the summary, or else those of the few validation events that the run has kept."""
+    if stored.summary.magnitudes is not None:
+        return stored.summary.magnitudes
+    kept = [unpacked(pictures) for one in stored.chain() if (pictures := one.experiment.pictures())]
+    cells = max((arrays.get("bench", arrays["inputs"]) for arrays in kept), key=len, default=None)
+    return {} if cells is None else magnitudes(Hits.of(cells), stored.summary.inputs)
+
+
+def _peaks(
+    stored: StoredRun, path: str, tree: str | None, training: dict[str, Magnitude]
+) -> Iterator[dict[str, np.ndarray]]:
+    """Yield for each chunk the events' largest values in each branch, thinned evenly."""
+    layout = stored.summary.inputs
+    for chunk in input_chunks(stored, path, tree):
+        found = {}
+        hits = Hits.of(chunk.read()[0])
+        for name, (events, values) in zip(layout.names, by_branch(hits, layout), strict=True):
+            if name in training:
+                peaks = peaks_of(events, values, [*training[name].markers, *markers_of(values)])[1]
+                if len(peaks):
+                    found[name] = np.sort(peaks)[:: -math.ceil(len(peaks) / _KEPT_OF_A_CHUNK)].copy()
+        yield found
+
+
+def _far_branches(
+    peaks: dict[str, list[np.ndarray]], training: dict[str, Magnitude], is_selection: bool
+) -> dict[str, Magnitude]:
+    found = {name: Magnitude.of(np.concatenate(parts)) for name, parts in peaks.items()}
+    return {
+        name: own for name, own in found.items() if own.is_far_from(training[name], is_selection=is_selection)
+    }

@@ -1,0 +1,145 @@
+"""The sequence of rounds: prune, search, measure, and skip what is done."""
+
+from collections.abc import Callable
+
+from tune_sr.compression.weights import OutOfReach
+from tune_sr.data.splitting.splits import Splits
+from tune_sr.errors import SearchError
+from tune_sr.spec.space import trial_count
+from tune_sr.store.records import Goal, TrialRecord
+from tune_sr.store.run import Experiment, Run, Winner, lineage
+from tune_sr.study.chain.assess import Assessor
+from tune_sr.study.chain.goals import Goals
+from tune_sr.study.chain.planning import Planner
+from tune_sr.study.journal import Journal
+from tune_sr.study.search.ledger import Ledger
+from tune_sr.study.search.plan import Plan
+from tune_sr.study.search.ranking import Ranking
+from tune_sr.training.problem import Problem
+
+
+class Rounds:
+    def __init__(
+        self,
+        problem: Problem,
+        splits: Splits,
+        run: Run,
+        journal: Journal,
+        run_trials: Callable[[Ledger], None],
+    ) -> None:
+        self._settings, self._run, self._journal, self._run_trials = (
+            problem.settings,
+            run,
+            journal,
+            run_trials,
+        )
+        models, scorer = problem.models, problem.scorer
+        self._planner = Planner(
+            problem.settings, models, scorer, splits.train, journal.note, problem.safe_draws
+        )
+        self._assessor = Assessor(problem.settings, models, scorer, splits)
+        self._metric = scorer.search_metric
+        self._goals = Goals(problem.settings, self._metric)
+        self._baseline_name = problem.task.baseline_name
+
+    def complete(self) -> None:
+        first: list[Winner] = []
+        for replicate in range(self._settings.replicates):
+            chain = self._chain(replicate, first)
+            first = first or chain
+            for number in range(1, len(chain)):
+                for kind in self._settings.controls.of_round(number):
+                    control = Experiment(self._run, number, replicate, kind, after=chain[number].result.trial)
+                    goal = chain[number].result.goal or self._goals.listed(number, chain[0])
+                    self._winner(control, lineage(chain, number), goal)
+
+    def _chain(self, replicate: int, first: list[Winner]) -> list[Winner]:
+        """Further replicates take the steps that `auto` chose for the first, so that they can be compared."""
+        chain: list[Winner] = []
+        while True:
+            goal = self._goals.next(chain, self._run.baseline())
+            if first and self._settings.pruning.is_auto:
+                goal = first[len(chain)].result.goal or Goal() if len(chain) < len(first) else None
+            if isinstance(goal, Goal):
+                goal = self._add_round(Experiment(self._run, len(chain), replicate), chain, goal)
+            if not isinstance(goal, Goal):
+                if goal:
+                    self._journal.say(goal)
+                return chain
+
+    def _add_round(self, experiment: Experiment, chain: list[Winner], goal: Goal) -> Goal | str:
+        """Returns the goal that it was given or a nearer one, or else a sentence on why there is no round."""
+        try:
+            chain.append(self._winner(experiment, lineage(chain, goal.parent), goal))
+        except OutOfReach:
+            if not self._settings.pruning.is_auto:
+                raise
+            nearer = self._goals.smaller_step(goal, chain)
+            if nearer is None:
+                return "The network cannot be made much smaller, so pruning ends here."
+            return self._add_round(experiment, chain, nearer)
+        return goal
+
+    def _winner(self, experiment: Experiment, chain: list[Winner], goal: Goal) -> Winner:
+        winner = experiment.winner()
+        if winner is None or not self._stands(winner):
+            winner = self._search(self._planner.plan(experiment, chain, goal), chain)
+        self._tidy(winner)  # also for an old one: the last launch may have died before it did
+        return winner
+
+    def _stands(self, winner: Winner) -> bool:
+        wanted = trial_count(self._settings, winner.experiment.round)
+        return winner.result.trials == wanted and winner.is_intact()
+
+    def _search(self, plan: Plan, chain: list[Winner]) -> Winner:
+        experiment = plan.experiment
+        record = self._best_trial(plan)
+        result = self._assessor.winner(plan, record, chain[0] if chain else None).result
+        winner = Winner(experiment, result.model_copy(update={"trained_epochs": record.trained_epochs}))
+        if self._run.baseline() is None:
+            baseline = self._assessor.baseline(self._baseline_name, winner)
+            if baseline:
+                self._run.save_baseline(baseline)
+        self._journal.winner_chosen(winner)
+        experiment.save_result(winner.result)
+        self._journal.experiment_ended(winner)
+        return winner
+
+    def _ranking(self, experiment: Experiment) -> Ranking:
+        """A limit counts among trials where no later round could meet it."""
+        search, pruning = self._settings.search, self._settings.pruning
+        limits = search.budget
+        if self._settings.rounds:
+            fixed = () if pruning.structured or experiment.round else ("parameters", "macs_dense")
+            limits = {name: limit for name, limit in limits.items() if name in fixed}
+        return Ranking(self._metric, search.costs, limits)
+
+    def _best_trial(self, plan: Plan) -> TrialRecord:
+        ledger = Ledger(
+            self._settings, plan, self._ranking(plan.experiment), self._journal, self._assessor.costs
+        )
+        while ledger.has_work():
+            self._run_trials(ledger)
+        if record := ledger.winner():
+            return record
+        first = next((one for one in ledger.records.values() if not one.status.succeeded), None)
+        if first is None:
+            raise SearchError(
+                f"no trial of {plan.experiment.title} came within {plan.goal.bops or 0:,.0f} bit operations. "
+                "The widths that are not learned cost more than that: learn them too, or raise the limit."
+            )
+        raise SearchError(
+            f"no trial of {plan.experiment.title} succeeded. The first cause, in trial {first.number} "
+            f"({first.status}): {first.reason}\n{first.traceback or ''}".rstrip()
+        )
+
+    def _tidy(self, winner: Winner) -> None:
+        """Remove the checkpoints that are not to be kept, and those that never got on record."""
+        experiment, keeping = winner.experiment, self._settings.checkpoints
+        records = experiment.trials()
+        if keeping.keep == "winners" and not keeping.every_epoch:
+            for record in records:
+                if record.number != winner.result.trial and record.checkpoints:
+                    record.checkpoints = []
+                    experiment.save_trial(record)
+        experiment.remove_checkpoints_except(one for record in records for one in record.checkpoints)

@@ -1,0 +1,136 @@
+"""From a space to a problem: everything that can be refused before Ray starts."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+
+from tune_sr.compression.criteria import CRITERIA
+from tune_sr.compression.weights import matches, prunable, to_prune
+from tune_sr.data.opening import OpenData
+from tune_sr.data.splitting.draw import swaps_for_rare_classes
+from tune_sr.data.splitting.groups import LEFT_OUT
+from tune_sr.data.splitting.splits import GROUPS, Split, Splits, SplitSource, deal, draw_splits
+from tune_sr.data.statistics.summary import DataSummary
+from tune_sr.data.statistics.survey import survey
+from tune_sr.errors import InputError, suggest
+from tune_sr.spec.base import is_code
+from tune_sr.spec.settings import Settings
+from tune_sr.spec.space import Space, draws
+from tune_sr.store.code import UserCode
+from tune_sr.study.chain.initial_weights import initial_state
+from tune_sr.study.chain.weight_files import read_weights
+from tune_sr.study.checks.arguments import check_arguments
+from tune_sr.study.checks.dry_run import safe_draws
+from tune_sr.study.checks.flips import check_flips, with_mirrors
+from tune_sr.study.checks.quantizable import check_quantization
+from tune_sr.study.space import completed
+from tune_sr.support.generators import seeded
+from tune_sr.tasks import task_named
+from tune_sr.tasks.base import Task
+from tune_sr.training.problem import Problem
+
+
+def prepare(
+    space: Space, data: OpenData, code: UserCode, summary: DataSummary | None = None
+) -> tuple[Problem, Splits]:
+    """`summary` is that of the run that is being resumed."""
+    settings, task = space.settings, task_named(space.settings.task)
+    _check_criterion(space)
+    check_arguments(space, code)
+    keys = {name: pair.keys for name, pair in data.pairs.items()}
+    if (summary is None or summary.grouped) and data.groups is not None:
+        keys[GROUPS] = (data.groups.key,)
+    fetch = code.run.fetch_staged if code.run else None
+    source = SplitSource(settings.data, settings.seed, code.load, keys, fetch)
+    if summary is None:
+        data.refuse_random_datasets()
+        with seeded(settings.seed):
+            splits, summary = _first_splits(source, settings, task)
+        summary = _as_the_weights_need(summary, space, task)
+    else:
+        splits = source.open(summary)
+    check_flips(space, summary)
+    problem = Problem(completed(space, task.default_model(summary)), summary, code, source)
+    _check_built_in_models(space, problem)
+    problem = replace(problem, safe_draws=safe_draws(problem.models, problem.settings))
+    _check_initial_weights(space, problem)
+    _check_pruning(space, problem)
+    check_quantization(space, problem, splits.train)
+    return problem, splits
+
+
+def _first_splits(source: SplitSource, settings: Settings, task: Task) -> tuple[Splits, DataSummary]:
+    """Draw a new run's splits, and measure what the run must know about its data."""
+    samples, swaps = source.samples(), []
+    main = samples["main"]
+    if task.roles.targets == "labels" and main.layouts[1].size == 1:
+        groups, of_groups = deal(main, settings.data, settings.seed)
+        used = np.flatnonzero(groups != LEFT_OUT)
+        swaps = swaps_for_rare_classes(of_groups, groups[used], Split(main, used).all_labels())
+    splits = draw_splits(samples, settings.data, settings.seed, swaps)
+    summary = task.survey(splits, replace(survey(splits, settings.data), swaps=swaps, grouped=True), settings)
+    summary = with_mirrors(summary, splits.train, settings.data, task.roles)
+    return splits, replace(summary, fitted=summary.fitted | {"examines_models": [1.0]})
+
+
+def _as_the_weights_need(summary: DataSummary, space: Space, task: Task) -> DataSummary:
+    """Initial weights that we have exported say how their targets were scaled."""
+    weights = space.settings.search.initial_weights
+    if (
+        not (task.weights_need and weights and weights.file)
+        or weights.skip
+        or space.settings.data.target_scaling != "auto"
+    ):
+        return summary
+    try:
+        carried = json.loads(read_weights(weights.file).metadata["fitted"])
+    except (InputError, AttributeError, KeyError):  # a file that cannot be read is refused further on
+        return summary
+    others = {key: values for key, values in summary.fitted.items() if key not in task.weights_need}
+    return replace(summary, fitted=others | carried)
+
+
+def _check_criterion(space: Space) -> None:
+    name = space.settings.pruning.criterion
+    if name not in CRITERIA and not is_code(name):
+        message = f"unknown name {name!r}. {suggest(name, CRITERIA)} Or name your own: file.py:callable."
+        raise space.document.error(("pruning", "criterion"), message)
+
+
+def _check_built_in_models(space: Space, problem: Problem) -> None:
+    for draw in draws(problem.settings.model, ("model",)):
+        built_in = problem.task.models.get(draw.values["name"])
+        if built_in and (objection := built_in.objection(problem.summary)):
+            raise space.document.error(draw.locate(("name",)), objection)
+
+
+def _check_initial_weights(space: Space, problem: Problem) -> None:
+    settings = problem.settings.search.initial_weights
+    if settings is None:
+        return
+    for model in problem.some_models():
+        try:
+            initial_state(settings, model)
+        except InputError as error:
+            raise space.document.error(("search", "initial_weights"), str(error)) from None
+
+
+def _check_pruning(space: Space, problem: Problem) -> None:
+    pruning = problem.settings.pruning
+    models = list(problem.some_models()) if pruning.levels() else []
+    if not models:
+        return
+    names = {name for model in models for name, _ in model.named_parameters(remove_duplicate=False)}
+    for pattern in pruning.exclude or []:
+        if not any(matches(name, pattern) for name in names):
+            layers = dict.fromkeys(
+                name.removesuffix(".weight") for model in models for name in prunable(model)
+            )
+            raise space.document.error(
+                ("pruning", "exclude"), f"no layer is named '{pattern}'. {suggest(pattern, layers)}"
+            )
+    if not all(to_prune(model, pruning) for model in models):
+        raise space.document.error(
+            ("pruning",), "the model has no Linear, convolution, recurrent or attention weight left to prune."
+        )

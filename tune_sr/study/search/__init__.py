@@ -1,0 +1,1 @@
+"""The hyperparameter search of one experiment: its trials, the sampler and early stopping."""
