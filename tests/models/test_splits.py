@@ -73,7 +73,7 @@ def test_each_outcome_is_drawn_as_often_as_its_likelihood_says(step):
     assert (first + second == 1).all() and ((first == 0) | (first >= 0.125)).all()
     outcomes = torch.arange(9) / 8 if step else torch.tensor([0.0, 1.0])
     intervals = mixture.intervals(outcomes, 1 - outcomes)
-    stated = (-mixture.surprise(outputs.expand(len(outcomes), -1), intervals)).exp()
+    stated = (-mixture.nll(outputs.expand(len(outcomes), -1), intervals)).exp()
     torch.testing.assert_close((first == outcomes[:, None]).float().mean(1), stated, rtol=0, atol=1e-4)
 
 

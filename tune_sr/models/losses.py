@@ -123,7 +123,7 @@ class CellLoss:
             return nn.functional.huber_loss(residual, zeros, reduction="none", delta=self.huber_delta)
         return residual.abs() if self.name == "l1" else residual.square()
 
-    def slope(self, residual: Tensor) -> Tensor:
+    def grad(self, residual: Tensor) -> Tensor:
         if self.name == "huber":
             return residual.clamp(-self.huber_delta, self.huber_delta)
         return residual.sign() if self.name == "l1" else 2 * residual

@@ -47,7 +47,7 @@ class Sampler(BuiltInModel, ABC):
         """`noise` is uniform in [0, 1), and by default from torch's generator. Nothing else is random."""
 
     @abstractmethod
-    def surprise(self, targets: Tensor) -> Tensor:
+    def nll(self, targets: Tensor) -> Tensor:
         """The loss of each of (events, cells): its negative log-likelihood, on a fixed scale."""
 
     @abstractmethod

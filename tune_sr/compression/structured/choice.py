@@ -13,7 +13,7 @@ from tune_sr.compression.allocation import comparable
 from tune_sr.compression.parts import frozen_ids
 from tune_sr.compression.state import CompressedModel, Cut
 from tune_sr.compression.structured.cutting import UnsoundCut, checked_cut, cut_masks, remove
-from tune_sr.compression.structured.sides import by_channel
+from tune_sr.compression.structured.layouts import by_channel
 from tune_sr.compression.structured.units import Group, Units, find_units
 from tune_sr.compression.structured.wiring import OUTPUT
 from tune_sr.compression.weights import OutOfReach, prunable

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from tune_sr.compression.state import Masks
-from tune_sr.compression.structured.sides import by_channel
+from tune_sr.compression.structured.layouts import by_channel
 from tune_sr.compression.structured.units import Channels, Units
 from tune_sr.compression.structured.wiring import run_on_copy, use_branches
 from tune_sr.data.loading.events import Images
@@ -45,9 +45,9 @@ def remove(model: nn.Module, units: Units, removed: Tensor) -> None:
             tensor.data, tensor.grad = _without(tensor.data, channels, gone, axis), None
         left, stated = int((~gone).sum()), getattr(layer, side.attribute)
         setattr(layer, side.attribute, (left, *stated[1:]) if isinstance(stated, tuple) else left)
-        sides = units.layers[channels.layer]
-        if sides.blocks_attribute:
-            setattr(layer, sides.blocks_attribute, sides.blocks * left // side.width)
+        layout = units.layers[channels.layer]
+        if layout.blocks_attribute:
+            setattr(layer, layout.blocks_attribute, layout.blocks * left // side.width)
 
 
 def cut_masks(masks: Masks, units: Units, removed: Tensor) -> Masks:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from tune_sr.compression.layers import CompressionAware
 from tune_sr.compression.state import Cut
-from tune_sr.compression.structured.sides import Side, Sides, sides_of
+from tune_sr.compression.structured.layouts import ChannelLayout, Side, layout_of
 from tune_sr.compression.structured.wiring import Wiring, trace
 from tune_sr.compression.weights import prunable
 from tune_sr.data.loading.events import Images
@@ -44,7 +44,7 @@ class Group:
 
 @dataclass(frozen=True)
 class Units:
-    layers: Mapping[str, Sides]
+    layers: Mapping[str, ChannelLayout]
     channels: tuple[Channels, ...]
     count: int  # of unit numbers
     groups: tuple[Group, ...]
@@ -61,7 +61,7 @@ class Units:
 def find_units(model: nn.Module, example: Images) -> Units:
     traced = copy.deepcopy(model)
     traced = traced.traceable() if isinstance(traced, CompressionAware) else traced
-    layers = {name: known for name, layer in traced.named_modules() if (known := sides_of(layer))}
+    layers = {name: known for name, layer in traced.named_modules() if (known := layout_of(layer))}
     wiring = trace(traced, layers, example)
     sides = {(name, False): one.reads for name, one in layers.items() if one.reads}
     sides |= {(name, True): one.writes for name, one in layers.items() if one.writes}
@@ -93,7 +93,7 @@ def _components(count: int, pairs: list[tuple[Tensor, Tensor]]) -> Tensor:
 
 
 def _groups(
-    model: nn.Module, layers: Mapping[str, Sides], channels: tuple[Channels, ...], wiring: Wiring
+    model: nn.Module, layers: Mapping[str, ChannelLayout], channels: tuple[Channels, ...], wiring: Wiring
 ) -> Iterator[Group]:
     makers = {one.layer: one for one in channels if one.is_output and not layers[one.layer].blocks}
     makers_of_unit = defaultdict(list)
@@ -116,15 +116,17 @@ def _groups(
             yield Group(first, units, makers[first].units, members, obstacle)
 
 
-def _unseen_reader(layers: Mapping[str, Sides], members: tuple[Channels, ...], wiring: Wiring) -> str | None:
+def _unseen_reader(
+    layers: Mapping[str, ChannelLayout], members: tuple[Channels, ...], wiring: Wiring
+) -> str | None:
     """A layer in a branch that few events take may read any units of its width."""
     widths = {one.side.width for one in members}
-    for name, sides in layers.items():
+    for name, layout in layers.items():
         is_attentions_own = name.endswith(".out_proj")  # which uses its weights without calling it
         if (
             name not in wiring.called
-            and sides.reads
-            and sides.reads.width in widths
+            and layout.reads
+            and layout.reads.width in widths
             and not is_attentions_own
         ):
             return f"{name} was not called for the events that were tried, and may read it"

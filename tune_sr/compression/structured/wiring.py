@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tune_sr.compression.structured.sides import Sides, by_channel
+from tune_sr.compression.structured.layouts import ChannelLayout, by_channel
 from tune_sr.data.loading.calling import call
 from tune_sr.data.loading.events import Images, each
 from tune_sr.support.generators import seeded
@@ -59,7 +59,7 @@ def run_on_copy(model: nn.Module, inputs: Images, seed: int = 0) -> list[Tensor]
 
 
 class _Replay:
-    def __init__(self, model: nn.Module, layers: Mapping[str, Sides], example: Images) -> None:
+    def __init__(self, model: nn.Module, layers: Mapping[str, ChannelLayout], example: Images) -> None:
         self._model, self._layers, self._example = model, layers, example
         self._recorded: dict[str, list[Any]] = defaultdict(list)
         with self._intercepting(self._record):
@@ -113,10 +113,10 @@ class _Replay:
         return output
 
 
-def trace(model: nn.Module, layers: Mapping[str, Sides], example: Images) -> Wiring:
+def trace(model: nn.Module, layers: Mapping[str, ChannelLayout], example: Images) -> Wiring:
     """Over the branches of both training and evaluation. It leaves the model in eval mode."""
     wiring = Wiring()
-    widths = {name: sides.writes.width for name, sides in layers.items() if sides.writes}
+    widths = {name: layout.writes.width for name, layout in layers.items() if layout.writes}
     for training in (True, False):
         try:
             replay = _Replay(use_branches(model, training=training), layers, example)

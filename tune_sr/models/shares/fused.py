@@ -21,7 +21,7 @@ def _head(table: Tensor, parameters: Sequence[Tensor], loss: CellLoss) -> tuple[
     shares = torch.addmm(biases[-1][:, None], weights[-1], inputs[-1].t()).softmax(0)
     predicted = shares * known[:1]
     residual = predicted - known[1:]
-    pulled = predicted.mul_(loss.slope(residual))
+    pulled = predicted.mul_(loss.grad(residual))
     slope = torch.addcmul(pulled, shares, pulled.sum(0), value=-1).t()  # through the softmax
     gradients: list[Tensor] = []
     for n in reversed(range(len(weights))):

@@ -95,7 +95,7 @@ def _containing(edges: np.ndarray, points: np.ndarray | int) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Geometry:
+class SplitsGeometry:
     coarse: Layout
     fine: Layout
     periodic: tuple[str, ...]
@@ -133,7 +133,7 @@ class Geometry:
 
 
 @functools.lru_cache(maxsize=4)
-def levels_of(geometry: Geometry) -> list[Level]:
+def levels_of(geometry: SplitsGeometry) -> list[Level]:
     left = geometry.halvings
     axes = [axis for count in range(max(left), 0, -1) for axis in range(3) if left[axis] >= count]
     levels = []
@@ -148,7 +148,7 @@ def levels_of(geometry: Geometry) -> list[Level]:
 class _Cut:
     """Works out one level."""
 
-    geometry: Geometry
+    geometry: SplitsGeometry
     axis: int
     before: _Grid
     after: _Grid

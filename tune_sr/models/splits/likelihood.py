@@ -23,7 +23,7 @@ class TrueHalvings(NamedTuple):
     counts: Tensor  # of each event
 
 
-class _Batch(NamedTuple):
+class _HalvingsBatch(NamedTuple):
     halvings: TrueHalvings
     weights: Tensor | None
 
@@ -53,13 +53,13 @@ class Likelihood(ModelWithLoss):
         super().__init__(model, loader, mean_weight)
         self._form, self._observe, self._losses = form, observe, losses
 
-    def batch(self, split: Split, positions: np.ndarray, flip: int = 0) -> _Batch:
+    def batch(self, split: Split, positions: np.ndarray, flip: int = 0) -> _HalvingsBatch:
         whole = None if flip else self.loader.resident(split, self._form, self._whole)
         halvings = whole.take(positions) if whole else self._prepare(split, positions, flip)
         if self.mean_weight is None:
-            return _Batch(halvings, None)
+            return _HalvingsBatch(halvings, None)
         weights = torch.from_numpy(split.weights(positions) / self.mean_weight).float()
-        return _Batch(halvings, self.loader.moved(weights))
+        return _HalvingsBatch(halvings, self.loader.moved(weights))
 
     def prepare_for_others(self, split: Split) -> None:
         self._whole(split)
@@ -81,9 +81,9 @@ class Likelihood(ModelWithLoss):
     def _prepare(self, split: Split, positions: np.ndarray, flip: int = 0) -> TrueHalvings:
         return self._observe(self.loader.moved(flatten(mirrored(split.take(positions)[1], flip))))
 
-    def forward(self, batch: _Batch) -> BatchLoss:
+    def forward(self, batch: _HalvingsBatch) -> BatchLoss:
         losses = self._losses(batch.halvings)
         return BatchLoss((losses if batch.weights is None else losses * batch.weights).mean())
 
-    def per_event(self, batch: _Batch) -> PerEvent:
+    def per_event(self, batch: _HalvingsBatch) -> PerEvent:
         return {"loss": self._losses(batch.halvings).double().cpu().numpy()} | weight_column(batch.weights)

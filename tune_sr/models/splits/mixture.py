@@ -40,7 +40,7 @@ class Mixture:
         high = torch.where(is_whole, torch.where(to_first, _FAR, -edge), high)
         return torch.stack([low, high], dim=1).clamp(-_FAR, _FAR)
 
-    def surprise(self, outputs: Tensor, intervals: Tensor) -> Tensor:
+    def nll(self, outputs: Tensor, intervals: Tensor) -> Tensor:
         """The negative logarithm of each interval's probability."""
         weights, means, log_scales = _parameters(outputs)
         low, high = intervals.t().contiguous()

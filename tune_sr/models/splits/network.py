@@ -13,7 +13,7 @@ from tune_sr.models.losses import ModelWithLoss
 from tune_sr.models.network import Sampler
 from tune_sr.models.settings import ModelContext
 from tune_sr.models.splits import SplitsSettings
-from tune_sr.models.splits.levels import Geometry, levels_of
+from tune_sr.models.splits.levels import SplitsGeometry, levels_of
 from tune_sr.models.splits.likelihood import Likelihood, TrueHalvings
 from tune_sr.models.splits.mixture import OUTPUTS, Mixture
 from tune_sr.models.splits.walk import Halvings, Walk
@@ -27,7 +27,7 @@ class Splits(Sampler):
         super().__init__()
         summary = context.summary
         self.coarse, self.fine, self.noise_size = summary.inputs, summary.targets, summary.targets.size
-        self.walk = Walk(Geometry(self.coarse, self.fine, tuple(context.periodic)), summary)
+        self.walk = Walk(SplitsGeometry(self.coarse, self.fine, tuple(context.periodic)), summary)
         self.mixture = Mixture(summary.faintest, summary.fitted["step"][0])
         self.net = perceptron(
             [self.walk.features, *[settings.width] * settings.depth, OUTPUTS], settings.activation
@@ -75,7 +75,7 @@ class Splits(Sampler):
 
     def _losses(self, halvings: TrueHalvings) -> Tensor:
         outputs = self.net(halvings.features.float().mul_(_GAIN / _BYTE)).float()
-        each, counts = self.mixture.surprise(outputs, halvings.intervals), halvings.counts
+        each, counts = self.mixture.nll(outputs, halvings.intervals), halvings.counts
         return (
             each.new_zeros(len(counts)).index_add(
                 0, torch.repeat_interleave(counts, output_size=len(each)), each
@@ -83,7 +83,7 @@ class Splits(Sampler):
             / self._lit_cells
         )
 
-    def surprise(self, targets: Tensor) -> Tensor:
+    def nll(self, targets: Tensor) -> Tensor:
         return self._losses(self.observe(targets))
 
     def likelihood(self, loader: Loader, mean_weight: float | None) -> ModelWithLoss:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.models.layers import root
-from tune_sr.models.splits.levels import NOT_HALVED, WINDOW, Geometry, Level, levels_of
+from tune_sr.models.splits.levels import NOT_HALVED, WINDOW, Level, SplitsGeometry, levels_of
 
 _LEAST_LEAN = 1e-3  # so that no last digit decides which way a symmetric window is turned
 _ABOVE_THE_BRIGHTEST = 3.0  # e-folds: a layer holds more than any cell
@@ -78,7 +78,7 @@ class _Cells(NamedTuple):
 class Walk(nn.Module):
     """Its state is flat, with one more cell for each event: it stays empty, and stands for the outside."""
 
-    def __init__(self, geometry: Geometry, summary: DataSummary) -> None:
+    def __init__(self, geometry: SplitsGeometry, summary: DataSummary) -> None:
         super().__init__()
         self.geometry, self.stride = geometry, geometry.fine.size + 1
         self._faintest = summary.faintest

@@ -34,7 +34,7 @@ _RANKING = ("roc_auc", "rejection")
 _RESHAPING = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Select", "Slice", "Clone")
 
 
-class _Batch(NamedTuple):
+class _LabelledBatch(NamedTuple):
     inputs: Images
     labels: Tensor  # class indices
     weights: Tensor | None
@@ -59,12 +59,12 @@ class ClassifierWithLoss(ModelWithLoss):
             None if class_weights is None else torch.tensor(class_weights).float().to(loader.device)
         )
 
-    def batch(self, split: Split, positions: np.ndarray, flip: int = 0) -> _Batch:
+    def batch(self, split: Split, positions: np.ndarray, flip: int = 0) -> _LabelledBatch:
         inputs, codes, weights = self.dense_batch(split, positions)
         labels = torch.searchsorted(self.codes, flatten(codes)[:, 0].long())
-        return _Batch(mirrored(inputs, flip), labels, weights)
+        return _LabelledBatch(mirrored(inputs, flip), labels, weights)
 
-    def _checked(self, returned: Any, batch: _Batch) -> Tensor:
+    def _checked(self, returned: Any, batch: _LabelledBatch) -> Tensor:
         events, classes = len(batch.labels), len(self.codes)
         allowed = [(events, classes), (events, 1), (events,)] if classes == 2 else [(events, classes)]
         if not isinstance(returned, Tensor) or returned.shape not in allowed:
@@ -75,14 +75,14 @@ class ClassifierWithLoss(ModelWithLoss):
             )
         return returned if returned.dtype == torch.float64 else returned.float()
 
-    def _for_loss(self, returned: Tensor, batch: _Batch) -> tuple[Tensor, Tensor]:
+    def _for_loss(self, returned: Tensor, batch: _LabelledBatch) -> tuple[Tensor, Tensor]:
         """A user's loss gets one logit as it is, with targets of its shape, as for BCEWithLogitsLoss."""
         returned = returned.float() if self.is_own else returned
         if self.is_own and is_one_logit(returned):
             return returned, batch.labels.to(returned).view_as(returned)
         return logits_of(returned), batch.labels
 
-    def forward(self, batch: _Batch) -> BatchLoss:
+    def forward(self, batch: _LabelledBatch) -> BatchLoss:
         whole, weights = call(self.model, batch.inputs), batch.weights
         has_further_heads = self.is_own and isinstance(whole, tuple)
         returned = self._checked(whole[0] if has_further_heads else whole, batch)
@@ -94,7 +94,7 @@ class ClassifierWithLoss(ModelWithLoss):
         correct_weight = None if batch.weights is None else (batch.weights * is_right).sum()
         return BatchLoss(loss, is_right.sum(), correct_weight)
 
-    def per_event(self, batch: _Batch) -> PerEvent:
+    def per_event(self, batch: _LabelledBatch) -> PerEvent:
         returned = self._checked(call(self.model, batch.inputs), batch)
         factors = None if self.factors is None else self.factors[batch.labels]
         loss = self.loss.per_event(

@@ -48,10 +48,10 @@ class _DrawnWithLoss(ImagesWithLoss):
         return _drawn(self.model, batch.inputs, self._noise)
 
     def _losses(self, batch: ImageBatch, predicted: Images) -> Tensor:
-        return self.model.surprise(flatten(batch.truth))
+        return self.model.nll(flatten(batch.truth))
 
     def forward(self, batch: ImageBatch) -> BatchLoss:
-        return BatchLoss(weighted(self.model.surprise(flatten(batch.truth))[:, None], batch.weights))
+        return BatchLoss(weighted(self.model.nll(flatten(batch.truth))[:, None], batch.weights))
 
 
 class DrawnScorer(ImageScorer):

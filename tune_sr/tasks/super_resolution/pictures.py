@@ -18,7 +18,7 @@ _MOST_PIXELS = 256
 
 
 @dataclass(frozen=True)
-class Display:
+class EventDisplay:
     """One event. Each image has its layers side by side, with NaN between them."""
 
     images: dict[str, np.ndarray]  # coarse, predicted, true
@@ -61,7 +61,7 @@ def colour_scale(plots: Plots, brightest: float, faintest: float) -> Normalize:
     return Normalize(low, high)
 
 
-def displays(content: bytes | None, summary: DataSummary, plots: Plots) -> list[Display]:
+def displays(content: bytes | None, summary: DataSummary, plots: Plots) -> list[EventDisplay]:
     """`content` holds the arrays that were kept of a round's first validation events."""
     if not content:
         return []
@@ -72,7 +72,7 @@ def displays(content: bytes | None, summary: DataSummary, plots: Plots) -> list[
 
 def _display(
     coarse: np.ndarray, predicted: np.ndarray, truth: np.ndarray, summary: DataSummary, plots: Plots
-) -> Display:
+) -> EventDisplay:
     sides = {
         "coarse": _layers(summary.inputs, coarse),
         "predicted": _layers(summary.targets, predicted),
@@ -87,7 +87,7 @@ def _display(
         images[side] = _strip(covering, rows, columns)
     brightest = max(float(np.nanmax(image, initial=0)) for image in images.values())
     norm = colour_scale(plots, brightest, max(summary.faintest, 1e-6 * brightest))
-    return Display(images, [k + 1 for k in shown], norm)
+    return EventDisplay(images, [k + 1 for k in shown], norm)
 
 
 def board_images(content: bytes | None, summary: DataSummary, plots: Plots) -> list[BoardImage]:

@@ -30,7 +30,7 @@ class Side:
 
 
 @dataclass(frozen=True)
-class Sides:
+class ChannelLayout:
     reads: Side | None
     writes: Side | None
     # Above zero, the layer has this many blocks, and each block of its outputs reads one block of its inputs.
@@ -38,7 +38,7 @@ class Sides:
     blocks_attribute: str | None = None
 
 
-def sides_of(layer: nn.Module) -> Sides | None:
+def layout_of(layer: nn.Module) -> ChannelLayout | None:
     """None for an unknown kind, and for a weight that is computed, as under weight_norm."""
     own = dict(layer.named_parameters(recurse=False)) | dict(layer.named_buffers(recurse=False))
     if isinstance(getattr(layer, "weight", None), Tensor) and "weight" not in own:
@@ -49,18 +49,22 @@ def sides_of(layer: nn.Module) -> Sides | None:
         present = tuple((name, along) for name, along in tensors.items() if name in own)
         return Side(width[0] if isinstance(width, tuple) else width, axis, attribute, present)
 
-    def channelwise(attribute: str, axis: int, blocks: str | None = None) -> Sides:
+    def channelwise(attribute: str, axis: int, blocks: str | None = None) -> ChannelLayout:
         writes = side(attribute, axis, _PER_CHANNEL)
-        return Sides(
+        return ChannelLayout(
             side(attribute, axis, {}), writes, getattr(layer, blocks) if blocks else writes.width, blocks
         )
 
     if isinstance(layer, nn.Linear):
-        return Sides(side("in_features", -1, {"weight": 1}), side("out_features", -1, _PER_CHANNEL))
+        return ChannelLayout(side("in_features", -1, {"weight": 1}), side("out_features", -1, _PER_CHANNEL))
     if isinstance(layer, _CONVOLUTIONS | _TRANSPOSED):
         axis, (read, written) = -1 - len(layer.kernel_size), _kernel_axes(layer)
         reads, writes = side("in_channels", axis, read), side("out_channels", axis, written | {"bias": 0})
-        return Sides(reads, writes) if layer.groups == 1 else Sides(reads, writes, layer.groups, "groups")
+        return (
+            ChannelLayout(reads, writes)
+            if layer.groups == 1
+            else ChannelLayout(reads, writes, layer.groups, "groups")
+        )
     if isinstance(layer, _RUNNING_NORMS):
         return channelwise("num_features", 1)
     if isinstance(layer, nn.GroupNorm):
@@ -70,7 +74,7 @@ def sides_of(layer: nn.Module) -> Sides | None:
     if isinstance(layer, nn.PReLU) and layer.num_parameters > 1:
         return channelwise("num_parameters", 1)
     if isinstance(layer, nn.Embedding):
-        return Sides(None, side("embedding_dim", -1, {"weight": 1}))
+        return ChannelLayout(None, side("embedding_dim", -1, {"weight": 1}))
     if isinstance(layer, nn.RNNBase | nn.RNNCellBase):
         return _recurrent(layer, own)
     return None
@@ -85,15 +89,15 @@ def _kernel_axes(layer: Any) -> tuple[dict[str, int], dict[str, int]]:
     return (first, second) if layer.transposed else (second, first)
 
 
-def _recurrent(layer: Any, own: dict[str, Any]) -> Sides:
+def _recurrent(layer: Any, own: dict[str, Any]) -> ChannelLayout:
     """A hidden unit goes from all layers and directions of the stack, since they share one width."""
     first = [name for name in ("weight_ih", "weight_ih_l0", "weight_ih_l0_reverse") if name in own]
     reads = Side(layer.input_size, -1, "input_size", tuple((name, 1) for name in first))
     if getattr(layer, "proj_size", 0):
-        return Sides(reads, None)
+        return ChannelLayout(reads, None)
     rows = [(name, 0) for name in own]
     columns = [(name, 1) for name in own if name.startswith("weight") and name not in first]
-    return Sides(reads, Side(layer.hidden_size, -1, "hidden_size", (*rows, *columns)))
+    return ChannelLayout(reads, Side(layer.hidden_size, -1, "hidden_size", (*rows, *columns)))
 
 
 def by_channel(values: Tensor, side: Side, axis: int) -> Tensor:
