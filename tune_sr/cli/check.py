@@ -40,7 +40,7 @@ def main(arguments: Namespace) -> None:
     code = UserCode(find_code(space))
     data = open_data(space, code)
     problem, splits = prepare(space, data, code)
-    lines = data.account(splits) + describe_data(problem.task, problem.summary)
+    lines = data.cutflow(splits) + describe_data(problem.task, problem.summary)
     print(printable("\n".join(lines)), flush=True)
     tried = preflight(problem, splits)
     trial = _trial(problem, splits, tried.start, tried.config)

@@ -129,7 +129,7 @@ def _check(task: str, data: Json) -> tuple[int, bool]:
     code = UserCode(find_code(space))
     opened = open_data(space, code)
     problem, splits = prepare(space, opened, code)
-    for line in opened.account(splits):
+    for line in opened.cutflow(splits):
         _say(line)
     summary = problem.summary
     events = sum(summary.events.values())

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tune_sr.data.selection.branches import Roles
-from tune_sr.data.selection.cutflow import account
+from tune_sr.data.selection.cutflow import cutflow
 from tune_sr.data.selection.pairs import Pair
 from tune_sr.data.splitting.groups import LEFT_OUT, Grouping, grouped, without_overlap
 from tune_sr.data.splitting.identities import Identities, identities_of
@@ -101,9 +101,9 @@ class OpenData:
             uses[own][split.indices] = number
         return found | as_arrays(self.identities, uses)
 
-    def account(self, splits: "Splits") -> list[str]:
+    def cutflow(self, splits: "Splits") -> list[str]:
         """Return lines for the user on what became of the entries on their way into the splits."""
-        lines, groups = account(self.settings, self.roles, self.pairs), self._grouping.groups
+        lines, groups = cutflow(self.settings, self.roles, self.pairs), self._grouping.groups
         if splits.train.groups is None:  # there are none, or the run drew its split without them
             train, *held_out = (groups[own][split.indices] for _, own, split in _with_their_sets(splits))
             if shared := int(np.isin(np.concatenate(held_out), train).sum()):

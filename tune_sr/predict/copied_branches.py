@@ -39,12 +39,12 @@ class CopiedBranches:
             if not names:
                 return
             for name in names:
-                if name not in keep and not chunk.span.tree.named(name):
+                if name not in keep and not chunk.entries.tree.named(name):
                     raise InputError(
-                        f"{chunk.span.path} has no event numbers named {name}, unlike the files before it. "
+                        f"{chunk.entries.path} has no event numbers named {name}, unlike the files before it. "
                         "Predict on it apart."
                     )
-                self._widen(name, _Form.of(_read(chunk.span, name)), chunk.span.path)
+                self._widen(name, _Form.of(_read(chunk.entries, name)), chunk.entries.path)
 
     def _widen(self, name: str, new: _Form, path: str) -> None:
         old = self._forms.get(name, new)
@@ -56,38 +56,40 @@ class CopiedBranches:
             dtype = np.dtype(np.uint64)
         self._forms[name] = replace(old, dtype=dtype)
 
-    def read(self, span: EntryRange) -> Columns:
+    def read(self, entries: EntryRange) -> Columns:
         """Return the branches' values for these entries."""
         columns: Columns = {}
         for name, form in self._forms.items():
-            values = _read(span, name)
+            values = _read(entries, name)
             if isinstance(values, Ragged):
-                columns[name] = replace(values, values=_converted(span, name, values.values, form.dtype))
+                columns[name] = replace(values, values=_converted(entries, name, values.values, form.dtype))
             else:
-                columns[name] = _converted(span, name, values, form.dtype)
+                columns[name] = _converted(entries, name, values, form.dtype)
         return columns
 
 
-def _read(span: EntryRange, name: str) -> np.ndarray | Ragged:
-    if not span.tree.named(name):
-        raise InputError(f"--keep: {span.path} has no branch '{name}'. {suggest(name, span.tree.columns)}")
-    values = span.read(name)
+def _read(entries: EntryRange, name: str) -> np.ndarray | Ragged:
+    if not entries.tree.named(name):
+        raise InputError(
+            f"--keep: {entries.path} has no branch '{name}'. {suggest(name, entries.tree.columns)}"
+        )
+    values = entries.read(name)
     if isinstance(values, Ragged) and len(values.lengths) > 1:
         raise InputError(f"--keep: {name} holds nested lists, which cannot be copied. Leave it out.")
     return values
 
 
-def _converted(span: EntryRange, name: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+def _converted(entries: EntryRange, name: str, values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Convert the values, unless that would change one. A reader gives integers with gaps as floats."""
-    is_integer = span.tree.columns[span.tree.named(name) or name].kind == "integer"
+    is_integer = entries.tree.columns[entries.tree.named(name) or name].kind == "integer"
     converted = values.astype(dtype)
     if is_integer and dtype.kind == "f" and (np.abs(converted) >= 2**53).any():
         raise InputError(
-            f"{span.path}: {name} has integers that are too large for a double, but is stored as a float or "
+            f"{entries.path}: {name} has integers that are too large for a double, but is stored as a float or "
             "has missing values elsewhere. Fill those in, or predict on this file apart."
         )
     if dtype.kind == "u" and (values < 0).any():
         raise InputError(
-            f"{span.path}: {name} has negative values, but is unsigned in another file. Predict on it apart."
+            f"{entries.path}: {name} has negative values, but is unsigned in another file. Predict on it apart."
         )
     return converted

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tune_sr.data.decoding.chunks import is_empty, read_values, spans
+from tune_sr.data.decoding.chunks import entry_ranges, is_empty, read_values
 from tune_sr.data.decoding.entry_range import EntryRange
 from tune_sr.data.decoding.hit_lists import Dropped
 from tune_sr.data.layout import parents
@@ -23,14 +23,14 @@ from tune_sr.results.stored import StoredRun
 class InputChunk:
     """Some entries of a file. They can be read until the next chunk is asked for."""
 
-    span: EntryRange
+    entries: EntryRange
     selection: Selection
     summary: DataSummary
     holds_fine: bool  # whether the inputs are made by summing the file's fine images
 
     def read(self) -> tuple[np.ndarray, Dropped]:
         """Return the inputs as (events, cells), with NaN where missing, and the energy outside the image."""
-        cells, dropped = read_values(self.span, self.selection)
+        cells, dropped = read_values(self.entries, self.selection)
         if self.holds_fine:
             parent = parents(self.summary.inputs, self.summary.targets)[0]
             cells = block_sums(Hits.of(cells), parent, len(cells), self.summary.inputs.size)
@@ -49,8 +49,8 @@ def input_chunks(stored: StoredRun, path: str, tree: str | None = None) -> Itera
             _require_one_tree(stored, request, path, trees)
         if is_empty(trees, request.source.tree):
             return
-    for span, selection in spans(replace(request, lenient=True), keep_empty_rows=True):
-        yield InputChunk(span, selection, summary, holds_fine)
+    for entries, selection in entry_ranges(replace(request, lenient=True), keep_empty_rows=True):
+        yield InputChunk(entries, selection, summary, holds_fine)
 
 
 def _require_one_tree(stored: StoredRun, request: Request, path: str, trees: dict[str, Tree]) -> None:

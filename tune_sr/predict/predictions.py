@@ -61,7 +61,7 @@ def predict(
     ):
         for chunk in chunks():
             cells, dropped = chunk.read()
-            centres, beside = _centres(chunk.span), copied.read(chunk.span)
+            centres, beside = _centres(chunk.entries), copied.read(chunk.entries)
             tally.events += len(cells)
             tally.undefined += int((~np.isfinite(cells).all(1)).sum())
             tally.dropped += dropped
@@ -96,10 +96,10 @@ def _predicted(graph: Graph, noise: Noise, cells: np.ndarray) -> Columns:
     return dict(graph.task.predicted_branches(graph.summary, outputs))
 
 
-def _centres(span: EntryRange) -> Columns:
+def _centres(entries: EntryRange) -> Columns:
     """Return where each event's window lies, if it is centred."""
-    hits = span.request.source.hits
-    centres = HitList(span, hits).centres() if hits and hits.centre else {}
+    hits = entries.request.source.hits
+    centres = HitList(entries, hits).centres() if hits and hits.centre else {}
     return {f"centre_{name}": values for name, values in centres.items()}
 
 

@@ -100,7 +100,7 @@ def _launch(
         _record_start(run, space, earlier, problem, data.trees, digests)
         run.save_split(packed(data.split_record(splits)))
         journal.note(f"Launched with {', '.join(map(' '.join, _versions().items()))}.")
-        journal.launched(data.account(splits), tried.warnings, resumed=earlier is not None)
+        journal.launched(data.cutflow(splits), tried.warnings, resumed=earlier is not None)
         run_trials = partial(backend.run_trials, problem, lease)
         with _noting_an_early_end(run, lease, journal):
             with (

@@ -50,7 +50,7 @@ def as_event_numbers(values: np.ndarray | Ragged) -> np.ndarray:
     return np.where(is_whole, np.where(is_whole, values, 0).astype(np.int64), NO_NUMBER)
 
 
-def spans(
+def entry_ranges(
     request: Request, kept: np.ndarray | None = None, *, keep_empty_rows: bool = False
 ) -> Iterator[tuple[EntryRange, Selection]]:
     """All the events in file order. `kept` has a flag for each. A file without events is passed over."""
@@ -96,92 +96,92 @@ def spans(
 
 
 def decode(request: Request, kept: np.ndarray | None = None) -> Iterator[Chunk]:
-    for span, selection in spans(request, kept):
-        values, dropped = read_values(span, selection)
-        numbers = as_event_numbers(span.read(selection.event_branch)) if selection.event_branch else None
-        yield Chunk(span.path, selection, values, numbers, span.entries, dropped)
+    for entries, selection in entry_ranges(request, kept):
+        values, dropped = read_values(entries, selection)
+        numbers = as_event_numbers(entries.read(selection.event_branch)) if selection.event_branch else None
+        yield Chunk(entries.path, selection, values, numbers, entries.indices, dropped)
 
 
-def read_values(span: EntryRange, selection: Selection) -> tuple[np.ndarray, Dropped]:
-    layout, request = selection.layout, span.request
+def read_values(entries: EntryRange, selection: Selection) -> tuple[np.ndarray, Dropped]:
+    layout, request = selection.layout, entries.request
     if request.role == "labels":
-        return read_labels(span, selection.branches), Dropped()
+        return read_labels(entries, selection.branches), Dropped()
     if request.role == "column":
-        return _column(span, layout.names[0]), Dropped()
+        return _column(entries, layout.names[0]), Dropped()
     if request.source.hits:
-        return HitList(span, request.source.hits).images(layout.shapes[0])
-    parts = [_images(span, *pair) for pair in zip(layout.names, layout.shapes, strict=True)]
+        return HitList(entries, request.source.hits).images(layout.shapes[0])
+    parts = [_images(entries, *pair) for pair in zip(layout.names, layout.shapes, strict=True)]
     return np.concatenate(parts, axis=1) if len(parts) > 1 else parts[0], Dropped()
 
 
 def distinct_texts(request: Request) -> set[str]:
     """None for a branch of numbers."""
     found: set[str] = set()
-    for span, selection in spans(request):
+    for entries, selection in entry_ranges(request):
         branch = selection.branches[0]
-        if span.tree.columns[branch].kind != "text":
+        if entries.tree.columns[branch].kind != "text":
             break
-        found.update(np.unique(np.asarray(span.read(branch))).tolist())
+        found.update(np.unique(np.asarray(entries.read(branch))).tolist())
         if len(found) > _MOST_TEXTS:
             raise InputError(
-                f"{span.path}: branch {branch} has over {_MOST_TEXTS:,} texts. Check {request.key}."
+                f"{entries.path}: branch {branch} has over {_MOST_TEXTS:,} texts. Check {request.key}."
             )
     return found
 
 
-def one_value_each(span: EntryRange, branch: str) -> np.ndarray:
+def one_value_each(entries: EntryRange, branch: str) -> np.ndarray:
     """Read a branch of single values, which Delphes and EDM4hep store as lists of one item."""
-    data = span.read(branch)
+    data = entries.read(branch)
     if isinstance(data, Ragged) and (uneven := data.lengths[0] != 1).any():
-        problem = f"is not one value for each event. Check {span.request.key}."
-        raise span.refusal(branch, uneven.argmax(), problem)
+        problem = f"is not one value for each event. Check {entries.request.key}."
+        raise entries.refusal(branch, uneven.argmax(), problem)
     return (data.values if isinstance(data, Ragged) else data).reshape(-1)
 
 
-def _column(span: EntryRange, branch: str) -> np.ndarray:
-    values = one_value_each(span, branch)[:, None]
+def _column(entries: EntryRange, branch: str) -> np.ndarray:
+    values = one_value_each(entries, branch)[:, None]
     if values.dtype.kind == "U":
-        return text_codes(values, span.request.texts)
+        return text_codes(values, entries.request.texts)
     exact = values.astype(np.float64)
     if values.dtype.kind in "iu" and np.abs(exact).max() >= 2**53:
-        raise span.refusal(branch, np.abs(exact).argmax(), "is too large a whole number to compute with.")
+        raise entries.refusal(branch, np.abs(exact).argmax(), "is too large a whole number to compute with.")
     return exact
 
 
-def _images(span: EntryRange, branch: str, shape: Shape) -> np.ndarray:
-    data, request = span.read(branch, span.request.source.fill), span.request
+def _images(entries: EntryRange, branch: str, shape: Shape) -> np.ndarray:
+    data, request = entries.read(branch, entries.request.source.fill), entries.request
     if not isinstance(data, Ragged):
-        return span.finite(branch, data)
-    if span.tree.columns[branch].shape[0] is None and padded_length(request.source, branch):
-        return span.finite(branch, _padded(span, branch, data, shape))
+        return entries.finite(branch, data)
+    if entries.tree.columns[branch].shape[0] is None and padded_length(request.source, branch):
+        return entries.finite(branch, _padded(entries, branch, data, shape))
     advice = f"Mend that event, or correct {request.key}.shape."
     if request.role == "features":
         advice += f" To pad or cut lists of varying length, set {request.key}.length."
     stored = tuple(int(lengths[0]) if len(lengths) else 0 for lengths in data.lengths)
     if not regroups(stored, shape):
-        raise span.refusal(branch, 0, f"has the shape {list(stored)}, not {list(shape)}. {advice}")
-    _check_lengths(span, branch, data, stored, advice)
-    return span.finite(branch, data.values)
+        raise entries.refusal(branch, 0, f"has the shape {list(stored)}, not {list(shape)}. {advice}")
+    _check_lengths(entries, branch, data, stored, advice)
+    return entries.finite(branch, data.values)
 
 
 def _check_lengths(
-    span: EntryRange, branch: str, data: Ragged, shape: tuple[int | None, ...], advice: str
+    entries: EntryRange, branch: str, data: Ragged, shape: tuple[int | None, ...], advice: str
 ) -> None:
-    owner = np.arange(len(span))  # the event of each list at the current depth
+    owner = np.arange(len(entries))  # the event of each list at the current depth
     for lengths, expected in zip(data.lengths, shape, strict=True):
         wrong = lengths != (lengths if expected is None else expected)
         if wrong.any():
             problem = f"has a list of {lengths[wrong][0]} values where {expected} are needed. {advice}"
-            raise span.refusal(branch, owner[wrong.argmax()], problem)
+            raise entries.refusal(branch, owner[wrong.argmax()], problem)
         if lengths is not data.lengths[-1]:
             owner = np.repeat(owner, lengths)
 
 
-def _padded(span: EntryRange, branch: str, data: Ragged, shape: Shape) -> np.ndarray:
+def _padded(entries: EntryRange, branch: str, data: Ragged, shape: Shape) -> np.ndarray:
     """Each list's first items, and then the filling."""
-    _check_lengths(span, branch, data, (None, *shape[1:]), "Only the outermost list is padded.")
+    _check_lengths(entries, branch, data, (None, *shape[1:]), "Only the outermost list is padded.")
     counts = data.lengths[0]
     places = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-    padded = np.full((len(span), *shape), span.request.source.fill)
+    padded = np.full((len(entries), *shape), entries.request.source.fill)
     padded[np.arange(shape[0]) < counts[:, None]] = data.values.reshape(-1, *shape[1:])[places < shape[0]]
     return padded

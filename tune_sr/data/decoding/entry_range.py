@@ -25,7 +25,7 @@ class EntryRange:
         return int(self.kept.sum())
 
     @property
-    def entries(self) -> np.ndarray:
+    def indices(self) -> np.ndarray:
         return self.start + np.flatnonzero(self.kept)
 
     def read(self, branch: str, fill: float = np.nan) -> np.ndarray | Ragged:
@@ -35,7 +35,7 @@ class EntryRange:
             return values if self.kept.all() else values[self.kept]
 
     def refusal(self, branch: str, event: int | np.integer, problem: str) -> InputError:
-        return InputError(f"{self.path}: branch {branch}, entry {self.entries[event]}: {problem}")
+        return InputError(f"{self.path}: branch {branch}, entry {self.indices[event]}: {problem}")
 
     def finite(self, branch: str, values: np.ndarray) -> np.ndarray:
         """Return the values as (events, cells) of float32, or refuse what that type cannot hold."""

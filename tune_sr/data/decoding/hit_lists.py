@@ -30,41 +30,41 @@ class Dropped:
 
 
 class HitList:
-    def __init__(self, span: EntryRange, hits: Hits) -> None:
-        self._span, self._hits = span, hits
+    def __init__(self, entries: EntryRange, hits: Hits) -> None:
+        self._entries, self._hits = entries, hits
         energies = self._list(hits.value)
         self._counts = energies.lengths[0]
         self.energies = energies.values.astype(np.float64)
-        self._owner = np.repeat(np.arange(len(span)), self._counts)
-        self._is_undefined = np.zeros(len(span), bool)
+        self._owner = np.repeat(np.arange(len(entries)), self._counts)
+        self._is_undefined = np.zeros(len(entries), bool)
 
     def _list(self, branch: str) -> Ragged:
         """Return a branch's hits, without the nulls that its lists may end in as padding."""
-        data = _as_lists(self._span.read(branch))
+        data = _as_lists(self._entries.read(branch))
         if not np.isnan(data.values).any():
             return data
-        is_hit = ~np.isnan(data.values) | np.isnan(_as_lists(self._span.read(branch, 0)).values)
-        owner = np.repeat(np.arange(len(self._span)), data.lengths[0])
+        is_hit = ~np.isnan(data.values) | np.isnan(_as_lists(self._entries.read(branch, 0)).values)
+        owner = np.repeat(np.arange(len(self._entries)), data.lengths[0])
         if (~is_hit[:-1] & is_hit[1:] & (owner[:-1] == owner[1:])).any():  # a null among hits is no padding
             return data
-        return Ragged(data.values[is_hit], [np.bincount(owner[is_hit], minlength=len(self._span))])
+        return Ragged(data.values[is_hit], [np.bincount(owner[is_hit], minlength=len(self._entries))])
 
     def _stored(self, branch: str) -> np.ndarray:
-        span, hits, column = self._span, self._hits, self._list(branch)
+        entries, hits, column = self._entries, self._hits, self._list(branch)
         uneven = column.lengths[0] != self._counts
         if uneven.any():
-            raise span.refusal(
+            raise entries.refusal(
                 branch, uneven.argmax(), f"differs in length from {hits.value}. Mend that event."
             )
         place = column.values.astype(np.float64)
         wrong = ~np.isfinite(place) | (bool(hits.indices) & (place != np.floor(place)))
-        if wrong.any() and span.request.lenient:  # the whole event becomes NaN
+        if wrong.any() and entries.request.lenient:  # the whole event becomes NaN
             self._is_undefined[self._owner[wrong]] = True
             return np.where(wrong, 0, place)
         if wrong.any():
             problem = f"{place[wrong][0]} is not a valid {'index' if hits.indices else 'position'}."
-            raise span.refusal(
-                branch, self._owner[wrong.argmax()], f"{problem} Check {span.request.key}.hits."
+            raise entries.refusal(
+                branch, self._owner[wrong.argmax()], f"{problem} Check {entries.request.key}.hits."
             )
         return place
 
@@ -96,14 +96,14 @@ class HitList:
         weights = np.maximum(self.energies, 0) * np.isfinite(place)
 
         def sums(values: np.ndarray | float) -> np.ndarray:
-            return np.bincount(self._owner, weights * np.nan_to_num(values), len(self._span))
+            return np.bincount(self._owner, weights * np.nan_to_num(values), len(self._entries))
 
         def mean(values: np.ndarray) -> np.ndarray:
             return sums(values) / np.maximum(sums(1.0), 1e-300)
 
         is_angle = self._is_angle(name)
         exact = np.arctan2(sums(np.sin(place)), sums(np.cos(place))) if is_angle else mean(place)
-        step = dict(self._span.request.centre_steps).get(name)
+        step = dict(self._entries.request.centre_steps).get(name)
         if step is None:
             return exact
         if is_angle:
@@ -126,7 +126,7 @@ class HitList:
         return np.searchsorted(edges, place, side="right") - 1 - (place == edges[-1])
 
     def images(self, shape: Shape) -> tuple[np.ndarray, Dropped]:
-        span, hits, size = self._span, self._hits, math.prod(shape)
+        entries, hits, size = self._entries, self._hits, math.prod(shape)
         names = hits.indices or hits.coordinates or []
         cell, inside = np.zeros(len(self._owner), np.int64), np.ones(len(self._owner), bool)
         lengths = shape if len(names) > 1 else (size,)  # a lone branch holds flat indices
@@ -139,15 +139,15 @@ class HitList:
             if outside.any() and hits.outside == "refuse":
                 problem = (
                     f"a hit at {place[outside][0]:g} lies outside the {bins} cells of its axis. "
-                    f"Correct the shape or the edges, or set {span.request.key}.hits.outside: drop."
+                    f"Correct the shape or the edges, or set {entries.request.key}.hits.outside: drop."
                 )
-                raise span.refusal(name, self._owner[outside.argmax()], problem)
+                raise entries.refusal(name, self._owner[outside.argmax()], problem)
             inside &= ~outside
             cell = cell * bins + np.where(outside, 0, index).astype(np.int64)
-        summed = np.bincount((self._owner * size + cell)[inside], self.energies[inside], len(span) * size)
-        summed = np.where(self._is_undefined[:, None], np.nan, summed.reshape(len(span), size))
+        summed = np.bincount((self._owner * size + cell)[inside], self.energies[inside], len(entries) * size)
+        summed = np.where(self._is_undefined[:, None], np.nan, summed.reshape(len(entries), size))
         sizes = np.abs(np.nan_to_num(self.energies))
-        return span.finite(hits.value, summed), Dropped(float(sizes[~inside].sum()), float(sizes.sum()))
+        return entries.finite(hits.value, summed), Dropped(float(sizes[~inside].sum()), float(sizes.sum()))
 
 
 def _wrapped(angle: np.ndarray) -> np.ndarray:

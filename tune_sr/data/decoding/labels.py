@@ -8,12 +8,12 @@ from tune_sr.data.readers.base import Ragged
 UNCLEAR = np.iinfo(np.int32).min  # the label of an event that has none, where that is let pass
 
 
-def read_labels(span: EntryRange, branches: tuple[str, ...]) -> np.ndarray:
+def read_labels(entries: EntryRange, branches: tuple[str, ...]) -> np.ndarray:
     """Flags and one-hot rows give their place, and texts their place among the request's."""
-    rows = np.concatenate([_rows(span, branch) for branch in branches], axis=1)
-    advice = f"Check {span.request.key}.branch, or remove such events with data.cut."
+    rows = np.concatenate([_rows(entries, branch) for branch in branches], axis=1)
+    advice = f"Check {entries.request.key}.branch, or remove such events with data.cut."
     if rows.dtype.kind == "U":
-        labels, wrong = text_codes(rows[:, 0], span.request.texts), rows[:, 0] == ""
+        labels, wrong = text_codes(rows[:, 0], entries.request.texts), rows[:, 0] == ""
         problem = "is an empty label"
     elif rows.shape[1] > 1:
         labels, wrong = rows.argmax(1), ((rows == 1).sum(1) != 1) | ((rows != 0).sum(1) != 1)
@@ -22,10 +22,10 @@ def read_labels(span: EntryRange, branches: tuple[str, ...]) -> np.ndarray:
         with np.errstate(invalid="ignore"):
             labels = rows[:, 0].astype(np.int64)
         wrong, problem = labels != rows[:, 0], "is not a whole number"
-    if wrong.any() and not span.request.lenient:
+    if wrong.any() and not entries.request.lenient:
         found = rows[wrong][0].tolist()
         shown = repr(found[0] if len(found) == 1 else found)
-        raise span.refusal(", ".join(branches), wrong.argmax(), f"{shown:.80} {problem}. {advice}")
+        raise entries.refusal(", ".join(branches), wrong.argmax(), f"{shown:.80} {problem}. {advice}")
     return np.where(wrong, UNCLEAR, labels)[:, None]
 
 
@@ -34,12 +34,12 @@ def text_codes(values: np.ndarray, texts: tuple[str, ...]) -> np.ndarray:
     return np.searchsorted(np.array(texts, str), values)
 
 
-def _rows(span: EntryRange, branch: str) -> np.ndarray:
-    data = span.read(branch)
+def _rows(entries: EntryRange, branch: str) -> np.ndarray:
+    data = entries.read(branch)
     if not isinstance(data, Ragged):
-        return data.reshape(len(span), -1)
+        return data.reshape(len(entries), -1)
     uneven = data.lengths[0] != max(1, data.lengths[0][0])
     if uneven.any():
-        problem = f"is not one label for each event. Check {span.request.key}.branch."
-        raise span.refusal(branch, uneven.argmax(), problem)
-    return data.values.reshape(len(span), -1)
+        problem = f"is not one label for each event. Check {entries.request.key}.branch."
+        raise entries.refusal(branch, uneven.argmax(), problem)
+    return data.values.reshape(len(entries), -1)

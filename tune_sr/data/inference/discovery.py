@@ -7,13 +7,13 @@ from tune_sr.data.layout import Layout
 from tune_sr.support.json_values import Json
 
 
-class Geometry(NamedTuple):
+class ChallengeGrid(NamedTuple):
     shape: list[int]
     coarsen: list[int]
 
 
 # CaloChallenge's data sets 2 and 3, by their number of cells. They store flat lists.
-CALO_CHALLENGE = {6480: Geometry([45, 16, 9], [5, 2, 1]), 40500: Geometry([45, 50, 18], [5, 2, 2])}
+CALO_CHALLENGE = {6480: ChallengeGrid([45, 16, 9], [5, 2, 1]), 40500: ChallengeGrid([45, 50, 18], [5, 2, 2])}
 
 
 @dataclass(frozen=True)

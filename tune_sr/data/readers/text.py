@@ -47,7 +47,7 @@ def open_text(file: BinaryIO, path: str, keep_empty_rows: bool) -> dict[str, Tre
             size += len(line)
         layout = find_layout(head, path, keep_empty_rows)
         refuse_repeated(filter(None, layout.names), path)
-        cells = _Cells(_events(chain(head, lines), layout, path, keep_empty_rows), len(layout.names))
+        cells = _Fields(_events(chain(head, lines), layout, path, keep_empty_rows), len(layout.names))
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text. Save it as 'CSV UTF-8'.") from None
     except csv.Error as error:
@@ -94,7 +94,7 @@ def _events(lines: Iterator[str], layout: TextLayout, path: str, keep_empty_rows
             raise InputError(f"{path}: its last row, with '{cell.strip()}', holds totals. Remove that row.")
 
 
-class _Cells:
+class _Fields:
     """A table's cells as texts, in blocks of rows. Within a block, each column's cells lie together."""
 
     def __init__(self, rows: Iterator[Row], width: int) -> None:
@@ -122,7 +122,7 @@ class _Cells:
 
 
 class _TextTable(Tree):
-    def __init__(self, layout: TextLayout, cells: _Cells, path: str) -> None:
+    def __init__(self, layout: TextLayout, cells: _Fields, path: str) -> None:
         self._cells, self._path = cells, path
         self._places = {name: place for place, name in enumerate(layout.names) if name}
         samples = {name: [row[place] for row in layout.sample] for name, place in self._places.items()}

@@ -14,7 +14,7 @@ from tune_sr.spec.data import Data
 _MOST_CLASSES = 20
 
 
-def account(settings: Data, roles: Roles, pairs: dict[str, Pair]) -> list[str]:
+def cutflow(settings: Data, roles: Roles, pairs: dict[str, Pair]) -> list[str]:
     lines = []
     for name, pair in pairs.items():
         sample = "" if name == "main" else f" of data.{name}"

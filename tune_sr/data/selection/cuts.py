@@ -5,7 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tune_sr.data.decoding.chunks import spans
+from tune_sr.data.decoding.chunks import entry_ranges
 from tune_sr.data.readers.base import Tree
 from tune_sr.data.selection.branches import Request
 from tune_sr.data.selection.expressions import Expression
@@ -27,8 +27,8 @@ class Branches:
         """Of each side's first file. Only their names are asked for, so it may be closed."""
         found = []
         for request in self._requests:
-            span, selection = next(spans(request))
-            found.append((Source(files=request.source.files, tree=selection.tree or None), span.tree))
+            entries, selection = next(entry_ranges(request))
+            found.append((Source(files=request.source.files, tree=selection.tree or None), entries.tree))
         return found
 
     def request_for(self, name: str, key: str) -> Request | None:

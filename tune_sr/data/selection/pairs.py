@@ -207,11 +207,11 @@ def _check_numbers(inputs: Cached, targets: Cached) -> None:
 
 def _check_totals(inputs: Cached, targets: Cached, both: str) -> None:
     """Over all events, and file by file: one misplaced file among many would hide in the whole."""
-    spans = [(0, len(inputs))]
+    ranges = [(0, len(inputs))]
     for side in (inputs, targets):
         ends = np.cumsum([events for _, events in side.files]).tolist()
-        spans += [(a, b) for a, b in zip([0, *ends], ends, strict=False) if b - a >= 2 * _ENOUGH_EVENTS]
-    for start, stop in spans:
+        ranges += [(a, b) for a, b in zip([0, *ends], ends, strict=False) if b - a >= 2 * _ENOUGH_EVENTS]
+    for start, stop in ranges:
         x, y = inputs.totals[start:stop], targets.totals[start:stop]
         constant = any(totals.std() <= 1e-4 * np.abs(totals).mean() for totals in (x, y))
         if stop - start < _ENOUGH_EVENTS or constant:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from tune_sr.data.decoding.chunks import spans
+from tune_sr.data.decoding.chunks import entry_ranges
 from tune_sr.data.layout import Layout
 from tune_sr.data.selection.branches import Request, Roles
 from tune_sr.data.selection.cuts import Branches
@@ -56,8 +56,8 @@ def _open_class(
     branches = Branches([request])
     kept = branches.passing({"data.cut": settings.cut, f"{key}.cut": own.cut})
     counts: dict[tuple[str, str], int] = {}
-    for span, selection in spans(request):
-        counts[span.path, selection.tree] = span.start + len(span)
+    for entries, selection in entry_ranges(request):
+        counts[entries.path, selection.tree] = entries.start + len(entries)
     ends = np.cumsum(list(counts.values()))
     flags = np.broadcast_to(True, ends[-1]) if kept is None else kept.column
     used[key] = dict(zip(counts, np.split(flags, ends[:-1]), strict=True))

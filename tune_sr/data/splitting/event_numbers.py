@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from tune_sr.data.decoding.chunks import NO_NUMBER, as_event_numbers, one_value_each, spans
+from tune_sr.data.decoding.chunks import NO_NUMBER, as_event_numbers, entry_ranges, one_value_each
 from tune_sr.data.decoding.entry_range import EntryRange
 from tune_sr.data.readers.base import Ragged
 from tune_sr.data.selection.branches import Request
@@ -65,9 +65,9 @@ def identifying(
     numbers, entries = distinct[is_number], counts[is_number].sum()
     if len(numbers) < 2:
         return None
-    span = int(numbers[-1]) - int(numbers[0]) + 1
-    events, is_global = len(numbers), span > len(numbers) and abs(int(numbers[0])) > 1 + span / 20
-    is_global |= span > 2**32  # as the hashes of texts are
+    extent = int(numbers[-1]) - int(numbers[0]) + 1
+    events, is_global = len(numbers), extent > len(numbers) and abs(int(numbers[0])) > 1 + extent / 20
+    is_global |= extent > 2**32  # as the hashes of texts are
     if blocks is not None and not is_global and entries > _MOST_BLOCKS * events:
         in_block = np.unique(blocks, return_inverse=True)[1] * len(distinct) + kind
         if (pairs := len(np.unique_counts(in_block).values)) > _MOST_BLOCKS * len(distinct):
@@ -97,8 +97,8 @@ def _stated(pair: Pair, file_set: FileSet, group: str) -> np.ndarray:
         return stated_numbers(file_set.branches.computed(group, "data.group")[kept])
 
     def read() -> Iterator[tuple[str, np.ndarray]]:  # exactly, since an event number may have 64 bits
-        for span, _ in spans(request):
-            yield span.path, stated_numbers(one_value_each(span, group))
+        for entries, _ in entry_ranges(request):
+            yield entries.path, stated_numbers(one_value_each(entries, group))
 
     column = cached_branch(f"group {group} of {file_set.key}", [pair.inputs, pair.targets], read)
     if file_set.kept is not None and len(column) != len(file_set.kept):
@@ -109,26 +109,26 @@ def _stated(pair: Pair, file_set: FileSet, group: str) -> np.ndarray:
 def _ranked(requests: Sequence[Request], rank: int) -> Iterator[tuple[str, np.ndarray]]:
     """Yield the values of each file's first, second or further branch that is named like an event number."""
     for request in requests:
-        for span, selection in spans(request):
+        for entries, selection in entry_ranges(request):
             names = selection.event_branches[rank : rank + 1]
-            yield span.path, _numbers_in(span, names[0] if names else None)
+            yield entries.path, _numbers_in(entries, names[0] if names else None)
 
 
 def _blocks(requests: Sequence[Request]) -> Iterator[tuple[str, np.ndarray]]:
     """Yield a number for each entry that differs from file to file, and from run to run."""
     files = 0
     for request in requests:
-        for span, _ in spans(request):
-            files += span.start == 0
-            run = next(filter(RUN_NUMBER.fullmatch, span.tree.columns), None)
-            yield span.path, _numbers_in(span, run) * 1_000_003 + files
+        for entries, _ in entry_ranges(request):
+            files += entries.start == 0
+            run = next(filter(RUN_NUMBER.fullmatch, entries.tree.columns), None)
+            yield entries.path, _numbers_in(entries, run) * 1_000_003 + files
 
 
-def _numbers_in(span: EntryRange, branch: str | None) -> np.ndarray:
+def _numbers_in(entries: EntryRange, branch: str | None) -> np.ndarray:
     """Read a branch of numbers or texts. It gives no number unless it has one value for each entry."""
-    data = span.read(branch) if branch else np.zeros(0)
+    data = entries.read(branch) if branch else np.zeros(0)
     is_single = not isinstance(data, Ragged) or all((lengths == 1).all() for lengths in data.lengths)
     values = (data.values if isinstance(data, Ragged) else data).reshape(-1)
-    if not is_single or len(values) != len(span):
-        return np.full(len(span), NO_NUMBER)
+    if not is_single or len(values) != len(entries):
+        return np.full(len(entries), NO_NUMBER)
     return stated_numbers(values) if values.dtype.kind == "U" else as_event_numbers(values)
