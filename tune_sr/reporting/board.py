@@ -30,7 +30,7 @@ _FILE = "events.out.tfevents"
 
 class Board:
     def __init__(self, run: Run, logs: Logs) -> None:
-        self._files, self._logs = run.files.hasty(), logs
+        self._files, self._logs = run.files.without_retries(), logs
         self._trials: dict[str, tuple[str, int]] = {}  # by folder: its growing file, and its last epoch
 
     def catch_up(self, experiment: Experiment, record: TrialRecord, report: Report | None = None) -> None:

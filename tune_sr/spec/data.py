@@ -39,7 +39,7 @@ def edges_of(axis: list[float] | Bins) -> np.ndarray:
     return np.linspace(axis.low, axis.high, axis.bins + 1) if isinstance(axis, Bins) else np.array(axis)
 
 
-class Hits(Section):
+class HitSettings(Section):
     """An image stored as a list of hits in each event."""
 
     value: str
@@ -109,7 +109,7 @@ class Source(Section):
     """What they are padded with."""
     shape: Shape | list[Shape] | None = None
     """The shape of one event; with several branches, one shape for all or one for each."""
-    hits: Hits | None = None
+    hits: HitSettings | None = None
     coarsen: Shape | list[Shape] | None = None
     """Make the inputs by summing blocks of the targets: one block, or [rows, columns] for each layer."""
 

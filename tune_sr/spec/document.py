@@ -81,7 +81,7 @@ class Document:
             raise InputError(f"--set {assignment}: write KEY=VALUE, such as --set training.epochs=5.")
         label = f"--set {redacted(assignment)}"
         is_path = key[-1] == "files" and (os.path.exists(text) or not text.startswith(("[", '"', "'")))
-        value = text if is_path else _Parser(label, Path.cwd()).parse(text)
+        value = text if is_path else _YamlReader(label, Path.cwd()).parse(text)
         parent = values = revealed(self.values)
         for part in key[:-1]:
             child = parent.get(part)
@@ -107,7 +107,7 @@ def read_document(source: str | os.PathLike[str] | Mapping[str, Any]) -> Documen
         objects: dict[str, object] = {}
         return Document(_plain(source, objects), {(): _Place("the space", Path.cwd())}, objects)
     path = Path(source)
-    parser = _Parser(str(path), path.absolute().parent)
+    parser = _YamlReader(str(path), path.absolute().parent)
     values = parser.parse(_read_bytes(path))
     if not isinstance(values, dict):
         raise InputError(f"{path}: a space needs the keys 'task' and 'data'. `tune-sr init` writes one.")
@@ -168,7 +168,7 @@ def _syntax_hints(error: MarkedYAMLError, text: str) -> str:
     return hints
 
 
-class _Parser:
+class _YamlReader:
     """Walks the parser's nodes itself: that gives lines, bounds aliases, and constructs no objects."""
 
     def __init__(self, label: str, folder: Path) -> None:

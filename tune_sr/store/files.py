@@ -59,7 +59,7 @@ class Files(ABC):
     def append(self, name: str, content: bytes) -> None:
         """All of it or nothing. One process at a time may append to a file."""
 
-    def hasty(self) -> "Files":
+    def without_retries(self) -> "Files":
         """The same files, for what must not wait for an outage to end."""
         return self
 

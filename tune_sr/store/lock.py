@@ -32,7 +32,7 @@ def _is_here(other: LockHolder) -> bool:
 
 def release_dead(run: Run, process: int) -> None:
     """Remove the lock, if this process, which has been killed, holds it."""
-    files = run.files.hasty()  # a batch system gives a job seconds to end
+    files = run.files.without_retries()  # a batch system gives a job seconds to end
     other = holder(files)
     if other and _is_here(other) and other.pid == process:
         with suppress(StorageError):
@@ -111,7 +111,7 @@ def locked(run: Run) -> Iterator[Lease]:
         time.sleep(1)  # S3 has no locks: of two launches that both wrote, the later one has won by now
     if not lease._is_mine(files):
         raise InputError(f"{run.location} is in use by a search that has just started. Choose another --out.")
-    thread = threading.Thread(target=lease._renew, args=[files.hasty()], daemon=True)
+    thread = threading.Thread(target=lease._renew, args=[files.without_retries()], daemon=True)
     thread.start()
     try:
         yield lease

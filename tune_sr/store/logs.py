@@ -23,7 +23,7 @@ class Logs:
     """What could not be written is tried again with the next piece, and in `flush`."""
 
     def __init__(self, files: Files, warn: Callable[[str], None] = lambda text: None) -> None:
-        self._files, self._warn = files.hasty(), warn
+        self._files, self._warn = files.without_retries(), warn
         self._logs: dict[str, _Log] = {}
         self._has_warned = False
 

@@ -44,7 +44,7 @@ class S3Files(Files):
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"_client": None, "_appended": OrderedDict()}
 
-    def hasty(self) -> "S3Files":
+    def without_retries(self) -> "S3Files":
         other = copy.copy(self)
         other._client, other._waits = self._s3, False
         return other

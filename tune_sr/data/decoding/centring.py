@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from tune_sr.errors import InputError
-from tune_sr.spec.data import Hits, Source
+from tune_sr.spec.data import HitSettings, Source
 
 Steps = tuple[tuple[str, float], ...]  # the width of a coarse cell along each centred coordinate
 
@@ -35,7 +35,7 @@ def centre_steps(inputs: Source | None, targets: Source | None, key: str = "data
     return tuple((name, _width(coarse, name, f"{key}.inputs")) for name in fine.centre)
 
 
-def _width(hits: Hits, name: str, key: str) -> float:
+def _width(hits: HitSettings, name: str, key: str) -> float:
     widths = np.diff(hits.edges_along(name))
     if not np.allclose(widths, widths.mean(), rtol=1e-6, atol=0):
         raise InputError(
@@ -45,7 +45,7 @@ def _width(hits: Hits, name: str, key: str) -> float:
     return float(widths.mean())
 
 
-def _block(coarsen: list, hits: Hits, name: str) -> int:
+def _block(coarsen: list, hits: HitSettings, name: str) -> int:
     """Return the fewest fine cells along a coordinate that are whole coarse cells in every layer."""
     assert hits.coordinates
     axis = hits.coordinates.index(name) - len(hits.coordinates)

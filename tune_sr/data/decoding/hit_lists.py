@@ -9,7 +9,7 @@ import numpy as np
 from tune_sr.data.decoding.entry_range import EntryRange
 from tune_sr.data.layout import Shape
 from tune_sr.data.readers.base import Ragged
-from tune_sr.spec.data import Hits, edges_of
+from tune_sr.spec.data import HitSettings, edges_of
 
 _TIE = 1e-6  # of a cell. A shower in one coarse cell is often a tie, which rounding noise must not decide
 
@@ -30,7 +30,7 @@ class Dropped:
 
 
 class HitList:
-    def __init__(self, entries: EntryRange, hits: Hits) -> None:
+    def __init__(self, entries: EntryRange, hits: HitSettings) -> None:
         self._entries, self._hits = entries, hits
         energies = self._list(hits.value)
         self._counts = energies.lengths[0]

@@ -18,7 +18,7 @@ from tune_sr.data.readers.base import Ragged
 from tune_sr.data.selection.branches import Request
 from tune_sr.data.selection.identifiers import EVENT_NUMBER
 from tune_sr.errors import InputError, listing
-from tune_sr.spec.data import Hits, Source
+from tune_sr.spec.data import HitSettings, Source
 from tune_sr.support.json_values import Json
 
 _LAYERS, _CELLS = 4, 32  # of a window in a barrel
@@ -120,7 +120,7 @@ def _window(table: Table, collection: Collection) -> Json | None:
         "coordinates": ["r", "eta", "phi"],
         "centre": ["eta", "phi"],
     }
-    unbinned = Hits(**hits, edges=[[0, 1]] * 3)
+    unbinned = HitSettings(**hits, edges=[[0, 1]] * 3)
     request = Request(Source(files=table.paths, hits=unbinned), "features", "data.inputs")
     pieces = []
     for window in table.windows():

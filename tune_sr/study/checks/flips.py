@@ -11,7 +11,7 @@ from tune_sr.data.loading.events import flatten
 from tune_sr.data.selection.branches import Roles, padded_length
 from tune_sr.data.splitting.splits import Split
 from tune_sr.data.statistics.summary import DataSummary
-from tune_sr.spec.data import Data, Hits, edges_of
+from tune_sr.spec.data import Data, HitSettings, edges_of
 from tune_sr.spec.document import Key
 from tune_sr.spec.settings import Settings
 from tune_sr.spec.space import Space, draws, training_sections
@@ -76,7 +76,7 @@ def _not_an_image(inputs: Layout, data: Data) -> str | None:
     return inputs.names[0] if inputs.is_table else None
 
 
-def _is_one_sided(hits: Hits, axis: int) -> bool:
+def _is_one_sided(hits: HitSettings, axis: int) -> bool:
     """Return whether this axis of a hit list's image is a radius or a depth, or has lopsided bins."""
     names = hits.indices or hits.coordinates or []
     if len(names) < 2:
