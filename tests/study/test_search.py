@@ -146,7 +146,7 @@ def test_the_sampler_keeps_away_from_running_trials():
         record = TrialRecord(
             number=number, point={"x": x}, config=Config(model={}, training={}), status=status
         )
-        return sampler.Seen(record, score, is_final=True)
+        return sampler.Observation(record, score, is_final=True)
 
     ended = [seen(n, n / 30, min(abs(n - 6), abs(n - 24))) for n in range(31)]
     running = [seen(31 + n, 0.18 + 0.005 * n, None) for n in range(8)]

@@ -15,7 +15,7 @@ from tune_sr.store.run import Experiment, Run
 from tune_sr.training.job import Job, Start
 from tune_sr.training.optimizer import make_optimizer
 from tune_sr.training.schedules import learning_rate
-from tune_sr.training.worker import Node, Worker, begin_trial
+from tune_sr.training.worker import Worker, WorkerData, begin_trial
 
 
 def test_run_manager_weights_by_sample_and_keeps_last_and_best():
@@ -108,7 +108,7 @@ def worker_of(folder, model=None):
 
 def start(folder, **training):
     problem, job = problem_of(blobs(folder)), Job(0, {"name": "mlp"}, Training(**training), 0)
-    node = Node(problem.open_splits(), Loader())
+    node = WorkerData(problem.open_splits(), Loader())
     return begin_trial(problem, node, Start(Experiment(Run(folder / "run"), 0)), job)
 
 

@@ -29,7 +29,7 @@ from tune_sr.training.devices import claim
 from tune_sr.training.job import Job, Start
 from tune_sr.training.problem import Problem
 from tune_sr.training.trial import Trial
-from tune_sr.training.worker import Node, begin_trial
+from tune_sr.training.worker import WorkerData, begin_trial
 
 _STEPS = 5
 _SECONDS_PER_EXPERIMENT = 6  # starting its workers, and measuring its winner
@@ -75,7 +75,7 @@ def _trial(problem: Problem, splits: Splits, start: Start, config: Config) -> Tr
         settings.seed,
         widths=config.widths,
     )
-    node = Node(splits, Loader(claim(_resources_here(settings.resources))))
+    node = WorkerData(splits, Loader(claim(_resources_here(settings.resources))))
     return begin_trial(problem, node, start, job)
 
 

@@ -19,7 +19,7 @@ from tune_sr.store.records import EpochRow, TrialRecord
 from tune_sr.store.run import Experiment, Run, Winner
 from tune_sr.support.processes import scratch_folder
 from tune_sr.tasks.figures import BoardImage
-from tune_sr.training.job import Histogram, Report
+from tune_sr.training.job import Report, TensorHistogram
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -138,7 +138,7 @@ def _add_extras(writer: "SummaryWriter", report: Report, epoch: int) -> None:
         _add_histogram(writer, tag, histogram, epoch)
 
 
-def _add_histogram(writer: "SummaryWriter", tag: str, histogram: Histogram, step: int) -> None:
+def _add_histogram(writer: "SummaryWriter", tag: str, histogram: TensorHistogram, step: int) -> None:
     counts, edges = histogram
     centres = (np.array(edges[1:]) + edges[:-1]) / 2
     moments = sum(counts), centres @ counts, centres**2 @ counts

@@ -19,7 +19,7 @@ from tune_sr.tasks.base import Task
 from tune_sr.training.job import Report
 
 
-class Display(Protocol):
+class ProgressListener(Protocol):
     """What shows a search to whoever started it."""
 
     def say(self, text: str) -> None: ...
@@ -45,7 +45,7 @@ def describe_data(task: Task, summary: DataSummary) -> list[str]:
 
 
 class Journal:
-    def __init__(self, run: Run, settings: Settings, summary: DataSummary, display: Display) -> None:
+    def __init__(self, run: Run, settings: Settings, summary: DataSummary, display: ProgressListener) -> None:
         self._run, self._settings, self._summary, self._display = run, settings, summary, display
         self._task = task_named(settings.task)
         self._metric = self._task.search_metric(settings, summary)

@@ -26,7 +26,7 @@ from tune_sr.store.trust import StoredCode, remember_as_own, resumable_code
 from tune_sr.study import resume
 from tune_sr.study.backend import Backend
 from tune_sr.study.checks import overwriting
-from tune_sr.study.journal import Display, Journal
+from tune_sr.study.journal import Journal, ProgressListener
 from tune_sr.study.opening import open_data
 from tune_sr.study.space import completed
 from tune_sr.support.archives import packed
@@ -50,7 +50,7 @@ def launch(
     space: Space,
     run: Run,
     backend: Backend,
-    display: Display,
+    display: ProgressListener,
     *,
     publish: bool = True,
     consent: Consent | None = None,
@@ -61,7 +61,13 @@ def launch(
 
 
 def _launch(
-    space: Space, run: Run, backend: Backend, display: Display, scratch: str, publish: bool, consent: Consent
+    space: Space,
+    run: Run,
+    backend: Backend,
+    display: ProgressListener,
+    scratch: str,
+    publish: bool,
+    consent: Consent,
 ) -> None:
     stored = StoredRun(run) if run.header() else None
     resumable = (

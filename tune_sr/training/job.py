@@ -61,7 +61,7 @@ class Snapshot(NamedTuple):
     lr: float
 
 
-class Histogram(NamedTuple):
+class TensorHistogram(NamedTuple):
     counts: list[int]
     edges: list[float]
 
@@ -77,7 +77,7 @@ class Report:
     row: EpochRow | None = None  # at the end of an epoch
     snapshot: Snapshot | None = None  # inside one
     checkpoint: CheckpointFile | None = None
-    histograms: dict[str, Histogram] = field(default_factory=dict)
+    histograms: dict[str, TensorHistogram] = field(default_factory=dict)
     log: str = ""
     seconds: float = 0.0
     node: str | None = None

@@ -14,7 +14,7 @@ from tune_sr.spec.usercode import Code, with_objects
 State = list[dict[str, Any]]
 
 
-class Optimizer:
+class ScheduledOptimizer:
     """One of torch's, or several that share the parameters out. The schedule scales each group's own rate."""
 
     # whether one weight's gradient may move another, so that a pruned one must have none
@@ -53,7 +53,7 @@ class Optimizer:
             part.load_state_dict(own)
 
 
-class _BuiltIn(Optimizer):
+class _BuiltIn(ScheduledOptimizer):
     """Its state is by parameter, and so the same however they are grouped."""
 
     couples_weights = False
@@ -70,7 +70,7 @@ class _BuiltIn(Optimizer):
 
 def make_optimizer(
     model: nn.Module, training: spec.Training, code: Code, of_loss: Sequence[nn.Parameter] = ()
-) -> Optimizer:
+) -> ScheduledOptimizer:
     """Return an optimiser of the model's trainable parameters, and of the loss's own."""
     parameters = [*(parameter for parameter in model.parameters() if parameter.requires_grad), *of_loss]
     if not parameters and not training.epochs:
@@ -84,14 +84,14 @@ def make_optimizer(
         rest = [parameter for parameter in parameters if parameter.ndim != 2]
         parts: list[Any] = [make([parameter for parameter in parameters if parameter.ndim == 2], **arguments)]
         parts += [torch.optim.AdamW(rest, training.lr, weight_decay=training.weight_decay)] if rest else []
-        return Optimizer(parts, parameters, training.lr)
+        return ScheduledOptimizer(parts, parameters, training.lr)
     takes_model = next(iter(inspect.signature(make).parameters), None) == "model"
     made = make(model if takes_model else parameters, **arguments)
     if not hasattr(made, "param_groups"):
         raise InputError(f"{settings.name} returned {type(made).__name__}. It must return an optimiser.")
     if takes_model and of_loss:
         made.add_param_group({"params": list(of_loss), "lr": training.lr, "weight_decay": 0.0})
-    return Optimizer([made], parameters, training.lr)
+    return ScheduledOptimizer([made], parameters, training.lr)
 
 
 def _built_in(

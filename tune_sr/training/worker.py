@@ -25,7 +25,7 @@ from tune_sr.support import heartbeat
 from tune_sr.support.generators import seeded
 from tune_sr.training.checkpoint import read_checkpoint
 from tune_sr.training.devices import begin_on, claim, release_memory
-from tune_sr.training.job import Histogram, Job, Report, Start
+from tune_sr.training.job import Job, Report, Start, TensorHistogram
 from tune_sr.training.parallel import ALONE, ProcessGroup
 from tune_sr.training.problem import Problem
 from tune_sr.training.trial import Trial
@@ -34,24 +34,26 @@ _MAX_PRINTED = 100_000
 
 
 @dataclass(frozen=True)
-class Node:
+class WorkerData:
     """What a worker sets up once, since no hyperparameter affects it."""
 
     splits: Splits
     loader: Loader
 
 
-def set_up(problem: Problem) -> Node:
+def set_up(problem: Problem) -> WorkerData:
     resources = problem.settings.resources
     loader = Loader(claim(resources), gpu_share=min(resources.gpus, 1))
     importlib.import_module("torch._dynamo")  # the first optimiser would, in seconds of a trial's silence
     for name in problem.code.bundles:
         if name not in problem.settings.search.callbacks:  # these run in the driver alone
             problem.code.load(name)
-    return Node(problem.sharing(problem.open_splits()), loader)
+    return WorkerData(problem.sharing(problem.open_splits()), loader)
 
 
-def begin_trial(problem: Problem, node: Node, start: Start, job: Job, group: ProcessGroup = ALONE) -> Trial:
+def begin_trial(
+    problem: Problem, node: WorkerData, start: Start, job: Job, group: ProcessGroup = ALONE
+) -> Trial:
     """At its start, or where its checkpoint left off."""
     begin_on(node.loader.device, job.training)
     with heartbeat.excused():
@@ -84,7 +86,7 @@ class Worker:
         """What trials print passes through `output`, on its way to their logs."""
         self._problem, self._start, self._group = problem, start, group
         self._output = output or io.StringIO()
-        self._node: Node | None = None
+        self._node: WorkerData | None = None
         self._trial: Trial | None = None
         self._is_usable = True
 
@@ -148,11 +150,11 @@ def _is_from_ray(error: SystemExit) -> bool:
     return frame.f_globals.get("__name__", "").startswith("ray.")
 
 
-def _histograms(model: nn.Module) -> dict[str, Histogram]:
+def _histograms(model: nn.Module) -> dict[str, TensorHistogram]:
     found = {}
     for name, parameter in model.named_parameters():
         for kind, tensor in (("weights", parameter), ("gradients", parameter.grad)):
             if tensor is not None and tensor.isfinite().all():
                 counts, edges = np.histogram(tensor.detach().double().cpu().numpy(), bins=40)
-                found[f"{kind}/{name}"] = Histogram(counts.tolist(), edges.tolist())
+                found[f"{kind}/{name}"] = TensorHistogram(counts.tolist(), edges.tolist())
     return found

@@ -242,7 +242,7 @@ class Ledger:
         seed = derive(self._experiment.seed(self.settings.seed, number), "sampler")
         are_places = bool(self._ranking.needed_costs)
         history = [
-            sampler.Seen(record, score, is_final=are_places or record.status == Status.COMPLETE)
+            sampler.Observation(record, score, is_final=are_places or record.status == Status.COMPLETE)
             for record, score in zip(records, self._ranking.for_sampler(records, seed), strict=True)
         ]
         fixed = sampler.fixed_part(tree, number, self.plan.first, kind)

@@ -18,7 +18,7 @@ from tune_sr.support.optuna_notes import quiet_optuna
 _BEST, _LATEST = 15, 60
 
 
-class Seen(NamedTuple):
+class Observation(NamedTuple):
     """A trial that has been handed out."""
 
     record: TrialRecord
@@ -26,7 +26,7 @@ class Seen(NamedTuple):
     is_final: bool  # if not, the score compares only with those of trials that were stopped at the same epoch
 
 
-def _frozen(seen: Seen, known: dict[str, BaseDistribution]) -> FrozenTrial:
+def _frozen(seen: Observation, known: dict[str, BaseDistribution]) -> FrozenTrial:
     """TPE ranks pruned trials behind complete ones, and those without a value last.
 
     It avoids running ones.
@@ -46,7 +46,7 @@ def _startup_trials(tree: Any) -> int:
     return max(3, min(10, 2 * len(list(dist.walk(tree)))))
 
 
-def first_wave(tree: Any, number: int, history: Sequence[Seen], seed: int) -> dist.Point:
+def first_wave(tree: Any, number: int, history: Sequence[Observation], seed: int) -> dist.Point:
     """Until enough trials have ended for TPE: a point of the one Sobol sequence that `seed` scrambles."""
     found = list(dist.walk(tree))
     if not found or sum(seen.record.status != Status.RUNNING for seen in history) >= _startup_trials(tree):
@@ -83,7 +83,9 @@ def _agrees(point: dist.Point, other: dist.Point) -> bool:
     return all(other.get(name, value) == value for name, value in point.items())
 
 
-def suggest(tree: Any, fixed: dist.Point, history: Sequence[Seen], sampler: str, seed: int) -> dist.Point:
+def suggest(
+    tree: Any, fixed: dist.Point, history: Sequence[Observation], sampler: str, seed: int
+) -> dist.Point:
     """A point with just the active distributions."""
     known = {found.name: optuna_distribution(found) for found in dist.walk(tree)}
     with quiet_optuna():
