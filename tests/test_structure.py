@@ -20,15 +20,22 @@ def test_the_top_of_the_package_has_no_loose_modules():
     assert sorted(path.stem for path in PACKAGE.glob("*.py")) == ["__init__", "__main__", "errors"]
 
 
+def imports_outside_functions(node):
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, ast.Import):
+            yield from (alias.name for alias in child.names)
+        elif isinstance(child, ast.ImportFrom):
+            yield from (child.module, *(f"{child.module}.{alias.name}" for alias in child.names))
+        elif not isinstance(child, ast.FunctionDef):
+            yield from imports_outside_functions(child)
+
+
 def test_no_modules_import_each_other_in_a_circle():
-    """A model's or a task's `__init__` imports its parts inside functions. Those do not count."""
+    """Imports under TYPE_CHECKING count. Those inside functions, which delay loading torch, do not."""
     needs = {}
     for name, source in SOURCES.items():
         module = f"tune_sr/{name}".removesuffix(".py").removesuffix("/__init__").replace("/", ".")
-        imports = [node for node in ast.parse(source).body if isinstance(node, ast.ImportFrom)]
-        needs[module] = {node.module for node in imports}
-        needs[module] |= {f"{node.module}.{alias.name}" for node in imports for alias in node.names}
-        needs[module].discard(module)
+        needs[module] = set(imports_outside_functions(ast.parse(source))) - {module}
     order = list(graphlib.TopologicalSorter(needs).static_order())
     assert order.index("tune_sr.errors") < order.index("tune_sr.cli.main")
 

@@ -16,7 +16,6 @@ from hypothesis import strategies as st
 import tune_sr
 from tune_sr import InputError
 from tune_sr.data.splitting.groups import _roots
-from tune_sr.tasks import bootstrap
 
 
 def table(count=400, seed=0, **columns):
@@ -112,7 +111,7 @@ def test_the_interval_of_four_equal_jets_is_that_of_one(tmp_path):
     values = np.random.default_rng(0).normal(size=500)
     events = {"loss": values.repeat(4), "group": np.arange(2000) // 4}
     for most in (2000, 1000):
-        spread = bootstrap.resampled(scorer, events, ["loss"], most)["loss"].std()
+        spread = scorer.bootstrap(events, ["loss"], most)["loss"].std()
         assert spread == pytest.approx(values.std() / np.sqrt(500), rel=0.12)
 
 

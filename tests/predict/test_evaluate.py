@@ -11,7 +11,6 @@ from helpers import FORMS, blobs, merged, search_serially, showers
 import tune_sr
 from tune_sr import InputError
 from tune_sr.results.split import _drawn_again
-from tune_sr.tasks import bootstrap
 
 
 def evaluated(run_cli, *arguments):
@@ -115,11 +114,10 @@ def test_a_run_from_arrays_takes_npy_files_and_says_which_class_they_lack(tmp_pa
     assert "Scored on 40 events" in printed and "no event of the class 0" in printed
 
 
-def test_a_sample_of_many_events_gives_the_interval_of_them_all(table_run, monkeypatch):
+def test_a_sample_of_many_events_gives_the_interval_of_them_all(table_run):
     scorer, is_right = table_run[2]._stored.scorer, np.random.default_rng(0).random(8000) < 0.8
     events = {"loss": np.zeros(8000), "is_right": is_right}
-    monkeypatch.setattr(bootstrap, "MOST_EVENTS", 1000)
-    values = bootstrap.resampled(scorer, events, ["accuracy"])["accuracy"]
+    values = scorer.bootstrap(events, ["accuracy"], most=1000)["accuracy"]
     assert values.mean() == pytest.approx(is_right.mean(), abs=5e-4)
     assert values.std() == pytest.approx(np.sqrt(0.16 / 8000), rel=0.1)
 

@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 from tune_sr.data.layout import Layout
 from tune_sr.data.loading.batches import Loader
 from tune_sr.spec.training import Training
-from tune_sr.tasks.bootstrap import Chosen, draws, resampled
+from tune_sr.tasks.bootstrap import Chosen, draws
 from tune_sr.tasks.super_resolution.peaks import compare_peaks
 from tune_sr.tasks.super_resolution.physics import Physics
 from tune_sr.training.evaluation import evaluate
@@ -232,7 +232,7 @@ def test_resamples_of_uneven_groups_equal_the_metrics_of_their_events(tmp_path):
     scorer, events, _ = scored_even_split(tmp_path, fine, generator.uniform(0.1, 1, 120))
     events["group"] = generator.geometric(0.05, len(events["loss"]))
     names = ["centroid_error", "energy_resolution", "misplaced_energy_L2", "classifier_auc"]
-    found, contest = resampled(scorer, events, names), scorer._physics.contest(events)
+    found, contest = scorer.bootstrap(events, names), scorer._physics.contest(events)
     first = list(itertools.islice(draws(events), 5))
     assert len({len(indices) for indices in first}) > 1
     for number, indices in enumerate(first):

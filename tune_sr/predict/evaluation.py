@@ -16,7 +16,7 @@ from tune_sr.results.stored import StoredRun
 from tune_sr.spec.training import Training
 from tune_sr.store.run import Winner
 from tune_sr.support.generators import seeded
-from tune_sr.tasks.bootstrap import Chosen, resampled
+from tune_sr.tasks.bootstrap import Chosen
 from tune_sr.tasks.scorer import Scorer
 from tune_sr.training.checkpoint import load_winner
 from tune_sr.training.evaluation import evaluate
@@ -97,7 +97,7 @@ def _score(scorer: Scorer, events: PerEvent, with_intervals: bool) -> _Scored:
     names = scorer.all_metrics()
     return _Scored(
         {name: scorer.value(name, events) for name in names},
-        resampled(scorer, events, names) if with_intervals else {},
+        scorer.bootstrap(events, names) if with_intervals else {},
     )
 
 

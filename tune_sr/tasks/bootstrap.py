@@ -3,19 +3,13 @@
 Entries that share a value in the column `group`, such as the jets of one collision, are resampled together.
 """
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
 
 import numpy as np
 
 from tune_sr.models.losses import PerEvent
 
-if TYPE_CHECKING:
-    from tune_sr.tasks.scorer import Scorer
-
 RESAMPLES = 1000
-MOST_EVENTS = 10_000
-_FEWEST_GROUPS = 100  # in a sample whose spread stands for that of all groups
 
 
 class Chosen(PerEvent):
@@ -45,26 +39,3 @@ def draws(events: PerEvent) -> Iterator[np.ndarray]:
     for _ in range(RESAMPLES):
         drawn = generator.randint(count, size=count)
         yield drawn if count == len(groups) else entries.repeat(np.bincount(drawn, minlength=count)[groups])
-
-
-def resampled(
-    scorer: "Scorer", events: PerEvent, names: Sequence[str], most: int = MOST_EVENTS
-) -> dict[str, np.ndarray]:
-    """Compute each metric on each resample.
-
-    Of more than `most` entries, a fixed sample of whole groups is resampled. Its spread is scaled to the
-    number of all groups, around the value of all. One group has no spread to show.
-    """
-    groups = groups_of(events)
-    count = int(groups.max(initial=0)) + 1
-    if count < 2:
-        return dict.fromkeys(names, np.full(RESAMPLES, np.nan))
-    if len(groups) <= most:
-        return scorer.resampled(names, events)
-    taken = min(count, max(_FEWEST_GROUPS, most * count // len(groups)))
-    chosen = np.random.RandomState(0).choice(count, taken, replace=False)
-    sample = Chosen(events, chosen if count == len(groups) else np.flatnonzero(np.isin(groups, chosen)))
-    return {
-        name: scorer.value(name, events) + (values - scorer.value(name, sample)) * np.sqrt(taken / count)
-        for name, values in scorer.resampled(names, sample).items()
-    }

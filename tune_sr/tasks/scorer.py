@@ -34,8 +34,11 @@ from tune_sr.spec.usercode import Code
 from tune_sr.store.records import Metrics
 from tune_sr.support.generators import seeded
 from tune_sr.support.json_values import Record
-from tune_sr.tasks.base import Task
-from tune_sr.tasks.bootstrap import Chosen, draws
+from tune_sr.tasks.bootstrap import RESAMPLES, Chosen, draws, groups_of
+from tune_sr.tasks.metric import Metric
+
+_MOST_RESAMPLED = 10_000  # entries
+_FEWEST_GROUPS = 100  # in a sample whose spread stands for that of all groups
 
 
 def takes_weights(metric: Callable[..., Any]) -> bool:
@@ -49,10 +52,10 @@ class Scorer(ABC):
 
     tracked: tuple[str, ...]  # the metrics of every epoch, beside the loss and the search metric
 
-    def __init__(self, task: Task, settings: Settings, summary: DataSummary, code: Code) -> None:
+    def __init__(self, search_metric: Metric, settings: Settings, summary: DataSummary, code: Code) -> None:
         self.settings = settings
         self.summary = summary
-        self.search_metric = task.search_metric(settings, summary)
+        self.search_metric = search_metric
         self.code = code
 
     @abstractmethod
@@ -118,6 +121,28 @@ class Scorer(ABC):
     def value(self, name: str, events: PerEvent) -> float:
         """Any metric, the loss included."""
         return mean_of(events["loss"], weights_of(events)) if name == "loss" else self.metric(name, events)
+
+    def bootstrap(
+        self, events: PerEvent, names: Sequence[str], most: int = _MOST_RESAMPLED
+    ) -> dict[str, np.ndarray]:
+        """Compute each metric on each bootstrap resample. With a single group, all values are NaN.
+
+        With more than `most` entries, only a fixed sample of whole groups is resampled. Its spread is scaled
+        to the number of all groups, and centred on the metric of all entries.
+        """
+        groups = groups_of(events)
+        count = int(groups.max(initial=0)) + 1
+        if count < 2:
+            return dict.fromkeys(names, np.full(RESAMPLES, np.nan))
+        if len(groups) <= most:
+            return self.resampled(names, events)
+        taken = min(count, max(_FEWEST_GROUPS, most * count // len(groups)))
+        chosen = np.random.RandomState(0).choice(count, taken, replace=False)
+        sample = Chosen(events, chosen if count == len(groups) else np.flatnonzero(np.isin(groups, chosen)))
+        return {
+            name: self.value(name, events) + (values - self.value(name, sample)) * np.sqrt(taken / count)
+            for name, values in self.resampled(names, sample).items()
+        }
 
     def is_own(self, name: str) -> bool:
         return self.search_metric.code is not None and name == self.search_metric.name

@@ -37,7 +37,6 @@ from tune_sr.study.checks.reloaded import verify_winner
 from tune_sr.study.search.plan import Plan
 from tune_sr.support.archives import packed, unpacked
 from tune_sr.support.generators import seeded
-from tune_sr.tasks.bootstrap import resampled
 from tune_sr.tasks.scorer import Scorer
 from tune_sr.training.checkpoint import load_winner, read_checkpoint
 from tune_sr.training.evaluation import evaluate
@@ -156,8 +155,8 @@ class Assessor:
         details = scorer.details(events).model_dump()
         if not len(test):
             return Scores(val=val, test={}, resampled=[], details=details), {}
-        (of_metric,) = resampled(scorer, events, [scorer.search_metric.name], most=len(test)).values()
-        of_observables = resampled(scorer, events, scorer.observables)
+        (of_metric,) = scorer.bootstrap(events, [scorer.search_metric.name], most=len(test)).values()
+        of_observables = scorer.bootstrap(events, scorer.observables)
         scores = Scores(
             val=val,
             test=scorer.metrics(events),

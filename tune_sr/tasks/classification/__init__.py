@@ -52,7 +52,7 @@ class Classification(Task):
     def scorer(self, settings: Settings, summary: DataSummary, code: Code) -> "Scorer":
         from tune_sr.tasks.classification.scoring import ClassScorer
 
-        return ClassScorer(self, settings, summary, code)
+        return ClassScorer(self.search_metric(settings, summary), settings, summary, code)
 
     def propose(self, found: Discovery) -> Proposal | None:
         if found.inputs and found.target and found.target.has_classes:

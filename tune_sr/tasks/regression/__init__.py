@@ -43,7 +43,7 @@ class Regression(Task):
     def scorer(self, settings: Settings, summary: DataSummary, code: Code) -> "Scorer":
         from tune_sr.tasks.regression.scoring import NumberScorer
 
-        return NumberScorer(self, settings, summary, code)
+        return NumberScorer(self.search_metric(settings, summary), settings, summary, code)
 
     def propose(self, found: Discovery) -> Proposal | None:
         if found.inputs and found.target and not found.target.has_classes:

@@ -66,7 +66,8 @@ class SuperResolution(Task):
         from tune_sr.tasks.super_resolution.drawn import DrawnScorer
         from tune_sr.tasks.super_resolution.scoring import ImageScorer
 
-        return (DrawnScorer if self._samplers(settings) else ImageScorer)(self, settings, summary, code)
+        kind = DrawnScorer if self._samplers(settings) else ImageScorer
+        return kind(self.search_metric(settings, summary), settings, summary, code)
 
     def _model_names(self, settings: Settings) -> set[str]:
         models = (name_shorthand(draw.values) or {} for draw in draws(settings.model, ("model",)))
