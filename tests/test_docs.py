@@ -44,7 +44,6 @@ def test_the_run_manager_example_runs():
 
 
 @pytest.mark.ray
-@pytest.mark.slow
 def test_the_tutorial_takes_a_newcomer_to_a_result(tmp_path):
     shutil.copy(FORMS / "clean_lr.root", tmp_path / "coarse.root")
     shutil.copy(FORMS / "clean_hr.root", tmp_path / "fine.root")

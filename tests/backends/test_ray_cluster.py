@@ -118,7 +118,7 @@ def test_storage_that_the_nodes_do_not_share_is_refused(nodes, tmp_path):
     assert process.returncode == 2
 
 
-@pytest.mark.parametrize("workers", [pytest.param(2, marks=pytest.mark.slow), 3])
+@pytest.mark.parametrize("workers", [2, 3])
 def test_several_workers_match_one(nodes, tmp_path, workers):
     if workers == 2:  # 28 events: the last batch has one, and most events have an empty last layer
         space = showers(
@@ -147,7 +147,6 @@ def test_several_workers_match_one(nodes, tmp_path, workers):
         )
 
 
-@pytest.mark.slow
 def test_several_workers_learn_the_widths_that_one_does(nodes, tmp_path):
     space = blobs(
         tmp_path, training={"epochs": 3, "batch_size": 28, "optimizer": "sgd"}, quantization="learned"
@@ -160,7 +159,6 @@ def test_several_workers_learn_the_widths_that_one_does(nodes, tmp_path):
     )
 
 
-@pytest.mark.slow
 def test_a_killed_nodes_trial_goes_on_elsewhere_and_a_new_node_is_used(nodes, tmp_path):
     """Each worker trains slowly until the test has seen three nodes at work."""
     (tmp_path / "slow.py").write_text(
@@ -236,7 +234,6 @@ assert type(tune_sr.search(space, "run", address=sys.argv[1]).model()) is Net
 """
 
 
-@pytest.mark.slow
 def test_a_scripts_objects_and_arrays_reach_the_nodes(nodes, tmp_path):
     script = [sys.executable, "-c", FROM_A_SCRIPT, nodes.address]
     subprocess.run(script, cwd=tmp_path, env=nodes.env, check=True, timeout=300)

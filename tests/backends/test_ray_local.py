@@ -271,7 +271,6 @@ def test_two_searches_from_one_program_and_a_users_batch_norm_network_on_dict_ba
     torch.testing.assert_close(results.model(1).state_dict(), reference.model(1).state_dict())
 
 
-@pytest.mark.slow
 def test_rays_mlflow_callback_gets_one_run_for_each_trial(tmp_path):
     from mlflow import MlflowClient
 
@@ -312,7 +311,6 @@ def test_rays_mlflow_callback_gets_one_run_for_each_trial(tmp_path):
         assert curve == set(zip(epochs["epoch"], epochs["val_loss"], strict=True))
 
 
-@pytest.mark.slow
 def test_a_search_works_under_uv_run_in_a_large_folder(tmp_path):
     uv = shutil.which("uv", path=f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}")
     if not uv:

@@ -239,7 +239,6 @@ def test_a_run_that_began_by_counting_its_teacher_goes_on_so(tmp_path):
 
 
 @pytest.mark.ray
-@pytest.mark.slow
 def test_data_parallel_workers_share_the_models_constants_and_the_losss_parameters(tmp_path):
     training = {"loss": f"{SOURCE}:Tempered", "lr": 0.02}
     space = space_of(tmp_path, "Loose", training=training, resources={"workers": 2}, pruning=ONE_ROUND)

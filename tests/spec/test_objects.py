@@ -398,7 +398,6 @@ def test_a_third_item_that_is_no_weight_is_passed_over_with_a_warning(tmp_path, 
 
 
 @pytest.mark.ray
-@pytest.mark.slow
 def test_the_example_notebook_runs_and_shows_its_progress_in_place(tmp_path, monkeypatch):
     (tmp_path / "docs").mkdir()
     (tmp_path / "search_spaces").symlink_to(ROOT / "search_spaces")
