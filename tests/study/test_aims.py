@@ -13,7 +13,6 @@ from tune_sr import InputError
 from tune_sr.spec.distributions import walk
 from tune_sr.spec.settings import Settings
 from tune_sr.spec.space import search_tree
-from tune_sr.store.records import Goal
 from tune_sr.study.chain.goals import Goals
 from tune_sr.study.space import load_space
 from tune_sr.tasks.metric import Metric
@@ -27,7 +26,7 @@ def chain_for(error_at, cost_at=None, **search):
         task="t", data={"inputs": "a", "targets": "b"}, pruning={"sparsity": "auto"}, search=search
     )
     goals, chain = Goals(settings, Metric("error", "min")), []
-    while isinstance(goal := goals.next(chain), Goal):
+    while goal := goals.next(chain).goal:
         result = SimpleNamespace(
             **{
                 "goal": goal,

@@ -1,3 +1,5 @@
+from typing import get_args
+
 import numpy as np
 import pytest
 import torch
@@ -6,6 +8,8 @@ from helpers import ROOT, SINGLES, blobs, misplaced_energy, problem_of, search_s
 from tune_sr import InputError, SearchError
 from tune_sr.compression.weights import matrices, nonzero, prunable
 from tune_sr.models.shares.lit import LitCellLoss
+from tune_sr.spec.settings import Control
+from tune_sr.study.controls import CONTROLS
 from tune_sr.study.space import load_space
 
 STILL = {"lr": 1e-30}  # a round that does not train shows the weights that it started from
@@ -227,3 +231,7 @@ def test_batches_are_prepared_once_for_all_rounds(tmp_path, monkeypatch):
     )
     search_serially(showers(pruning={"rounds": 2, "trials": 1}), tmp_path / "run")
     assert sorted(prepared) == [6, 28]
+
+
+def test_every_control_that_a_space_may_name_has_a_plan():
+    assert list(CONTROLS) == list(get_args(Control))

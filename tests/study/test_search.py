@@ -16,8 +16,8 @@ from tune_sr.study.search import asha, sampler
 from tune_sr.study.search.ledger import Ledger
 from tune_sr.study.search.plan import Plan
 from tune_sr.study.search.ranking import Ranking
-from tune_sr.study.search.stalls import WorkerDiagnostics
-from tune_sr.training.job import Report, Start
+from tune_sr.study.search.stalls import Supervisor
+from tune_sr.training.job import Report, Start, WorkerDiagnostics
 
 UNUSED = {"lr": 0, "nonzero_weights": 0, "train_seconds": 0, "val_seconds": 0, "epoch_seconds": 0}
 
@@ -118,9 +118,9 @@ def test_a_lost_worker_is_retried_but_not_for_ever(tmp_path):
     ledger = ledger_of(tmp_path, search={"trials": 1}, training={"epochs": 5})
     play(ledger, ledger.next_job(), [0.5, 0.4], last=Status.RUNNING)
     for _ in range(3):
-        ledger.lost(0, WorkerDiagnostics(cause="gone"))
+        Supervisor(ledger).worker_died(0, WorkerDiagnostics(cause="gone"))
         assert ledger.next_job().resume.epoch == 2
-    ledger.lost(0, WorkerDiagnostics(cause="gone"))
+    Supervisor(ledger).worker_died(0, WorkerDiagnostics(cause="gone"))
     assert (ledger.records[0].status, ledger.next_job()) == ("failed", None)
 
 
@@ -161,7 +161,7 @@ def test_against_costs_a_small_network_is_not_stopped_for_being_small(tmp_path):
     ledger = ledger_of(tmp_path, search={"trials": 6}, training={"epochs": 8})
     sizes = [1000, 900, 10, 20, 950, 5]
     ledger = Ledger(
-        *(ledger.settings, ledger.plan, Ranking(ledger._ranking._metric, ["parameters"]), ledger._observer),
+        *(ledger.settings, ledger.plan, Ranking(ledger._ranking._metric, ["parameters"]), ledger.observer),
         measure=lambda experiment, record, checkpoint, names: {"parameters": sizes[record.number]},
     )
     played = [play(ledger, ledger.next_job(), [value] * 8) for value in (0.1, 0.2, 0.8, 0.9, 0.3, 0.95)]

@@ -81,3 +81,18 @@ class Report:
     log: str = ""
     seconds: float = 0.0
     node: str | None = None
+
+
+@dataclass(frozen=True)
+class WorkerDiagnostics:
+    """What a backend has found out about a worker that does not report."""
+
+    stalled: float = 0.0  # seconds since its last progress
+    stack: str = ""
+    printed: str = ""  # since its last report
+    cause: str | None = None  # of its death
+
+    @property
+    def details(self) -> str:
+        printed = f"Its last output:\n{self.printed.rstrip()}\n" if self.printed.strip() else ""
+        return printed + self.stack

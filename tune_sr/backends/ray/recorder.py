@@ -17,10 +17,10 @@ from pathlib import Path
 import psutil
 import ray
 
-from tune_sr.study.search.stalls import WorkerDiagnostics
 from tune_sr.support import heartbeat
 from tune_sr.support.json_values import Record
 from tune_sr.support.processes import live_process
+from tune_sr.training.job import WorkerDiagnostics
 
 _SHOW_STACK = signal.SIGURG  # it does nothing to a process that does not expect it
 _KEPT_SECONDS = 24 * 3600
@@ -61,7 +61,7 @@ class Recorder:
         faulthandler.disable()  # Ray's handlers were put in after Python's, and would come first
         faulthandler.enable(self.output)
         faulthandler.register(_SHOW_STACK, self.output)
-        heartbeat.beat_into(folder / "pulse")
+        heartbeat.beat_into(folder / "heartbeat")
         self.whereabouts = Whereabouts(
             node=ray.get_runtime_context().get_node_id(),
             process=os.getpid(),
@@ -76,18 +76,18 @@ def note_name(trial_id: str) -> str:
 
 
 def look(worker: Whereabouts, patience: float) -> WorkerDiagnostics | None:
-    """With its stack, if it has been silent for `patience` seconds. None if it has ended."""
+    """With its stack, if it has stalled for `patience` seconds. None if it has ended."""
     process = live_process(worker.process, worker.started)
     if process is None:
         return None
-    silent = heartbeat.silence(Path(worker.folder, "pulse"))
-    if silent < patience:
-        return WorkerDiagnostics(silent)
+    stalled = heartbeat.silence(Path(worker.folder, "heartbeat"))
+    if stalled < patience:
+        return WorkerDiagnostics(stalled)
     process.send_signal(_SHOW_STACK)
     time.sleep(0.2)
-    printed, stack = _split(_last_words(worker))
+    printed, stack = _split(_output_tail(worker))
     return WorkerDiagnostics(
-        silent, stack or f"It shows no stack. Its process is {process.status()}.\n", printed
+        stalled, stack or f"It shows no stack. Its process is {process.status()}.\n", printed
     )
 
 
@@ -98,7 +98,7 @@ def end(worker: Whereabouts) -> None:
 
 def examine(worker: Whereabouts) -> WorkerDiagnostics:
     """Of a worker that has died. Its files are removed."""
-    text = _last_words(worker)
+    text = _output_tail(worker)
     shutil.rmtree(worker.folder, ignore_errors=True)
     printed, stack = _split(text)
     fatal = re.search(r"^Fatal Python error: (.*)", text, re.M)
@@ -116,7 +116,7 @@ def _remove_abandoned(parent: Path) -> None:
                 shutil.rmtree(folder)
 
 
-def _last_words(worker: Whereabouts) -> str:
+def _output_tail(worker: Whereabouts) -> str:
     with suppress(OSError), open(f"{worker.folder}/output", "rb") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - _LAST_BYTES))
         return file.read().decode(errors="replace")

@@ -18,7 +18,8 @@ from tune_sr.backends.ray import recorder
 from tune_sr.backends.ray.recorder import Whereabouts
 from tune_sr.store.run import Run
 from tune_sr.study.search.ledger import Ledger
-from tune_sr.study.search.stalls import WorkerDiagnostics
+from tune_sr.study.search.stalls import Supervisor
+from tune_sr.training.job import WorkerDiagnostics
 
 _ANSWER_SECONDS = 20
 _LOOKS_EVERY = 1.0  # seconds, at most
@@ -37,7 +38,7 @@ class Watch:
     """The running trials, by Tune's ids."""
 
     def __init__(self, ledger: Ledger) -> None:
-        self._ledger, self._run = ledger, ledger.plan.experiment.run
+        self._supervisor, self._run = Supervisor(ledger), ledger.plan.experiment.run
         self._running: dict[str, _Running] = {}
         self._looked = time.monotonic()
 
@@ -64,26 +65,26 @@ class Watch:
         found = [_on_its_node(recorder.examine, worker) for worker in _workers(self._run, trial_id)]
         self.ended(trial_id)
         if trial.killed_as:
-            self._ledger.ended_silent(trial.number, trial.killed_as)
+            self._supervisor.worker_killed(trial.number, trial.killed_as)
             return
         telling = max(filter(None, found), key=lambda one: bool(one.cause), default=WorkerDiagnostics())
-        self._ledger.lost(trial.number, replace(telling, cause=telling.cause or cause))
+        self._supervisor.worker_died(trial.number, replace(telling, cause=telling.cause or cause))
 
     def look(self) -> None:
         if time.monotonic() - self._looked < _LOOKS_EVERY:
             return
         for trial_id, trial in self._running.items():
             quiet = time.monotonic() - trial.progressed
-            if quiet >= _LOOKS_EVERY and quiet >= (patience := self._ledger.patience(trial.number)):
+            if quiet >= _LOOKS_EVERY and quiet >= (patience := self._supervisor.patience(trial.number)):
                 self._look_at(trial, _workers(self._run, trial_id), patience)
         self._looked = time.monotonic()
 
     def _look_at(self, trial: _Running, workers: list[Whereabouts], patience: float) -> None:
         """Of several workers, the one that fell silent first holds up the rest."""
         all_diagnostics = [_on_its_node(recorder.look, worker, patience) for worker in workers]
-        seen = max(filter(None, all_diagnostics), key=lambda one: one.silent, default=WorkerDiagnostics())
-        trial.progressed = time.monotonic() - seen.silent
-        if seen.silent >= patience and self._ledger.must_end(trial.number, seen):
+        seen = max(filter(None, all_diagnostics), key=lambda one: one.stalled, default=WorkerDiagnostics())
+        trial.progressed = time.monotonic() - seen.stalled
+        if seen.stalled >= patience and self._supervisor.must_kill(trial.number, seen):
             trial.killed_as = trial.killed_as or seen
             for worker in workers:
                 _on_its_node(recorder.end, worker)

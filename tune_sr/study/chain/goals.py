@@ -26,25 +26,30 @@ _LEAST_GAIN = 0.97  # a step that leaves more of a cost is not worth another
 
 
 @dataclass(frozen=True)
+class NextRound:
+    goal: Goal | None = None  # None if the chain ends
+    reason: str = ""  # why it ends early, for the user
+
+
+@dataclass(frozen=True)
 class Goals:
     settings: Settings
     metric: Metric
 
-    def next(self, chain: Sequence[Winner], baseline: Baseline | None = None) -> Goal | str | None:
-        """Return the next round's goal, or a sentence on why there is none, or None after the last one."""
+    def next(self, chain: Sequence[Winner], baseline: Baseline | None = None) -> NextRound:
         pruning = self.settings.pruning
         if not chain:
-            return Goal()
+            return NextRound(Goal())
         if pruning.is_auto and self.settings.search.budget:
             return self._to_the_budget(chain)
         bar = QualityBar(self.metric, pruning, chain[0], baseline)
         if baseline and bar.only_dense_passes and (pruning.is_auto or pruning.stop_outside_tolerance):
-            return f"The dense round is no better than the {baseline.name}, so pruning ends here."
+            return _end(f"The dense round is no better than the {baseline.name}")
         if pruning.is_auto:
             return self._to_the_tolerance(chain, bar)
         if pruning.stop_outside_tolerance and not bar.passes(chain[-1]):
-            return f"Round {len(chain) - 1} is outside the tolerance, so pruning ends here."
-        return self.listed(len(chain), chain[0]) if len(chain) <= self.settings.rounds else None
+            return _end(f"Round {len(chain) - 1} is outside the tolerance")
+        return NextRound(self.listed(len(chain), chain[0]) if len(chain) <= self.settings.rounds else None)
 
     def listed(self, round_: int, dense: Winner) -> Goal:
         """Unless their limit is stated, the same share of the bit operations stays as of the weights."""
@@ -52,11 +57,13 @@ class Goals:
         bops = self.settings.bops_of(round_) or _dense_bops(dense) * (1 - sparsity)
         return Goal(parent=round_ - 1 if round_ else None, share=1 - sparsity, sparsity=sparsity, bops=bops)
 
-    def smaller_step(self, goal: Goal, chain: Sequence[Winner]) -> Goal | None:
+    def smaller_step(self, goal: Goal, chain: Sequence[Winner]) -> NextRound:
         """For one that is out of reach: half as far."""
         assert goal.parent is not None
         step = (-math.log2(goal.share) - self._octaves(chain[goal.parent])) / 2
-        return self._from(chain[goal.parent], step, chain) if step >= _FINEST_STEP else None
+        if step < _FINEST_STEP:
+            return _end("The network cannot be made much smaller")
+        return self._from(chain[goal.parent], step, chain)
 
     def _octaves(self, winner: Winner) -> float:
         """Whole units overshoot the aim, and initial weights may have come sparse."""
@@ -66,17 +73,13 @@ class Goals:
             share = min(share, 1 - result.sparsity)
         return -math.log2(max(share, 1e-12))
 
-    def _from(self, parent: Winner, step: float, chain: Sequence[Winner]) -> Goal:
+    def _from(self, parent: Winner, step: float, chain: Sequence[Winner]) -> NextRound:
         share = 2 ** -(self._octaves(parent) + step)
         is_by_bits = _learns(parent) and set(self.settings.search.budget) == {"bops"}
-        return Goal(
-            parent=parent.experiment.round,
-            share=share,
-            sparsity=0.0 if is_by_bits else 1 - share,
-            bops=_dense_bops(chain[0]) * share,
-        )
+        sparsity, bops = 0.0 if is_by_bits else 1 - share, _dense_bops(chain[0]) * share
+        return NextRound(Goal(parent=parent.experiment.round, share=share, sparsity=sparsity, bops=bops))
 
-    def _to_the_tolerance(self, chain: Sequence[Winner], bar: QualityBar) -> Goal | str:
+    def _to_the_tolerance(self, chain: Sequence[Winner], bar: QualityBar) -> NextRound:
         good = max(filter(bar.passes, chain), key=self._octaves)
         beyond = [
             _aimed(one) - self._octaves(good) for one in chain if self._octaves(one) > self._octaves(good)
@@ -84,15 +87,13 @@ class Goals:
         if not beyond:
             return self._from(good, _LARGE_STEP if bar.passes(good, allowance=0.5) else _SMALL_STEP, chain)
         if min(beyond) < 1.99 * _FINEST_STEP:
-            return (
-                f"Round {good.experiment.round} is the sparsest within the tolerance, so pruning ends here."
-            )
+            return _end(f"Round {good.experiment.round} is the sparsest within the tolerance")
         return self._from(good, min(beyond) / 2, chain)
 
     def _excess(self, winner: Winner) -> float:
         return excess(self.settings.search.budget, winner.result.cost)
 
-    def _to_the_budget(self, chain: Sequence[Winner]) -> Goal | str:
+    def _to_the_budget(self, chain: Sequence[Winner]) -> NextRound:
         """A cost is taken to fall as a power of the size, with the exponent of the last step."""
         fitting = [one for one in chain if self._excess(one) <= 1]
         best = min(fitting, key=self._octaves, default=None)
@@ -105,13 +106,13 @@ class Goals:
                 step = max(_FINEST_STEP / 2, self._octaves(best) - room - self._octaves(over))
                 if step < _aimed(best) - self._octaves(over) - _FINEST_STEP / 2:
                     return self._from(over, step, chain)
-            return f"Round {best.experiment.round} is within the budget, so pruning ends here."
+            return _end(f"Round {best.experiment.round} is within the budget")
         assert over is not None
         before = chain[over.parent] if over.parent is not None else None
         if over is not chain[-1] or (
             before and not self._excess(over) < max(1.0, _LEAST_GAIN * self._excess(before))
         ):
-            return "Pruning brings the network no nearer to the budget, so it ends here."
+            return NextRound(reason="Pruning brings the network no nearer to the budget, so it ends here.")
         if math.isinf(self._excess(over)):  # a round in float has no bit operations yet
             return self._from(over, _SMALL_STEP, chain)
         left = self._step_to_fit(over, self._exponent(before, over) if before else 1.0)
@@ -139,6 +140,10 @@ class Goals:
                     math.log2(cost / limit / _MARGIN ** (1 if name in COUNTED_COSTS else 2)) / exponent
                 )
         return max(steps)
+
+
+def _end(cause: str) -> NextRound:
+    return NextRound(reason=f"{cause}, so pruning ends here.")
 
 
 def _learns(winner: Winner) -> bool:

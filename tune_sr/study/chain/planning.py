@@ -3,28 +3,25 @@
 A *chain* is the winners that a round descends from, the dense one first.
 """
 
-import bisect
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from torch import nn
 
 from tune_sr.compression import carryover
 from tune_sr.compression.carryover import KEEP_MASKS, Probe
 from tune_sr.compression.method import Gradients, MethodFactory
-from tune_sr.compression.parts import copy_frozen
 from tune_sr.compression.state import CompressedModel, ModelState
-from tune_sr.compression.weights import matrices, size, to_prune
+from tune_sr.compression.weights import size, to_prune
 from tune_sr.data.loading.batches import Loader
 from tune_sr.data.splitting.splits import Split
 from tune_sr.errors import InputError
 from tune_sr.models.factory import ModelFactory
-from tune_sr.models.settings import ModelSettings, model_settings
-from tune_sr.spec.settings import FROM_DENSE, Settings
+from tune_sr.spec.settings import Settings
 from tune_sr.spec.space import search_tree, trial_count
 from tune_sr.spec.training import Training
 from tune_sr.store.records import Config, Goal
-from tune_sr.store.run import Experiment, Winner, total_epochs
+from tune_sr.store.run import Experiment, Winner
 from tune_sr.study.chain.initial_weights import initial_state
 from tune_sr.study.search.plan import Plan
 from tune_sr.support.generators import seeded
@@ -47,20 +44,9 @@ class Planner:
     safe_draws: int | None = None  # as in Problem
 
     def plan(self, experiment: Experiment, chain: list[Winner], goal: Goal) -> Plan:
-        """For a control, the chain ends with the round that it answers, and the goal is that round's."""
-        if experiment.control == "dense_longer":
-            return self._dense_longer(experiment, chain)
         if not chain:
-            return Plan(
-                self._first_start(experiment), trial_count(self.settings, 0), search_tree(self.settings, 0)
-            )
-        plan = (self._sparse_control if experiment.control else self._pruning_round)(experiment, chain, goal)
-        if experiment.control and self.settings.controls.epochs == "lineage":
-            epochs = total_epochs(chain[1:] if experiment.control in FROM_DENSE else chain)
-            plan = replace(plan, tree=plan.tree | search_tree(self.settings, experiment.round, epochs))
-        return replace(plan, start=replace(plan.start, bops=goal.bops), goal=goal)
-
-    def _pruning_round(self, experiment: Experiment, chain: list[Winner], goal: Goal) -> Plan:
+            trials, tree = trial_count(self.settings, 0), search_tree(self.settings, 0)
+            return Plan(self.first_start(experiment), trials, tree)
         dense, last, pruning = chain[0], chain[-1], self.settings.pruning
         start, methods = load_winner(self.models, last), KEEP_MASKS
         before = (
@@ -73,61 +59,32 @@ class Planner:
             probe = self.probe(last.result.config, experiment.title)
             start, methods = carryover.next_round(start, keep, pruning, probe)
         if pruning.carryover == "weight_rewind":
-            start = carryover.transplanted(start, self._dense_start(dense), self.models.example())
-        return self._after(last, experiment, dense.result.config.model, start, methods)
+            start = carryover.transplanted(start, self.dense_weights(dense), self.models.example())
+        return self.search_after(last, experiment, goal, dense.result.config.model, start, None, methods)
 
-    def _dense_longer(self, experiment: Experiment, chain: list[Winner]) -> Plan:
-        dense = chain[0].result.config
-        tree = dense.model_dump() | {
-            "training": search_tree(self.settings, 0, total_epochs(chain))["training"]
-        }
-        trials = trial_count(self.settings, experiment.round)
-        return Plan(self._first_start(experiment), trials, tree, first=dense)
-
-    def _sparse_control(self, experiment: Experiment, chain: list[Winner], goal: Goal) -> Plan:
-        """It gets the search of the round that it answers."""
-        dense, before, answered = chain[0], chain[-2], chain[-1]
-        values, example = dense.result.config.model, self.models.example()
-        seed = experiment.seed(self.settings.seed, -1)
-        if experiment.control == "narrow":
-            narrow = self._narrowed(values, answered.result.nonzero_weights)
-            return replace(self._after(before, experiment, narrow, None), fine_tune_factor=None)
-        if experiment.control == "reinit":
-            fresh = self.models.reinitialised(values, seed)
-            copy_frozen(load_winner(self.models, dense).model, fresh)
-            start = carryover.transplanted(load_winner(self.models, answered), fresh, example)
-            return replace(self._after(before, experiment, values, start), fine_tune_factor=None)
-        weights = self._dense_start(dense)
-        if experiment.control == "one_shot":
-            keep = self.weights_to_keep(goal.sparsity, dense.result.config)
-            probe = self.probe(dense.result.config, experiment.title)
-            pattern = load_winner(self.models, dense)
-            if goal.sparsity:
-                pattern = carryover.pruned(pattern, keep, self.settings.pruning, probe)
-        else:
-            pattern = carryover.randomised(load_winner(self.models, answered), weights, example, seed)
-        return self._after(before, experiment, values, carryover.transplanted(pattern, weights, example))
-
-    def _after(
+    def search_after(
         self,
         previous: Winner,
         experiment: Experiment,
+        goal: Goal,
         model: Json,
         start: CompressedModel | None,
+        epochs: int | None,
         methods: tuple[MethodFactory, ...] = KEEP_MASKS,
     ) -> Plan:
         """A search of all but the model's values, which tries the previous winner's first."""
         pruning = self.settings.pruning
         return Plan(
-            Start(experiment, start.state() if start else None, methods),
+            Start(experiment, start.state() if start else None, methods, goal.bops),
             trial_count(self.settings, experiment.round),
-            {"model": model} | search_tree(self.settings, experiment.round),
+            {"model": model} | search_tree(self.settings, experiment.round, epochs),
             first=previous.result.config,
             fine_tune_factor=pruning.fine_tune_factor if pruning.carryover == "fine_tune" else None,
             scout_epochs=pruning.scout_epochs,
+            goal=goal,
         )
 
-    def _first_start(self, experiment: Experiment) -> Start:
+    def first_start(self, experiment: Experiment) -> Start:
         state = self._initial_state()
         return Start(experiment, state, KEEP_MASKS if state and state.masks else ())
 
@@ -159,7 +116,7 @@ class Planner:
             events = sample.take(next(sample.chunks()))[0]
         return Probe(events, gradients, lambda text: self.note(f"{title}: {text}"), self.scorer.code)
 
-    def _dense_start(self, dense: Winner) -> nn.Module:
+    def dense_weights(self, dense: Winner) -> nn.Module:
         """The dense winner's weights: for weight_rewind, those of the stated epoch."""
         result, values = dense.result, dense.result.config.model
         if self.settings.pruning.carryover != "weight_rewind":
@@ -171,15 +128,3 @@ class Planner:
         fresh = self.models.build(values, dense.experiment.seed(self.settings.seed, result.trial))
         state = self._initial_state()
         return CompressedModel.restore(fresh, state).model if state else fresh
-
-    def _narrowed(self, values: Json, weights: int) -> Json:
-        """The built-in model's values, with all widths scaled to come closest to this many weights."""
-        settings = model_settings(self.models.built_ins, values)
-        assert isinstance(settings, ModelSettings)
-
-        def count(width: int) -> int:
-            return size(matrices(self.models.build(settings.narrowed(width).model_dump())).values())
-
-        above = 1 + bisect.bisect_left(range(1, settings.widest), weights, key=count)
-        nearest = min({max(1, above - 1), above}, key=lambda width: abs(count(width) - weights))
-        return settings.narrowed(nearest).model_dump()

@@ -9,8 +9,9 @@ from tune_sr.spec.space import trial_count
 from tune_sr.store.records import Goal, TrialRecord
 from tune_sr.store.run import Experiment, Run, Winner, lineage
 from tune_sr.study.chain.assess import Assessor
-from tune_sr.study.chain.goals import Goals
+from tune_sr.study.chain.goals import Goals, NextRound
 from tune_sr.study.chain.planning import Planner
+from tune_sr.study.controls import CONTROLS, Comparison
 from tune_sr.study.journal import Journal
 from tune_sr.study.search.ledger import Ledger
 from tune_sr.study.search.plan import Plan
@@ -27,17 +28,13 @@ class Rounds:
         journal: Journal,
         run_trials: Callable[[Ledger], None],
     ) -> None:
-        self._settings, self._run, self._journal, self._run_trials = (
-            problem.settings,
-            run,
-            journal,
-            run_trials,
-        )
+        self._settings, self._run = problem.settings, run
+        self._journal, self._run_trials = journal, run_trials
         models, scorer = problem.models, problem.scorer
         self._planner = Planner(
-            problem.settings, models, scorer, splits.train, journal.note, problem.safe_draws
+            self._settings, models, scorer, splits.train, journal.note, problem.safe_draws
         )
-        self._assessor = Assessor(problem.settings, models, scorer, splits)
+        self._assessor = Assessor(self._settings, models, scorer, splits)
         self._metric = scorer.search_metric
         self._goals = Goals(problem.settings, self._metric)
         self._baseline_name = problem.task.baseline_name
@@ -57,33 +54,35 @@ class Rounds:
         """Further replicates take the steps that `auto` chose for the first, so that they can be compared."""
         chain: list[Winner] = []
         while True:
-            goal = self._goals.next(chain, self._run.baseline())
+            step = self._goals.next(chain, self._run.baseline())
             if first and self._settings.pruning.is_auto:
-                goal = first[len(chain)].result.goal or Goal() if len(chain) < len(first) else None
-            if isinstance(goal, Goal):
-                goal = self._add_round(Experiment(self._run, len(chain), replicate), chain, goal)
-            if not isinstance(goal, Goal):
-                if goal:
-                    self._journal.say(goal)
+                step = NextRound(first[len(chain)].result.goal or Goal() if len(chain) < len(first) else None)
+            while step.goal and not self._add_round(replicate, chain, step.goal):
+                step = self._goals.smaller_step(step.goal, chain)
+            if step.goal is None:
+                if step.reason:
+                    self._journal.say(step.reason)
                 return chain
 
-    def _add_round(self, experiment: Experiment, chain: list[Winner], goal: Goal) -> Goal | str:
-        """Returns the goal that it was given or a nearer one, or else a sentence on why there is no round."""
+    def _add_round(self, replicate: int, chain: list[Winner], goal: Goal) -> bool:
+        """Add the next round's winner to the chain. Return False if `auto` has aimed out of reach."""
+        experiment = Experiment(self._run, len(chain), replicate)
         try:
             chain.append(self._winner(experiment, lineage(chain, goal.parent), goal))
         except OutOfReach:
             if not self._settings.pruning.is_auto:
                 raise
-            nearer = self._goals.smaller_step(goal, chain)
-            if nearer is None:
-                return "The network cannot be made much smaller, so pruning ends here."
-            return self._add_round(experiment, chain, nearer)
-        return goal
+            return False
+        return True
 
     def _winner(self, experiment: Experiment, chain: list[Winner], goal: Goal) -> Winner:
         winner = experiment.winner()
         if winner is None or not self._stands(winner):
-            winner = self._search(self._planner.plan(experiment, chain, goal), chain)
+            if experiment.control:
+                plan = CONTROLS[experiment.control](Comparison(self._planner, experiment, chain, goal))
+            else:
+                plan = self._planner.plan(experiment, chain, goal)
+            winner = self._search(plan, chain)
         self._tidy(winner)  # also for an old one: the last launch may have died before it did
         return winner
 
@@ -115,9 +114,8 @@ class Rounds:
         return Ranking(self._metric, search.costs, limits)
 
     def _best_trial(self, plan: Plan) -> TrialRecord:
-        ledger = Ledger(
-            self._settings, plan, self._ranking(plan.experiment), self._journal, self._assessor.costs
-        )
+        ranking = self._ranking(plan.experiment)
+        ledger = Ledger(self._settings, plan, ranking, self._journal, self._assessor.costs)
         while ledger.has_work():
             self._run_trials(ledger)
         if record := ledger.winner():

@@ -1,6 +1,6 @@
 """Optuna's suggestions, as a function of the recorded trials alone. So there is no state to lose."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import optuna
@@ -10,9 +10,13 @@ from torch.quasirandom import SobolEngine
 
 from tune_sr.spec import distributions as dist
 from tune_sr.spec.for_optuna import optuna_distribution
+from tune_sr.spec.settings import Settings
 from tune_sr.store.records import Config, Status, TrialRecord
+from tune_sr.study.search.plan import Plan, config_at
+from tune_sr.study.search.ranking import Ranking
 from tune_sr.support.json_values import Json
 from tune_sr.support.optuna_notes import quiet_optuna
+from tune_sr.support.seeds import derive
 
 # TPE sees the best trials and the latest ones. That keeps a suggestion's cost flat in a long search.
 _BEST, _LATEST = 15, 60
@@ -24,6 +28,36 @@ class Observation(NamedTuple):
     record: TrialRecord
     score: float | None  # to minimise; None for one that runs, or cannot win
     is_final: bool  # if not, the score compares only with those of trials that were stopped at the same epoch
+
+
+def new_trial(
+    settings: Settings, plan: Plan, ranking: Ranking, records: Mapping[int, TrialRecord]
+) -> TrialRecord:
+    """Draw the next trial. With scout epochs, all are short but the last, which repeats the best in full."""
+    number = next(n for n in range(len(records) + 1) if n not in records)
+    is_last, earlier = number == plan.trials - 1, list(records.values())
+    best = ranking.winner(earlier) if plan.scout_epochs and is_last else None
+    point = best.point if best else _next_point(settings, plan, ranking, earlier, number)
+    config = config_at(plan.tree, point)
+    if plan.scout_epochs and not is_last:
+        shorter = config.training | {"epochs": min(plan.scout_epochs, config.epochs)}
+        config = config.model_copy(update={"training": shorter})
+    return TrialRecord(number=number, point=point, config=config)
+
+
+def _next_point(
+    settings: Settings, plan: Plan, ranking: Ranking, records: list[TrialRecord], number: int
+) -> dist.Point:
+    kind, seed = settings.search.sampler, derive(plan.experiment.seed(settings.seed, number), "sampler")
+    history = [
+        Observation(record, score, is_final=bool(ranking.needed_costs) or record.status == Status.COMPLETE)
+        for record, score in zip(records, ranking.for_sampler(records, seed), strict=True)
+    ]
+    fixed = _fixed_part(plan.tree, number, plan.first, kind)
+    if kind == "tpe":
+        scrambling = derive(plan.experiment.seed(settings.seed, 0), "first wave")
+        fixed = _startup_point(plan.tree, number, history, scrambling) | fixed
+    return suggest(plan.tree, fixed, history, kind, seed)
 
 
 def _frozen(seen: Observation, known: dict[str, BaseDistribution]) -> FrozenTrial:
@@ -46,7 +80,7 @@ def _startup_trials(tree: Any) -> int:
     return max(3, min(10, 2 * len(list(dist.walk(tree)))))
 
 
-def first_wave(tree: Any, number: int, history: Sequence[Observation], seed: int) -> dist.Point:
+def _startup_point(tree: Any, number: int, history: Sequence[Observation], seed: int) -> dist.Point:
     """Until enough trials have ended for TPE: a point of the one Sobol sequence that `seed` scrambles."""
     found = list(dist.walk(tree))
     if not found or sum(seen.record.status != Status.RUNNING for seen in history) >= _startup_trials(tree):
@@ -63,7 +97,7 @@ def _drawn_at(found: dist.Distribution, fraction: float) -> float:
     return place if isinstance(found, dist.Choice) else int(found.low) + place * (found.step or 1)
 
 
-def fixed_part(tree: Any, number: int, first: Config | None, sampler: str) -> dist.Point:
+def _fixed_part(tree: Any, number: int, first: Config | None, sampler: str) -> dist.Point:
     """What is settled before the sampler is asked: its grid point, and all of the first trial."""
     everything = sampler == "grid"
     size = dist.grid_size(tree, everything)
@@ -95,13 +129,10 @@ def suggest(
             )
             study = optuna.create_study(sampler=tpe)
             scored = sorted((seen.score, seen.record.number) for seen in history if seen.score is not None)
-            chosen = {number for _, number in scored[:_BEST]} | {
-                seen.record.number for seen in history[-_LATEST:]
-            }
-            running = {seen.record.number for seen in history if seen.record.status == Status.RUNNING}
-            study.add_trials(
-                [_frozen(seen, known) for seen in history if seen.record.number in chosen | running]
-            )
+            chosen = {number for _, number in scored[:_BEST]}
+            chosen |= {seen.record.number for seen in history[-_LATEST:]}
+            chosen |= {seen.record.number for seen in history if seen.record.status == Status.RUNNING}
+            study.add_trials([_frozen(seen, known) for seen in history if seen.record.number in chosen])
         else:
             study = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed=seed))
         study.enqueue_trial(fixed)

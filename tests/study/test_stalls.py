@@ -14,8 +14,9 @@ from tune_sr.backends.serial import SerialBackend
 from tune_sr.cli.progress import Terminal
 from tune_sr.store.run import Run
 from tune_sr.study.launch import launch
-from tune_sr.study.search.stalls import WorkerDiagnostics
+from tune_sr.study.search.stalls import Supervisor
 from tune_sr.study.space import load_space
+from tune_sr.training.job import WorkerDiagnostics
 from tune_sr.training.worker import Worker
 
 FAULTY = f"{ROOT}/tests/data/own/faulty.py:Faulty"
@@ -23,10 +24,10 @@ SEEN = WorkerDiagnostics(stack="Stack: in forward\n", printed="last words")
 
 
 class Stalling(SerialBackend):
-    """It tells the ledger of silences, as a backend does that watches its workers."""
+    """A backend that reports made-up stalls, as one that watches its workers would."""
 
     def __init__(self, stalls):
-        """For a trial and its epochs so far: the seconds of each silence that it falls into."""
+        """`stalls` maps a trial and its number of epochs to the seconds of each stall at that point."""
         super().__init__()
         self.stalls = stalls
 
@@ -38,10 +39,11 @@ class Stalling(SerialBackend):
 
     def _is_ended(self, ledger, number):
         stalls = self.stalls.get((number, len(ledger.records[number].epochs)), [])
+        supervisor = Supervisor(ledger)
         while stalls:
-            seen = replace(SEEN, silent=stalls.pop(0))
-            if seen.silent >= ledger.patience(number) and ledger.must_end(number, seen):
-                ledger.ended_silent(number, seen)
+            seen = replace(SEEN, stalled=stalls.pop(0))
+            if seen.stalled >= supervisor.patience(number) and supervisor.must_kill(number, seen):
+                supervisor.worker_killed(number, seen)
                 return True
         return False
 
@@ -61,13 +63,13 @@ def test_a_trial_that_times_out_is_tried_once_more(tmp_path):
     assert "last words" in log and "in forward" in log
 
 
-def test_the_budget_ends_a_silent_trial_and_keeps_its_best_epoch(tmp_path):
+def test_the_budget_ends_a_stalled_trial_and_keeps_its_best_epoch(tmp_path):
     trials = stalled(tmp_path, {(0, 0): [31]}, time_budget=20)
     assert trials["status"].tolist() == ["failed", "stopped"]
     assert "the time budget was spent, and it made no progress for 31 s" in trials["reason"][0]
 
 
-def test_without_a_limit_a_silence_is_warned_of_once_with_its_stack(tmp_path, capsys):
+def test_without_a_limit_a_stall_is_warned_of_once_with_its_stack(tmp_path, capsys):
     assert set(stalled(tmp_path, {(0, 0): [40], (1, 0): [15, 25, 500]})["status"]) == {"complete"}
     printed = capsys.readouterr().out
     assert printed.count("no progress") == 1 and "trial 1 has made no progress for 25 s" in printed
