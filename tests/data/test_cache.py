@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 from tune_sr.data.decoding import chunks as decode
-from tune_sr.data.selection.branches import Request
+from tune_sr.data.selection.request import Request
 from tune_sr.data.storage import cache
 from tune_sr.spec.data import Source
 

@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 
 import tune_sr
 from tune_sr import SearchError
-from tune_sr.data.selection.branches import Request
+from tune_sr.data.selection.request import Request
 from tune_sr.data.storage import cache
 from tune_sr.spec.data import Source
 from tune_sr.store import s3_files

@@ -11,7 +11,7 @@ import tempfile
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from tune_sr.cli.streams import forgiving, open_closed_streams
 from tune_sr.errors import InputError, SearchError, is_full, printable, redacted
@@ -21,6 +21,14 @@ from tune_sr.support.urls import hidden
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         super().error(redacted(message))
+
+
+def _add_list(parser: argparse.ArgumentParser, name: str, metavar: str, text: str = "", **more: Any) -> None:
+    parser.add_argument(name, nargs="+", action="extend", default=[], metavar=metavar, help=text, **more)
+
+
+def _add_flag(parser: argparse.ArgumentParser, name: str, text: str) -> None:
+    parser.add_argument(name, action="store_true", help=text)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -34,9 +42,7 @@ def _parser() -> argparse.ArgumentParser:
 
     init = command("init", "write space.yaml here, for data files or for the bundled sample")
     init.add_argument("files", nargs="*", metavar="FILE")
-    init.add_argument(
-        "--target", nargs="+", action="extend", default=[], metavar="BRANCH", help="what is to be predicted"
-    )
+    _add_list(init, "--target", "BRANCH", "what is to be predicted")
     init.add_argument("--task", help="with --target, where its values leave that open")
     check = command("check", "validate a space and its data, and try a training step")
     search = command("search", "run, resume or extend a search")
@@ -71,21 +77,17 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("--style", help="in place of plots.style: mplhep's or Matplotlib's, or a file")
     evaluate = command("evaluate", "score rounds on new events")
     evaluate.add_argument("run", metavar="RUN")
-    evaluate.add_argument("--input", nargs="+", action="extend", metavar="FILE")
-    evaluate.add_argument(
-        "--target", nargs="+", action="extend", metavar="FILE", help="default: the inputs' files"
-    )
-    evaluate.add_argument("--round", nargs="+", action="extend", type=int, metavar="K", help="default: all")
+    _add_list(evaluate, "--input", "FILE")
+    _add_list(evaluate, "--target", "FILE", "default: the inputs' files")
+    _add_list(evaluate, "--round", "K", "default: all", type=int)
     evaluate.add_argument("--bin", metavar="BRANCH", help="score in bins of this branch, or of an expression")
     evaluate.add_argument(
         "--edges", nargs="+", type=float, metavar="X", help="default: five bins of equal counts"
     )
     evaluate.add_argument("--csv", action="store_true", help="every metric, as CSV")
     predict = command("predict", "write a round's predictions for new events")
-    predict.add_argument("--input", nargs="+", action="extend", required=True, metavar="FILE")
-    predict.add_argument(
-        "--keep", nargs="+", action="extend", default=[], metavar="BRANCH", help="copy these into the output"
-    )
+    _add_list(predict, "--input", "FILE", required=True)
+    _add_list(predict, "--keep", "BRANCH", "copy these into the output")
     predict.add_argument(
         "--seed", type=int, metavar="N", help="for a model that draws its showers; default: 0"
     )
@@ -109,34 +111,15 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--clock-period", type=float, metavar="NS", help="for hls4ml; default: 5")
     export.add_argument("--reuse-factor", type=int, metavar="N", help="for hls4ml; default: 1")
     for one in (init, evaluate):
-        one.add_argument(
-            "--sample",
-            nargs="+",
-            action="extend",
-            default=[],
-            metavar="NAME=FILE",
-            help="a class's name, and a file or a pattern that holds its events",
-        )
+        _add_list(one, "--sample", "NAME=FILE", "a class's name, and a file or pattern that holds its events")
     for one in (init, evaluate, predict):
         one.add_argument("--tree", help="the tree to read, where a file has several")
     for one in (evaluate, predict):
-        one.add_argument(
-            "--any-scale",
-            action="store_true",
-            help="go on although the inputs' scale is far from the training's",
-        )
+        _add_flag(one, "--any-scale", "go on although the inputs' scale is far from the training's")
     for one in (init, search, report, predict, export):
-        one.add_argument(
-            "--force",
-            action="store_true",
-            help="replace files that tune-sr did not write, or that were edited since (never an input)",
-        )
+        _add_flag(one, "--force", "replace files that tune-sr did not write, or edited ones (never an input)")
     for one in (search, evaluate, predict, export):
-        one.add_argument(
-            "--trust-code",
-            action="store_true",
-            help="run the code that someone else's search stored in the run",
-        )
+        _add_flag(one, "--trust-code", "run the code that someone else's search stored in the run")
     return parser
 
 

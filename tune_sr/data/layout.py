@@ -166,9 +166,8 @@ def coarsened(fine: Layout, block: list[Any]) -> Layout:
             "data.inputs.coarsen: blocks of one cell leave the inputs equal to the targets. Use larger ones."
         )
     depth = sizes[0][0]
-    shapes = [(r // down, c // across) for (r, c), (_, down, across) in zip(layers, sizes, strict=True)][
-        ::depth
-    ]
+    shapes = [(r // down, c // across) for (r, c), (_, down, across) in zip(layers, sizes, strict=True)]
+    shapes = shapes[::depth]
     if len(set(shapes)) > 1:
         coarse = Layout(tuple(f"{name}_L{n + 1}" for n in range(len(shapes))), tuple(shapes))
     else:

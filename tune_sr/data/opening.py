@@ -7,16 +7,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tune_sr.data.selection.branches import Roles
 from tune_sr.data.selection.cutflow import cutflow
 from tune_sr.data.selection.pairs import Pair
+from tune_sr.data.selection.request import Roles, key_of_set
 from tune_sr.data.splitting.groups import LEFT_OUT, Grouping, grouped, without_overlap
 from tune_sr.data.splitting.identities import Identities, identities_of
 from tune_sr.data.splitting.record import UNUSED, as_arrays
 from tune_sr.data.storage.cache import Cached, cached_column
 from tune_sr.errors import InputError
-from tune_sr.spec.data import Data, sample_key
-from tune_sr.spec.document import dotted
+from tune_sr.spec.data import Data
 
 if TYPE_CHECKING:
     from tune_sr.data.splitting.scans import Scan
@@ -34,13 +33,11 @@ class OpenData:
 
     def digests(self) -> dict[str, str]:
         """Return a digest of the content of each source, by its key in the space."""
-        found = {f"{dotted(sample_key(name))}.dataset.items": one.digest for name, one in self.scans.items()}
+        found = {f"{key_of_set(name)}.dataset.items": one.digest for name, one in self.scans.items()}
         for name, pair in self.pairs.items():
             sides = {"inputs": pair.inputs, "targets": pair.targets, "weight": pair.weights}
             found |= {
-                f"{dotted(sample_key(name))}.{key}": one.digest
-                for key, one in sides.items()
-                if one is not None
+                f"{key_of_set(name)}.{key}": one.digest for key, one in sides.items() if one is not None
             }
         return found
 
@@ -53,7 +50,7 @@ class OpenData:
         settings = self.settings
         for name in (name for name, scan in self.scans.items() if not scan.is_reproducible):
             raise InputError(
-                f"{dotted(sample_key(name))}.dataset: holds other items, or the same in another order, each "
+                f"{key_of_set(name)}.dataset: holds other items, or the same in another order, each "
                 "time it is made. So every worker would have a split of its own. Seed its random generator."
             )
         for name in (name for name, scan in self.scans.items() if scan.is_augmented):
@@ -123,7 +120,7 @@ class OpenData:
             left_out = np.sum(split.events._groups == LEFT_OUT) if name == "train" or own != "main" else 0
             if left_out:
                 lines.append(
-                    f"Overlap: {left_out:,} entries of {dotted(sample_key(own))} are left out, since their "
+                    f"Overlap: {left_out:,} entries of {key_of_set(own)} are left out, since their "
                     "events are also in the validation or test files"
                 )
         return lines

@@ -41,8 +41,8 @@ class CopiedBranches:
             for name in names:
                 if name not in keep and not chunk.entries.tree.named(name):
                     raise InputError(
-                        f"{chunk.entries.path} has no event numbers named {name}, unlike the files before it. "
-                        "Predict on it apart."
+                        f"{chunk.entries.path} has no event numbers named {name}, unlike the files before "
+                        "it. Predict on it apart."
                     )
                 self._widen(name, _Form.of(_read(chunk.entries, name)), chunk.entries.path)
 
@@ -85,11 +85,12 @@ def _converted(entries: EntryRange, name: str, values: np.ndarray, dtype: np.dty
     converted = values.astype(dtype)
     if is_integer and dtype.kind == "f" and (np.abs(converted) >= 2**53).any():
         raise InputError(
-            f"{entries.path}: {name} has integers that are too large for a double, but is stored as a float or "
-            "has missing values elsewhere. Fill those in, or predict on this file apart."
+            f"{entries.path}: {name} has integers that are too large for a double, but is stored as a float "
+            "or has missing values elsewhere. Fill those in, or predict on this file apart."
         )
     if dtype.kind == "u" and (values < 0).any():
         raise InputError(
-            f"{entries.path}: {name} has negative values, but is unsigned in another file. Predict on it apart."
+            f"{entries.path}: {name} has negative values, but is unsigned in another file. "
+            "Predict on it apart."
         )
     return converted

@@ -67,13 +67,9 @@ def evaluation_table(
     for winner in winners:
         own = of_dense if winner is dense else scored(load_winner(stored.models, winner).deployed(), winner)
         for place, one in enumerate(bins):
-            row = {
-                "round": winner.experiment.round,
-                "nonzero_weights": winner.result.nonzero_weights,
-            } | one.columns
-            rows.append(
-                row | _columns(own[place], of_dense[place], of_baseline[place] if of_baseline else None)
-            )
+            row = {"round": winner.experiment.round, "nonzero_weights": winner.result.nonzero_weights}
+            scores = _columns(own[place], of_dense[place], of_baseline[place] if of_baseline else None)
+            rows.append(row | one.columns | scores)
     return pd.DataFrame(rows)
 
 
@@ -85,11 +81,8 @@ def _bins(new: NewEvents, bounds: Bounds | None) -> list[_Bin]:
     for low, high in bounds:
         below = new.binned <= high if high in (low, bounds[-1][1]) else new.binned < high
         indices = np.flatnonzero((new.binned >= low) & below)
-        found += (
-            [_Bin({"bin_low": low, "bin_high": high, "events": len(indices)}, indices)]
-            if len(indices)
-            else []
-        )
+        if len(indices):
+            found.append(_Bin({"bin_low": low, "bin_high": high, "events": len(indices)}, indices))
     return found
 
 

@@ -11,8 +11,9 @@ from tune_sr.data.decoding.chunks import distinct_texts, is_empty
 from tune_sr.data.loading.events import FileEvents
 from tune_sr.data.readers import open_file
 from tune_sr.data.readers.base import Tree
-from tune_sr.data.selection.branches import Request, padded_length
 from tune_sr.data.selection.pairs import Pair, open_pair
+from tune_sr.data.selection.request import Request
+from tune_sr.data.selection.shapes import padded_length
 from tune_sr.data.splitting.splits import Split
 from tune_sr.data.statistics.marked_targets import refuse_marked_targets
 from tune_sr.errors import InputError, listing, suggest

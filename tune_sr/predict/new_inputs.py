@@ -11,7 +11,8 @@ from tune_sr.data.decoding.hit_lists import Dropped
 from tune_sr.data.layout import parents
 from tune_sr.data.readers import open_file
 from tune_sr.data.readers.base import Tree
-from tune_sr.data.selection.branches import Request, Selection, is_metadata
+from tune_sr.data.selection.identifiers import is_metadata
+from tune_sr.data.selection.request import Request, Selection
 from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.data.storage.cache import Hits, block_sums
 from tune_sr.errors import InputError, listing

@@ -10,7 +10,6 @@ from tune_sr.compression.weights import LAYERS
 from tune_sr.data.decoding.chunks import CHUNK_CELLS
 from tune_sr.data.decoding.entry_range import EntryRange
 from tune_sr.data.decoding.hit_lists import Dropped, HitList
-from tune_sr.data.readers.base import Ragged
 from tune_sr.errors import InputError
 from tune_sr.export.graph import Graph
 from tune_sr.models.network import compacted
@@ -66,7 +65,7 @@ def predict(
             tally.undefined += int((~np.isfinite(cells).all(1)).sum())
             tally.dropped += dropped
             for start in range(0, len(cells), step):
-                rows = slice(start, start + step)
+                rows = np.arange(len(cells)) // step == start // step
                 own = _predicted(graph, noise, cells[rows]) | _rows(centres, rows)
                 append({_unused(name, beside): values for name, values in own.items()} | _rows(beside, rows))
         if not tally.events:
@@ -107,15 +106,5 @@ def _unused(name: str, copied: Columns) -> str:
     return _unused(f"predicted_{name}", copied) if name in copied else name
 
 
-def _rows(columns: Columns, rows: slice) -> Columns:
-    """Return these rows of each column."""
-    taken: Columns = {}
-    for name, values in columns.items():
-        if isinstance(values, Ragged):
-            (lengths,) = values.lengths
-            taken[name] = Ragged(
-                values.values[lengths[: rows.start].sum() : lengths[: rows.stop].sum()], [lengths[rows]]
-            )
-        else:
-            taken[name] = values[rows]
-    return taken
+def _rows(columns: Columns, flags: np.ndarray) -> Columns:
+    return {name: values[flags] for name, values in columns.items()}

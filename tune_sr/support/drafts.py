@@ -1,10 +1,8 @@
 """Hidden folders for unfinished output. One that a killed command leaves is removed by the next command."""
 
-import hashlib
 import os
 import re
 import shutil
-import socket
 import tempfile
 import time
 from collections.abc import Iterator
@@ -13,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from tune_sr.support.processes import live_process, process_table
+from tune_sr.support.processes import host_id, live_process
 
 _NAME = re.compile(r"\.tune_sr-(?P<host>[0-9a-f]{8})-(?P<pid>\d+)-(?P<started>\d+)-\w+")
 _ABANDONED_AFTER = 24 * 3600  # seconds, for a folder of another host, whose processes cannot be seen
@@ -24,7 +22,7 @@ def draft_folder(parent: Path) -> Iterator[Path]:
     """Make a hidden folder in `parent` for the length of the block, and remove the abandoned ones there."""
     for folder in (parent, parent.parent):  # `parent` may have been made by the command that was killed
         _remove_abandoned(folder)
-    prefix = f".tune_sr-{_host()}-{os.getpid()}-{psutil.Process().create_time():.0f}-"
+    prefix = f".tune_sr-{host_id()}-{os.getpid()}-{psutil.Process().create_time():.0f}-"
     folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
     try:
         yield folder
@@ -41,13 +39,9 @@ def _remove_abandoned(parent: Path) -> None:
         with suppress(OSError, psutil.AccessDenied):
             if (match := _NAME.fullmatch(folder.name)) is None:
                 continue
-            if match["host"] == _host():
+            if match["host"] == host_id():
                 is_abandoned = not live_process(int(match["pid"]), int(match["started"]))
             else:
                 is_abandoned = time.time() - folder.stat().st_mtime > _ABANDONED_AFTER
             if is_abandoned:
                 shutil.rmtree(folder)
-
-
-def _host() -> str:
-    return hashlib.sha256((socket.gethostname() + process_table()).encode()).hexdigest()[:8]

@@ -1,9 +1,11 @@
 """Housekeeping for the processes that a search starts."""
 
 import gc
+import hashlib
 import os
 import shutil
 import signal
+import socket
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -33,6 +35,11 @@ def process_table() -> str:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
     except OSError:
         return ""
+
+
+def host_id() -> str:
+    """Return a short name for this host, or for this container if it has its own process ids."""
+    return hashlib.sha256((socket.gethostname() + process_table()).encode()).hexdigest()[:8]
 
 
 def live_process(pid: int, started: float) -> psutil.Process | None:

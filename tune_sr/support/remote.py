@@ -1,6 +1,7 @@
 """Data files on a server: root://, https:// and s3://, through fsspec."""
 
 import hashlib
+import os
 import re
 import shutil
 import tempfile
@@ -84,8 +85,11 @@ def matching(url: str) -> list[str]:
     return list(whole)
 
 
-def stamp(url: str) -> list[str]:
+def stamp(url: str) -> list[Any]:
     """Return what changes with the file. A hidden query may choose the file, so it counts too."""
+    if not is_url(url):
+        stat = os.stat(url)
+        return [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino]
     with _reaching(url):
         system, path = _file_system(url)
         info = _asking(url, lambda: system.info(path))

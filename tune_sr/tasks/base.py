@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from tune_sr.data.inference.discovery import Discovery
-from tune_sr.data.selection.branches import Roles
+from tune_sr.data.selection.request import Roles
 from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.models.settings import BuiltIns, ModelContext
 from tune_sr.spec.base import is_code

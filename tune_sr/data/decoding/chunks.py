@@ -11,7 +11,9 @@ from tune_sr.data.decoding.labels import read_labels, text_codes
 from tune_sr.data.layout import Layout, Shape
 from tune_sr.data.readers import open_file
 from tune_sr.data.readers.base import Ragged, Tree
-from tune_sr.data.selection.branches import Request, Selection, padded_length, regroups, select
+from tune_sr.data.selection.branches import select
+from tune_sr.data.selection.request import Request, Selection
+from tune_sr.data.selection.shapes import padded_length, regroups
 from tune_sr.errors import InputError, listing
 
 CHUNK_CELLS = 2**22

@@ -7,7 +7,7 @@ import numpy as np
 from tune_sr.data.decoding.precision import loses_differences
 from tune_sr.data.readers import reading
 from tune_sr.data.readers.base import Ragged, Tree
-from tune_sr.data.selection.branches import Request
+from tune_sr.data.selection.request import Request
 from tune_sr.errors import InputError
 
 _LARGEST = float(np.finfo(np.float32).max)

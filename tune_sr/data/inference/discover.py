@@ -9,7 +9,7 @@ from tune_sr.data.inference.hits import binned_hits, rows_of_hits
 from tune_sr.data.inference.images import Image
 from tune_sr.data.inference.tables import Say, Table, grouped, joined, tables_in
 from tune_sr.data.inference.targets import Answers
-from tune_sr.data.selection.branches import Role
+from tune_sr.data.selection.request import Role
 from tune_sr.errors import InputError, listing
 
 

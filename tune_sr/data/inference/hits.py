@@ -15,8 +15,8 @@ from tune_sr.data.inference.profiles import Profile, profiles_of
 from tune_sr.data.inference.tables import Table, relative
 from tune_sr.data.inference.targets import Answers
 from tune_sr.data.readers.base import Ragged
-from tune_sr.data.selection.branches import Request
 from tune_sr.data.selection.identifiers import EVENT_NUMBER
+from tune_sr.data.selection.request import Request
 from tune_sr.errors import InputError, listing
 from tune_sr.spec.data import HitSettings, Source
 from tune_sr.support.json_values import Json

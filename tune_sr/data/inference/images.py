@@ -16,8 +16,8 @@ from tune_sr.data.inference.profiles import profiles_of
 from tune_sr.data.inference.tables import FEWEST_CELLS, Say, Table, relative
 from tune_sr.data.inference.targets import MOST_NUMBERS
 from tune_sr.data.layout import Layout, blocks
-from tune_sr.data.selection.branches import Request
 from tune_sr.data.selection.pairs import MIN_CORRELATION
+from tune_sr.data.selection.request import Request
 from tune_sr.errors import listing
 from tune_sr.spec.data import Source
 from tune_sr.support.json_values import Json

@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 
 from tune_sr.data.readers.base import Column
-from tune_sr.data.selection.branches import LABEL
-from tune_sr.data.selection.identifiers import NUMBERING, WEIGHT
+from tune_sr.data.selection.identifiers import LABEL, NUMBERING, WEIGHT
 
 # Why a branch is no input. Each completes the sentence "Left out of the inputs, as ...".
 PRIVATE = "a framework's bookkeeping"

@@ -15,7 +15,8 @@ import numpy as np
 from tune_sr.data.inference.names import reasons_to_leave_out
 from tune_sr.data.readers import open_file, reading
 from tune_sr.data.readers.base import Column, Ragged, Tree
-from tune_sr.data.selection.branches import image_groups, is_metadata
+from tune_sr.data.selection.branches import image_groups
+from tune_sr.data.selection.identifiers import is_metadata
 from tune_sr.errors import InputError, listing, suggest
 from tune_sr.support.json_values import Json
 

@@ -21,9 +21,8 @@ _LOOKED_AT = 8  # items, to tell a weight from an item's number
 class DatasetEvents(Events):
     def __init__(self, dataset: Any, name: str, settings: Data, weight: object) -> None:
         """`weight` is the sample's setting."""
-        if isinstance(dataset, IterableDataset) or not all(
-            hasattr(dataset, a) for a in ("__len__", "__getitem__")
-        ):
+        is_indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+        if isinstance(dataset, IterableDataset) or not is_indexable:
             raise InputError(
                 f"{name}: must return a Dataset with __len__ and __getitem__, so that it can be split."
             )

@@ -85,7 +85,7 @@ def open_file(path: str, keep_empty_rows: bool = False) -> Iterator[dict[str, Tr
             elif path.lower().endswith((".xlsx", ".xls", ".ods")):
                 raise InputError(f"{path} is a spreadsheet's own file. Save it as 'CSV UTF-8'.")
             elif magic.startswith(b"\x93NUMPY"):
-                trees = arrays.open_npy(file, stack)
+                trees = arrays.open_npy(file)
             elif magic.startswith(b"PK"):
                 trees = arrays.open_npz(file, stack)
             else:
@@ -104,7 +104,7 @@ def _open_stream(
         magic = file.read(8)
         file.seek(0)
     if len(magic) == 8 and magic.startswith(b"\0\0") and magic[2] in arrays.IDX_TYPES:
-        return arrays.open_idx(file, stack)
+        return arrays.open_idx(file)
     if not magic:
         raise InputError(f"{path} is empty (0 bytes). Check the path, or copy the file again.")
     if not name.endswith(_TEXT_ENDINGS):

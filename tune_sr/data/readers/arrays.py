@@ -63,14 +63,13 @@ class _Arrays(Tree):
 
 def _npy(stream: IO[bytes]) -> _Array:
     formats = np.lib.format
-    first = formats.read_magic(stream) == (1, 0)
-    shape, fortran, dtype = (formats.read_array_header_1_0 if first else formats.read_array_header_2_0)(
-        stream
-    )
+    is_first_version = formats.read_magic(stream) == (1, 0)
+    read_header = formats.read_array_header_1_0 if is_first_version else formats.read_array_header_2_0
+    shape, fortran, dtype = read_header(stream)
     return _Array(stream, stream.tell(), dtype, shape, fortran)
 
 
-def open_npy(file: BinaryIO, stack: ExitStack) -> dict[str, Tree]:
+def open_npy(file: BinaryIO) -> dict[str, Tree]:
     return {"": _Arrays({_ONLY: _npy(file)})}
 
 
@@ -80,7 +79,7 @@ def open_npz(file: BinaryIO, stack: ExitStack) -> dict[str, Tree]:
     return {"": _Arrays({name[:-4]: _npy(stack.enter_context(archive.open(name))) for name in members})}
 
 
-def open_idx(file: Any, stack: ExitStack) -> dict[str, Tree]:
+def open_idx(file: Any) -> dict[str, Tree]:
     _, code, axes = struct.unpack(">HBB", file.read(4))
     shape = struct.unpack(f">{axes}I", file.read(4 * axes))
     return {"": _Arrays({_ONLY: _Array(file, file.tell(), np.dtype(IDX_TYPES[code]), shape)})}

@@ -4,6 +4,8 @@ import os
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from tune_sr.support.remote import stamp
+
 T = TypeVar("T")
 
 _MOST = 2  # a file of inputs, and one of targets
@@ -12,16 +14,7 @@ _recent: dict[tuple[Any, ...], Any] = {}
 
 def remembered(path: str, make: Callable[[], T], variant: object = None) -> T:
     """Return what `make` returns, which is called only if the file is new or has changed."""
-    stat = os.stat(path)
-    key = (
-        path,
-        os.path.abspath(path),
-        variant,
-        stat.st_size,
-        stat.st_mtime_ns,
-        stat.st_ctime_ns,
-        stat.st_ino,
-    )
+    key = (path, os.path.abspath(path), variant, *stamp(path))
     _recent[key] = found = _recent.pop(key) if key in _recent else make()
     for old in list(_recent)[:-_MOST]:
         del _recent[old]

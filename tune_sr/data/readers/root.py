@@ -36,9 +36,8 @@ def _describe(folder: Any) -> dict[str, tuple[Any, dict[str, "_Leaf"]]]:
     for name, kind in folder.classnames(cycle=False).items():
         if kind in _TREES:
             tree, own = folder[name], dict[str, _Leaf]()
-            for key, leaf in (
-                _classic_leaves(tree) if isinstance(tree, uproot.TTree) else _ntuple_leaves(tree)
-            ):
+            found_leaves = _classic_leaves(tree) if isinstance(tree, uproot.TTree) else _ntuple_leaves(tree)
+            for key, leaf in found_leaves:
                 own.setdefault(key, leaf)
             found[name] = tree, own
     return found

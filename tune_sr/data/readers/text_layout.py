@@ -184,9 +184,8 @@ def _names_beside(above: list[Row], body: list[Row], path: str) -> Row:
         if len(names) == width - 1 and not any(map(_is_number, names)):
             if not any(row[-1] for row in body):
                 return [*names, ""]
-            has_row_names = len(set(firsts)) == len(firsts) and not any(
-                re.match(r"-?\d+\.", x) for x in firsts
-            )
+            are_floats = any(re.match(r"-?\d+\.", cell) for cell in firsts)
+            has_row_names = len(set(firsts)) == len(firsts) and not are_floats
             if has_row_names and (width > 2 or not all(row[1].isdigit() for row in body)):  # unlike 1,5
                 return ["", *names]
         raise InputError(

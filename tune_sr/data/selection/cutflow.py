@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from tune_sr.data.decoding.labels import UNCLEAR
-from tune_sr.data.selection.branches import Request, Roles
 from tune_sr.data.selection.pairs import Pair, targets_request
+from tune_sr.data.selection.request import Request, Roles
 from tune_sr.data.storage.cache import cached
 from tune_sr.errors import listing
 from tune_sr.spec.data import Data
@@ -28,9 +28,8 @@ def cutflow(settings: Data, roles: Roles, pairs: dict[str, Pair]) -> list[str]:
             weights = pair.weights.column
             effective = weights.sum() ** 2 / max(weights @ weights, 1e-300)
             lines.append(
-                f"Weights: those{sample} sum to {weights.sum():.6g}, "
-                f"{np.mean(weights < 0):.1%} are negative, "
-                f"and they are worth {effective:,.0f} unweighted events"
+                f"Weights: those{sample} sum to {weights.sum():.6g}, {np.mean(weights < 0):.1%} are "
+                f"negative, and they are worth {effective:,.0f} unweighted events"
             )
         if pair.inputs.passed_over:
             lines.append(

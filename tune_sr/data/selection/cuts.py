@@ -1,15 +1,16 @@
 """What is computed from a sample's branches: which events pass the cut, and their weights."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from tune_sr.data.decoding.chunks import entry_ranges
+from tune_sr.data.decoding.chunks import distinct_texts, entry_ranges
 from tune_sr.data.readers.base import Tree
-from tune_sr.data.selection.branches import Request
 from tune_sr.data.selection.expressions import Expression
-from tune_sr.data.storage.cache import Cached, cached_column, cached_with_texts
+from tune_sr.data.selection.request import Request
+from tune_sr.data.storage.cache import Cached, cached, cached_column
 from tune_sr.errors import InputError, listing, suggest
 from tune_sr.spec.data import Source
 
@@ -40,7 +41,7 @@ class Branches:
 
     def _column(self, name: str, key: str) -> Cached:
         if request := self.request_for(name, key):
-            return cached_with_texts(request)
+            return cached(replace(request, texts=tuple(sorted(distinct_texts(request)))))
         names = dict.fromkeys(name for _, tree in self._trees for name in tree.columns)
         raise InputError(f"{key}: there is no branch '{name}'. {suggest(name, names)}")
 
@@ -76,9 +77,7 @@ class Branches:
                 before = True if earlier is None else earlier.column[number * _STEP : (number + 1) * _STEP]
                 yield (np.nan_to_num(values) != 0) & before
 
-        kept = cached_column(
-            f"cut {cut}", [*columns.values(), *([] if earlier is None else [earlier])], flags
-        )
+        kept = cached_column(f"cut {cut}", [*columns.values(), earlier], flags)
         if not kept.column.any():
             files = listing(self._requests[0].source.files or [], 3)
             raise InputError(f"{key}: none of the {len(kept):,} events passes '{cut}' in {files}. Loosen it.")
@@ -107,9 +106,7 @@ class Branches:
                     )
                 yield piece[own]
 
-        return cached_column(
-            f"weight {weight}", [*columns.values(), *([] if kept is None else [kept])], values
-        )
+        return cached_column(f"weight {weight}", [*columns.values(), kept], values)
 
 
 def _in_pieces(expression: Expression, columns: dict[str, Cached], key: str) -> Iterator[np.ndarray]:
@@ -123,3 +120,32 @@ def _in_pieces(expression: Expression, columns: dict[str, Cached], key: str) -> 
         if values.shape != piece.shape or values.dtype.kind not in "biuf":
             raise InputError(f"{key}: must give one number for each event.")
         yield values.astype(np.float64)
+
+
+@dataclass(frozen=True)
+class FileSet:
+    """Each of `data.samples` is one. Without them, all the files are one."""
+
+    key: str  # where it stands in the space
+    inputs: Request
+    targets: Request | None
+    branches: Branches
+    kept: Cached | None  # a flag for each entry, if there is a cut
+    # The rest is for one of `data.samples`.
+    name: str | None = None
+    tree: str = ""
+    cut: str | None = None
+    weight: str | float | None = None
+    entries: int = 0  # before the cuts
+
+    @property
+    def events(self) -> int:
+        return self.entries if self.kept is None else int(self.kept.column.sum())
+
+
+def reserved_branches(branches: Branches, weight: object, group: object, key: str) -> tuple[str, ...]:
+    """Return the branches that make up the weight and the group, which no wildcard is to take as inputs."""
+    names = (weight.branch or []) if isinstance(weight, Source) else []
+    for text, place in ((weight, f"{key}.weight"), (group, "data.group")):
+        names = [*names, *branches.names_in(text, place)] if isinstance(text, str) else names
+    return tuple(names)

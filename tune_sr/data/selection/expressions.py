@@ -184,9 +184,8 @@ class Expression:
 
     def _unsupported(self, node: ast.expr) -> InputError:
         return InputError(
-            f"{self._key}: {ast.unparse(node)!r:.80} is not allowed. "
-            "Use branches with one value for each event, "
-            "numbers, arithmetic, comparisons, and, or, not, and functions such as abs."
+            f"{self._key}: {ast.unparse(node)!r:.80} is not allowed. Use branches with one value for each "
+            "event, numbers, arithmetic, comparisons, and, or, not, and functions such as abs."
         )
 
     def _function(self, name: str, arguments: int) -> Callable[..., Any]:

@@ -22,3 +22,12 @@ NUMBERING = _any_of(
     r"(.*\.)?(mc)?_?channel_?number|unnamed.*|__index_level.*|rdfentry_",
 )
 WEIGHT = _any_of(r".*(weight|wgt)s?([._].*|\d*|(?-i:[A-Z]).*)", r"(.*_)?wt", r"x_?sec(tion)?|cross_?section")
+LABEL = _any_of(r"labels?|class(es)?|targets?|y|pdg_?(id)?|pid")
+_METADATA = _any_of(
+    r".*meta_?(data|info)?.*|runs?|luminosityblocks|parametersets|parentage|config.*|sumweights|cutflow"
+)
+
+
+def is_metadata(tree: str) -> bool:
+    """Whether its entries are files or runs, going by the names that frameworks give such trees."""
+    return _METADATA.fullmatch(tree.rpartition("/")[2]) is not None

@@ -6,15 +6,13 @@ import numpy as np
 
 from tune_sr.data.decoding.centring import centre_steps
 from tune_sr.data.decoding.chunks import NO_NUMBER, distinct_texts
-from tune_sr.data.selection.branches import Request, Roles
-from tune_sr.data.selection.cuts import Branches
-from tune_sr.data.selection.file_sets import FileSet, reserved_branches
+from tune_sr.data.selection.cuts import Branches, FileSet, reserved_branches
+from tune_sr.data.selection.request import Request, Roles, key_of_set
 from tune_sr.data.selection.samples import open_classes
 from tune_sr.data.selection.wildcards import cached_inputs
 from tune_sr.data.storage.cache import Cached, cached, cached_coarse
 from tune_sr.errors import InputError, listing
-from tune_sr.spec.data import Data, Sample, sample_key
-from tune_sr.spec.document import dotted
+from tune_sr.spec.data import Data, Sample
 
 MIN_CORRELATION = 0.5
 _ENOUGH_EVENTS = 10
@@ -37,9 +35,7 @@ class Pair:
     @property
     def trees(self) -> dict[str, str]:
         """Return the tree that each side, and each of `data.samples`, was read from."""
-        of_classes = {
-            f"samples.{file_set.name}": file_set.tree for file_set in self.file_sets if file_set.name
-        }
+        of_classes = {f"samples.{one.name}": one.tree for one in self.file_sets if one.name}
         return {"inputs": self.inputs.tree, "targets": self.targets.tree} | of_classes
 
     def computed(self, expression: str, key: str) -> np.ndarray:
@@ -64,9 +60,8 @@ def open_pairs(settings: Data, roles: Roles) -> dict[str, Pair]:
     for name, pair in pairs.items():
         if (other := seen.setdefault((pair.inputs.digest, pair.targets.digest), name)) != name:
             raise InputError(
-                f"{_key(name)} and {_key(other)} hold the same events "
-                f"({_files(pair.inputs)}), so "
-                f"nothing is held out. Name other files, or remove {_key(name)} to use data.split."
+                f"{key_of_set(name)} and {key_of_set(other)} hold the same events ({_files(pair.inputs)}), "
+                f"so nothing is held out. Name other files, or remove {key_of_set(name)} to use data.split."
             )
         _refuse_other_branches(pair, name, pairs.get("main", pair))
     _refuse_shared_files(pairs)
@@ -78,7 +73,7 @@ def _refuse_other_branches(pair: Pair, name: str, main: Pair) -> None:
     own, wanted = pair.inputs.layout.names, main.inputs.layout.names
     if any(branch in wanted and wanted.index(branch) != place for place, branch in enumerate(own)):
         raise InputError(
-            f"{_key(name)}.inputs has the branches {listing(own, 10)}, but the training data has "
+            f"{key_of_set(name)}.inputs has the branches {listing(own, 10)}, but the training data has "
             f"{listing(wanted, 10)}. List the same branches in the same order."
         )
 
@@ -86,29 +81,23 @@ def _refuse_other_branches(pair: Pair, name: str, main: Pair) -> None:
 def _refuse_shared_files(pairs: dict[str, Pair]) -> None:
     owners: dict[tuple[str, str, tuple[str, ...]], str] = {}
     for name, pair in pairs.items():
-        if any(
-            file_set.cut for file_set in pair.file_sets
-        ):  # a class's own cut may choose other events of the file
+        if any(one.cut for one in pair.file_sets):  # a class's own cut may choose other events of the file
             continue
         for (path, _), tree in zip(pair.inputs.files, pair.inputs.trees, strict=True):
             if (other := owners.setdefault((path, tree, pair.inputs.layout.names), name)) != name:
                 raise InputError(
-                    f"{path} is in both {_key(other)} and {_key(name)}, so its events are not "
+                    f"{path} is in both {key_of_set(other)} and {key_of_set(name)}, so its events are not "
                     "held out. Take it out of one."
                 )
 
 
-def _key(name: str) -> str:
-    return dotted(sample_key(name))
-
-
 def targets_request(sample: Sample, name: str, roles: Roles) -> Request:
     assert sample.targets is not None
-    return Request(sample.targets, roles.targets, f"{_key(name)}.targets")
+    return Request(sample.targets, roles.targets, f"{key_of_set(name)}.targets")
 
 
 def open_pair(sample: Sample, name: str, settings: Data, roles: Roles, texts: tuple[str, ...]) -> Pair:
-    key = _key(name)
+    key = key_of_set(name)
     if sample.samples:
         return Pair(*open_classes(sample, key, settings, roles, texts))
     assert sample.inputs is not None
@@ -164,15 +153,12 @@ def _check_sides(inputs: Cached, targets: Cached, key: str, settings: Data, role
 
 def _check_not_given_away(inputs: Cached, targets: Cached, key: str) -> None:
     same_tree = (inputs.files, inputs.tree) == (targets.files, targets.tree)
-    given_away = [
-        name for name in (*targets.layout.names, *targets.layout.texts) if name in inputs.layout.names
-    ]
-    given_away = [name for name in given_away if same_tree or _hold_the_same(name, inputs, targets)]
-    if given_away:
-        raise InputError(
-            f"{key}.inputs: the target {given_away[0]} is among the inputs. Take it out, or name it in "
-            f"{key}.inputs.exclude."
-        )
+    for name in (*targets.layout.names, *targets.layout.texts):
+        if name in inputs.layout.names and (same_tree or _hold_the_same(name, inputs, targets)):
+            raise InputError(
+                f"{key}.inputs: the target {name} is among the inputs. Take it out, or name it in "
+                f"{key}.inputs.exclude."
+            )
 
 
 def _hold_the_same(branch: str, inputs: Cached, targets: Cached) -> bool:
@@ -193,9 +179,8 @@ def _files(side: Cached) -> str:
 def _check_numbers(inputs: Cached, targets: Cached) -> None:
     if inputs.numbers is None or targets.numbers is None:
         return
-    wrong = (
-        (inputs.numbers != targets.numbers) & (inputs.numbers != NO_NUMBER) & (targets.numbers != NO_NUMBER)
-    )
+    is_numbered = (inputs.numbers != NO_NUMBER) & (targets.numbers != NO_NUMBER)
+    wrong = is_numbered & (inputs.numbers != targets.numbers)
     if wrong.any():
         index = int(wrong.argmax())
         raise InputError(
@@ -218,8 +203,7 @@ def _check_totals(inputs: Cached, targets: Cached, both: str) -> None:
             continue
         if (correlation := np.corrcoef(x, y)[0, 1]) < MIN_CORRELATION:
             raise InputError(
-                f"{both}: "
-                f"the events' totals are uncorrelated (r = {correlation:.2f} over {stop - start} events "
-                f"from {inputs.locate(start)}), so the two sides seem to be in different orders. "
+                f"{both}: the events' totals are uncorrelated (r = {correlation:.2f} over {stop - start} "
+                f"events from {inputs.locate(start)}), so the two sides seem to be in different orders. "
                 "Put them in the same order, or set data.check_alignment: false if they are."
             )

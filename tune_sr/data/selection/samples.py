@@ -7,10 +7,9 @@ import numpy as np
 
 from tune_sr.data.decoding.chunks import entry_ranges
 from tune_sr.data.layout import Layout
-from tune_sr.data.selection.branches import Request, Roles
-from tune_sr.data.selection.cuts import Branches
+from tune_sr.data.selection.cuts import Branches, FileSet, reserved_branches
 from tune_sr.data.selection.expressions import Expression
-from tune_sr.data.selection.file_sets import FileSet, reserved_branches
+from tune_sr.data.selection.request import Request, Roles
 from tune_sr.data.selection.wildcards import cached_inputs
 from tune_sr.data.storage.cache import Cached, cached_branch, cached_column
 from tune_sr.errors import InputError
@@ -32,17 +31,10 @@ def open_classes(
         for one in file_sets
         for name in reserved_branches(one.branches, one.weight, settings.group, one.key)
     )
-    file_sets = [
-        replace(file_set, inputs=replace(file_set.inputs, reserved=reserved)) for file_set in file_sets
-    ]
-    inputs = cached_inputs([(file_set.inputs, file_set.kept) for file_set in file_sets])
-    return (
-        inputs,
-        _labels(file_sets, inputs, texts),
-        _weights(file_sets, inputs),
-        _kept(file_sets, inputs),
-        tuple(file_sets),
-    )
+    file_sets = [replace(one, inputs=replace(one.inputs, reserved=reserved)) for one in file_sets]
+    inputs = cached_inputs([(one.inputs, one.kept) for one in file_sets])
+    labels, weights = _labels(file_sets, inputs, texts), _weights(file_sets, inputs)
+    return inputs, labels, weights, _kept(file_sets, inputs), tuple(file_sets)
 
 
 def _open_class(
@@ -80,7 +72,7 @@ def _refuse_two_classes(used: dict[str, _Entries], key: str) -> None:
 
 
 def _labels(file_sets: Sequence[FileSet], inputs: Cached, texts: tuple[str, ...]) -> Cached:
-    codes = [(texts.index(str(file_set.name)), file_set.events) for file_set in file_sets]
+    codes = [(texts.index(str(one.name)), one.events) for one in file_sets]
     return cached_branch(
         f"classes {codes} of {texts}",
         [inputs],
@@ -91,28 +83,25 @@ def _labels(file_sets: Sequence[FileSet], inputs: Cached, texts: tuple[str, ...]
 
 def _weights(file_sets: Sequence[FileSet], inputs: Cached) -> Cached | None:
     """Where only some classes have weights, each event of the others weighs 1."""
-    if all(file_set.weight is None for file_set in file_sets):
+    if all(one.weight is None for one in file_sets):
         return None
 
     def values() -> Iterator[np.ndarray]:
-        for file_set in file_sets:
-            weight, key = file_set.weight, f"{file_set.key}.weight"
-            if isinstance(weight, str) and file_set.branches.names_in(weight, key):
-                yield file_set.branches.weights(weight, file_set.kept, key).column
+        for one in file_sets:
+            weight, key = one.weight, f"{one.key}.weight"
+            if isinstance(weight, str) and one.branches.names_in(weight, key):
+                yield one.branches.weights(weight, one.kept, key).column
                 continue
             number = Expression(weight, key)({}) if isinstance(weight, str) else weight
             if number is not None and not (np.asarray(number).dtype.kind in "if" and np.isfinite(number)):
                 raise InputError(f"{key}: must give one finite number for each event.")
-            yield np.full(file_set.events, 1.0 if number is None else float(number))
+            yield np.full(one.events, 1.0 if number is None else float(number))
 
-    return cached_column(f"weights {[file_set.weight for file_set in file_sets]}", [inputs], values)
+    return cached_column(f"weights {[one.weight for one in file_sets]}", [inputs], values)
 
 
 def _kept(file_sets: Sequence[FileSet], inputs: Cached) -> Cached | None:
-    if all(file_set.kept is None for file_set in file_sets):
+    if all(one.kept is None for one in file_sets):
         return None
-    flags = [
-        np.ones(file_set.entries, bool) if file_set.kept is None else file_set.kept.column
-        for file_set in file_sets
-    ]
+    flags = [np.ones(one.entries, bool) if one.kept is None else one.kept.column for one in file_sets]
     return cached_column("cuts of the classes", [inputs], lambda: flags)

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 import numpy as np
 
-from tune_sr.data.selection.branches import Request
+from tune_sr.data.selection.request import Request
 from tune_sr.data.storage.cache import Cached, cached_together
 
 _LOOKED_AT, _FEWEST_VALUES = 1000, 30

@@ -29,9 +29,7 @@ class Readable:
 
     borders: list[int]  # where each set starts, and where the last one ends
     cells: int
-    rows: Callable[
-        [np.ndarray], np.ndarray
-    ]  # from indices that count from the first set's start, to (entries, cells)
+    rows: Callable[[np.ndarray], np.ndarray]  # maps indices from the first set's start to (entries, cells)
 
 
 def copies(hashes: np.ndarray, readable: Readable) -> list[Links]:
@@ -46,12 +44,10 @@ def copies(hashes: np.ndarray, readable: Readable) -> list[Links]:
     suspects = [(times > 1) & (times <= _MOST_COPIES)]
     if np.sum(counts > _MOST_COPIES) > _MOST_COMMON_VALUES:
         suspects.append(times > _MOST_COPIES)
-    is_copy, has_its_target = np.zeros(len(content), bool), hashes == hashes[first[kind]]
+    is_copy, same_target = np.zeros(len(content), bool), hashes == hashes[first[kind]]
     for flags in suspects if is_varied else ():
         repeats = flags & (first[kind] != np.arange(len(content)))
-        if repeats.any() and _are_beyond_chance(
-            flags, content, readable, has_its_target[repeats].mean() > 0.8
-        ):
+        if repeats.any() and _are_beyond_chance(flags, content, readable, same_target[repeats].mean() > 0.8):
             is_copy |= flags
     links = [(np.flatnonzero(is_copy), first[kind[is_copy]])]
     return [*links, _repeated_sequences(hashes)] if (times > 1)[~is_copy].any() else links

@@ -10,10 +10,10 @@ import numpy as np
 from tune_sr.data.decoding.chunks import NO_NUMBER, as_event_numbers, entry_ranges, one_value_each
 from tune_sr.data.decoding.entry_range import EntryRange
 from tune_sr.data.readers.base import Ragged
-from tune_sr.data.selection.branches import Request
-from tune_sr.data.selection.file_sets import FileSet
+from tune_sr.data.selection.cuts import FileSet
 from tune_sr.data.selection.identifiers import RUN_NUMBER
 from tune_sr.data.selection.pairs import Pair
+from tune_sr.data.selection.request import Request
 from tune_sr.data.storage.cache import cached_branch
 from tune_sr.errors import InputError
 
@@ -38,7 +38,7 @@ def numbers_of(pair: Pair, group: str | None) -> EventNumbers | None:
     """Return the values of `group`, or else those of the first event number that is an identifier."""
     if group is not None:
         return EventNumbers(
-            group, np.concatenate([_stated(pair, file_set, group) for file_set in pair.file_sets]), True
+            group, np.concatenate([_stated(pair, one, group) for one in pair.file_sets]), True
         )
     sides = [(pair.inputs, [file_set.inputs for file_set in pair.file_sets])]
     sides += [(pair.targets, [file_set.targets]) for file_set in pair.file_sets if file_set.targets]

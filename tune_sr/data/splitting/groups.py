@@ -7,6 +7,7 @@ from itertools import combinations
 import numpy as np
 
 from tune_sr.data.decoding.chunks import NO_NUMBER
+from tune_sr.data.selection.request import key_of_set
 from tune_sr.data.splitting.copies import Links, Readable, copies
 from tune_sr.data.splitting.identities import Identities
 from tune_sr.data.splitting.likeness import holds_near_copies, numbers_tie
@@ -44,7 +45,7 @@ def without_overlap(sets: Mapping[str, Identities], grouping: Grouping) -> dict[
         is_shared = np.zeros(len(own), bool)
         for later in names[place + 1 :]:
             is_shared |= np.isin(own, grouping.groups[later])
-            key = "data" if name == "main" else f"data.{name}"
+            key = key_of_set(name)
             if is_shared.all():
                 raise InputError(
                     f"every event of {key} is also in data.{later}, as a copy or by its event number, so "
@@ -66,13 +67,8 @@ def _readable(members: Sequence[Identities], starts: np.ndarray) -> Readable:
 
     def rows(indices: np.ndarray) -> np.ndarray:
         pieces = np.split(indices + starts[first], np.searchsorted(indices + starts[first], starts[1:-1]))
-        return np.concatenate(
-            [
-                one.rows(piece - start)
-                for one, piece, start in zip(members, pieces, starts, strict=False)
-                if one.rows and len(piece)
-            ]
-        )
+        of_sets = zip(members, pieces, starts, strict=False)
+        return np.concatenate([one.rows(own - start) for one, own, start in of_sets if one.rows and len(own)])
 
     return Readable(starts[first:].tolist(), members[first].cells, rows)
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tune_sr.data.selection.branches import Roles
 from tune_sr.data.selection.pairs import Pair
+from tune_sr.data.selection.request import Roles
 from tune_sr.data.splitting.event_numbers import EventNumbers, numbers_of
 from tune_sr.data.splitting.hashes import entry_hashes
 from tune_sr.errors import InputError

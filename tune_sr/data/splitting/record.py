@@ -32,8 +32,6 @@ def from_arrays(arrays: Mapping[str, np.ndarray]) -> tuple[dict[str, Identities]
             if (key := f"{name}_{kind}_numbers") in arrays:
                 numbers = EventNumbers("", arrays[key], is_global=kind == "global")
                 kept = Examples(*(arrays[f"{name}_example_{one.name}"] for one in fields(Examples)))
-        sets[name], uses[name] = (
-            Identities(arrays[f"{name}_hashes"], numbers, kept=kept),
-            arrays[f"{name}_splits"],
-        )
+        sets[name] = Identities(arrays[f"{name}_hashes"], numbers, kept=kept)
+        uses[name] = arrays[f"{name}_splits"]
     return sets, uses

@@ -13,7 +13,7 @@ import numpy as np
 from tune_sr.data.decoding.chunks import as_event_numbers
 from tune_sr.data.loading.datasets import DatasetEvents
 from tune_sr.data.loading.events import Batch, flatten
-from tune_sr.data.selection.branches import Roles
+from tune_sr.data.selection.request import Roles
 from tune_sr.data.splitting.event_numbers import EventNumbers, identifying, stated_numbers
 from tune_sr.data.splitting.hashes import entry_hashes
 from tune_sr.data.splitting.identities import Identities

@@ -10,18 +10,17 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tune_sr.data.decoding.chunks import CHUNK_CELLS, Chunk, decode, distinct_texts
+from tune_sr.data.decoding.chunks import CHUNK_CELLS, Chunk, decode
 from tune_sr.data.decoding.hit_lists import Dropped
 from tune_sr.data.layout import Layout, coarsened, parents
 from tune_sr.data.parts import with_parts_to_coarsen
 from tune_sr.data.readers import linked_files
-from tune_sr.data.selection.branches import Request, Selection
+from tune_sr.data.selection.request import Request, Selection
 from tune_sr.data.splitting.hashes import event_hashes
 from tune_sr.data.storage.cache_folder import Hold, adding_to_cache, cache_root
 from tune_sr.errors import InputError, listing
@@ -140,7 +139,7 @@ def cached_together(pieces: Sequence[tuple[Request, Cached | None]]) -> Cached:
         (
             request.source.model_dump(mode="json"),
             (request.role, request.texts, request.lenient, request.reserved, request.centre_steps),
-            [_stamp(own) for path in request.source.files or [] for own in (path, *linked_files(path))],
+            [remote.stamp(own) for path in request.source.files or [] for own in (path, *linked_files(path))],
             None if kept is None else kept.digest,
         )
         for request, kept in pieces
@@ -157,20 +156,8 @@ def _refuse_other_layout(first_key: str, first: Layout, key: str, layout: Layout
         )
 
 
-def cached_with_texts(request: Request) -> Cached:
-    """For a branch by itself. If it holds texts, their codes need agree with no other sample's."""
-    return cached(replace(request, texts=tuple(sorted(distinct_texts(request)))))
-
-
-def _stamp(path: str) -> list[Any]:
-    if remote.is_url(path):
-        return remote.stamp(path)
-    stat = os.stat(path)
-    return [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino]
-
-
 def cached_column(
-    name: str, sources: Iterable[Cached], compute: Callable[[], Iterable[np.ndarray]]
+    name: str, sources: Iterable[Cached | None], compute: Callable[[], Iterable[np.ndarray]]
 ) -> Cached:
     """One value for each event, computed in pieces from other entries. `name` says how."""
     return cached_branch(name, sources, lambda: (("", values) for values in compute()))
@@ -178,7 +165,7 @@ def cached_column(
 
 def cached_branch(
     name: str,
-    sources: Iterable[Cached],
+    sources: Iterable[Cached | None],
     compute: Callable[[], Iterable[tuple[str, np.ndarray]]],
     layout: Layout | None = None,
 ) -> Cached:
@@ -188,7 +175,7 @@ def cached_branch(
     def fill(folder: Path) -> None:
         _write(folder, (Chunk(path, selection, values[:, None], None) for path, values in compute()))
 
-    return ensure(_key(_FORMAT, name, [source.key for source in sources]), fill)
+    return ensure(_key(_FORMAT, name, [source.key for source in sources if source is not None]), fill)
 
 
 def cached_coarse(fine: Cached, block: list[Any], parts: int | None) -> Cached:
@@ -209,9 +196,7 @@ def cached_coarse(fine: Cached, block: list[Any], parts: int | None) -> Cached:
 
 
 def block_sums(fine: Hits, parent: np.ndarray, events: int, cells: int) -> np.ndarray:
-    return np.bincount(fine.event * cells + parent[fine.cell], fine.value, events * cells).reshape(
-        events, cells
-    )
+    return np.bincount(fine.event * cells + parent[fine.cell], fine.value, events * cells).reshape(-1, cells)
 
 
 def ensure(key: str, fill: Callable[[Path], None]) -> Cached:

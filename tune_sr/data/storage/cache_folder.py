@@ -4,11 +4,9 @@ A process that uses an entry keeps a file in `users/`, and touches it now and th
 which shares the folder, can tell that it lives.
 """
 
-import hashlib
 import os
 import re
 import shutil
-import socket
 import threading
 import time
 import uuid
@@ -21,7 +19,7 @@ import psutil
 
 from tune_sr.errors import InputError, SearchError, is_full
 from tune_sr.support.locks import exclusively
-from tune_sr.support.processes import process_table
+from tune_sr.support.processes import host_id
 
 DEFAULT_LIMIT_GB = 20.0
 _TOUCHED_EVERY, _ABANDONED_AFTER = 60, 900  # seconds
@@ -70,7 +68,7 @@ class Hold:
     """For as long as this object lives, the entry stays in the cache. It need not exist yet."""
 
     def __init__(self, entry: Path, root: Path) -> None:
-        self.mark = root / "users" / f"{entry.name}+{_host()}+{os.getpid()}+{uuid.uuid4().hex[:8]}"
+        self.mark = root / "users" / f"{entry.name}+{host_id()}+{os.getpid()}+{uuid.uuid4().hex[:8]}"
         with suppress(OSError):  # nothing is dropped from a cache that cannot be written
             self.mark.parent.mkdir(parents=True, exist_ok=True)
             with exclusively(root / "users"):
@@ -84,10 +82,6 @@ def hold_for_good(entry: Path) -> None:
     """For one that is known by its path alone: until this process ends."""
     if entry not in _for_good:
         _for_good[entry] = Hold(entry, cache_root())
-
-
-def _host() -> str:
-    return hashlib.sha256((socket.gethostname() + process_table()).encode()).hexdigest()[:12]
 
 
 def _note_use(entry: Path) -> None:
@@ -123,7 +117,7 @@ def _touch_for_ever() -> None:
 
 def _in_use(root: Path) -> set[str]:
     """Removes the marks of processes that have died."""
-    names, here = set(), _host()
+    names, here = set(), host_id()
     for mark in root.glob("users/*+*+*+*"):
         name, host, process, _ = mark.name.split("+")
         with suppress(FileNotFoundError):

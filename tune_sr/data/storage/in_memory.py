@@ -50,9 +50,8 @@ def _check_order(sample: Mapping[str, Any], key: str) -> None:
     for other in indexes[1:]:
         if not other.equals(indexes[0]) and other.isin(indexes[0]).all() and len(other) == len(indexes[0]):
             raise InputError(
-                f"{key}: its tables have the same index in different orders. "
-                "Put them in one order with .loc, or "
-                "drop the index if their rows belong together as they are."
+                f"{key}: its tables have the same index in different orders. Put them in one order with "
+                ".loc, or drop the index if their rows belong together as they are."
             )
 
 

@@ -8,7 +8,8 @@ import numpy as np
 from tune_sr.data.layout import Layout
 from tune_sr.data.loading.batches import COLUMNS, ROWS, mirrors_of
 from tune_sr.data.loading.events import flatten
-from tune_sr.data.selection.branches import Roles, padded_length
+from tune_sr.data.selection.request import Roles
+from tune_sr.data.selection.shapes import padded_length
 from tune_sr.data.splitting.splits import Split
 from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.spec.data import Data, HitSettings, edges_of

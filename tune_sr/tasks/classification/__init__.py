@@ -10,7 +10,7 @@ import numpy as np
 
 from tune_sr.data.decoding.labels import UNCLEAR
 from tune_sr.data.inference.discovery import Discovery
-from tune_sr.data.selection.branches import Roles
+from tune_sr.data.selection.request import Roles
 from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.errors import InputError, listing, suggest
 from tune_sr.models.conv import ConvNetSettings

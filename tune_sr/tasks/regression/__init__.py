@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from tune_sr.data.inference.discovery import Discovery
-from tune_sr.data.selection.branches import Roles
+from tune_sr.data.selection.request import Roles
 from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.models.conv import ConvNetSettings
 from tune_sr.models.mlp import PerceptronSettings

@@ -8,7 +8,7 @@ import numpy as np
 
 from tune_sr.data.inference.discovery import CALO_CHALLENGE, Discovery, ImageSet
 from tune_sr.data.layout import blocks
-from tune_sr.data.selection.branches import Roles
+from tune_sr.data.selection.request import Roles
 from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.errors import InputError
 from tune_sr.models.residual import ResidualSettings
