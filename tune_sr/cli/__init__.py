@@ -1,1 +1,1 @@
-"""The command line, one file for each command, and all that the terminal shows."""
+"""Run the commands, each from its own file, and print all that the terminal shows."""

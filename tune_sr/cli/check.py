@@ -1,4 +1,4 @@
-"""`check`: everything that a search does before Ray starts, and a few training steps."""
+"""Run `check`: do everything that a search does before Ray starts, and try a few training steps."""
 
 import math
 import time
@@ -64,7 +64,7 @@ def main(arguments: Namespace) -> None:
 
 
 def _trial(problem: Problem, splits: Splits, start: Start, config: Config) -> Trial:
-    """On one worker of this machine."""
+    """Set up a trial with one worker on this machine."""
     settings = problem.settings
     training = Training.model_validate(config.training)
     batch_size = training.global_batch(settings.resources.workers)
@@ -86,7 +86,7 @@ def _resources_here(resources: Resources) -> Resources:
 
 
 def _time_an_epoch(trial: Trial, splits: Splits) -> tuple[float, float]:
-    """Its seconds, and the loss of a step."""
+    """Return the estimated seconds of an epoch, and the loss of a training step."""
     batch = splits.train.first(trial.batch_size)
     positions, lr = np.arange(len(batch)), trial.job.training.lr
     times: list[float] = []
@@ -95,7 +95,7 @@ def _time_an_epoch(trial: Trial, splits: Splits) -> tuple[float, float]:
         started = time.perf_counter()
         loss = float(trial.stepper.step(batch, positions, lr).loss) / len(batch)
         times.append(time.perf_counter() - started)
-        lr = 0.0  # the further steps are for the clock alone
+        lr = 0.0  # the further steps are only timed, and must not change the weights
     trial.scorer.metrics(
         trial.evaluate(trial.compressed.deployed(), splits.validation.first(trial.batch_size))
     )

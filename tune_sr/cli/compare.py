@@ -1,4 +1,4 @@
-"""`compare`."""
+"""Run `compare`: print the table of rounds of one or more runs."""
 
 import sys
 import textwrap

@@ -1,4 +1,4 @@
-"""`init`: look at data files, and write a space for them."""
+"""Run `init`: look at data files, and write a space for them."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""The command line. It imports nothing heavy, so that --help answers at once."""
+"""Parse the command line and run its command. Nothing heavy is imported, so --help answers at once."""
 
 import argparse
 import contextlib
@@ -124,7 +124,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def entry() -> int:
-    """The command as a process of its own."""
+    """Run the command as this process's main program, with signal handlers. Return the exit status."""
     open_closed_streams()
     arguments = _parser().parse_args()
     from tune_sr.support.processes import collect_rarely, stop_signals
@@ -146,7 +146,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _unlock(arguments: argparse.Namespace, process: int) -> None:
-    """Spare a launch on another host the wait for the killed search's lease."""
+    """Release a killed search's lock, so that a launch on another host need not wait for it to expire."""
     from tune_sr.store.lock import release_dead
     from tune_sr.store.run import Run, default_location
 

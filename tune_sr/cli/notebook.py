@@ -1,4 +1,4 @@
-"""A running search in a notebook: one output, which is updated in place."""
+"""Show a running search in a notebook, as one output that is updated in place."""
 
 import logging
 import sys
@@ -30,7 +30,7 @@ class Notebook:
         self._stack = ExitStack()
 
     def __enter__(self) -> Self:
-        """Ray and Optuna would each ask for ipywidgets, which nothing here uses."""
+        """Silence the requests of Ray and Optuna for ipywidgets, which nothing here uses."""
         self._stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", message="IProgress not found")
         logger = logging.getLogger("ray.widgets.util")
@@ -47,7 +47,7 @@ class Notebook:
         self._show()
 
     def experiment_started(self, title: str, trials: int, done: int) -> None:
-        """The line that names it has been said."""
+        """Do nothing, since `say` has already shown the experiment's title."""
 
     def trial_progressed(self, number: int, epochs: int, done: float, note: str) -> None:
         bar = ("█" * round(_BAR * done / max(epochs, 1))).ljust(_BAR, "·")

@@ -1,4 +1,4 @@
-"""The guard through which every command writes its files.
+"""Write every command's files, and refuse to overwrite those of the user.
 
 A file is replaced only if it is tune_sr's own, unedited output, or with --force. An input is never replaced.
 """
@@ -19,7 +19,7 @@ from tune_sr.support.drafts import draft_folder, is_draft
 
 # An output carries its digest as an extended attribute, for a machine that lacks the user's record.
 _ATTRIBUTE = "user.tune_sr"
-_NO_ATTRIBUTES = (OSError, AttributeError)  # of the file system, or of Python outside Linux
+_NO_ATTRIBUTES = (OSError, AttributeError)  # some file systems lack them, as does Python outside Linux
 
 
 class Outputs:
@@ -135,7 +135,7 @@ def _subject(path: Path) -> str:
 
 
 def _seal(path: Path, digest: str) -> bytes:
-    """The place counts too, so that a backup that keeps the attribute is the user's."""
+    """Hash a file's digest with its path, so that a copy which keeps the attribute counts as the user's."""
     return hashlib.sha256(os.fsencode(f"{_subject(path)} {digest}")).hexdigest().encode()
 
 

@@ -1,4 +1,4 @@
-"""`predict`."""
+"""Run `predict`: write a round's predictions for new files."""
 
 from argparse import Namespace
 from pathlib import Path

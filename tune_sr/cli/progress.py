@@ -1,4 +1,4 @@
-"""A running search on the terminal: its lines, and progress bars where someone is watching."""
+"""Show a running search on the terminal, with progress bars if the terminal is interactive."""
 
 import sys
 from typing import Self
@@ -32,7 +32,7 @@ class Terminal:
         self._console.print(printable(text))
 
     def experiment_started(self, title: str, trials: int, done: int) -> None:
-        self._progress.start()  # not before: it has a thread, and takes over the output
+        self._progress.start()  # only now, since it starts a thread and takes over the output
         self._bars[None] = self._progress.add_task(title, total=trials, completed=done, note="trials")
 
     def trial_progressed(self, number: int, epochs: int, done: float, note: str) -> None:

@@ -1,4 +1,4 @@
-"""`report`."""
+"""Run `report`: write the HTML report of one or more runs."""
 
 from argparse import Namespace
 from contextlib import ExitStack

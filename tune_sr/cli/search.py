@@ -1,4 +1,4 @@
-"""`search`."""
+"""Run `search`: start, resume or extend a search on Ray."""
 
 import os
 import shlex
@@ -41,7 +41,7 @@ def main(arguments: Namespace) -> None:
 
 
 def _as_argument(out: str) -> str:
-    """In a form that no command takes for a flag."""
+    """Return the run's location in a form that is safe to print, and that cannot be taken for a flag."""
     if "://" in out:
         return redacted(out)
     folder = os.path.normpath(out)

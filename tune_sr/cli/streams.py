@@ -1,4 +1,4 @@
-"""Standard streams that may have been closed, by a pipe's other end or by a terminal that hung up."""
+"""Cope with standard streams that were closed, by a pipe's reader or by a terminal that hung up."""
 
 import os
 import sys
@@ -24,12 +24,15 @@ class _Forgiving:
 
 
 def forgiving(stream: TextIO | None) -> TextIO:
-    """The same stream, which drops what it cannot write."""
+    """Wrap a stream so that it drops what it cannot write, instead of raising an error."""
     return cast(TextIO, _Forgiving(stream or open(os.devnull, "w")))
 
 
 def open_closed_streams() -> None:
-    """A file that was opened later would get a closed one's number, and with it the output of libraries."""
+    """Point closed standard streams at /dev/null.
+
+    Otherwise a file that is opened later would take such a descriptor, and libraries would print into it.
+    """
     for number, name in enumerate(("stdin", "stdout", "stderr")):
         if getattr(sys, name) is None:
             os.dup2(os.open(os.devnull, os.O_RDWR), number)

@@ -16,7 +16,7 @@ from tune_sr.support.processes import keep_scratch_inside, kill_descendants, scr
 
 
 def supervised(work: Callable[[], int], tidy: Callable[[int], None]) -> int:
-    """The status of `work`. If it was killed, `tidy` is called with its process id."""
+    """Run `work` in a child and return its exit status. If it is killed, call `tidy` with its pid."""
     if sys.platform == "linux":
         # PR_SET_CHILD_SUBREAPER: orphans become ours, and can be found.
         ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)

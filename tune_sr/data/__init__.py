@@ -1,1 +1,1 @@
-"""From files to events: readers, the decoded cache, checks and splits."""
+"""Turn files into events: read, select, decode, cache, check and split them."""

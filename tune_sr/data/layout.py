@@ -1,4 +1,4 @@
-"""How one event's flat vector of cells divides into branches and layers, and how coarse maps onto fine."""
+"""Describe an event's flat vector of cells as branches and layers, and map coarse cells onto fine ones."""
 
 import math
 from dataclasses import asdict, dataclass, field
@@ -16,15 +16,15 @@ Shape = tuple[int, ...]
 class Layout:
     names: tuple[str, ...]
     shapes: tuple[Shape, ...]
-    kinds: tuple[str, ...] = field(default=(), compare=False)  # of each branch as it is stored, if known
-    texts: tuple[str, ...] = field(default=(), compare=False)  # that the codes 0, 1, … stand for
+    kinds: tuple[str, ...] = field(default=(), compare=False)  # each branch's stored type, if known
+    texts: tuple[str, ...] = field(default=(), compare=False)  # the texts behind the codes 0, 1, …
     keyed: bool = field(default=False, compare=False)  # whether the user gave the branches as a dict
-    stacked: int = field(default=0, compare=False)  # the parts of a Dataset's item that its one branch stacks
+    stacked: int = field(default=0, compare=False)  # how many tensors of a Dataset's item were stacked
     parts: int = 1  # consecutive images, such as charged and neutral, that sum to each cell's energy
 
     @property
     def is_table(self) -> bool:
-        """Whether each branch is one number."""
+        """Return whether each branch is one number."""
         return set(self.sizes) == {1}
 
     @property
@@ -37,7 +37,7 @@ class Layout:
 
     @property
     def layers(self) -> list[tuple[int, int]]:
-        """Rows and columns of each layer, part after part.
+        """Return the numbers of rows and columns of each layer, part after part.
 
         A branch's last two axes are a layer, and its other axes count layers.
         """
@@ -46,12 +46,12 @@ class Layout:
 
     @property
     def layer_starts(self) -> list[int]:
-        """Where each layer starts in the flat vector, and where the last one ends."""
+        """Return where each layer starts in the flat vector, and where the last one ends."""
         return [0, *np.cumsum([rows * columns for rows, columns in self.layers]).tolist()]
 
     @property
     def total(self) -> "Layout":
-        """The layout of the sum of the parts."""
+        """Return the layout of the image that is the sum of the parts."""
         if self.parts == 1:
             return self
         layers = self.layers
@@ -67,7 +67,7 @@ class Layout:
         return layers[: len(layers) // parts] * parts == layers
 
     def shaped(self, flat: Any) -> Any:
-        """What models see of (events, cells): one array, or a list if the branches differ in shape."""
+        """Reshape (events, cells) for a model: to one array, or to a list if the branches' shapes differ."""
         if len(set(self.shapes)) > 1:
             return self.branches(flat)
         stack = (len(self.shapes),) if len(self.shapes) > 1 else ()
@@ -81,7 +81,7 @@ class Layout:
         ]
 
     def images(self, flat: Any) -> list[Any]:
-        """(events, rows, columns) for each layer."""
+        """Split (events, cells) into one array of (events, rows, columns) for each layer."""
         return Layout((), tuple(self.layers)).branches(flat)
 
     def __str__(self) -> str:

@@ -1,4 +1,4 @@
-"""A launch's data once it has been read: its digests, its groups, and the record of its split."""
+"""Hold a launch's decoded data, and derive its digests, its groups and the record of its split."""
 
 import hashlib
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class OpenData:
-    """Its mappings have the keys of `Data.by_split`. It stays in the process that launches the search."""
+    """The decoded events, under the keys of `Data.by_split`. Only the launching process has this object."""
 
     settings: Data
     roles: Roles
@@ -81,14 +81,14 @@ class OpenData:
 
     @cached_property
     def groups(self) -> Cached | None:
-        """Every entry's group, set after set, in the cache for the workers. None if each stands alone."""
+        """Cache every entry's group for the workers, set after set. Return None if no two share one."""
         groups = np.concatenate(list(without_overlap(self.identities, self._grouping).values()))
         if np.array_equal(groups, np.arange(len(groups))):
             return None
         return cached_column(f"groups {hashlib.sha256(groups.tobytes()).hexdigest()}", [], lambda: [groups])
 
     def split_record(self, splits: "Splits") -> dict[str, np.ndarray]:
-        """Return each split's flag for each entry of its files, and what tells those entries from others."""
+        """Return the arrays that a run stores: each split's flag for every entry, and their hashes."""
         found, uses = {}, {name: np.full(len(one.hashes), UNUSED) for name, one in self.identities.items()}
         for number, (name, own, split) in enumerate(_with_their_sets(splits)):
             pair = self.pairs.get(own)
@@ -99,7 +99,7 @@ class OpenData:
         return found | as_arrays(self.identities, uses)
 
     def cutflow(self, splits: "Splits") -> list[str]:
-        """Return lines for the user on what became of the entries on their way into the splits."""
+        """Return lines that tell the user how many entries were cut, grouped or left out."""
         lines, groups = cutflow(self.settings, self.roles, self.pairs), self._grouping.groups
         if splits.train.groups is None:  # there are none, or the run drew its split without them
             train, *held_out = (groups[own][split.indices] for _, own, split in _with_their_sets(splits))

@@ -1,1 +1,1 @@
-"""Apply a run's models to new files: predictions, and scores."""
+"""Apply a run's models to new files, to write predictions or to score them."""

@@ -1,4 +1,4 @@
-"""The branches that `predict` copies beside its predictions: the event number, and those of --keep."""
+"""Copy the event number, and the branches that --keep names, beside the predictions."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -27,7 +27,7 @@ class _Form:
 
 
 class CopiedBranches:
-    """Each keeps its own type. Where files or chunks differ in type, it gets one that holds every value."""
+    """The branches to copy. Each keeps its type, or gets a wider one if the files differ in type."""
 
     def __init__(self, chunks: Iterable[InputChunk], keep: Sequence[str]) -> None:
         """Find the types from all the chunks, which are not looked at if there is nothing to copy."""

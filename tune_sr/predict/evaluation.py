@@ -23,7 +23,7 @@ from tune_sr.training.evaluation import evaluate
 
 _BATCH = 256
 
-Bounds = Sequence[tuple[float, float]]  # of each bin
+Bounds = Sequence[tuple[float, float]]  # each bin's lower and upper edge
 
 
 class _Streaming(Loader):
@@ -33,7 +33,7 @@ class _Streaming(Loader):
 
 @dataclass(frozen=True)
 class _Bin:
-    columns: dict[str, object]  # that say which events it holds
+    columns: dict[str, object]  # the table's columns that describe the bin
     indices: np.ndarray
 
 
@@ -46,9 +46,9 @@ class _Scored:
 def evaluation_table(
     stored: StoredRun, winners: Sequence[Winner], new: NewEvents, bounds: Bounds | None
 ) -> pd.DataFrame:
-    """A row for each round and each bin that holds events.
+    """Return a row of scores for each round and each bin that holds events.
 
-    Differences are from the dense round, and paired.
+    Each difference is from the dense round, and its interval is computed on the same resamples of both.
     """
     scorer, dense, bins = stored.scorer, stored.winner(0), _bins(new, bounds)
 
@@ -74,7 +74,7 @@ def evaluation_table(
 
 
 def _bins(new: NewEvents, bounds: Bounds | None) -> list[_Bin]:
-    """The last bin holds its upper edge too, and so does a bin of one value."""
+    """Return the bins that hold events. The last bin, and a bin of one value, include their upper edge."""
     if bounds is None or new.binned is None:
         return [_Bin({"events": len(new.split)}, np.arange(len(new.split)))]
     found = []

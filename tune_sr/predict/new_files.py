@@ -32,7 +32,7 @@ class NewFiles:
 
 @dataclass(frozen=True)
 class NewEvents:
-    split: Split  # those that pass the run's cut and that the run has not learnt from, with its weights
+    split: Split  # the events that pass the run's cut, except those of its training and validation
     binned: np.ndarray | None  # for each of them, the value to bin by
     seen: Seen
 
@@ -144,7 +144,7 @@ def _refuse_unknown(labels: set, classes: Sequence[object]) -> None:
 
 
 def _request(stored: StoredRun, side: str, files: list[str], tree: str | None, role: str = "") -> Request:
-    """`role` is the key of `Header.trees` whose tree is read if the user names none; by default the side."""
+    """Return the request for these files. The tree defaults to `Header.trees[role or side]`."""
     for path in files:
         with open_file(path) as trees:
             usual = stored.header.trees[role or side]

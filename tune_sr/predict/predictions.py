@@ -27,9 +27,9 @@ _BATCH_EVENTS = 1024
 
 @dataclass
 class Tally:
-    is_drawn: bool = False  # with random numbers
+    is_drawn: bool = False  # whether the model samples its outputs
     events: int = 0
-    undefined: int = 0  # with NaN among their inputs, and so as their predictions
+    undefined: int = 0  # events with NaN among their inputs, whose predictions are NaN
     dropped: Dropped = field(default_factory=Dropped)
 
 
@@ -74,7 +74,10 @@ def predict(
 
 
 def _compute_in_double(graph: Graph) -> None:
-    """A float's last digit depends on the batch's size, and can tip a draw. Fixed point rounds to floats."""
+    """Run the model in float64, since float32's last digit varies with the batch size and can tip a draw.
+
+    Quantised layers return float32, so each layer's input and output are converted.
+    """
     for layer in graph.double().modules():
         if isinstance(layer, LAYERS):
             layer.register_forward_pre_hook(lambda _, inputs: inputs[0].double())

@@ -1,4 +1,4 @@
-"""Find the events of new files that a run was trained on, or chose its winners by."""
+"""Find the events of new files that were among a run's training or validation data."""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace

@@ -1,1 +1,1 @@
-"""Small tools that know nothing about searches."""
+"""Provide small tools that know nothing about searches."""

@@ -1,4 +1,4 @@
-"""Named arrays as the bytes of an .npz file."""
+"""Convert named arrays to and from the bytes of an .npz file."""
 
 import io
 from collections.abc import Mapping

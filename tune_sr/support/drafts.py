@@ -1,4 +1,4 @@
-"""Hidden folders for unfinished output. One that a killed command leaves is removed by the next command."""
+"""Make hidden folders for unfinished output, and remove those that a killed command has left."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Plain values, as JSON and YAML hold them, and the typed records that are read from them."""
+"""Define plain JSON values, and the base class of the typed records that are stored as JSON."""
 
 import math
 from typing import Annotated, Any
@@ -9,7 +9,7 @@ Json = dict[str, Any]
 
 
 def finite(value: Any) -> Any:
-    """JSON has no NaN or infinity: null stands for them."""
+    """Replace NaN and infinity with None at any depth, since JSON cannot hold them."""
     if isinstance(value, dict):
         return {key: finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -28,6 +28,6 @@ Measured = Annotated[int | float, BeforeValidator(_nan_if_undefined)]
 
 
 class Record(BaseModel):
-    """Something that is stored as JSON. A field that is added later needs a default."""
+    """An immutable record that is stored as JSON. A field that is added later needs a default."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")

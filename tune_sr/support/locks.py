@@ -1,4 +1,4 @@
-"""A lock for any file system. Lustre and some NFS mounts refuse `flock`, or honour it on one node alone."""
+"""Lock on any file system. Lustre and some NFS mounts refuse `flock`, or honour it on one node alone."""
 
 import time
 from collections.abc import Iterator
@@ -7,12 +7,12 @@ from pathlib import Path
 
 from filelock import SoftFileLease, Timeout
 
-LEASE_SECONDS = 20.0  # after which a dead holder on another host loses it; on this host it does at once
+LEASE_SECONDS = 20.0  # until a dead holder on another host loses the lock; on this host that is at once
 
 
 @contextmanager
 def exclusively(path: Path) -> Iterator[None]:
-    """It is held through the file `path`.claim."""
+    """Hold a lock on `path` during the block, through the file `path`.claim."""
     claim = Path(f"{path}.claim")
     lease = SoftFileLease(claim, lease_duration=LEASE_SECONDS)
     while not lease.is_locked:
@@ -27,7 +27,7 @@ def exclusively(path: Path) -> Iterator[None]:
 
 
 def _remove_if_unsigned(claim: Path) -> None:
-    """A holder that was killed before it wrote its name leaves an empty file, which filelock never breaks."""
+    """Remove an old, empty claim. A holder that is killed early leaves one, and filelock keeps it."""
     with suppress(FileNotFoundError):
         found = claim.stat()
         if not found.st_size and time.time() - found.st_mtime > LEASE_SECONDS:

@@ -1,4 +1,4 @@
-"""The tensors inside lists, tuples and dicts."""
+"""Find or change the tensors inside lists, tuples and dicts."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
@@ -16,7 +16,7 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
-    """The same containers, with each tensor changed."""
+    """Return a copy of the containers in which `change` has been applied to each tensor."""
     if isinstance(value, Tensor):
         return change(value)
     if isinstance(value, Mapping):
@@ -27,5 +27,5 @@ def map_tensors(value: Any, change: Callable[[Tensor], Any]) -> Any:
         return changed
     if isinstance(value, list | tuple):
         items = [map_tensors(item, change) for item in value]
-        return getattr(value, "_make", type(value))(items)  # a named tuple has its own way
+        return getattr(value, "_make", type(value))(items)  # a named tuple is built by `_make`
     return value

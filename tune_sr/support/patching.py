@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Raises AttributeError if the library no longer has the attribute."""
+    """Set an attribute during the block. Raise AttributeError if the library no longer has it."""
     original = getattr(owner, name)
     setattr(owner, name, value)
     try:

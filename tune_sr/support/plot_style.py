@@ -1,4 +1,4 @@
-"""The look that all figures share. Each is a journal's column wide, and can be told apart in grey."""
+"""Give all figures one style: as wide as a journal's column, with series that differ in greyscale too."""
 
 import importlib.util
 import textwrap
@@ -53,7 +53,7 @@ MARKERS = ("o", "s", "^", "D", "v", "P", "X", "<", ">", "*", "h", "p")
 
 @dataclass(frozen=True)
 class Panel:
-    """What is drawn with a label or a `gid` goes into its CSV file, unless it has its own `numbers`."""
+    """A named figure. Its CSV file holds `numbers`, or else whatever was drawn with a label or a `gid`."""
 
     name: str
     caption: str
@@ -62,7 +62,7 @@ class Panel:
 
 
 def style_named(name: str) -> Any:
-    """What Matplotlib takes for it: one of its own, a file, or one of mplhep's."""
+    """Return the style of this name for `matplotlib.style.use`: Matplotlib's, mplhep's, or a file."""
     if name.endswith(".mplstyle") or name in ("default", *matplotlib.style.available):
         return name
     own = {}
@@ -86,7 +86,7 @@ def style_named(name: str) -> Any:
 
 @contextmanager
 def styled(style: str | None = None) -> Iterator[None]:
-    """Draw and save figures inside this."""
+    """Apply the style during the block. Figures must be both drawn and saved inside it."""
     with matplotlib.rc_context():
         try:
             matplotlib.style.use(style_named(style) if style else _LOOK)
@@ -99,7 +99,7 @@ def styled(style: str | None = None) -> Iterator[None]:
 
 
 def panel(name: str, caption: str, x: str, y: str, *, left: float = _LEFT) -> tuple[Panel, Axes]:
-    """`left` is the room for the labels, in inches. A layout engine would be slower than the drawing."""
+    """Make a figure with a left margin of `left` inches. A layout engine would be slower than the drawing."""
     figure = Figure(figsize=(WIDTH, HEIGHT))
     if len(y) > _LONGEST_LABEL:
         y, left = textwrap.fill(y, _LONGEST_LABEL, max_lines=2), left + 0.13
@@ -113,7 +113,7 @@ def panel(name: str, caption: str, x: str, y: str, *, left: float = _LEFT) -> tu
 
 
 def with_ratio(axes: Axes, label: str) -> Axes:
-    """Gives the lower third of the axes to new ones, which take over the x axis."""
+    """Add a ratio plot in the lower third of the axes, and return it. It takes over the x axis."""
     left, bottom, width, height = axes.get_position().bounds
     axes.set_position((left, bottom + 0.34 * height, width, 0.66 * height))
     below = axes.figure.add_axes(
@@ -125,7 +125,7 @@ def with_ratio(axes: Axes, label: str) -> Axes:
 
 
 def set_aside(axes: Axes, bars: ErrorbarContainer, points: float) -> None:
-    """Draw them a little to the right, so that several series can be told apart. Their numbers stay."""
+    """Shift error bars to the right on the page, so that series do not overlap. Their data stay."""
     figure: Any = axes.figure
     for artist in bars.get_children():
         artist.set_transform(offset_copy(axes.transData, figure, x=points, units="points"))
@@ -143,7 +143,7 @@ def _ticks_in_a_decade(low: float, high: float) -> Sequence[int]:
 
 
 def logarithmic(axes: Axes, which: str) -> None:
-    """Call it once the data is drawn: the ticks depend on its range."""
+    """Make the axis "x" or "y" logarithmic. Call this after drawing, since the ticks suit the range."""
     getattr(axes, f"set_{which}scale")("log")
     low, high = sorted(getattr(axes, f"get_{which}lim")())
     steps = _ticks_in_a_decade(low, high)
@@ -154,7 +154,7 @@ def logarithmic(axes: Axes, which: str) -> None:
 
 
 def legend(axes: Axes) -> None:
-    """Above the axes, in room that the figure gains for it. So it covers nothing."""
+    """Add a legend above the axes, and make the figure taller so that the legend covers nothing."""
     handles, labels = axes.get_legend_handles_labels()
     if not handles:
         return

@@ -1,4 +1,4 @@
-"""Housekeeping for the processes that a search starts."""
+"""Identify, signal and clean up after the processes that a search starts."""
 
 import gc
 import hashlib
@@ -18,19 +18,19 @@ _scratch_parent: str | None = None
 
 
 def collect_rarely() -> None:
-    """At its default pace, Python's cycle collector takes a quarter of the time that importing torch does."""
+    """Slow down Python's cycle collector, which otherwise takes a quarter of torch's import time."""
     gc.set_threshold(50_000, 20, 20)
 
 
 def stop_signals() -> list[int]:
-    """Those by which users, terminals and batch systems end a job, less what `nohup` has set aside."""
+    """Return the signals by which users and batch systems end a job, except any that `nohup` ignores."""
     optional = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
     heeded = [number for number in optional if signal.getsignal(number) != signal.SIG_IGN]
     return [signal.SIGINT, signal.SIGTERM, *heeded]
 
 
 def process_table() -> str:
-    """Equal for two processes only if they see the same process ids: containers share host names."""
+    """Return an id of this boot and PID namespace. A host name is not enough: containers share it."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
     except OSError:
@@ -43,7 +43,7 @@ def host_id() -> str:
 
 
 def live_process(pid: int, started: float) -> psutil.Process | None:
-    """None if it has ended, also where another has its id by now."""
+    """Return the process with this id and start time, or None if it has ended."""
     with suppress(psutil.NoSuchProcess):
         process = psutil.Process(pid)
         if abs(process.create_time() - started) < 2 and process.status() != psutil.STATUS_ZOMBIE:
@@ -59,7 +59,7 @@ def keep_scratch_inside(folder: str | None) -> None:
 
 @contextmanager
 def scratch_folder() -> Iterator[str]:
-    """A folder with a short path."""
+    """Make a temporary folder for the block, with a path that is short enough for Ray's sockets."""
     if _scratch_parent:
         folder = tempfile.mkdtemp(prefix="", dir=_scratch_parent)
     else:
@@ -72,7 +72,7 @@ def scratch_folder() -> Iterator[str]:
 
 
 def kill_descendants(of: int | None = None) -> None:
-    """Until none is left: one may start another just before it dies."""
+    """Kill all descendants of a process. Repeat, since one may start another just before it dies."""
     for _ in range(100):
         alive = []
         for process in psutil.Process(of).children(recursive=True):

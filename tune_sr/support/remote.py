@@ -1,4 +1,4 @@
-"""Data files on a server: root://, https:// and s3://, through fsspec."""
+"""Open and list data files at root://, https:// and s3:// URLs, through fsspec."""
 
 import hashlib
 import os
@@ -48,7 +48,7 @@ def _reaching(url: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except Exception as error:  # each protocol has its own
+    except Exception as error:  # each protocol raises its own types of error
         cause = " ".join(redacted(str(error.__cause__ or error)).split())[:200]
         raise InputError(
             f"{url}: cannot be reached ({type(error).__name__}: {cause}). Check the URL."
@@ -67,7 +67,7 @@ def _asking(url: str, send: Callable[[], Any]) -> Any:
 
 
 def matching(url: str) -> list[str]:
-    """The URLs that a pattern with * stands for. A web server lists no files."""
+    """Return the URLs that match a pattern with *. A web server lists no files, so * is literal there."""
     if "*" not in url.partition("?")[0] or url.startswith("http"):
         stamp(url)
         return [url]
@@ -86,7 +86,7 @@ def matching(url: str) -> list[str]:
 
 
 def stamp(url: str) -> list[Any]:
-    """Return what changes with the file. A hidden query may choose the file, so it counts too."""
+    """Return values that change whenever a local or remote file does. A URL's hidden query counts too."""
     if not is_url(url):
         stat = os.stat(url)
         return [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino]
@@ -98,7 +98,7 @@ def stamp(url: str) -> list[Any]:
 
 @contextmanager
 def open_url(url: str) -> Iterator[Any]:
-    """Only what is read is fetched, unless a web server cannot send parts of a file."""
+    """Open a remote file for reading in parts. Download it whole if a web server cannot send parts."""
     with ExitStack() as stack:
         with _reaching(url):
             system, path = _file_system(url)

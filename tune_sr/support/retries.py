@@ -1,4 +1,4 @@
-"""Repeat a request to a server while its failure may pass."""
+"""Retry a request to a server after a transient failure."""
 
 import io
 import ssl
@@ -13,7 +13,7 @@ _READ_SECONDS = 60.0
 
 
 def retried(send: Callable[[], T], may_pass: Callable[[Exception], bool], seconds: float) -> T:
-    """Return what `send` returns. While its errors may pass, call it again for up to `seconds`."""
+    """Return what `send` returns. While its errors are transient, call it again for up to `seconds`."""
     deadline, pause = 0.0, 0.1
     while True:
         try:
@@ -46,7 +46,7 @@ def is_dropped(error: Exception) -> bool:
 
 
 class RetriedFile(io.RawIOBase):
-    """A file on a server, whose reads are repeated when they fail in a way that may pass."""
+    """A file on a server, whose reads are retried after a transient failure."""
 
     def __init__(self, file: Any, may_pass: Callable[[Exception], bool]) -> None:
         self._file, self._may_pass = file, may_pass

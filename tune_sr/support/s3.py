@@ -16,7 +16,7 @@ S3_SECRETS = {
 
 
 def s3_client(stated: Mapping[str, str], may_be_anonymous: bool = False) -> Any:
-    """Return a boto3 client that repeats no request by itself. `stated` options go before all settings.
+    """Return a boto3 client that does not retry. The `stated` options override all AWS settings.
 
     With `may_be_anonymous`, a user who has no credentials can still read public buckets.
     """

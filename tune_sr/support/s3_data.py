@@ -1,4 +1,4 @@
-"""Data files on S3, as a file system of fsspec's. Only the parts that are read are fetched."""
+"""Read data files on S3 through fsspec's interface. Only the parts that are read are fetched."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from tune_sr.support.s3 import s3_client
 
 
 class S3Data(AbstractFileSystem):
-    """Paths are BUCKET/KEY. It has the client of a run's files, so both follow the same AWS settings."""
+    """A file system with paths BUCKET/KEY. It follows the same AWS settings as a run's own files."""
 
     cachable = False  # an instance that fsspec kept would miss a change of the settings
 

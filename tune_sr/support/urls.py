@@ -12,7 +12,7 @@ from typing import Any
 from tune_sr.errors import PLACEHOLDER, URL, URL_ALONE, keep_secret, with_placeholder
 
 _PLACEHOLDERS = re.compile(rf"(?<=://){PLACEHOLDER}(-\d+)?@|\?{PLACEHOLDER}(-\d+)?$")
-_whole: dict[str, str] = {}  # by the URL with placeholders
+_whole: dict[str, str] = {}  # maps a URL with placeholders to the whole URL
 
 
 class HiddenUrls:
@@ -48,7 +48,7 @@ def hidden(values: Any, urls: HiddenUrls | None = None) -> Any:
 
 
 def hidden_in_record(values: Any) -> Any:
-    """Hide the tokens that an earlier release stored. One that the user has just given goes before them."""
+    """Hide the tokens that an earlier release stored. A token that the user gives now has priority."""
     urls = HiddenUrls()
     values = urls.hide(values)
     learn({name: url for name, url in urls.whole.items() if name not in _whole})
@@ -58,7 +58,7 @@ def hidden_in_record(values: Any) -> Any:
 
 
 def learn(whole: Mapping[str, str]) -> None:
-    """Take over what the placeholders stand for, as a worker does from its driver."""
+    """Register the whole URL that each placeholder stands for, as a worker does with its driver's."""
     for name, url in whole.items():
         if name != url and _whole.get(name) != url:
             _whole[name] = url

@@ -28,7 +28,7 @@ class Chunk:
     selection: Selection
     values: np.ndarray  # (events, cells): float32; int64 for labels and texts; float64 for a column
     numbers: np.ndarray | None
-    entries: np.ndarray | None = None  # in the file
+    entries: np.ndarray | None = None  # each event's entry number in the file
     dropped: Dropped = field(default_factory=Dropped)
 
 
@@ -55,7 +55,7 @@ def as_event_numbers(values: np.ndarray | Ragged) -> np.ndarray:
 def entry_ranges(
     request: Request, kept: np.ndarray | None = None, *, keep_empty_rows: bool = False
 ) -> Iterator[tuple[EntryRange, Selection]]:
-    """All the events in file order. `kept` has a flag for each. A file without events is passed over."""
+    """Yield the source's entries in file order, skipping empty files. `kept` has a flag for each."""
     first: tuple[str, Layout] | None = None
     done, read_from = 0, set[str]()
     unfit: list[tuple[InputError, set[str]]] = []  # files that lack the branches, with their empty trees
@@ -117,7 +117,7 @@ def read_values(entries: EntryRange, selection: Selection) -> tuple[np.ndarray, 
 
 
 def distinct_texts(request: Request) -> set[str]:
-    """None for a branch of numbers."""
+    """Return the different texts in the request's branch. The set is empty for a branch of numbers."""
     found: set[str] = set()
     for entries, selection in entry_ranges(request):
         branch = selection.branches[0]
@@ -180,7 +180,7 @@ def _check_lengths(
 
 
 def _padded(entries: EntryRange, branch: str, data: Ragged, shape: Shape) -> np.ndarray:
-    """Each list's first items, and then the filling."""
+    """Truncate or pad each event's list to the length that `shape` gives."""
     _check_lengths(entries, branch, data, (None, *shape[1:]), "Only the outermost list is padded.")
     counts = data.lengths[0]
     places = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)

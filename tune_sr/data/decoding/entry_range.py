@@ -1,4 +1,4 @@
-"""A range of one tree's entries, less those that the cut removes."""
+"""Read a range of one tree's entries, without those that the cut removes."""
 
 from dataclasses import dataclass
 

@@ -16,7 +16,7 @@ _TIE = 1e-6  # of a cell. A shower in one coarse cell is often a tie, which roun
 
 @dataclass(frozen=True)
 class Dropped:
-    """The energy of the hits outside the image, and of all hits. Signs do not count."""
+    """The summed absolute energy of the hits outside the image, and of all hits."""
 
     outside: float = 0.0
     total: float = 0.0
@@ -113,12 +113,12 @@ class HitList:
         return step * np.floor(coarse_cell + edges[0] / step + 0.5 + _TIE)
 
     def _is_angle(self, name: str) -> bool:
-        """A stored branch is taken for one only where it is centred, which would otherwise go wrong at ±π."""
+        """Return whether a coordinate wraps at ±π. A stored phi does only if it is centred."""
         is_ours = self._hits.is_computed(name) or name in (self._hits.centre or [])
         return is_ours and name.lower().endswith("phi")
 
     def _index(self, name: str, place: np.ndarray, edges: np.ndarray) -> np.ndarray:
-        """Each bin holds its lower edge, and the last one holds its upper edge too."""
+        """Return each hit's bin. A bin includes its lower edge, and the last one its upper edge too."""
         if self._is_angle(name):
             place = (place - edges[0]) % (2 * np.pi) + edges[0]
             if abs(edges[-1] - edges[0] - 2 * np.pi) < 1e-2:  # the whole circle, with π rounded
@@ -159,7 +159,7 @@ def _as_lists(data: np.ndarray | Ragged) -> Ragged:
 
 
 def _computed(name: str, x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarray:
-    """r is the distance from the beam, which runs along z."""
+    """Compute a coordinate from x, y and z. The beam runs along z, and r is the distance from it."""
     if name == "phi":
         return np.arctan2(y, x)
     if name == "eta":

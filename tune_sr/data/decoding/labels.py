@@ -1,15 +1,15 @@
-"""One whole number for each event, from any of the ways in which classes are stored."""
+"""Read class labels as one integer for each event, whether they are numbers, texts or one-hot flags."""
 
 import numpy as np
 
 from tune_sr.data.decoding.entry_range import EntryRange
 from tune_sr.data.readers.base import Ragged
 
-UNCLEAR = np.iinfo(np.int32).min  # the label of an event that has none, where that is let pass
+UNCLEAR = np.iinfo(np.int32).min  # stands for a missing label in a lenient request
 
 
 def read_labels(entries: EntryRange, branches: tuple[str, ...]) -> np.ndarray:
-    """Flags and one-hot rows give their place, and texts their place among the request's."""
+    """Return each event's label. A one-hot row gives its index, and a text its index in the request."""
     rows = np.concatenate([_rows(entries, branch) for branch in branches], axis=1)
     advice = f"Check {entries.request.key}.branch, or remove such events with data.cut."
     if rows.dtype.kind == "U":
@@ -30,7 +30,7 @@ def read_labels(entries: EntryRange, branches: tuple[str, ...]) -> np.ndarray:
 
 
 def text_codes(values: np.ndarray, texts: tuple[str, ...]) -> np.ndarray:
-    """`texts` are sorted, and hold all the values."""
+    """Return each value's index in `texts`, which must be sorted and hold all the values."""
     return np.searchsorted(np.array(texts, str), values)
 
 

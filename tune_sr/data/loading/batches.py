@@ -1,4 +1,4 @@
-"""Batches on a device. Where a whole split fits, it stays there from trial to trial."""
+"""Load batches onto a device. A split that fits there stays from trial to trial."""
 
 import hashlib
 import tempfile
@@ -21,7 +21,7 @@ from tune_sr.support.nested import map_tensors, tensors_in
 
 CPU = torch.device("cpu")
 RESIDENT_BYTES = 512 * 2**20  # on a CPU: the most that one split's prepared batches may take
-_MOST_SHARED = 3  # forms of one split on disk
+_MOST_SHARED = 3  # the most forms of one split that are shared through the disk
 ROWS, COLUMNS = 1, 2  # the bits of a flip
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ class Loader:
     gpu_share: float = 1.0  # of the GPU's memory
 
     def fits(self, split: Split, bytes_per_event: float) -> bool:
-        """Whether a split's prepared batches may stay on the device."""
+        """Return whether a split's prepared batches may stay on the device."""
         if self.device.type == "cuda":
             room = self.gpu_share * torch.cuda.mem_get_info(self.device)[0] / 4
         else:
@@ -41,16 +41,16 @@ class Loader:
         return split.repeatable and len(split) * bytes_per_event <= room
 
     def resident(self, split: Split, form: Hashable, prepare: Callable[[Split], T]) -> T:
-        """What `prepare` makes of the split, made once. A split keeps one form at a time."""
+        """Return `prepare(split)`, and cache it under `form`. A split caches one form at a time."""
         key = (form, self.device)
         if key not in split.resident:
             split.resident.clear()
-            with heartbeat.excused():  # another process may be at it. No user's code runs
+            with heartbeat.excused():  # this may wait for another process, and runs no user's code
                 split.resident[key] = prepare(split)
         return split.resident[key]
 
     def batch(self, split: Split, positions: np.ndarray) -> Batch:
-        """These events, as dense tensors."""
+        """Return the events at these positions as dense tensors on the device."""
         whole = self.resident(split, "dense", self._whole)
         if whole is None:
             return map_tensors(split.batch(positions), self.moved)
@@ -69,19 +69,19 @@ class Loader:
         return whole
 
     def moved(self, tensor: Tensor) -> Tensor:
-        """To the device. From pinned memory, the copy does not wait for the work that is queued there."""
+        """Copy a tensor to the device. Pinning it first lets the copy overlap with the GPU's work."""
         if self.device.type == "cuda" and not tensor.is_cuda:
             return tensor.pin_memory().to(self.device, non_blocking=True)
         return tensor.to(self.device)
 
     def empty(self, *shape: int) -> Tensor:
-        """Of float32. NumPy asks the kernel for huge pages, which makes filling it twice as quick."""
+        """Allocate float32. On a CPU, NumPy's huge pages make the tensor twice as quick to fill."""
         if self.device == CPU:
             return torch.from_numpy(np.empty(shape, np.float32))
         return torch.empty(shape, device=self.device)
 
     def shared(self, split: Split, form: Hashable, prepare: Callable[[], list[Tensor]]) -> list[Tensor]:
-        """What `prepare` gives. On CPUs, one process prepares it and the others on its node map it."""
+        """Return `prepare()`. On CPUs, one process calls it and the node's others map the result."""
         if split.shared is None or self.device != CPU:
             return prepare()
         folder = split.shared / hashlib.sha256(repr(form).encode()).hexdigest()[:16]

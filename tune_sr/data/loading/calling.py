@@ -71,7 +71,7 @@ class Calling:
 
 
 def candidates(layout: Layout, model: nn.Module) -> list[Calling]:
-    """The ways in which a user's model may want these inputs, the likeliest first."""
+    """Return the ways in which a user's model may take these inputs, the likeliest first."""
     stored = (False, True) if set(layout.kinds) & set(_STORED_TYPES) else (False,)
     squeezed = (False, True) if (1,) in layout.shapes and layout.kinds and len(layout.names) > 1 else (False,)
     ways = itertools.product(_forms(layout, _parameters(model)), stored, squeezed)
@@ -100,7 +100,7 @@ def _forms(layout: Layout, parameters: list[str]) -> list[Form]:
 
 
 def call(model: nn.Module, images: Images) -> Any:
-    """A model that ends in `squeeze()` gets the axis of a lone event back."""
+    """Run the model on a batch. If it squeezes away the batch axis of a single event, restore that axis."""
     calling = vars(model).get(_ATTRIBUTE)
     args, kwargs = calling.arguments(images) if calling else ((images,), {})
     returned = model(*args, **kwargs)
@@ -110,6 +110,6 @@ def call(model: nn.Module, images: Images) -> Any:
 
 
 def typed(summary: DataSummary, cells: Tensor) -> Images:
-    """A batch as the splits give it, from (events, cells)."""
+    """Convert (events, cells) to the shapes and types in which the splits give their inputs."""
     branches = zip(summary.inputs.branches(cells), summary.input_dtypes, strict=True)
     return joined([branch.to(getattr(torch, dtype)) for branch, dtype in branches])

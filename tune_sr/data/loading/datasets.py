@@ -1,4 +1,4 @@
-"""Events from a user's Dataset."""
+"""Read events from a user's Dataset."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -20,7 +20,7 @@ _LOOKED_AT = 8  # items, to tell a weight from an item's number
 
 class DatasetEvents(Events):
     def __init__(self, dataset: Any, name: str, settings: Data, weight: object) -> None:
-        """`weight` is the sample's setting."""
+        """Inspect the first item. `weight` is the value of `data.weight` for this Dataset."""
         is_indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
         if isinstance(dataset, IterableDataset) or not is_indexable:
             raise InputError(
@@ -45,7 +45,7 @@ class DatasetEvents(Events):
         return len(self._dataset)
 
     def _find_weight(self, item: Any, setting: object) -> str | int | None:
-        """Its key or its place in an item."""
+        """Return the key or the index of the weight in an item, or None if it has none."""
         if setting is False:
             return None
         if isinstance(item, Mapping):
@@ -115,7 +115,7 @@ class DatasetEvents(Events):
         return Batch(_as_images(inputs), _as_images(targets), weights), groups
 
     def _collated(self, sides: list[tuple[Any, Any]], indices: np.ndarray) -> tuple[Images, Images]:
-        """Each side as a tensor, or as the list of its parts."""
+        """Collate the inputs and the targets, each into a tensor or a list of tensors."""
         try:
             inputs, targets = default_collate(sides)
             if self._input_keys:
@@ -137,7 +137,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _checked(batch: Any, events: int) -> Images:
-    """Floats become float32, as from files. Other types stay."""
+    """Require tensors, and keep the first `events` rows. Floats become float32, as they do from files."""
     if isinstance(batch, Tensor):
         return (batch.float() if batch.is_floating_point() else batch)[:events]
     if not isinstance(batch, list | tuple) or not all(isinstance(part, Tensor) for part in batch):
@@ -146,7 +146,7 @@ def _checked(batch: Any, events: int) -> Images:
 
 
 def _stacked(batch: Images, *, promote: bool = False) -> Images:
-    """Parts of one shape and type are the layers of one image."""
+    """Stack parts of one shape and type as the layers of one image. With `promote`, types may differ."""
     if isinstance(batch, Tensor) or len({part.shape for part in batch}) > 1:
         return batch
     return torch.stack(batch, dim=1) if promote or len({part.dtype for part in batch}) == 1 else batch

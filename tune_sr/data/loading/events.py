@@ -1,4 +1,4 @@
-"""Events as tensors, and those that come from the cache."""
+"""Define the interface of a set of events, and implement it for the events in the cache."""
 
 import operator
 from abc import ABC, abstractmethod
@@ -23,7 +23,7 @@ class Batch(NamedTuple):
 
 
 def joined(branches: list[Tensor]) -> Images:
-    """One tensor, unless the branches differ in shape or in type."""
+    """Stack the branches into one tensor. Leave them as a list if they differ in shape or in type."""
     first = branches[0]
     if any(branch.shape[1:] != first.shape[1:] or branch.dtype != first.dtype for branch in branches[1:]):
         return branches
@@ -31,7 +31,7 @@ def joined(branches: list[Tensor]) -> Images:
 
 
 def flatten(images: Images) -> Tensor:
-    """(events, cells), in the order of the layout."""
+    """Return the images as one tensor of (events, cells), in the order of the layout."""
     if isinstance(images, Tensor):
         return images.flatten(1) if images.ndim > 1 else images[:, None]
     return torch.cat([flatten(part) for part in images], dim=1)
@@ -47,7 +47,7 @@ class Events(Dataset[tuple[Images, Images]], ABC):
     layouts: tuple[Layout, Layout]
     _is_weighted = False
     _groups: np.ndarray | None = None  # entries with one number here lie in one split
-    _passed_over: str | None = None  # what the user should know is not used
+    _passed_over: str | None = None  # a warning about parts of the items that are not used
 
     @abstractmethod
     def __len__(self) -> int: ...

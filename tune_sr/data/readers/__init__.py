@@ -1,6 +1,6 @@
-"""One reader for each file format.
+"""Open a data file with the reader of its format.
 
-The format is told by a file's first bytes. A text table has none, and goes by its name.
+The format is recognised by the file's first bytes. A text table has no such signature, so its name decides.
 """
 
 import bz2

@@ -1,4 +1,4 @@
-"""Plain arrays whose first axis is the event: .npy, .npz and IDX. They are streamed, not loaded whole."""
+"""Stream plain arrays whose first axis is the event: .npy, .npz and IDX files."""
 
 import math
 import struct

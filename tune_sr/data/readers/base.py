@@ -1,4 +1,4 @@
-"""The contract between the file formats and the decoder."""
+"""Define the interface that the reader of each file format offers to the decoder."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -35,7 +35,7 @@ class Ragged:
     lengths: list[np.ndarray]
 
     def __getitem__(self, kept: np.ndarray) -> "Ragged":
-        """The entries with these flags."""
+        """Return the entries whose flag is set in `kept`."""
         lengths = []
         for own in self.lengths:
             lengths.append(own[kept])
@@ -67,7 +67,7 @@ class Tree(ABC):
         return self.read(column, start, stop)
 
     def named(self, name: str) -> str | None:
-        """The column that a user means by this name."""
+        """Return the column that has this name or alias, or None."""
         if name in self.unreadable and name not in self.columns:
             raise InputError(f"branch {name} {self.unreadable[name]}")
         return name if name in self.columns else self.aliases.get(name)

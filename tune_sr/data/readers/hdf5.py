@@ -1,4 +1,4 @@
-"""HDF5 files. A group is a tree, and its data sets are the branches."""
+"""Read HDF5 files. A group is a tree, and its data sets are the branches."""
 
 from collections import Counter
 from collections.abc import Iterator

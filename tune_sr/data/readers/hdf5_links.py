@@ -1,4 +1,4 @@
-"""External links and virtual data sets, through which an HDF5 file takes its values from other files.
+"""Follow the external links and virtual data sets through which an HDF5 file refers to other files.
 
 HDF5 reads a virtual data set whose source is missing as its fill value, and raises no error. So the sources
 are checked here before anything is read.

@@ -1,4 +1,4 @@
-"""Columns as Awkward Array describes them, for the formats that store lists and records."""
+"""Read columns as Awkward arrays, for the formats that store lists and records."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ import numpy as np
 
 from tune_sr.data.readers.base import KINDS, Column, Ragged, Tree
 
-Fields = tuple[str, ...]  # the way into nested records
+Fields = tuple[str, ...]  # the path of field names through nested records
 
 
 def leaves(

@@ -1,4 +1,4 @@
-"""Parquet files."""
+"""Read Parquet files."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO
@@ -14,7 +14,7 @@ _ROWS = 1024  # in a batch; one may hold whole images
 
 
 class _Stream:
-    """Ranges of rows, in rising order, from batches of any size."""
+    """A cursor that serves ranges of rows from batches of any size. Going backwards reopens the file."""
 
     def __init__(self, batches: Callable[[], Iterator[Any]]) -> None:
         self._open = batches

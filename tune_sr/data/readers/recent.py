@@ -1,4 +1,4 @@
-"""Keep what is slow to learn about a local file, since one command opens the same file many times."""
+"""Cache what is slow to learn about a local file, since one command opens the same file many times."""
 
 import os
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""ROOT files: TTree and RNTuple."""
+"""Read the TTrees and RNTuples of ROOT files."""
 
 import io
 import os

@@ -1,4 +1,4 @@
-"""Text tables, as programs and spreadsheets write them.
+"""Read text tables, as programs and spreadsheets write them.
 
 A table is split into its cells once. They go to a temporary file, from which any column can be read alone.
 """

@@ -1,4 +1,4 @@
-"""Find the tree, the branches and the shapes that a source means. Where the file is ambiguous, ask."""
+"""Choose the tree and the branches that a source means. Refuse a file in which that is ambiguous."""
 
 import re
 from fnmatch import fnmatchcase
@@ -19,7 +19,7 @@ _USUAL = {
 
 
 def image_groups(tree: Tree) -> dict[str, list[list[str]]]:
-    """The candidates for an image, by name: the layers NAME_L1 … in the order of their numbers, then NAME."""
+    """Return the candidates for each image NAME: the layers NAME_L1, NAME_L2 …, then the branch NAME."""
     groups: dict[str, list[list[str]]] = {}
     images = [name for name, column in tree.columns.items() if column.shape]
     layers = [match for name in images if (match := _LAYER.fullmatch(name))]
@@ -160,7 +160,7 @@ def _named(tree: Tree, name: str, key: str, path: str) -> str:
 
 
 def _listed(tree: Tree, request: Request, path: str) -> list[str]:
-    """A pattern's branches come in natural order, so that files which order them otherwise give the same."""
+    """Expand the source's `branch` list. Matches are sorted naturally, so the file's order cannot matter."""
     source, key = request.source, f"{request.key}.branch"
     numeric = sorted((name for name, column in tree.columns.items() if column.kind != "text"), key=natural)
     branches: list[str] = []

@@ -1,4 +1,4 @@
-"""What became of the files' events on their way in, in lines for the user."""
+"""Tell the user how many events pass the cuts, what they weigh, and what is left out."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""What is computed from a sample's branches: which events pass the cut, and their weights."""
+"""Evaluate cuts and weights on the branches of a set of files."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,14 +18,14 @@ _STEP = 2**18
 
 
 class Branches:
-    """Those beside a sample's inputs and its targets, in the same trees."""
+    """The branches that a cut or a weight may use: all those in the trees of the inputs and the targets."""
 
     def __init__(self, requests: Sequence[Request]) -> None:
         self._requests = requests
 
     @cached_property
     def _trees(self) -> list[tuple[Source, Tree]]:
-        """Of each side's first file. Only their names are asked for, so it may be closed."""
+        """Return the tree of each request's first file. That file is closed, so only names can be read."""
         found = []
         for request in self._requests:
             entries, selection = next(entry_ranges(request))
@@ -84,7 +84,7 @@ class Branches:
         return kept
 
     def weights(self, weight: str | Source, kept: Cached | None, key: str) -> Cached:
-        """Of the events that are kept."""
+        """Return the weights of the events that pass the cut, and refuse any that is not finite."""
         if isinstance(weight, Source):
             if not weight.branch:
                 raise InputError(f"{key}: name the branch that holds the weights.")
@@ -124,9 +124,9 @@ def _in_pieces(expression: Expression, columns: dict[str, Cached], key: str) -> 
 
 @dataclass(frozen=True)
 class FileSet:
-    """Each of `data.samples` is one. Without them, all the files are one."""
+    """Files that are read with one tree, one cut and one weight: one of `data.samples`, or else all files."""
 
-    key: str  # where it stands in the space
+    key: str  # its key in the space, for messages
     inputs: Request
     targets: Request | None
     branches: Branches

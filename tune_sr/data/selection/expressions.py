@@ -1,4 +1,4 @@
-"""Expressions of branches, as cuts and weights are written.
+"""Parse and evaluate the expressions of branches in which cuts and weights are written.
 
 Python's parser reads them; nothing is run as code. A missing value is NaN or an empty text. What is computed
 from one is missing too, as NULL is in SQL, and a cut keeps no event for which it is missing.
@@ -50,7 +50,7 @@ def _not(values: Any) -> Any:
 
 
 def _and(left: Any, right: Any) -> Any:
-    """One false side makes it false, even if the other is missing."""
+    """Return the logical and. One false side makes it false, even if the other is missing."""
     return np.where(np.equal(left, 0) | np.equal(right, 0), False, _on_known(np.logical_and, left, right))
 
 
@@ -73,14 +73,14 @@ def _bit_and(left: Any, right: Any) -> Any:
 
 
 def _bit_or(left: Any, right: Any) -> Any:
-    """Between flags it stands for "or", so one that is set decides it even if the other is missing."""
+    """Return the bitwise or. Between two flags, a set one decides it even if the other is missing."""
     bits = _on_bits(np.bitwise_or)(left, right)
     are_flags = np.ndim(left) and np.ndim(right)
     return np.where(_is_missing(bits) & (np.fmax(left, right) == 1), 1, bits) if are_flags else bits
 
 
 def _negated_flags(values: Any) -> Any:
-    """On other numbers, ~ may mean "not" or every bit flipped."""
+    """Apply ~ to zeros and ones. Refuse other numbers, where it could mean "not" or flipped bits."""
     if not np.all(np.isin(values, (0, 1)) | _is_missing(values)):
         raise TypeError
     return _not(values)
@@ -108,7 +108,7 @@ Columns = Mapping[str, np.ndarray]
 class Expression:
     def __init__(self, text: str, key: str) -> None:
         self._key = key
-        self._quoted: dict[str, str] = {}  # the names in backticks, by what stands in for them
+        self._quoted: dict[str, str] = {}  # maps a stand-in identifier to a name that Python cannot parse
         if len(text) > _MOST_CHARACTERS:
             raise InputError(f"{key}: over the limit of {_MOST_CHARACTERS:,} characters.")
         try:
@@ -140,7 +140,7 @@ class Expression:
             ) from None
 
     def _value(self, node: ast.expr, columns: Columns | None) -> Any:
-        """Without columns, it only checks the node and notes its names."""
+        """Evaluate a node. Without `columns`, only validate it and collect the branches' names."""
 
         def apply(function: Callable[..., Any], *operands: ast.expr) -> Any:
             values = [self._value(operand, columns) for operand in operands]
@@ -175,7 +175,7 @@ class Expression:
         raise self._unsupported(node)
 
     def _is_bare_bit_operation(self, node: ast.expr) -> bool:
-        """Beside a comparison, Python and C read one differently, and neither as it is usually meant."""
+        """Return whether a node is & or | without brackets. Python and C bind those differently."""
         if not isinstance(getattr(node, "op", None), ast.BitAnd | ast.BitOr):
             return False
         source = self._source.encode()
@@ -209,12 +209,12 @@ class Expression:
 
 
 def _without_flags(value: Any) -> Any:
-    """A comparison counts as 0 or 1, as in (a > 0) + (b > 0) >= 2."""
+    """Convert booleans to 0 and 1, so that (a > 0) + (b > 0) >= 2 counts as expected."""
     return value.astype(np.int64) if getattr(value, "dtype", None) == np.dtype(bool) else value
 
 
 def _as_typed(values: Any, beside: Any) -> Any:
-    """A branch of float32 that holds 0.1 equals the 0.1 that it is compared with."""
+    """Undo float32's rounding, so that a branch which holds 0.1 equals the 0.1 that it is compared with."""
     for number in beside if isinstance(beside, list) else [beside]:
         if isinstance(number, float) and isinstance(values, np.ndarray) and not number.is_integer():
             values = np.where(values == float(np.float32(number)), number, values)
@@ -231,5 +231,5 @@ def _comparison(operator: ast.cmpop, left: Any, right: Any) -> Any:
 
 
 def _compared(operators: list[ast.cmpop], *values: Any) -> Any:
-    """a < b < c is a < b and b < c."""
+    """Evaluate a chain of comparisons: a < b < c is a < b and b < c."""
     return functools.reduce(_and, map(_comparison, operators, values, values[1:]))

@@ -1,4 +1,4 @@
-"""The names of branches that identify or weight an event, and say nothing about its physics."""
+"""Recognise labels, weights, event numbers and metadata trees by their names."""
 
 import re
 
@@ -29,5 +29,5 @@ _METADATA = _any_of(
 
 
 def is_metadata(tree: str) -> bool:
-    """Whether its entries are files or runs, going by the names that frameworks give such trees."""
+    """Return whether a tree's name shows that its entries are files or runs, rather than events."""
     return _METADATA.fullmatch(tree.rpartition("/")[2]) is not None

@@ -1,4 +1,4 @@
-"""Inputs and targets side by side, and the checks that they belong together."""
+"""Decode the inputs and the targets, and check that they belong to the same events."""
 
 from dataclasses import dataclass, replace
 
@@ -25,11 +25,11 @@ class Pair:
     targets: Cached
     weights: Cached | None = None
     kept: Cached | None = None  # a flag for each entry of the files, if there is a cut
-    file_sets: tuple[FileSet, ...] = ()  # that the events come from, in order. Workers do without them
+    file_sets: tuple[FileSet, ...] = ()  # where the events come from, in order; empty in a worker
 
     @property
     def keys(self) -> tuple[str, ...]:
-        """Of what a worker needs, in the order of the fields."""
+        """Return the cache keys from which a worker rebuilds this pair, in the order of the fields."""
         return tuple(side.key for side in (self.inputs, self.targets, self.weights) if side is not None)
 
     @property
@@ -162,7 +162,7 @@ def _check_not_given_away(inputs: Cached, targets: Cached, key: str) -> None:
 
 
 def _hold_the_same(branch: str, inputs: Cached, targets: Cached) -> bool:
-    """Such as a DataFrame, and one of its columns."""
+    """Return whether both sides have the same values in a branch, as a DataFrame and its column do."""
     if branch not in targets.layout.names:
         return False
     first = np.arange(min(len(inputs), _COMPARED))
@@ -191,7 +191,7 @@ def _check_numbers(inputs: Cached, targets: Cached) -> None:
 
 
 def _check_totals(inputs: Cached, targets: Cached, both: str) -> None:
-    """Over all events, and file by file: one misplaced file among many would hide in the whole."""
+    """Refuse uncorrelated energy sums. Each file is tested too, since one could hide among many."""
     ranges = [(0, len(inputs))]
     for side in (inputs, targets):
         ends = np.cumsum([events for _, events in side.files]).tolist()

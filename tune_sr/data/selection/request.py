@@ -28,8 +28,8 @@ class Request:
     source: Source
     role: Role
     key: str  # where the source stands in the space, for messages
-    texts: tuple[str, ...] = ()  # all that a branch of texts holds, in the order of their codes
-    lenient: bool = False  # whether NaN and unclear labels are passed on
+    texts: tuple[str, ...] = ()  # the distinct values of a text branch, in the order of their codes
+    lenient: bool = False  # whether NaN and unclear labels are let through, rather than refused
     reserved: tuple[str, ...] = ()  # branches that no wildcard takes, such as those of the weight
     centre_steps: tuple[tuple[str, float], ...] = ()  # the coarse cell's width along centred coordinates
     files_key: str | None = None  # where the files and the tree stand in the space, if not under `key`
@@ -44,9 +44,9 @@ class Selection:
     tree: str
     layout: Layout
     event_branch: str | None = None  # the first of `event_branches` that is a plain number
-    event_branches: tuple[str, ...] = ()  # that are named like an event number
-    branches: tuple[str, ...] = ()  # that are read
-    passed_over: tuple[str, ...] = ()  # by a wildcard that matches them
+    event_branches: tuple[str, ...] = ()  # the branches that are named like an event number
+    branches: tuple[str, ...] = ()  # the branches to read
+    passed_over: tuple[str, ...] = ()  # reserved branches that a wildcard matched but did not take
 
 
 def key_of_set(name: str) -> str:

@@ -82,7 +82,7 @@ def _labels(file_sets: Sequence[FileSet], inputs: Cached, texts: tuple[str, ...]
 
 
 def _weights(file_sets: Sequence[FileSet], inputs: Cached) -> Cached | None:
-    """Where only some classes have weights, each event of the others weighs 1."""
+    """Return all events' weights, or None if no class has any. A class without weights gets ones."""
     if all(one.weight is None for one in file_sets):
         return None
 

@@ -61,7 +61,7 @@ def _hit_shape(tree: Tree, branches: list[str], request: Request, path: str) -> 
 
 
 def _one_value(tree: Tree, branches: list[str], request: Request, path: str) -> Layout:
-    """A label may also be a flag for each class: in branches of their own, or in one row."""
+    """Return the layout of a label or a column. A label may be one-hot, in several branches or in one."""
     columns = [tree.columns[branch] for branch in branches]
     is_row = request.role == "labels" and len(columns) == 1 and len(columns[0].shape) == 1
     for branch, column in zip(branches, columns, strict=True):
@@ -85,7 +85,7 @@ def padded_length(source: Source, branch: str) -> int | None:
 
 
 def _first_inner_shape(tree: Tree, branch: str, where: str) -> Shape:
-    """Of the items of a list, such as each track's features."""
+    """Return the shape of a list's items, such as each track's features, from the first entries."""
     with reading(where):
         first = tree.read(branch, 0, min(1000, tree.entries(branch)))
     assert isinstance(first, Ragged)
@@ -95,7 +95,7 @@ def _first_inner_shape(tree: Tree, branch: str, where: str) -> Shape:
 
 
 def regroups(stored: Shape, declared: Shape) -> bool:
-    """Whether `declared` only splits the axes of `stored`. Any other reshaping would scramble the image."""
+    """Return whether `declared` only splits the axes of `stored`. Other reshaping scrambles an image."""
     same_size = math.prod(stored) == math.prod(declared)
     return same_size and set(accumulate(stored, mul)) <= {1, *accumulate(declared, mul)}
 

@@ -15,7 +15,7 @@ from tune_sr.data.splitting.hashes import content_of, mixed
 
 _MOST_COPIES = 20  # an entry that comes more often may be a common value, such as an event without tracks
 _MOST_COMMON_VALUES = 5  # more such entries in a varied table are an oversampled class
-_FEW_ROWS = 64  # distinct ones. If each of so few comes often, they are the values that an event can have
+_FEW_ROWS = 64  # so few distinct rows, if each is frequent, are simply the values that an event can have
 _UNLIKELY = 0.01  # the expected number of equal entries below which chance does not explain one
 _PROBES, _REFERENCES, _REFERENCE_CELLS = 32, 2000, 2**21
 _SEQUENCE = 32  # entries; a power of two
@@ -25,7 +25,7 @@ Links = tuple[np.ndarray, np.ndarray]  # pairs of entries
 
 @dataclass(frozen=True)
 class Readable:
-    """The sets of entries whose values can be looked at. They follow each other, and are the last."""
+    """Access to the values of the last sets of entries. The earlier sets have only their hashes."""
 
     borders: list[int]  # where each set starts, and where the last one ends
     cells: int

@@ -1,4 +1,4 @@
-"""Deal whole groups of entries into the splits, so that each class is in every split that it can be in."""
+"""Assign whole groups of entries to the splits, so that each class is in every split that it can be in."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ TRAIN, VALIDATION, TEST = range(3)
 
 
 def dealt(groups: np.ndarray, fractions: dict[int, float], seed: int) -> np.ndarray:
-    """Return the split of each group. `fractions` of the entries are held out, and drawn in their order."""
+    """Return the split of each group. `fractions` gives the held-out splits' shares, in the order drawn."""
     sizes = np.bincount(groups[groups != LEFT_OUT])
     order = np.flatnonzero(sizes)
     order = order[np.random.default_rng(seed).permutation(len(order))]
@@ -30,7 +30,7 @@ def dealt(groups: np.ndarray, fractions: dict[int, float], seed: int) -> np.ndar
 
 
 def swap(splits: np.ndarray, swaps: Sequence[tuple[int, int]]) -> None:
-    """Let each of these pairs of groups change splits."""
+    """Exchange the splits of each of these pairs of groups, in place."""
     for first, second in swaps:
         splits[[first, second]] = splits[[second, first]]
 
@@ -52,7 +52,7 @@ def swaps_for_rare_classes(
         return np.bincount(splits[group] * len(codes) + kind, minlength=3 * len(codes)).reshape(3, -1)
 
     def spare_group(split: int, of_class: int, is_last: np.ndarray) -> int | None:
-        """Find a group of this class that holds no class of which the split would then have none."""
+        """Return a group of this class that the split can give up without losing a whole class."""
         here = splits[group] == split
         free = np.setdiff1d(group[here & (kind == of_class)], group[here & is_last[kind]])
         return int(free[0]) if len(free) else None

@@ -25,7 +25,7 @@ class Grouping:
 
 
 def grouped(sets: Mapping[str, Identities]) -> Grouping:
-    """Group the entries across all sets. Those whose values are no longer at hand must come first."""
+    """Group the entries across all sets. The sets of a stored run, which lack `rows`, must come first."""
     members = list(sets.values())
     starts = np.cumsum([0, *(len(one.hashes) for one in members)])
     of_copies = copies(np.concatenate([one.hashes for one in members]), _readable(members, starts))

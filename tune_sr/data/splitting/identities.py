@@ -1,4 +1,4 @@
-"""What tells the entries of one set of files, or of one Dataset, from each other."""
+"""Identify the entries of a set of files or of a Dataset, by their hashes and event numbers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ _EXAMPLES, _EXAMPLE_CELLS, _PIECE = 400, 64, 32
 
 @dataclass(frozen=True)
 class Examples:
-    """A few cells of a few entries, which a run keeps to compare other entries of their events with."""
+    """A small sample of values that a run stores, to test whether new entries are of the same events."""
 
     entries: np.ndarray
     cells: np.ndarray
@@ -28,8 +28,8 @@ class Examples:
 class Identities:
     hashes: np.ndarray
     numbers: EventNumbers | None
-    cells: int = 0  # of the side that the hashes stand for
-    rows: Callable[[np.ndarray], np.ndarray] | None = None  # that side's values, if they are still at hand
+    cells: int = 0  # the size of the hashed side: the inputs, or the fine image
+    rows: Callable[[np.ndarray], np.ndarray] | None = None  # reads that side's values; None in a stored run
     kept: Examples | None = None  # in place of `rows`, for a stored run
 
     def values(self, entries: np.ndarray, cells: np.ndarray) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Tell whether two sets of files hold the same events in forms that are alike, but not equal."""
+"""Tell whether two sets of files hold the same events with values that are similar, but not equal."""
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from tune_sr.data.splitting.identities import Identities
 _SIGNIFICANT = 4.5  # standard deviations
 _NEARBY = 16  # entries, in the order of their event numbers
 _SEARCHED, _PROBES = 50_000, 200  # entries
-_NEAR = 0.3  # of the distance to the next entry but one
+_NEAR = 0.3  # a near copy is within this fraction of the distance to the second nearest entry
 
 
 def numbers_tie(earlier: Identities, later: Identities) -> bool:

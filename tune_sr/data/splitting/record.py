@@ -1,4 +1,4 @@
-"""The arrays by which a stored run recognises its own events in other files."""
+"""Pack and unpack the arrays by which a stored run recognises its own events in other files."""
 
 from collections.abc import Mapping
 from dataclasses import fields
@@ -13,7 +13,7 @@ _SETS = ("main", "validation", "test")
 
 
 def as_arrays(sets: Mapping[str, Identities], uses: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """`uses` has the number of each entry's split."""
+    """Return the sets' identities as named arrays. `uses` has the number of each entry's split."""
     arrays = {}
     for name, one in sets.items():
         arrays |= {f"{name}_hashes": one.hashes, f"{name}_splits": uses[name]}

@@ -1,4 +1,4 @@
-"""The training, validation and test events."""
+"""Draw the training, validation and test splits, and reopen them in any process."""
 
 import functools
 import hashlib
@@ -45,7 +45,7 @@ class Split:
 
     @property
     def repeatable(self) -> bool:
-        """False for a user's Dataset, which may augment an event anew each time."""
+        """Return whether every read gives the same values. A user's Dataset may augment its events."""
         return isinstance(self.events, FileEvents)
 
     @property
@@ -65,7 +65,7 @@ class Split:
         return self.events._is_weighted
 
     def weights(self, positions: np.ndarray) -> np.ndarray:
-        """Ones, if the events have none."""
+        """Return the events' weights, or ones if they have none."""
         return self.events._weights(self.indices[positions])
 
     def all_labels(self) -> np.ndarray:
@@ -84,11 +84,11 @@ class Split:
         return Split(self.events, self.indices[:events])
 
     def sample(self, events: int) -> "Split":
-        """At most this many of its events, the same ones each time."""
+        """Return a random sample of at most this many events, which is the same each time."""
         return Split(self.events, np.random.default_rng(0).permutation(self.indices)[:events])
 
     def chunks(self, most: int = 1024) -> Iterator[np.ndarray]:
-        """All positions, in pieces whose dense images take little memory."""
+        """Yield all positions, in pieces that are small enough to hold as dense images."""
         step = min(most, max(1, CHUNK_CELLS // sum(layout.size for layout in self.events.layouts)))
         for start in range(0, len(self), step):
             heartbeat.beat()
@@ -159,12 +159,12 @@ def draw_splits(
 
 @dataclass(frozen=True)
 class SplitSource:
-    """How any process of a search opens the splits. It is small, and holds no events itself."""
+    """A small recipe, without any events, from which each process of a search opens the splits."""
 
     settings: Data
     seed: int
     code: Code
-    cache_keys: dict[str, tuple[str, ...]]  # of each sample's `Pair`, and under GROUPS of all entries' groups
+    cache_keys: dict[str, tuple[str, ...]]  # each set's `Pair.keys`, and the groups' key under GROUPS
     fetch: Callable[[str, Path], None] | None = None  # fills a cache entry that this node lacks
 
     def samples(self) -> dict[str, Events]:

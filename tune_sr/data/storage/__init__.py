@@ -1,1 +1,1 @@
-"""The cache of decoded events, which all trials on a node share."""
+"""Keep decoded events in a cache that all trials on a node share."""

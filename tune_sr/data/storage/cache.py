@@ -1,6 +1,6 @@
-"""The decoded events: memory-mapped, sparse where that is smaller, and shared by all trials on a node.
+"""Cache decoded events as memory-mapped arrays, which are sparse where that is smaller.
 
-An entry is built under a lock in a folder of its own, and gets its name only once it is whole.
+An entry is built under a lock in a temporary folder, which is renamed once it is complete.
 """
 
 import hashlib
@@ -48,7 +48,7 @@ class Hits(NamedTuple):
 
 
 def runs(offsets: np.ndarray, indices: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The positions offsets[i] … offsets[i + 1] − 1 of each index in turn, and how many each index has."""
+    """Concatenate range(offsets[i], offsets[i + 1]) for each index i. Return that and the ranges' lengths."""
     starts = offsets[indices]
     counts = offsets[indices + 1] - starts
     shifts = np.repeat(starts - np.cumsum(counts) + counts, counts)
@@ -56,19 +56,19 @@ def runs(offsets: np.ndarray, indices: np.ndarray) -> tuple[np.ndarray, np.ndarr
 
 
 class Cached:
-    """One side of a set of events."""
+    """One cache entry: the inputs, the targets or a single column of a set of events."""
 
     def __init__(self, key: str, root: Path | None = None, hold: Hold | None = None) -> None:
         self.key, self.folder = key, (root or cache_root()) / key
         self._hold = hold or Hold(self.folder, self.folder.parent)
         meta = json.loads((self.folder / META).read_text())
         self.layout = Layout.from_json(meta["layout"])
-        self.trees: list[str] = meta["trees"]  # that each of `files` was read from
+        self.trees: list[str] = meta["trees"]  # the tree that each of `files` was read from
         self.tree = self.trees[0]
         self.digest: str = meta["digest"]
         self.files: list[tuple[str, int]] = [(path, events) for path, events in meta["files"]]
         self.event_branch: str | None = meta["event_branch"]
-        self.event_branches: list[str] = meta["event_branches"]  # of the file that has the most
+        self.event_branches: list[str] = meta["event_branches"]  # from the file that has the most of them
         self.passed_over: list[str] = meta["passed_over"]
         self.dropped = Dropped(*meta["dropped"])
         self._arrays = {
@@ -86,11 +86,11 @@ class Cached:
 
     @property
     def column(self) -> np.ndarray:
-        """All values of an entry with one exact value for each event."""
+        """Return all values of a cache entry that has one exact value for each event."""
         return self._arrays["dense"]
 
     def dense(self, indices: np.ndarray) -> np.ndarray:
-        """A new array of (events, cells)."""
+        """Return these events as a new array of (events, cells)."""
         if "dense" in self._arrays:
             return self._arrays["dense"].reshape(len(self), -1)[indices]
         hits, size = self.hits(indices), self.layout.size
@@ -106,7 +106,7 @@ class Cached:
         return Hits(events, self._arrays["cells"][at].astype(np.int64), self._arrays["values"][at])
 
     def locate(self, index: int) -> str:
-        """The file and the entry of an event, for messages."""
+        """Name the file and the entry that an event came from, for messages."""
         before = 0
         for path, events in self.files:
             if index < before + events:
@@ -117,7 +117,7 @@ class Cached:
 
 
 def cached(request: Request, kept: Cached | None = None) -> Cached:
-    """The source's events, decoded now unless the same files have been decoded in the same way.
+    """Return the source's events, and decode them unless they are in the cache.
 
     `kept` has a flag for each event that passes the cut.
     """
@@ -159,7 +159,7 @@ def _refuse_other_layout(first_key: str, first: Layout, key: str, layout: Layout
 def cached_column(
     name: str, sources: Iterable[Cached | None], compute: Callable[[], Iterable[np.ndarray]]
 ) -> Cached:
-    """One value for each event, computed in pieces from other entries. `name` says how."""
+    """Cache one value for each event, which `compute` yields in pieces. `name` and `sources` are the key."""
     return cached_branch(name, sources, lambda: (("", values) for values in compute()))
 
 
@@ -169,7 +169,7 @@ def cached_branch(
     compute: Callable[[], Iterable[tuple[str, np.ndarray]]],
     layout: Layout | None = None,
 ) -> Cached:
-    """As `cached_column`, for pieces that each come with the path of their file."""
+    """Cache a column as `cached_column` does, from pieces that each come with their file's path."""
     selection = Selection("", layout or Layout((name,), ((),)))
 
     def fill(folder: Path) -> None:
@@ -179,7 +179,7 @@ def cached_branch(
 
 
 def cached_coarse(fine: Cached, block: list[Any], parts: int | None) -> Cached:
-    """The sums of blocks of the fine events."""
+    """Cache the coarse images that result from summing the fine ones in blocks."""
     fine_layout = with_parts_to_coarsen(fine.layout, block, parts)
     layout = coarsened(fine_layout, block)
 
@@ -200,7 +200,7 @@ def block_sums(fine: Hits, parent: np.ndarray, events: int, cells: int) -> np.nd
 
 
 def ensure(key: str, fill: Callable[[Path], None]) -> Cached:
-    """The entry of this key. If it is not whole, one process makes it with `fill` while others wait."""
+    """Return the entry of this key. If it is missing, one process makes it with `fill` while others wait."""
     hold = Hold(cache_root() / key, cache_root())
     if not is_whole(key):
         with adding_to_cache() as root, exclusively(root / key):
@@ -238,7 +238,7 @@ def _key(*parts: Any) -> str:
 
 
 def _write(folder: Path, chunks: Iterable[Chunk]) -> None:
-    """The digest covers the events alone, so it is the same for any format, chunking or location of them."""
+    """Write the chunks' arrays and their metadata. The digest does not depend on format, chunks or paths."""
     hashes = [hashlib.sha256() for _ in range(3)]
     files: list[list[Any]] = []  # the path, the tree and the events of each
     event_branches: tuple[str, ...] = ()

@@ -1,7 +1,7 @@
-"""The cache's folder: where it is, what in it is in use, and how large it may grow.
+"""Locate the cache's folder, track which entries are in use, and keep it within its size limit.
 
-A process that uses an entry keeps a file in `users/`, and touches it now and then. So one on another host,
-which shares the folder, can tell that it lives.
+A process that uses an entry keeps a file in `users/` and touches it every minute. That lets a process on
+another host, which shares the folder, tell that it is alive.
 """
 
 import os
@@ -37,7 +37,7 @@ def cache_root() -> Path:
 
 
 def size_limit() -> float:
-    """In bytes."""
+    """Return the cache's size limit in bytes."""
     text = os.environ.get("TUNE_SR_CACHE_GB") or str(DEFAULT_LIMIT_GB)
     with suppress(ValueError):
         if float(text) >= 0:
@@ -47,7 +47,7 @@ def size_limit() -> float:
 
 @contextmanager
 def adding_to_cache() -> Iterator[Path]:
-    """Yields its folder. Whatever is added must be held by the end of the block, when room is made."""
+    """Yield the cache's folder, and trim it afterwards. A new entry needs a `Hold` to survive that."""
     root, limit = cache_root(), size_limit()
     try:
         root.mkdir(parents=True, exist_ok=True)
@@ -65,7 +65,7 @@ def adding_to_cache() -> Iterator[Path]:
 
 
 class Hold:
-    """For as long as this object lives, the entry stays in the cache. It need not exist yet."""
+    """A claim that keeps an entry in the cache while this object lives. The entry need not exist yet."""
 
     def __init__(self, entry: Path, root: Path) -> None:
         self.mark = root / "users" / f"{entry.name}+{host_id()}+{os.getpid()}+{uuid.uuid4().hex[:8]}"
@@ -79,13 +79,13 @@ class Hold:
 
 
 def hold_for_good(entry: Path) -> None:
-    """For one that is known by its path alone: until this process ends."""
+    """Keep an entry in the cache until this process ends."""
     if entry not in _for_good:
         _for_good[entry] = Hold(entry, cache_root())
 
 
 def _note_use(entry: Path) -> None:
-    """An array's own times are part of its events' key, so a file beside it keeps the time."""
+    """Record that an entry was used now. A file's own times are in cache keys, so touch one beside it."""
     if entry.is_dir():
         os.utime(entry)
     elif entry.exists():
@@ -116,7 +116,7 @@ def _touch_for_ever() -> None:
 
 
 def _in_use(root: Path) -> set[str]:
-    """Removes the marks of processes that have died."""
+    """Return the names of the entries that are held, and remove the marks of processes that have died."""
     names, here = set(), host_id()
     for mark in root.glob("users/*+*+*+*"):
         name, host, process, _ = mark.name.split("+")
@@ -139,7 +139,7 @@ def _last_use(entry: Path) -> float:
 
 def _trim(root: Path, limit: float) -> None:
     """Drop the entries that were used longest ago, and are not in use, until the rest fit."""
-    with suppress(OSError, ValueError):  # another process is at it
+    with suppress(OSError, ValueError):  # another process may be trimming too
         found = [path for path in (*root.iterdir(), *root.glob("arrays/*")) if _ENTRY.fullmatch(path.name)]
         sizes = {entry: _size(entry) for entry in sorted(found, key=_last_use)}
         excess = sum(sizes.values()) - limit

@@ -1,6 +1,6 @@
-"""Arrays and DataFrames in a Python caller's space.
+"""Save the arrays and DataFrames of a Python caller's space in the cache, named after their content.
 
-Each becomes a file in the cache, named after its content.
+The rest of the package then reads them like any other file.
 """
 
 import os
@@ -21,7 +21,7 @@ _MOST_ARRAYS = 64
 
 
 def with_arrays_as_files(sample: Any, key: str = "data") -> Any:
-    """A copy of the `data` section. What is no array is left for its validation."""
+    """Return a copy of the `data` section in which files stand in for the arrays."""
     if not isinstance(sample, Mapping):
         return sample
     _check_order(sample, key)
@@ -43,7 +43,7 @@ def _class(sample: Any, key: str) -> Any:
 
 
 def _check_order(sample: Mapping[str, Any], key: str) -> None:
-    """Rows are paired by position. pandas would pair them by their index."""
+    """Refuse tables with one index in different orders. Rows are paired by position, unlike in pandas."""
     indexes = [
         sample[side].index for side in ("inputs", "targets", "weight") if hasattr(sample.get(side), "iloc")
     ]
@@ -67,7 +67,7 @@ def _source(value: Any, side: str, key: str) -> Any:
 
 
 def _stored(value: Any, side: str, key: str) -> dict[str, Any] | None:
-    """The source of these arrays; None for paths and the like."""
+    """Save arrays as a file, and return the source that reads it. Return None for paths and the like."""
     if hasattr(value, "to_parquet"):
         frame = value.rename(columns=str)
         if frame.columns.has_duplicates:
@@ -92,7 +92,7 @@ def _stored(value: Any, side: str, key: str) -> dict[str, Any] | None:
 
 
 def _is_array(value: Any) -> bool:
-    """A list of different texts, or an array of existing paths, names files."""
+    """Return whether a value holds data. A list of different texts, or of existing paths, names files."""
     if isinstance(value, list | tuple) and value and not isinstance(value[0], str | os.PathLike):
         return True
     if isinstance(value, list | tuple):
@@ -116,7 +116,7 @@ def _as_numpy(value: Any, key: str) -> np.ndarray:
 
 
 def _write_archive(file: Any, arrays: dict[str, np.ndarray]) -> None:
-    """As numpy.savez, but without the time, so that equal arrays give equal bytes."""
+    """Write an .npz file without timestamps, so that equal arrays give equal bytes."""
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
