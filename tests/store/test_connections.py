@@ -22,8 +22,8 @@ from werkzeug.serving import make_server
 
 from tune_sr import InputError
 from tune_sr.backends.ray.credentials import credentials
-from tune_sr.store.files import StorageError, open_files
-from tune_sr.store.run import Run
+from tune_sr.store.files import StorageError
+from tune_sr.store.run import Run, open_files
 from tune_sr.support import remote
 from tune_sr.support.s3 import s3_client
 

@@ -18,10 +18,9 @@ from tune_sr.data.selection.request import Request
 from tune_sr.data.storage import cache
 from tune_sr.spec.data import Source
 from tune_sr.store import s3_files
-from tune_sr.store.files import open_files
 from tune_sr.store.lock import locked
 from tune_sr.store.logs import Logs
-from tune_sr.store.run import Run
+from tune_sr.store.run import Run, open_files
 from tune_sr.support import locks
 
 

@@ -79,7 +79,7 @@ class QualityBar:
     def sparsest(self, chain: Sequence[Winner]) -> Winner:
         """Return the sparsest round that passes, and the latest of equals. The dense round always passes."""
         passing = filter(self.passes, reversed(chain))
-        return min(passing, key=lambda one: one.result.goal.share if one.result.goal else 1.0)
+        return min(passing, key=lambda one: one.result.goal.share)
 
     def best(self, chain: Sequence[Winner], fits: Callable[[Winner], bool]) -> Winner | None:
         """Return the best round that fits a budget, unless it has lost all of the dense round's gain."""

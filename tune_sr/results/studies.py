@@ -103,7 +103,7 @@ def space_of(stored: StoredRun, winner: Winner) -> Json:
     if len(rounds) > 1:
         for key in ("sparsity", "rounds", "amount", "scout_epochs", "stop_outside_tolerance"):
             pruning.pop(key, None)
-        levels = sorted({_sparsity(stored, one) for one in rounds} - {0.0})
+        levels = sorted({one.result.goal.sparsity for one in rounds} - {0.0})
         later = {"trials": 1, "training": winner.result.config.training}
         space["pruning"] = pruning | ({"sparsity": levels} if levels else {}) | later
     return _with_code_located(space, stored.header.code)
@@ -121,18 +121,12 @@ def _with_code_located(values: Any, code: dict[str, Bundle]) -> Any:
     return f"{Path(bundle.root, file)}:{values.rpartition(':')[2]}"
 
 
-def _sparsity(stored: StoredRun, winner: Winner) -> float:
-    goal = winner.result.goal
-    return goal.sparsity if goal else stored.settings.sparsity_of(winner.experiment.round)
-
-
 def _quantization(stored: StoredRun, rounds: list[Winner]) -> Json:
     settings, results = stored.settings, [winner.result for winner in rounds]
     assert settings.quantization is not None
     section = _by_round([result.config.quantization for result in results])
     limits = [
-        one.goal.bops if one.goal and one.config.widths and one.config.widths.is_learned else None
-        for one in results[1:]
+        one.goal.bops if one.config.widths and one.config.widths.is_learned else None for one in results[1:]
     ]
     while len(limits) > 1 and limits[-1] == limits[-2]:  # the last one holds for the rounds after it
         limits.pop()

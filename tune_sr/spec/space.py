@@ -20,6 +20,11 @@ class Space:
     settings: Settings
     document: Document
 
+    @property
+    def written(self) -> Json:
+        """The values that the user wrote, with shorthands expanded and without any default."""
+        return Settings.model_validate(self.document.values).model_dump(mode="json", exclude_unset=True)
+
 
 class Draw(NamedTuple):
     """Plain values of a section. `locate` turns a key within them into the key that stands in the file."""

@@ -5,15 +5,13 @@ import os
 import shutil
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from pydantic import ValidationError
-
 from tune_sr.errors import InputError, SearchError
-from tune_sr.support.json_values import Record, finite
+from tune_sr.support.json_values import Json, Record, finite
 from tune_sr.support.urls import hidden_in_record
 
 R = TypeVar("R", bound=Record)
@@ -71,11 +69,12 @@ class Files(ABC):
             raise self._damaged(name) from None
         return hidden_in_record(values) if content and b"://" in content else values
 
-    def read_record(self, name: str, kind: type[R]) -> R | None:
+    def read_record(self, name: str, kind: type[R], upgrade: Callable[[Json], Json] = dict) -> R | None:
+        """Return a JSON file as a record, or None if it is absent. `upgrade` converts an earlier format."""
         values = self.read_json(name)
         try:
-            return kind.model_validate(values) if values else None
-        except ValidationError:
+            return kind.model_validate(upgrade(values)) if values else None
+        except (ValueError, LookupError, TypeError, AttributeError):
             raise self._damaged(name) from None
 
     def write_record(self, name: str, record: Record) -> None:
@@ -171,16 +170,3 @@ class LocalFiles(Files):
             source = (self.root / name).open("rb")
         with source, target.open("wb") as file:
             shutil.copyfileobj(source, file, 2**23)
-
-
-def open_files(location: str | os.PathLike[str]) -> Files:
-    text = os.fspath(location)
-    if text.startswith("s3://"):
-        from tune_sr.store.s3_files import S3Files
-
-        return S3Files(text)
-    if "://" in text:
-        raise InputError(
-            f"{text.partition('://')[0]}:// is not supported. A run is a folder or an s3:// URI."
-        )
-    return LocalFiles(Path(text))

@@ -12,7 +12,6 @@ from tune_sr.spec.flat import flatten
 from tune_sr.spec.quantization import FLOAT, Widths
 from tune_sr.spec.settings import COUNTED_COSTS, Settings
 from tune_sr.spec.usercode import Bundle
-from tune_sr.store.migrations import upgraded_header
 from tune_sr.support.json_values import Json, Measured, Record
 
 FORMAT_VERSION = 3
@@ -31,12 +30,8 @@ class Header(Record):
     trees: dict[str, str]  # that the inputs and the targets were read from
     code: dict[str, Bundle]
     versions: dict[str, str]
+    written: Json = Field(default_factory=dict)  # the part of `space` that the user wrote; see Space.written
     format_version: int = FORMAT_VERSION
-
-    @model_validator(mode="before")
-    @classmethod
-    def _upgraded(cls, values: Json) -> Json:
-        return upgraded_header(values)
 
 
 class Status(StrEnum):
@@ -202,12 +197,11 @@ class Result(Scores):
     layers: dict[str, tuple[int, int]]  # the nonzero weights and all weights of each
     macs_dense: float
     macs_effective: float
-    unprunable: dict[str, int] | None = None  # the size of each matrix that pruning leaves alone
-    bops: float | None = None  # if it is quantised
-    trained_epochs: int | None = (
-        None  # of the winner's trial, which may have been stopped; None before format 3
-    )
-    goal: Goal | None = None  # None in format 1, whose rounds follow the space's list
+    # The size of each matrix that pruning leaves alone, or None if they were not counted.
+    unprunable: dict[str, int] | None = None
+    bops: float | None = None  # None unless the model is quantised
+    trained_epochs: int = 0  # the epochs that the winning trial ran, which early stopping may have cut short
+    goal: Goal = Goal()
     measured: Metrics = Field(default_factory=dict)  # the bytes and latencies that steered `sparsity: auto`
 
     def cost(self, name: str) -> float:

@@ -7,12 +7,13 @@ import time
 import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from tune_sr.errors import InputError
 from tune_sr.spec.document import to_yaml
-from tune_sr.store import readable, trial_files
-from tune_sr.store.files import Files, StorageError, open_files
+from tune_sr.store import migrations, readable, trial_files
+from tune_sr.store.files import Files, LocalFiles, StorageError
 from tune_sr.store.records import FORMAT_VERSION, Baseline, CheckpointFile, Costs, Header, Result, TrialRecord
 from tune_sr.support.seeds import derive
 
@@ -30,6 +31,19 @@ def default_location(space: object) -> str:
 
 def log_line(text: str) -> bytes:
     return f"{time.strftime('%Y-%m-%d %H:%M:%S')}  {text}\n".encode(errors="replace")
+
+
+def open_files(location: str | os.PathLike[str]) -> Files:
+    text = os.fspath(location)
+    if text.startswith("s3://"):
+        from tune_sr.store.s3_files import S3Files  # botocore is slow to import
+
+        return S3Files(text)
+    if "://" in text:
+        raise InputError(
+            f"{text.partition('://')[0]}:// is not supported. A run is a folder or an s3:// URI."
+        )
+    return LocalFiles(Path(text))
 
 
 class Run:
@@ -52,7 +66,7 @@ class Run:
                 f"{self.location} has the format version {version}, which is newer than this tune_sr's "
                 f"({FORMAT_VERSION}). Upgrade tune_sr to open it."
             )
-        return self.files.read_record(HEADER, Header)
+        return self.files.read_record(HEADER, Header, migrations.upgraded_header)
 
     def save_header(self, header: Header, space_text: str | None) -> None:
         self.files.write_record(HEADER, header)
@@ -211,7 +225,8 @@ class Experiment:
 
     def winner(self) -> "Winner | None":
         """An experiment is complete once it has one."""
-        result = self.run.files.read_record(self._path("result.json"), Result)
+        upgrade = partial(migrations.upgraded_result, round_=self.round, read_header=self.run.header)
+        result = self.run.files.read_record(self._path("result.json"), Result, upgrade)
         return Winner(self, result) if result else None
 
     def save_result(self, result: Result) -> None:
@@ -245,9 +260,8 @@ class Experiment:
 
 
 def total_epochs(winners: Sequence["Winner"]) -> int:
-    """Sum the epochs that the winners' trials trained for. Older runs recorded only the planned epochs."""
-    results = (winner.result for winner in winners)
-    return sum(one.config.epochs if one.trained_epochs is None else one.trained_epochs for one in results)
+    """Sum the epochs that the winners' trials trained for."""
+    return sum(winner.result.trained_epochs for winner in winners)
 
 
 def lineage(chain: Sequence["Winner"], round_: int | None) -> list["Winner"]:
@@ -262,10 +276,8 @@ class Winner:
 
     @property
     def parent(self) -> int | None:
-        """The round that it started from."""
-        if self.result.goal:
-            return self.result.goal.parent
-        return self.experiment.round - 1 if self.experiment.round else None
+        """The number of the round that this one started from, or None for round 0."""
+        return self.result.goal.parent
 
     def is_intact(self) -> bool:
         needed = filter(None, (self.result.checkpoint, self.result.rewind_checkpoint))

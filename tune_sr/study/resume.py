@@ -1,24 +1,24 @@
-"""Whether a space continues a stored run."""
+"""Decide whether a space may resume or extend a stored run, and with which settings."""
 
 import hashlib
 import math
-from collections.abc import Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
-from functools import reduce
-from operator import getitem
 from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
 
 from tune_sr.data.opening import OpenData
 from tune_sr.errors import InputError
 from tune_sr.results.stored import StoredRun
-from tune_sr.spec.data import Data, Source, sample_key
 from tune_sr.spec.flat import differing, flatten
-from tune_sr.spec.settings import Settings
+from tune_sr.spec.settings import Pruning, Settings
 from tune_sr.spec.space import Space, trial_counts
 from tune_sr.spec.usercode import Bundle
+from tune_sr.study.space import completed
 from tune_sr.support.json_values import Json
 
+# A resume may change the first keys freely, and the second in rounds that have not started.
 _FREE = (
     "data.unit",
     "resources.",
@@ -39,7 +39,7 @@ _EXTENDABLE = (
 
 
 def content_digests(settings: Settings, data: OpenData) -> dict[str, str]:
-    """Files and Datasets count by what they hold, so they may move."""
+    """Return a digest of each data source and of the initial weights, so that their files may move."""
     digests = data.digests()
     if weights := settings.search.weights_file:
         digests["search.initial_weights"] = hashlib.sha256(Path(weights).read_bytes()).hexdigest()[:24]
@@ -47,51 +47,54 @@ def content_digests(settings: Settings, data: OpenData) -> dict[str, str]:
 
 
 def continuing(space: Space, stored: StoredRun) -> Space:
-    """A run keeps the defaults that it began with, unless the space says otherwise."""
-    settings, old = space.settings, stored.settings
-    for name, key, applies in (
-        ("pruning", "recurrent", old.pruning.levels()),
-        ("pruning", "kept_gain", old.rounds),
-        ("pruning", "tolerance", old.rounds),
-        ("data", "parts", old.data.parts == 1),
-        ("controls", "epochs", old.controls.kinds),
-    ):
-        written = space.document.values.get(name)
-        if applies and not (isinstance(written, dict) and written.get(key) is not None):
-            section = getattr(settings, name).model_copy(update={key: getattr(getattr(old, name), key)})
-            settings = settings.model_copy(update={name: section})
-    data = _read_as_before(settings.data, stored)
-    return replace(space, settings=settings.model_copy(update={"data": data}))
+    """Return the space with the run's recorded values wherever the user has changed nothing.
+
+    A default that has changed since the run began is then no difference, and the run's data, model and
+    trials stay comparable. Keys that a resume may change take today's defaults.
+    """
+    if space.settings.task != stored.settings.task:
+        return space
+    free = (*_free_keys(stored.settings, space.settings), *_default_thresholds(stored))
+
+    def merged(key: str, new: Any, old: Any, written: Any, was_written: Any) -> Any:
+        if key.startswith(free) or key.endswith((".files.", ".file.")):
+            return new
+        is_mapping = isinstance(new, dict) and isinstance(old, dict)
+        if written == was_written and (not is_mapping or key.startswith(("model.", "training."))):
+            return old
+        if not is_mapping:
+            return new
+        return new | {
+            name: merged(f"{key}{name}.", new[name], old[name], _at(written, name), _at(was_written, name))
+            for name in new.keys() & old.keys()
+        }
+
+    today = completed(space, stored.task.default_model(stored.summary)).model_dump(mode="json")
+    values = merged("", today, stored.settings.model_dump(mode="json"), space.written, stored.header.written)
+    try:
+        return space if values == today else replace(space, settings=Settings.model_validate(values))
+    except ValidationError:  # the user's changes contradict the run's values, and refuse_changes names them
+        return space
 
 
-def _read_as_before(data: Data, stored: StoredRun) -> Data:
-    """Keep the windows and the matched branches of a run from before format 3, which chose them otherwise."""
-    values, earlier = data.model_dump(), stored.settings.data.by_split()
-    for name, sample in data.by_split().items():
-        own, old = reduce(getitem, sample_key(name)[1:], values), earlier.get(name)
-        if old and old.targets and old.targets.hits and sample.targets and sample.targets.hits:
-            own["targets"]["hits"]["whole_cells"] &= old.targets.hits.whole_cells
-        if (
-            sample.inputs
-            and not stored.summary.grouped
-            and _matches(sample.inputs, stored.summary.inputs.names)
-        ):
-            own["inputs"]["branch"] = list(stored.summary.inputs.names)
-    return Data.model_validate(values)
+def _at(section: Any, name: str) -> Any:
+    return section.get(name) if isinstance(section, dict) else None
 
 
-def _matches(source: Source, names: Sequence[str]) -> bool:
-    """Return whether a source's wildcards match all of these branches."""
+def _default_thresholds(stored: StoredRun) -> dict[str, float]:
+    """Return today's defaults for the thresholds of the recommendation that the run's space left out.
 
-    def any_matches(name: str, patterns: list[str] | None) -> bool:
-        return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns or [])
-
-    return not set(names) <= set(source.branch or names) and all(
-        any_matches(name, source.branch) and not any_matches(name, source.exclude) for name in names
-    )
+    There are none if the thresholds decide which rounds are trained, since the rounds so far followed them.
+    """
+    pruning, written = stored.settings.pruning, stored.header.written.get("pruning", {})
+    if pruning.is_auto or pruning.stop_outside_tolerance:
+        return {}
+    defaults = {"tolerance": stored.task.default_tolerance(stored.settings), "kept_gain": Pruning().kept_gain}
+    return {f"pruning.{key}": value for key, value in defaults.items() if key not in written}
 
 
 def is_finished(stored: StoredRun, settings: Settings) -> bool:
+    """Return whether the run already holds all that these settings ask for."""
     aims = [
         (one.search.budget, one.pruning.is_auto, one.controls, one.replicates, one.plots.style)
         for one in (stored.settings, settings)
@@ -104,14 +107,14 @@ def is_finished(stored: StoredRun, settings: Settings) -> bool:
 def refuse_changes(
     stored: StoredRun, new: Settings, digests: dict[str, str], code: dict[str, Bundle]
 ) -> None:
-    """Both sides have their defaults written out, so a key that the run's release lacked is no change."""
+    """Raise InputError, naming each difference, unless the new settings, data and code continue the run."""
     old, old_digests = stored.settings, stored.header.digests
-    # Before format 3, a run kept no digest of a Dataset.
+    # A Dataset can only be compared if the run has a digest of it.
     digests = {key: own for key, own in digests.items() if key in old_digests or not key.endswith(".items")}
     started = max((experiment.round for experiment in stored.run.experiments()), default=0)
     files = [key.replace("initial_weights", "initial_weights.file") for key in (*old_digests, *digests)]
     files += [key.replace(".inputs", ".samples") for key in digests if key.endswith(".inputs")]
-    changes = _changed_settings(old, new, files, started)
+    changes = _changed_settings(stored, new, files, started)
     changes += [f"{key} (its files hold other data)" for key in differing([old_digests, digests])]
     changes += _changed_rounds(old, new, started)
     if not old.rounds and new.pruning.kept_epoch not in (0, old.pruning.kept_epoch):
@@ -126,20 +129,26 @@ def refuse_changes(
         )
 
 
-def _changed_settings(old: Settings, new: Settings, files: list[str], started: int) -> list[str]:
-    """`files` are the keys that count by their content."""
-    free = (*_FREE, *_EXTENDABLE, *files)
-    if not (old.pruning.is_auto and started):  # it has chosen no step yet
-        free += ("search.budget",)
+def _free_keys(old: Settings, new: Settings) -> tuple[str, ...]:
+    """Return the prefixes of the keys that may differ from the run's. _changed_rounds checks the rounds."""
+    free = (*_FREE, *_EXTENDABLE)
     if new.replicates >= old.replicates:
         free += ("replicates",)
-    if not old.controls.kinds:
+    if not old.controls.kinds or _has_all_controls(new, old):
         free += ("controls.",)
-    elif _has_all_controls(new, old):
-        free += ("controls.kinds", "controls.rounds")
     if not old.rounds:  # a plain search may get its first pruning rounds
-        free += ("pruning.", "controls.")
+        free += ("pruning.",)
+    return free
+
+
+def _changed_settings(stored: StoredRun, new: Settings, files: list[str], started: int) -> list[str]:
+    """Describe each setting that may not change but has. `files` are the keys compared by their content."""
+    old = stored.settings
     before, after = (flatten(settings.model_dump(mode="json"), names=False) for settings in (old, new))
+    free = (*_free_keys(old, new), *files)
+    free += tuple(key for key, default in _default_thresholds(stored).items() if after[key] == default)
+    if not (old.pruning.is_auto and started):  # no round has been steered by the budget yet
+        free += ("search.budget",)
     keys = [key for key in differing([before, after]) if not key.startswith(free)]
     return [f"{key} (was {before.get(key)}, is {after.get(key)})" for key in keys]
 
@@ -151,7 +160,7 @@ def _has_all_controls(new: Settings, old: Settings) -> bool:
 
 
 def _changed_rounds(old: Settings, new: Settings, started: int) -> list[str]:
-    """Rounds that have not started are free. The last one that has may get more trials."""
+    """Describe the changes to rounds that have started. Only the last of them may get more trials."""
     if started and old.pruning.is_auto != new.pruning.is_auto:
         return [
             f"pruning.sparsity (was {old.pruning.sparsity}, "
@@ -189,16 +198,17 @@ def _quantization_of(settings: Settings, round_: int) -> Json | None:
 
 
 def _changed_code(stored: StoredRun, code: dict[str, Bundle]) -> list[str]:
+    """Describe each piece of the user's code that has been edited since the run stored it."""
     old = stored.header.code
     edited = [name for name in code if name in old and code[name].files != old[name].files]
-    # The same object may pickle to other bytes.
+    # The same object may pickle to other bytes, so objects are compared by their fingerprints.
     edited = [
         name
         for name in edited
         if not old[name].fingerprint or code[name].fingerprint != old[name].fingerprint
     ]
     edited = [name for name in edited if name not in stored.settings.search.callbacks]
-    # Code that has never got a trial through has produced nothing that a mended version could contradict.
+    # Until a trial has finished an epoch, there is no result that mended code could contradict.
     if not edited or not any(record.epochs for _, record in stored.trials):
         return []
     return [f"{name} (its code has changed; the run's copy is under code/)" for name in edited]
