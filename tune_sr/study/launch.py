@@ -164,6 +164,7 @@ def _record_start(
         summary=problem.summary,
         digests=digests,
         trees=trees,
+        written=space.written,
         code=problem.code.bundles,
         versions=earlier.versions if earlier else _versions(),
     )
