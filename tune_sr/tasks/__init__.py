@@ -1,4 +1,4 @@
-"""What a network is asked to do. Each task is a folder here, whose `__init__` holds its `TASK`."""
+"""The learning tasks. Each is a folder here, whose `__init__` defines its `TASK`."""
 
 import importlib
 

@@ -1,7 +1,7 @@
-"""The contract of a task.
+"""The base class of a task.
 
-Spaces, tables and reports are read without torch. So a task's `__init__` imports none at its top, and the
-methods that need torch or Matplotlib import their module when they are called.
+Spaces, tables and reports are read without torch. So a task's `__init__` does not import torch at its top,
+and the methods that need torch or Matplotlib import their module when they are called.
 """
 
 from abc import ABC, abstractmethod
@@ -43,25 +43,25 @@ class Proposal:
 
 
 class Task(ABC):
-    """A task gives the five attributes and `scorer`. The other methods have defaults."""
+    """A subclass must set the five attributes that have no default, and implement `scorer`."""
 
     roles: Roles  # how its inputs and its targets are read
     models: ClassVar[BuiltIns]
     losses: Sequence[str]  # the first is the default
     metrics: ClassVar[Mapping[str, Mode]]  # those that can be `search.metric`; the first is the default
-    ideals: ClassVar[Mapping[str, float]] = {}  # of the metrics that are best near a value; their mode is min
+    ideals: ClassVar[Mapping[str, float]] = {}  # for metrics that are best near a value; their mode is min
     weights_need: ClassVar[Sequence[str]] = ()  # the keys of `DataSummary.fitted` that trained weights assume
     baseline_name: str
     draws_baseline = True  # whether the baseline is close enough to the rounds to share their figure
 
     @abstractmethod
     def scorer(self, settings: Settings, summary: DataSummary, code: Code) -> "Scorer":
-        """Its losses, metrics and baseline."""
+        """Return the object that computes the task's losses, metrics and baseline."""
 
     # The data and the model
 
     def propose(self, found: Discovery) -> Proposal | None:
-        """For `init`: how these files would serve this task."""
+        """Return the `data` section that `init` would write, or None if the files do not suit the task."""
         return None
 
     def survey(self, splits: "Splits", summary: DataSummary, settings: Settings) -> DataSummary:
@@ -69,7 +69,7 @@ class Task(ABC):
         return summary
 
     def cautions(self, summary: DataSummary) -> list[str]:
-        """What the user should know about the data before any trial runs."""
+        """Return warnings about the data, which are shown before any trial runs."""
         return []
 
     def describe_targets(self, summary: DataSummary) -> str:
@@ -89,11 +89,11 @@ class Task(ABC):
         return Pruning.model_fields["tolerance"].default
 
     def check(self, settings: Settings) -> None:
-        """Raise `Mistake` for sections that are valid each, and do not go together in this task."""
+        """Raise `Mistake` if sections that are valid separately conflict in this task."""
         return
 
     def output_size(self, summary: DataSummary) -> int:
-        """The numbers that a model returns for an event."""
+        """Return how many numbers a model outputs for one event."""
         return summary.targets.size
 
     # What exports and `predict` return
@@ -103,7 +103,7 @@ class Task(ABC):
         return [f"predicted_{name}" if name in taken else name for name in summary.targets.names]
 
     def outputs(self, summary: DataSummary, returned: "Images") -> tuple["Tensor", ...]:
-        """From what the model returned, one tensor for each of `output_names`."""
+        """Convert the model's output to one tensor for each of `output_names`."""
         from tune_sr.data.loading.events import flatten
 
         if len(summary.targets.names) == 1 and not isinstance(returned, list | tuple):
@@ -114,7 +114,7 @@ class Task(ABC):
         return ", ".join(self.output_names(summary))
 
     def describe_weights(self, summary: DataSummary) -> str | None:
-        """What someone must know who loads a state dict into a model of their own."""
+        """Return a note for users who load the state dict into their own model, if they need one."""
         return None
 
     def predicted_branches(self, summary: DataSummary, outputs: list[np.ndarray]) -> dict[str, np.ndarray]:
@@ -126,30 +126,30 @@ class Task(ABC):
         return None
 
     def further_metrics(self, details: Json) -> Metrics:
-        """Those among the scorer's `details` that join the tables."""
+        """Return the metrics in the scorer's `details` that become columns of the tables."""
         return {}
 
     def columns(self, summary: DataSummary) -> Json:
-        """What every row of the rounds should say about the data."""
+        """Return facts about the data that are added to every row of the table of rounds."""
         return {}
 
     def remarks(self, summary: DataSummary, details: Json) -> list[str]:
-        """What must be known to read the recommended round's metric."""
+        """Return the notes that a reader needs to interpret the recommended round's metric."""
         return []
 
     def report(self, outcome: "Outcome") -> Iterator["ReportSection"]:
         return iter(())
 
     def board_images(self, pictures: bytes | None, summary: DataSummary, plots: Plots) -> list["BoardImage"]:
-        """For TensorBoard, from the scorer's `pictures` of one round."""
+        """Return TensorBoard images, made from the scorer's `pictures` of one round."""
         return []
 
-    # What follows from the above
+    # Derived from the methods above
 
     def search_metric(self, settings: Settings, summary: DataSummary | None = None) -> Metric:
-        """Return the metric to optimise. A task may suit it to the data, once that has been surveyed.
+        """Return the metric to optimise. A task may adapt it to the data, once that has been surveyed.
 
-        A user's own metric has its callable's name, unless that is taken.
+        A user's metric is named after its callable, with the prefix `own_` if a built-in one has that name.
         """
         name = settings.search.metric or self.default_metric(settings)
         if not is_code(name):

@@ -1,4 +1,4 @@
-"""The paired bootstrap: every model on the same events meets the same resamples.
+"""The paired bootstrap: all models that are scored on the same events get the same resamples.
 
 Entries that share a value in the column `group`, such as the jets of one collision, are resampled together.
 """
@@ -13,7 +13,7 @@ RESAMPLES = 1000
 
 
 class Chosen(PerEvent):
-    """The events at the given indices. Only the columns that a metric asks for are copied."""
+    """A view of the events at the given indices. A column is copied only when a metric asks for it."""
 
     def __init__(self, events: PerEvent, indices: np.ndarray) -> None:
         self._events, self._indices = events, indices

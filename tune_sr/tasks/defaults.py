@@ -1,4 +1,4 @@
-"""Write out the values that a space leaves to the task and to the model."""
+"""Fill in the values that a space leaves to the task and to the model."""
 
 from typing import Any
 
@@ -15,10 +15,9 @@ from tune_sr.tasks.base import Task
 
 
 def with_defaults(settings: Settings, task: Task, default_model: str) -> Settings:
-    """The settings with every key of `model` and `training`.
+    """Return the settings with every key of `model` and `training` filled in.
 
-    A stored run's settings go through this too, and so gain the keys that have been added since. That is why
-    a new key's default must do what was done before the key existed.
+    A stored run's settings go through this too, and so gain the keys that have been added since.
     """
 
     def complete_model(section: Any, _: Key) -> Json:
@@ -41,7 +40,7 @@ def _middle(values: Any) -> Any:
 
 
 def _training_defaults(task: Task, model: str) -> Json:
-    """The learning rate is searched."""
+    """Return the default `training` section, in which only the learning rate is searched."""
     rates = task.models[model].learning_rates if model in task.models else LEARNING_RATES
     fixed = Training().model_dump(mode="json")
     return fixed | {"optimizer": "adamw", "lr": {"loguniform": list(rates)}}

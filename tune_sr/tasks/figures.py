@@ -1,4 +1,4 @@
-"""What a task is given to draw, and what it hands back."""
+"""The inputs and outputs of a task's drawing code."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -17,14 +17,14 @@ _COLOURS = ("#000000", "#0072b2", "#e69f00")  # they differ in lightness too
 
 
 def rounds_to_draw(sizes: Sequence[float], featured: int) -> list[int]:
-    """The dense round, the recommended one and the smallest; and one in between, if those are only two."""
+    """Return the dense, the recommended and the smallest round, or a middle one where two coincide."""
     by_size = sorted(range(len(sizes)), key=lambda number: (-sizes[number], number))
     chosen = list(dict.fromkeys([0, featured, by_size[-1], by_size[len(by_size) // 2]]))[:_MOST_ROUNDS]
     return sorted(chosen, key=by_size.index)
 
 
 def round_style(number: int, place: int, **changes: object) -> Json:
-    """For the round at this place among `rounds_to_draw`."""
+    """Return the line style of a round, given its place in `rounds_to_draw`."""
     return {
         "label": f"round {number}",
         "color": _COLOURS[place],
@@ -55,18 +55,18 @@ class Series:
 
 @dataclass(frozen=True)
 class Outcome:
-    """A run with at least one complete round."""
+    """The results of a run that has at least one complete round."""
 
     settings: Settings
     summary: DataSummary
     rounds: list[Result]
     baseline: Baseline | None
     recommended: int
-    pictures: Callable[[int], bytes | None]  # of a round
+    pictures: Callable[[int], bytes | None]  # returns the stored pictures of a round
 
     @property
     def held_out(self) -> str:
-        """The events that the details were measured on."""
+        """The name of the split that the details were measured on."""
         return "test" if self.summary.events["test"] else "validation"
 
     def series(self, *, baseline: bool) -> list[Series]:

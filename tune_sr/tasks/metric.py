@@ -9,10 +9,10 @@ from tune_sr.store.records import EpochRow
 
 @dataclass(frozen=True)
 class Metric:
-    name: str  # in tables
+    name: str  # as the tables show it
     mode: Mode
     code: str | None = None  # file.py:callable, for a user's own
-    ideal: float | None = None  # if it is best near this value
+    ideal: float | None = None  # the best value, for a metric that is neither minimised nor maximised
     ties_by_loss: bool = False  # whether the lower validation loss wins among equal values
     has_blind_spot: bool = False  # whether pruning can do harm that only the loss shows
 
@@ -22,7 +22,7 @@ class Metric:
         return 1 if self.mode == "min" else -1
 
     def score(self, value: float) -> float:
-        """Lower is better."""
+        """Convert a value of the metric to a score for which lower is better."""
         return self.sign * value if self.ideal is None else abs(value - self.ideal)
 
     def order(self, row: EpochRow) -> tuple[float, float]:
@@ -30,9 +30,9 @@ class Metric:
         return self.score(row.val[self.name]), row.val["loss"] if self.ties_by_loss else 0.0
 
     def best_epoch(self, epochs: Iterable[EpochRow]) -> EpochRow | None:
-        """Return the best of the epochs that may win, and the earliest of equals."""
+        """Return the best eligible epoch. Among equal ones, the earliest wins."""
         return min((row for row in epochs if row.eligible), key=self.order, default=None)
 
     def is_within(self, tolerance: float, value: float, reference: float) -> bool:
-        """Whether `value` is no further behind the reference than this fraction of it."""
+        """Return whether `value` is worse than `reference` by at most the relative `tolerance`."""
         return self.score(value) - self.score(reference) <= tolerance * abs(reference)

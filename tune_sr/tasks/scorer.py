@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from tune_sr.data.loading.batches import Loader
-from tune_sr.data.loading.events import Images
+from tune_sr.data.loading.events import Images, flatten
 from tune_sr.data.splitting.splits import Split
 from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.errors import InputError
@@ -47,10 +47,21 @@ def takes_weights(metric: Callable[..., Any]) -> bool:
     return False
 
 
-class Scorer(ABC):
-    """A task gives `tracked` and the three abstract methods. The others have defaults."""
+class ConstantModel(nn.Module):
+    """A baseline that gives the same output for every event."""
 
-    tracked: tuple[str, ...]  # the metrics of every epoch, beside the loss and the search metric
+    def __init__(self, output: Tensor) -> None:
+        super().__init__()
+        self.output = output
+
+    def forward(self, images: Images) -> Tensor:
+        return self.output.expand(len(flatten(images)), *self.output.shape)
+
+
+class Scorer(ABC):
+    """A subclass must set `tracked` and implement the three abstract methods."""
+
+    tracked: tuple[str, ...]  # the metrics computed in every epoch, besides the loss and the search metric
 
     def __init__(self, search_metric: Metric, settings: Settings, summary: DataSummary, code: Code) -> None:
         self.settings = settings
@@ -60,47 +71,47 @@ class Scorer(ABC):
 
     @abstractmethod
     def evaluator(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
-        """The model with its loss. What it gives for each event must serve `metric`."""
+        """Wrap the model with its loss. The wrapper's `per_event` must give all that `metric` needs."""
 
     @abstractmethod
     def metric(self, name: str, events: PerEvent) -> float:
-        """One of the task's metrics or of `tracked`; or the user's own, if that is what `is_own` says."""
+        """Compute one of the task's metrics, one of `tracked`, or the user's metric if `is_own(name)`."""
 
     @abstractmethod
     def baseline(self, train: Split) -> nn.Module | None:
-        """What can be had without training."""
+        """Return a reference model that needs no training, or None if there is none."""
 
     def baseline_beside(self, model: nn.Module, train: Split) -> nn.Module | None:
-        """The baseline, with outputs of the form that this model has, since a user's loss may rely on it."""
+        """Return the baseline with outputs shaped like this model's, since a user's loss may rely on that."""
         return self.baseline(train)
 
     def examine(self, model: nn.Module, inputs: Images) -> list[str]:
-        """Cautions about a model that runs, which it may change. Raises InputError if it would be misread."""
+        """Return warnings about a model, which may be modified. Raise InputError if it would be misread."""
         return []
 
     def trainee(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
-        """For the training steps. It need not serve the metrics, and may be quicker for it."""
+        """Wrap the model for training steps. The wrapper need not support metrics, so it may be faster."""
         return self.evaluator(model, training, loader)
 
     def thorough_evaluator(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
-        """For winners. It must serve `details` too."""
+        """Wrap a winning model for evaluation. The wrapper must also give all that `details` needs."""
         return self.evaluator(model, training, loader)
 
     def details(self, events: PerEvent) -> Record:
-        """What the task's part of the report draws for a round."""
+        """Return the numbers that the task's part of the report draws for a round."""
         return Record()
 
     @property
     def observables(self) -> Sequence[str]:
-        """Further metrics of winners, which need `thorough_evaluator`, and are quick to resample."""
+        """The further metrics of winners, which need `thorough_evaluator` and are quick to resample."""
         return ()
 
     def all_metrics(self) -> list[str]:
-        """Those that `evaluate` reports."""
+        """Return the names of the metrics that `evaluate` reports."""
         return list(dict.fromkeys([self.search_metric.name, "loss", *self.tracked, *self.observables]))
 
     def resampled(self, names: Sequence[str], events: PerEvent) -> dict[str, np.ndarray]:
-        """These metrics on each of `bootstrap.draws`."""
+        """Compute the named metrics on each resample of `bootstrap.draws`. A task may do so faster."""
         if not names:
             return {}
         resamples = (Chosen(events, indices) for indices in draws(events))
@@ -108,18 +119,15 @@ class Scorer(ABC):
         return dict(zip(names, values.T, strict=True))
 
     def pictures(self, model: nn.Module, inputs: Images, targets: Images) -> dict[str, np.ndarray]:
-        """Arrays to keep of the first few validation events, for the task's figures."""
+        """Return the arrays to store of the first few validation events, for the task's figures."""
         return {}
 
     def metrics(self, events: PerEvent) -> Metrics:
-        found = {"loss": self.value("loss", events)}
-        for name in (self.search_metric.name, *self.tracked):
-            if name not in found:
-                found[name] = self.value(name, events)
-        return found
+        names = dict.fromkeys(["loss", self.search_metric.name, *self.tracked])
+        return {name: self.value(name, events) for name in names}
 
     def value(self, name: str, events: PerEvent) -> float:
-        """Any metric, the loss included."""
+        """Compute the loss or any other metric."""
         return mean_of(events["loss"], weights_of(events)) if name == "loss" else self.metric(name, events)
 
     def bootstrap(
@@ -152,7 +160,7 @@ class Scorer(ABC):
         return self.code(self.search_metric.code) if self.search_metric.code else None
 
     def own_value(self, outputs: np.ndarray, targets: np.ndarray, weights: np.ndarray | None) -> float:
-        """The user's metric on a whole split. It may take `weights`, or return a value for each event."""
+        """Compute the user's metric on a split. It may take `weights`, or return a value for each event."""
         assert self.own_metric is not None
         arguments = [torch.from_numpy(array) for array in (outputs, targets)]
         if weights is not None and takes_weights(self.own_metric):
@@ -168,7 +176,7 @@ class Scorer(ABC):
         return float(values.mean())
 
     def residual_loss(self, training: Training, model: nn.Module) -> CellLoss | EventLoss:
-        """For a task that predicts numbers: l1, mse or huber, or the user's own."""
+        """Return the loss of a task that predicts numbers: l1, mse, huber or the user's own."""
         own = self.own_loss(training, model)
         return CellLoss(training.loss or "l1", training.huber_delta) if own is None else EventLoss(own)
 
@@ -181,13 +189,10 @@ class Scorer(ABC):
             return None
         loss = self.code(training.loss)
         with seeded(self.settings.seed):
-            loss = (
-                loss()
-                if isinstance(loss, type)
-                else copy.deepcopy(loss)
-                if isinstance(loss, nn.Module)
-                else loss
-            )
+            if isinstance(loss, type):
+                loss = loss()
+            elif isinstance(loss, nn.Module):
+                loss = copy.deepcopy(loss)
         if isinstance(loss, nn.Module) and examines_models(self.summary):
             make_trainable(loss, training.loss, model)
         return loss

@@ -1,4 +1,4 @@
-"""Classification. Models, losses and metrics see class indices; users' codes come back in predictions."""
+"""Classification. Models, losses and metrics use class indices, and predictions use the user's labels."""
 
 import unicodedata
 from collections import defaultdict
@@ -60,7 +60,7 @@ class Classification(Task):
         return None
 
     def survey(self, splits: "Splits", summary: DataSummary, settings: Settings) -> DataSummary:
-        """The label codes of all splits: a rare class may be missing from the training events."""
+        """Find and count the classes in all splits, since a rare one may be missing from training."""
         layout = summary.targets
         if layout.size != 1:
             raise InputError(f"the targets {layout} are not one label for each event. Give integer codes.")

@@ -1,4 +1,4 @@
-"""What follows from a classifier's classes: which are the signal, and whether accuracy can judge them."""
+"""Decide which classes are the signal, and whether the classes are too imbalanced for accuracy."""
 
 import re
 from collections.abc import Sequence
@@ -15,9 +15,9 @@ _MOST_CLASSES_WITH_A_RARE_ONE = 20  # among more classes, some are always rare
 
 
 def named_signals(names: Sequence[int | str]) -> list[int]:
-    """Return the places of the classes whose names say signal, or else of all but those that say background.
+    """Return the indices of the classes named as signal, or else of all that are not named as background.
 
-    The list is empty if no name says either.
+    The list is empty if no name indicates either.
     """
     others = [place for place, name in enumerate(names) if not _BACKGROUND.search(str(name))]
     signals = [place for place in others if _SIGNAL.search(str(names[place]))]

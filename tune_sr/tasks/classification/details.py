@@ -1,4 +1,4 @@
-"""What is kept of a classifier's predictions, for the report."""
+"""The stored summary of a classifier's predictions, which the report draws."""
 
 import math
 
@@ -12,7 +12,7 @@ class RocCurve(Record):
 
 
 class ClassDetails(Record):
-    confusion: list[list[Measured]]  # events with their weights, by true and by predicted class
+    confusion: list[list[Measured]]  # summed event weights, by true and by predicted class
     roc: dict[str, RocCurve]  # by class index, against the rest
     rejection: Measured = math.nan
     rejection_is_limit: bool = False  # set only where the rejection is the search metric

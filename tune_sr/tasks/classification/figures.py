@@ -24,10 +24,8 @@ def _panels(outcome: Outcome) -> Iterator[Panel]:
     confusions = np.array([details.confusion for details in rounds], float)
     with np.errstate(invalid="ignore"):
         accuracy = confusions.diagonal(axis1=1, axis2=2) / confusions.sum(2)
-    signals, names = (
-        signal_classes(outcome.summary, outcome.settings.search.rejection),
-        outcome.summary.class_names,
-    )
+    signals = signal_classes(outcome.summary, outcome.settings.search.rejection)
+    names = outcome.summary.class_names
     losing_most = np.argsort(np.nan_to_num(accuracy[-1] - accuracy[0])).tolist()
     chosen = sorted(losing_most, key=lambda index: index not in signals)[:_MOST_CLASSES]
     shown = {index: names[index] for index in sorted(chosen)}
@@ -42,12 +40,8 @@ def _accuracy(accuracy: np.ndarray, shown: dict[int, int | str]) -> Panel:
     caption = "Accuracy of each class. Pruning often costs one class first."
     made, axes = panel("class_accuracy", caption, "round", "accuracy [fraction]")
     for place, (index, code) in enumerate(shown.items()):
-        axes.plot(
-            accuracy[:, index],
-            marker=MARKERS[place],
-            linestyle=LINES[place % len(LINES)],
-            label=f"class {code}",
-        )
+        line = LINES[place % len(LINES)]
+        axes.plot(accuracy[:, index], marker=MARKERS[place], linestyle=line, label=f"class {code}")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     legend(axes)
     return made

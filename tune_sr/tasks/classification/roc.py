@@ -25,7 +25,7 @@ def log_odds(logits: np.ndarray) -> np.ndarray:
 
 
 class Roc:
-    """One class against the rest. The events are sorted once, so that each resample takes linear time.
+    """The ROC curve of one class against the rest. Events are sorted once, so resamples take linear time.
 
     `counts` says how often a resample holds each event. Every result is NaN if a score is, or if the
     weights of the signal or of the background do not sum to more than zero.
@@ -54,10 +54,11 @@ class Roc:
         return float(1 - missed / (2 * false[-1] * true[-1]))
 
     def rejection(self, efficiency: float, counts: np.ndarray | int = 1) -> tuple[float, bool]:
-        """Return one over the background's share that passes at this signal efficiency, and if it is a limit.
+        """Return the background rejection at this signal efficiency, and whether it is only a lower limit.
 
-        Equal scores pass in part. Where less than half a background event passes, half an event is taken to,
-        which makes the result a lower limit. It has the mean weight of those that pass, or of the next one.
+        The rejection is one over the fraction of the background that passes. Events with equal scores pass in
+        part. If less than half a background event passes, half an event is assumed, which gives a lower
+        limit. That event has the mean weight of those that pass, or else the weight of the next one.
         """
         false, true = self._passing(self._weights * counts)
         if not self._is_defined(false, true):

@@ -28,7 +28,7 @@ from tune_sr.tasks.bootstrap import draws
 from tune_sr.tasks.classification.classes import signal_classes
 from tune_sr.tasks.classification.details import ClassDetails
 from tune_sr.tasks.classification.roc import Roc, log_odds
-from tune_sr.tasks.scorer import Scorer
+from tune_sr.tasks.scorer import ConstantModel, Scorer
 
 _RANKING = ("roc_auc", "rejection")
 _RESHAPING = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Select", "Slice", "Clone")
@@ -51,13 +51,9 @@ class ClassifierWithLoss(ModelWithLoss):
     ) -> None:
         super().__init__(model, loader, summary.mean_weight)
         self.codes = torch.tensor(summary.classes, device=loader.device)
-        self.loss, self.is_own = (
-            EventLoss(cross_entropy if own_loss is None else own_loss),
-            own_loss is not None,
-        )
-        self.factors = (
-            None if class_weights is None else torch.tensor(class_weights).float().to(loader.device)
-        )
+        self.is_own = own_loss is not None
+        self.loss = EventLoss(cross_entropy if own_loss is None else own_loss)
+        self.factors = None if class_weights is None else loader.moved(torch.tensor(class_weights).float())
 
     def batch(self, split: Split, positions: np.ndarray, flip: int = 0) -> _LabelledBatch:
         inputs, codes, weights = self.dense_batch(split, positions)
@@ -76,7 +72,7 @@ class ClassifierWithLoss(ModelWithLoss):
         return returned if returned.dtype == torch.float64 else returned.float()
 
     def _for_loss(self, returned: Tensor, batch: _LabelledBatch) -> tuple[Tensor, Tensor]:
-        """A user's loss gets one logit as it is, with targets of its shape, as for BCEWithLogitsLoss."""
+        """Return the loss's arguments. A user's loss gets a single logit as BCEWithLogitsLoss expects it."""
         returned = returned.float() if self.is_own else returned
         if self.is_own and is_one_logit(returned):
             return returned, batch.labels.to(returned).view_as(returned)
@@ -97,9 +93,8 @@ class ClassifierWithLoss(ModelWithLoss):
     def per_event(self, batch: _LabelledBatch) -> PerEvent:
         returned = self._checked(call(self.model, batch.inputs), batch)
         factors = None if self.factors is None else self.factors[batch.labels]
-        loss = self.loss.per_event(
-            *self._for_loss(returned, batch), batch.weights if factors is None else factors
-        )
+        weights = batch.weights if factors is None else factors
+        loss = self.loss.per_event(*self._for_loss(returned, batch), weights)
         events = {
             "loss": loss if factors is None else loss * factors.cpu().numpy(),
             "label": batch.labels.cpu().numpy(),
@@ -116,7 +111,7 @@ def is_one_logit(returned: Tensor) -> bool:
 
 
 def logits_of(returned: Tensor) -> Tensor:
-    """One for each class. A single logit is the second class's, against zero for the first."""
+    """Return one logit for each class. A single logit is the second class's, and the first gets zero."""
     if not is_one_logit(returned):
         return returned
     column = returned.reshape(-1, 1)
@@ -132,17 +127,6 @@ def _rocs(events: PerEvent, classes: Sequence[int]) -> dict[int, Roc]:
     }
 
 
-class _Prior(nn.Module):
-    """Predicts the training events' class shares. A class without any gets half an event."""
-
-    def __init__(self, counts: np.ndarray) -> None:
-        super().__init__()
-        self.logits = torch.tensor(np.where(counts > 0, counts, min(0.5, counts.max() / 2))).log().float()
-
-    def forward(self, images: Images) -> Tensor:
-        return self.logits.expand(len(flatten(images)), *self.logits.shape)
-
-
 class ClassScorer(Scorer):
     tracked = ("accuracy", "correct", "roc_auc")
 
@@ -151,7 +135,7 @@ class ClassScorer(Scorer):
         return ClassifierWithLoss(model, loader, self.summary, self.own_loss(training, model), factors)
 
     def _class_factors(self, training: Training) -> np.ndarray | None:
-        """With the mean 1 on the training events."""
+        """Return the class weights of the loss, scaled to a mean of 1 over the training events."""
         given, names = training.class_weights, [str(name) for name in self.summary.class_names]
         if given is None:
             return None
@@ -225,22 +209,22 @@ class ClassScorer(Scorer):
             rejection_is_limit=is_limit and self.search_metric.name == "rejection",
         )
 
-    def baseline(self, train: Split) -> _Prior:
+    def baseline(self, train: Split) -> ConstantModel:
+        """Return a model that predicts the training class shares. An absent class gets half an event."""
         if "class_shares" in self.summary.fitted:
-            return _Prior(
-                (np.array(self.summary.fitted["class_shares"]) * self.summary.events["train"]).clip(0)
-            )
-        codes, weights = self.summary.classes, None
-        if self.summary.mean_weight is not None:
-            weights = train.all_weights() / self.summary.mean_weight
-        counts = np.bincount(np.searchsorted(codes, train.all_labels()), weights, len(codes))
-        return _Prior(counts.clip(0))
+            counts = np.array(self.summary.fitted["class_shares"]) * self.summary.events["train"]
+        else:
+            codes, mean_weight = self.summary.classes, self.summary.mean_weight
+            weights = None if mean_weight is None else train.all_weights() / mean_weight
+            counts = np.bincount(np.searchsorted(codes, train.all_labels()), weights, len(codes))
+        counts = np.where(counts > 0, counts, min(0.5, counts.max(initial=0) / 2))
+        return ConstantModel(torch.tensor(counts).log().float())
 
     @torch.no_grad()
     def baseline_beside(self, model: nn.Module, train: Split) -> nn.Module:
         prior, returned = self.baseline(train), call(model, train.take(np.zeros(2, int))[0])
         if is_one_logit(returned):
-            prior.logits = (prior.logits[1] - prior.logits[0]).reshape(returned.shape[1:])
+            prior.output = (prior.output[1] - prior.output[0]).reshape(returned.shape[1:])
         return prior
 
     @torch.enable_grad()

@@ -56,11 +56,10 @@ class Regression(Task):
         return replace(summary, fitted=fit_scaling(splits, settings, self.search_metric(settings).name))
 
     def search_metric(self, settings: Settings, summary: DataSummary | None = None) -> Metric:
-        """The mean error of several targets shows only the largest, whereas the loss counts all alike."""
+        """Also watch the loss if there are several targets, since the largest dominates their mean error."""
         has_several = summary is not None and summary.targets.size > 1
-        return replace(
-            super().search_metric(settings), has_blind_spot=has_several and not settings.search.metric
-        )
+        metric = super().search_metric(settings)
+        return replace(metric, has_blind_spot=has_several and not settings.search.metric)
 
     def model_factory(self, settings: Settings, summary: DataSummary, code: Code) -> "ModelFactory":
         from tune_sr.tasks.regression.scaling import Scaling

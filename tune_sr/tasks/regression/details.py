@@ -1,4 +1,4 @@
-"""What is kept of a regressor's predictions, for the tables and the report."""
+"""The stored summary of a regressor's predictions, for the tables and the report."""
 
 from tune_sr.store.records import Metrics
 from tune_sr.support.json_values import Measured, Record
@@ -7,12 +7,12 @@ METRICS = ("mae", "rmse", "relative_error", "response", "resolution")
 
 
 class Bin(Record):
-    """Events of similar true values."""
+    """A bin of events with similar true values."""
 
-    truth: Measured  # their mean
+    truth: Measured  # the mean true value
     mean: Measured  # of prediction / truth; of prediction − truth, if the target is not relative
     spread: Measured
-    events: Measured  # as many unweighted ones as they are worth
+    events: Measured  # the effective number of events
 
 
 class TargetDetails(Record):

@@ -24,12 +24,8 @@ def _panels(outcome: Outcome) -> Iterator[Panel]:
         compared = "predicted / true" if is_relative else "predicted − true"
         for kind, statistic in (("response" if is_relative else "bias", "mean"), ("resolution", "spread")):
             caption = f"{kind.capitalize()} of {target} against its true value."
-            made, axes = panel(
-                f"{kind}_{number}",
-                caption,
-                f"true {target}{unit}",
-                f"{statistic} of {compared}{'' if is_relative else unit}",
-            )
+            label = f"{statistic} of {compared}{'' if is_relative else unit}"
+            made, axes = panel(f"{kind}_{number}", caption, f"true {target}{unit}", label)
             for series in outcome.series(baseline=False):
                 bins = RegressionDetails.model_validate(series.details).targets[target].bins
                 spread, events = np.array([(one.spread, one.events) for one in bins], float).T

@@ -1,4 +1,4 @@
-"""A network learns targets of the size 1. Its model returns them in their own units."""
+"""Scale the targets, so that the network learns numbers near 1 and the model returns physical units."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +24,7 @@ _RELATIVE = ("relative_error", "response", "resolution")
 
 @dataclass(frozen=True)
 class Scaling(OutputHook):
-    """With no means, it changes nothing."""
+    """A forward hook that converts scaled outputs to physical units. Without `mean`, it does nothing."""
 
     mean: tuple[float, ...] = ()
     spread: tuple[float, ...] = ()
@@ -35,9 +35,8 @@ class Scaling(OutputHook):
         fitted = summary.fitted
         if "target_mean" not in fitted:
             return cls()
-        return cls(
-            tuple(fitted["target_mean"]), tuple(fitted["target_spread"]), bool(fitted["target_is_log"][0])
-        )
+        is_log = bool(fitted["target_is_log"][0])
+        return cls(tuple(fitted["target_mean"]), tuple(fitted["target_spread"]), is_log)
 
     def attach(self, model: nn.Module) -> None:
         if self.mean:
@@ -45,13 +44,13 @@ class Scaling(OutputHook):
 
     def __call__(self, model: nn.Module, inputs: object, output: Any) -> Any:
         if not isinstance(output, Tensor) or output.numel() % len(self.mean):
-            return output  # for the loss to refuse
+            return output  # the loss will report the wrong shape
         rows = output.reshape(-1, len(self.mean)).float()
         rows = rows * rows.new_tensor(self.spread) + rows.new_tensor(self.mean)
         return (rows.exp() if self.is_log else rows).reshape_as(output)
 
     def scaled(self, values: Tensor) -> Tensor:
-        """Of (events, targets) in their own units."""
+        """Convert (events, targets) from physical units to the scale on which the network learns."""
         if not self.mean:
             return values
         values = values.log() if self.is_log else values
@@ -59,7 +58,7 @@ class Scaling(OutputHook):
 
 
 def _is_trained(settings: Settings) -> bool:
-    """Whether the user's model comes with a last layer that gives the targets' own units already."""
+    """Return whether the user's model is pretrained, so that it already outputs physical units."""
     values, weights = values_at(search_tree(settings, 0), {}), settings.search.initial_weights
     name = values["model"].get("name") if isinstance(values["model"], dict) else values["model"]
     is_given = bool(weights and not weights.skip) or values["training"].get("epochs") == 0
@@ -78,10 +77,8 @@ def fit_scaling(splits: Splits, settings: Settings, metric: str) -> dict[str, li
         "baseline": [mean_of(column.astype(np.float64), weights) for column in split_targets(splits.train).T]
     }
     targets = split_targets(splits.train.sample(_FITTED_ON)).astype(np.float64)
-    kind, weights_given = settings.data.target_scaling, settings.search.initial_weights
-    is_for_firmware = settings.quantization is not None and (
-        weights_given is None or bool(weights_given.skip)
-    )
+    kind, initial = settings.data.target_scaling, settings.search.initial_weights
+    is_for_firmware = settings.quantization is not None and (initial is None or bool(initial.skip))
     if kind == "auto" and _is_trained(settings):
         kind = "none"
     if kind == "log" or (kind == "auto" and metric in _RELATIVE and not is_for_firmware):

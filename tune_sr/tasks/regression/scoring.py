@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from tune_sr.data.loading.batches import Loader, mirrored
 from tune_sr.data.loading.calling import call
-from tune_sr.data.loading.events import Batch, Images, flatten
+from tune_sr.data.loading.events import Batch, flatten
 from tune_sr.data.splitting.splits import Split
 from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.errors import InputError
@@ -24,13 +24,13 @@ from tune_sr.models.losses import (
 from tune_sr.spec.training import Training
 from tune_sr.tasks.regression.details import METRICS, Bin, RegressionDetails, TargetDetails
 from tune_sr.tasks.regression.scaling import Scaling
-from tune_sr.tasks.scorer import Scorer
+from tune_sr.tasks.scorer import ConstantModel, Scorer
 
 _MOST_BINS, _EVENTS_IN_A_BIN = 10, 30
 
 
 class RegressorWithLoss(ModelWithLoss):
-    """Our losses see scaled targets, so that all count alike. A user's sees their own units."""
+    """The built-in losses get scaled targets, so that all count alike. A user's loss gets physical units."""
 
     def __init__(
         self, model: nn.Module, loader: Loader, summary: DataSummary, loss: CellLoss | EventLoss
@@ -43,7 +43,7 @@ class RegressorWithLoss(ModelWithLoss):
         return Batch(mirrored(inputs, flip), flatten(targets).float(), weights)
 
     def _predict(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        """With the truth, both as (events, targets)."""
+        """Return the predicted and the true values, both as (events, targets)."""
         returned, truth = call(self.model, batch.inputs), flatten(batch.targets)
         if not isinstance(returned, Tensor) or not returned.ndim or flatten(returned).shape != truth.shape:
             found = list(returned.shape) if isinstance(returned, Tensor) else type(returned).__name__
@@ -79,7 +79,7 @@ def _root_mean_square(
 
 
 def measured(name: str, predicted: np.ndarray, truth: np.ndarray, weights: np.ndarray | None) -> float:
-    """Of one target. An event whose true value is zero has no ratio, and is left out of those."""
+    """Compute a metric of one target. Ratio metrics leave out the events whose true value is zero."""
     predicted, truth = predicted.astype(np.float64), truth.astype(np.float64)
     if name == "mae":
         return mean_of(np.abs(predicted - truth), weights)
@@ -102,25 +102,11 @@ def _target_details(predicted: np.ndarray, truth: np.ndarray, weights: np.ndarra
     for number in np.unique(place):
         inside = place == number
         own = np.ones(inside.sum()) if weights is None else weights[inside]
-        bins.append(
-            Bin(
-                truth=mean_of(truth, weights, inside),
-                mean=mean_of(values, weights, inside),
-                spread=_root_mean_square(values - mean_of(values, weights, inside), weights, inside),
-                events=float(own.sum() ** 2 / max(own @ own, 1e-300)),
-            )
-        )
+        mean, effective = mean_of(values, weights, inside), float(own.sum() ** 2 / max(own @ own, 1e-300))
+        spread = _root_mean_square(values - mean, weights, inside)
+        bins.append(Bin(truth=mean_of(truth, weights, inside), mean=mean, spread=spread, events=effective))
     metrics = {name: measured(name, predicted, truth, weights) for name in METRICS}
     return TargetDetails(metrics=metrics, is_relative=is_relative, bins=bins)
-
-
-class _Constant(nn.Module):
-    def __init__(self, values: list[float]) -> None:
-        super().__init__()
-        self.values = torch.tensor(values)
-
-    def forward(self, images: Images) -> Tensor:
-        return self.values.expand(len(flatten(images)), -1)
 
 
 class NumberScorer(Scorer):
@@ -130,15 +116,12 @@ class NumberScorer(Scorer):
         return RegressorWithLoss(model, loader, self.summary, self.residual_loss(training, model))
 
     def metric(self, name: str, events: PerEvent) -> float:
-        """The mean over the targets."""
+        """Compute the metric for each target, and return the mean."""
         predicted, truth, weights = events["predicted"], events["truth"], weights_of(events)
         if self.is_own(name):
             return self.own_value(predicted, truth, weights)
-        return float(
-            np.mean(
-                [measured(name, own, true, weights) for own, true in zip(predicted.T, truth.T, strict=True)]
-            )
-        )
+        columns = zip(predicted.T, truth.T, strict=True)
+        return float(np.mean([measured(name, own, true, weights) for own, true in columns]))
 
     def details(self, events: PerEvent) -> RegressionDetails:
         layout = self.summary.targets
@@ -148,10 +131,8 @@ class NumberScorer(Scorer):
             for place in range(size)
         ]
         columns = zip(names, events["predicted"].T, events["truth"].T, strict=True)
-        weights = weights_of(events)
-        return RegressionDetails(
-            targets={name: _target_details(own, true, weights) for name, own, true in columns}
-        )
+        targets = {name: _target_details(own, true, weights_of(events)) for name, own, true in columns}
+        return RegressionDetails(targets=targets)
 
     def baseline(self, train: Split) -> nn.Module:
-        return _Constant(self.summary.fitted["baseline"])
+        return ConstantModel(torch.tensor(self.summary.fitted["baseline"]))

@@ -1,4 +1,4 @@
-"""Super-resolution: from a coarse image of an event to its fine image."""
+"""Super-resolution: predict an event's fine image from its coarse image."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -95,22 +95,13 @@ class SuperResolution(Task):
                 f"{min(samplers)} trains by its likelihood, which the others lack. Search it apart, "
                 f"and compare the runs by {CLASSIFIER_AUC}.",
             )
-        for key, section in {
-            ("training",): settings.training,
-            ("pruning", "training"): settings.pruning.training,
-        }.items():
-            for draw in draws(section, key):
-                loss = draw.values.get("loss")
-                if samplers and loss not in (None, _LIKELIHOOD):
-                    raise Mistake(
-                        draw.locate(("loss",)),
-                        f"{min(samplers)} trains by its likelihood alone. Remove 'loss'.",
-                    )
-                if not samplers and loss == _LIKELIHOOD:
-                    raise Mistake(
-                        draw.locate(("loss",)),
-                        "needs a model that draws its showers. Use model.name: splits.",
-                    )
+        later = draws(settings.pruning.training, ("pruning", "training"))
+        for draw in (*draws(settings.training, ("training",)), *later):
+            loss, key = draw.values.get("loss"), draw.locate(("loss",))
+            if samplers and loss not in (None, _LIKELIHOOD):
+                raise Mistake(key, f"{min(samplers)} trains by its likelihood alone. Remove 'loss'.")
+            if not samplers and loss == _LIKELIHOOD:
+                raise Mistake(key, "needs a model that draws its showers. Use model.name: splits.")
 
     def propose(self, found: Discovery) -> Proposal | None:
         if found.target and found.target.is_stated:

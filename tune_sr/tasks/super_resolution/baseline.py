@@ -1,4 +1,4 @@
-"""The baseline: the even split, behind a threshold where the inputs are noisy."""
+"""The baseline: split each coarse cell evenly, after a noise threshold if the inputs are noisy."""
 
 from collections.abc import Iterator
 
@@ -42,7 +42,7 @@ class EvenSplit(nn.Module):
 
 
 def noise_thresholds(train: Split, coarse: Layout, fine: Layout) -> dict[str, list[float]]:
-    """Fit the cut at which the even split misplaces the least, and return each layer's thresholds.
+    """Return each layer's noise thresholds, fitted so that the even split misplaces the least energy.
 
     The cut is a multiple of each layer's noise, with one factor above zero and one below. A layer is noisy if
     its inputs miss its true energy, and a cut brings them closer to the sums of their fine cells. Without a
@@ -55,7 +55,7 @@ def noise_thresholds(train: Split, coarse: Layout, fine: Layout) -> dict[str, li
             np.add.at(total, bins, own)
         sums += own_sums
     by_bin = gains.reshape(2, layers, 2, _BINS)  # grid, layer, sign, size
-    on_coarse, on_fine = by_bin.cumsum(3) - by_bin  # what dropping all smaller sizes gains
+    on_coarse, on_fine = by_bin.cumsum(3) - by_bin  # the gain from dropping all smaller values
     missed, energy, residual, cells = sums
     is_noisy = np.minimum(missed, on_coarse.max(2).sum(1)) > _LEAST_NOISE * energy
     if not is_noisy.any():

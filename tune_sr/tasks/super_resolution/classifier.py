@@ -1,7 +1,7 @@
-"""How well a small classifier tells two samples of showers apart.
+"""Measure how well a small classifier tells two samples of showers apart.
 
-It is a logistic regression. Each event is scored by a classifier that has seen neither of its two showers,
-nor another entry of its group.
+The classifier is a cross-validated logistic regression. Each event is scored by a fit that has seen neither
+of its two showers, nor another entry of its group.
 """
 
 from collections.abc import Iterable
@@ -15,14 +15,14 @@ _FOLDS = 5
 _MOST_FITTED = 10_000  # events
 _PENALTY = 1.0  # on the squared weights, for standardised features
 _NEWTON_STEPS = 8
-_FURTHEST = 4.0  # standard deviations
+_FURTHEST = 4.0  # features are clipped at this many standard deviations
 # Each fold's events also train the other folds' classifiers. That doubles the variance that resampling shows.
 _WIDER = 2**0.5
 
 
 @dataclass(frozen=True)
 class Contest:
-    ranks: np.ndarray | None  # (2, events) of the scores, the drawn showers' first; None if there are none
+    ranks: np.ndarray | None  # of the scores, as (drawn or true, events); None if no fit was possible
     weights: np.ndarray
 
     @classmethod

@@ -1,4 +1,4 @@
-"""What is kept of a model's showers, for the tables and the report."""
+"""The stored summary of a model's showers, for the tables and the report."""
 
 import math
 
@@ -39,34 +39,34 @@ LAYER_ENERGIES = "layer_energies"  # present if the classifier sees each layer's
 NOISE_ABOVE, NOISE_BELOW = "noise_above", "noise_below"  # the baseline's thresholds in each coarse layer
 
 
-class Profile(Record):
+class ModelAndTruth(Record):
     model: list[Measured]
     truth: list[Measured]
 
 
-class Histogram(Profile):
-    """The outer bins hold the overflows."""
+class Histogram(ModelAndTruth):
+    """A histogram of the model and of the truth. The outer bins include the overflows."""
 
     edges: list[Measured]
     outside: tuple[Measured, Measured] | None = (
         None  # the model's, below and above; format 1 did not keep them
     )
     truth_outside: tuple[Measured, Measured] = (0, 0)
-    variances: Profile | None = None  # of each bin, without the overflows
+    variances: ModelAndTruth | None = None  # of each bin, without the overflows
 
 
 class PeakBins(Record):
-    """By the PEAK_DISTANCES."""
+    """The fraction of events whose peaks are found, in the bins of PEAK_DISTANCES."""
 
     found: list[Measured]  # the share of the events
-    events: list[Measured]  # as many unweighted ones would give the same uncertainty
+    events: list[Measured]  # the effective number of events
 
 
 class ShowerDetails(Record):
     physics: Metrics
     histograms: dict[str, Histogram]
     residuals: dict[str, list[Measured]]  # their QUANTILES
-    layer_energy: Profile
+    layer_energy: ModelAndTruth
     peaks: PeakBins | None = None
 
 

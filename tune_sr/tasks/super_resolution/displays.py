@@ -1,6 +1,6 @@
 """Event displays: the layers one below another, and the rounds side by side, zoomed to the shower."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -34,33 +34,20 @@ def _panels(outcome: Outcome) -> Iterator[Panel]:
     kept = {label: unpacked(content) for label, content in contents.items() if content}
     if not kept:
         return
-    summary, first = outcome.summary, next(iter(kept.values()))
-    for number, truth in enumerate(first["truth"]):
-        sides = {"coarse": on_one_grid(summary.inputs, first["inputs"][number], summary.targets)}
-        sides |= {
-            label: on_one_grid(summary.targets, own["predicted"][number], summary.targets)
-            for label, own in kept.items()
-        }
-        yield _display(
-            outcome, number, sides | {"truth": on_one_grid(summary.targets, truth, summary.targets)}
-        )
-    yield from _several_draws(outcome)
-
-
-def _several_draws(outcome: Outcome) -> Iterator[Panel]:
-    content, fine = outcome.pictures(outcome.recommended), outcome.summary.targets
-    kept = unpacked(content) if content else {}
-    if "draws" not in kept or not len(kept["truth"]):
-        return
-    sides = {"coarse": on_one_grid(outcome.summary.inputs, kept["inputs"][0], fine)}
-    sides |= {f"draw {n + 1}": on_one_grid(fine, cells, fine) for n, cells in enumerate(kept["draws"])}
-    made = _display(outcome, 0, sides | {"truth": on_one_grid(fine, kept["truth"][0], fine)})
-    caption = f"Several showers that round {outcome.recommended} draws for one coarse image. {made.caption}"
-    yield replace(made, name="draws", caption=caption)
+    first = next(iter(kept.values()))
+    for number in range(len(first["truth"])):
+        predicted = {label: own["predicted"][number] for label, own in kept.items()}
+        yield _display(outcome, first, number, predicted)
+    content = outcome.pictures(outcome.recommended)
+    stored = unpacked(content) if content else {}
+    if "draws" in stored and len(stored["truth"]):
+        made = _display(outcome, stored, 0, {f"draw {n + 1}": one for n, one in enumerate(stored["draws"])})
+        caption = f"Several showers that round {outcome.recommended} draws for one coarse image."
+        yield replace(made, name="draws", caption=f"{caption} {made.caption}")
 
 
 def zoom(profile: np.ndarray) -> slice:
-    """The cells along one axis that hold nearly all of this energy, with a margin."""
+    """Return the range of cells along one axis that holds nearly all the energy, with a margin."""
     if not profile.any():
         return slice(0, len(profile))
     low, high = np.searchsorted(np.cumsum(profile) / profile.sum(), [(1 - _SHOWN) / 2, (1 + _SHOWN) / 2])
@@ -69,13 +56,18 @@ def zoom(profile: np.ndarray) -> slice:
     return slice(start, start + length)
 
 
-def _display(outcome: Outcome, number: int, sides: dict[str, np.ndarray]) -> Panel:
+def _display(
+    outcome: Outcome, stored: Mapping[str, np.ndarray], number: int, predicted: dict[str, np.ndarray]
+) -> Panel:
+    """Draw one stored event: its coarse image, each of the predictions, and the truth."""
+    fine, fine_cells = outcome.summary.targets, predicted | {"truth": stored["truth"][number]}
+    sides = {"coarse": on_one_grid(outcome.summary.inputs, stored["inputs"][number], fine)}
+    sides |= {label: on_one_grid(fine, cells, fine) for label, cells in fine_cells.items()}
     plots, sizes = outcome.settings.plots, np.abs(sides["truth"])
     layers = sorted(np.argsort(-sizes.sum((1, 2)), kind="stable")[:_MOST_LAYERS].tolist())
     rows, columns = zoom(sizes.sum((0, 2))), zoom(sizes.sum((0, 1)))
-    tiles = np.array(
-        [image[layers][:, rows, columns] for image in sides.values()]
-    )  # side, layer, row, column
+    # The axes are: side, layer, row, column.
+    tiles = np.array([image[layers][:, rows, columns] for image in sides.values()])
     high, wide = tiles.shape[2] + 1, tiles.shape[3] + 1
     mosaic = np.pad(tiles, ((0, 0), (0, 0), (0, 1), (0, 1)), constant_values=np.nan).transpose(1, 2, 0, 3)
 
@@ -101,9 +93,8 @@ def _display(outcome: Outcome, number: int, sides: dict[str, np.ndarray]) -> Pan
     label = f"cell energy [{outcome.settings.data.cell_unit}]"
     figure.colorbar(drawn, cax=bar, label=label, orientation="horizontal", format=FuncFormatter(plain_number))
     if plots.scale == "log":
-        bar.set_xticks(
-            [tick for tick in bar.get_xticks() if norm.vmin <= tick <= norm.vmax and norm(tick) > 0.08]
-        )
+        inside = [tick for tick in bar.get_xticks() if norm.vmin <= tick <= norm.vmax]
+        bar.set_xticks([tick for tick in inside if norm(tick) > 0.08])
 
     side, layer, row, column = np.indices(tiles.shape).reshape(4, -1)
     numbers = {"series": np.array(list(sides))[side], "layer": np.array(layers)[layer] + 1}

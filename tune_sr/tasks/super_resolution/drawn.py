@@ -1,4 +1,4 @@
-"""The scorer of a model that draws its showers, and trains by their likelihood."""
+"""The scorer of a generative model, which samples its showers and is trained by maximum likelihood."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,18 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from tune_sr.data.loading.batches import Loader
-from tune_sr.data.loading.events import Images, each, flatten
+from tune_sr.data.loading.events import Batch, Images, each, flatten
 from tune_sr.models.losses import BatchLoss, ModelWithLoss, PerEvent, weighted
 from tune_sr.models.network import Sampler
 from tune_sr.models.noise import Noise
 from tune_sr.spec.training import Training
 from tune_sr.tasks.super_resolution.details import ShowerDetails
 from tune_sr.tasks.super_resolution.physics import Physics
-from tune_sr.tasks.super_resolution.scoring import ImageBatch, ImageScorer, ImagesWithLoss
+from tune_sr.tasks.super_resolution.scoring import ImageScorer, ImagesWithLoss
 
 _MISPLACED = "misplaced_energy"
 _DRAWS = 4  # for one coarse image
-_ROUNDING = 1e-3  # of the threshold: what is left of 0.3 after 0.2 may be a last digit short of 0.1
+_ROUNDING = 1e-3  # lowers the threshold by this fraction, since 0.3 − 0.2 may round to just below 0.1
 
 
 def _drawn(model: Sampler, inputs: Images, noise: Noise) -> Images:
@@ -28,7 +28,7 @@ def _drawn(model: Sampler, inputs: Images, noise: Noise) -> Images:
 
 
 class _DrawnWithLoss(ImagesWithLoss):
-    """All rounds meet the same random numbers."""
+    """Samples showers from the model. All rounds get the same random numbers."""
 
     model: Sampler
 
@@ -44,18 +44,18 @@ class _DrawnWithLoss(ImagesWithLoss):
         super().__init__(model, loader, mean_weight, None, own_metric, physics)
         self._noise = Noise(seed, model.noise_size)
 
-    def _predict(self, batch: ImageBatch) -> Images:
+    def _predict(self, batch: Batch) -> Images:
         return _drawn(self.model, batch.inputs, self._noise)
 
-    def _losses(self, batch: ImageBatch, predicted: Images) -> Tensor:
-        return self.model.nll(flatten(batch.truth))
+    def _losses(self, batch: Batch, predicted: Images) -> Tensor:
+        return self.model.nll(flatten(batch.targets))
 
-    def forward(self, batch: ImageBatch) -> BatchLoss:
-        return BatchLoss(weighted(self.model.nll(flatten(batch.truth))[:, None], batch.weights))
+    def forward(self, batch: Batch) -> BatchLoss:
+        return BatchLoss(weighted(self.model.nll(flatten(batch.targets))[:, None], batch.weights))
 
 
 class DrawnScorer(ImageScorer):
-    """An epoch draws no shower, unless the search metric needs it."""
+    """Samples no showers during training, unless the search metric needs them."""
 
     tracked = ()
 
@@ -86,9 +86,8 @@ class DrawnScorer(ImageScorer):
 
     def details(self, events: PerEvent) -> ShowerDetails:
         details = super().details(events)
-        return details.model_copy(
-            update={"physics": {_MISPLACED: self.metric(_MISPLACED, events)} | details.physics}
-        )
+        physics = {_MISPLACED: self.metric(_MISPLACED, events)} | details.physics
+        return details.model_copy(update={"physics": physics})
 
     def pictures(self, model: nn.Module, inputs: Images, targets: Images) -> dict[str, np.ndarray]:
         assert isinstance(model, Sampler)

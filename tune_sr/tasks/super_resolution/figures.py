@@ -37,9 +37,8 @@ def physics_section(outcome: Outcome, *, conserving: bool) -> ReportSection:
     free = _by_construction(outcome.summary) if conserving else set()
     note = (
         f"On the {outcome.held_out} events, with 95% bootstrap intervals; rounds.csv has every round. "
-        "Lower is better, "
-        "except for peaks found. A separation is 0 for equal histograms and 1 for disjoint ones. "
-        "In the histograms, "
+        "Lower is better, except for peaks found. "
+        "A separation is 0 for equal histograms and 1 for disjoint ones. In the histograms, "
         "bars and the truth's band are one standard deviation, and arrows mark what lies off the scale. "
         f"A cell is occupied from {data.threshold or outcome.summary.faintest:g} {data.cell_unit} on."
     )
@@ -75,11 +74,8 @@ def _observables(lines: _Lines, free: set[str], copied: list[int], length: str) 
     }
     endings = {"centroid_error": f" [{length}]", "width_error": f" [{length}]"}
     endings |= {f"misplaced_energy_L{layer + 1}": " (copied)" for layer in copied}
-    table = (
-        pd.DataFrame(columns)
-        .fillna("")
-        .rename(index=lambda name: name.replace("_", " ") + endings.get(name, ""))
-    )
+    table = pd.DataFrame(columns).fillna("")
+    table = table.rename(index=lambda name: name.replace("_", " ") + endings.get(name, ""))
     return table.reset_index(names="observable")
 
 
@@ -94,9 +90,8 @@ def _physics_panels(lines: _Lines, unit: str, free: set[str], length: str) -> It
         yield _histogram(lines, name, label, is_free=f"{name}_separation" in free)
     yield _layer_energy(lines, unit, is_free="layer_energy_error" in free)
     for name in ("centroid", "width"):
-        yield _residuals(
-            lines, name, f"{name}, predicted − true [{length}]", [f"{name}_row", f"{name}_column"]
-        )
+        keys = [f"{name}_row", f"{name}_column"]
+        yield _residuals(lines, name, f"{name}, predicted − true [{length}]", keys)
     if "response_error" not in free:
         yield _residuals(lines, "response", "energy, predicted / true [ratio]", ["response"])
 
@@ -136,25 +131,14 @@ def _histogram(lines: _Lines, name: str, label: str, *, is_free: bool) -> Panel:
         own = details.histograms[name]
         counts = wider(_inside(own.model, own.outside))
         errors = np.sqrt(wider(own.variances.model) if own.variances else counts)
-        beyond = _mark_overflows(axes, own, series, place)
-        axes.errorbar(
-            x,
-            np.where(counts > 0, counts, np.nan),
-            errors,
-            **series.styled(**_THIN, label=series.label + beyond),
-        )
+        style = series.styled(**_THIN, label=series.label + _mark_overflows(axes, own, series, place))
+        axes.errorbar(x, np.where(counts > 0, counts, np.nan), errors, **style)
         ratio = counts / divisor
         bars = ratios.errorbar(x, ratio, errors / divisor, **series.styled(**_THIN, linestyle=""))
         set_aside(ratios, bars, 1.2 * (place - (len(lines) - 1) / 2))
         off_scale = x[ratio > _HIGHEST_RATIO]
-        ratios.plot(
-            off_scale,
-            np.full(len(off_scale), _HIGHEST_RATIO),
-            linestyle="",
-            marker=6,
-            markersize=3,
-            color=series.style["color"],
-        )
+        top = np.full(len(off_scale), _HIGHEST_RATIO)
+        ratios.plot(off_scale, top, linestyle="", marker=6, markersize=3, color=style["color"])
     ratios.set(ylim=(0, _HIGHEST_RATIO), yticks=[0, 1, 2])
     if name != "spectrum":
         axes.xaxis.set_major_locator(MaxNLocator(4))
@@ -167,16 +151,12 @@ def _histogram(lines: _Lines, name: str, label: str, *, is_free: bool) -> Panel:
 
 
 def _mark_overflows(axes: Axes, histogram: Histogram, series: Series, place: int) -> str:
-    """With an arrow at that edge. Returns the words for the legend."""
-    words = []
-    for count, edge, marker, side in zip(
-        histogram.outside or (), (0.02, 0.98), "<>", ("below", "above"), strict=False
-    ):
+    """Draw an arrow at each edge with a notable overflow, and return the text to add to the legend."""
+    words, height, colour = [], 0.94 - 0.08 * place, series.style["color"]
+    ends = zip(histogram.outside or (), (0.02, 0.98), "<>", ("below", "above"), strict=False)
+    for count, edge, arrow, side in ends:
         if count > 0.005 * sum(histogram.model):
-            arrow = MarkerStyle(marker)
-            axes.scatter(
-                edge, 0.94 - 0.08 * place, 16, [series.style["color"]], marker=arrow, transform=axes.transAxes
-            )
+            axes.scatter(edge, height, 16, [colour], marker=MarkerStyle(arrow), transform=axes.transAxes)
             words.append(f"{count / sum(histogram.model):.0%} {side}")
     return f" ({', '.join(words)})" if words else ""
 
@@ -205,20 +185,17 @@ def _peaks(lines: _Lines) -> Iterator[Panel]:
 
 
 def _by_layer(lines: _Lines, copied: list[int]) -> Iterator[Panel]:
-    caption = "Misplaced energy in each layer, with 95% intervals." + (
-        " A copied layer is marked *." if copied else ""
-    )
+    caption = "Misplaced energy in each layer, with 95% intervals."
+    caption += " A copied layer is marked *." if copied else ""
     made, axes = panel("misplaced_by_layer", caption, "layer", "misplaced energy [fraction]")
     layers = np.arange(1, len(lines[0][0].layer_energy.truth) + 1)
     names = [f"misplaced_energy_L{layer}" for layer in layers]
     for place, (details, series) in enumerate(lines):
         if names[0] in details.physics:
             values, known = np.array([details.physics[name] for name in names]), series.scores.intervals
-            errors = (
-                np.abs(np.array([(known[name].low, known[name].high) for name in names]).T - values)
-                if known
-                else None
-            )
+            errors = None
+            if known:
+                errors = np.abs(np.array([(known[name].low, known[name].high) for name in names]).T - values)
             bars = axes.errorbar(layers, values, errors, elinewidth=0.6, **series.styled(linestyle=""))
             set_aside(axes, bars, 3 * (place - (len(lines) - 1) / 2))
     shown = layers[:: 1 + len(layers) // 13]

@@ -13,7 +13,7 @@ from tune_sr.spec.data import Data
 _EVENTS = 256
 _CLEAR_MAJORITY = 0.75  # of the events that prefer one reading or the other
 
-Reading = tuple[Layout, Layout]  # of the inputs and of the targets
+Reading = tuple[Layout, Layout]  # one interpretation of the data: the layouts of inputs and targets
 
 
 def layouts_with_parts(train: Split, data: Data) -> Reading:
@@ -53,7 +53,7 @@ def _distinct(readings: list[Reading]) -> list[Reading]:
 
 
 def _agreement(sample: Split, coarse: Layout, fine: Layout) -> np.ndarray:
-    """Return each event's cosine between its inputs and the sums of their fine cells, in any units."""
+    """Return each event's cosine similarity between its inputs and the sums of their fine cells."""
     parent, found = parents(coarse, fine)[0], []
     for positions in sample.chunks(most=32):
         inputs, targets = sample.hits(positions)

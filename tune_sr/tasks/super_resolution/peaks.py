@@ -1,4 +1,4 @@
-"""Whether an image shows the peaks that the truth has. docs/comparing.md defines them."""
+"""Check whether a predicted image has the same peaks as the true one. docs/comparing.md defines a peak."""
 
 from collections.abc import Sequence
 from itertools import product
@@ -10,15 +10,13 @@ _AROUND = [shift for shift in product((-1, 0, 1), repeat=2) if any(shift)]
 
 
 def projected(layers: Sequence[np.ndarray]) -> np.ndarray:
-    """The sum of these layers of (events, rows, columns), each spread over the finest grid among them."""
+    """Sum layers of (events, rows, columns), after spreading each over the finest grid among them."""
     rows, columns = (max(layer.shape[axis] for layer in layers) for axis in (1, 2))
     total = np.zeros((len(layers[0]), rows, columns), np.float32)
     for layer in layers:
         if layer.shape[1:] != (rows, columns):
-            down, across = (
-                np.arange(fine) * own // fine
-                for fine, own in zip((rows, columns), layer.shape[1:], strict=True)
-            )
+            down = np.arange(rows) * layer.shape[1] // rows
+            across = np.arange(columns) * layer.shape[2] // columns
             layer = layer[:, down][:, :, across] * np.float32(layer[0].size / (rows * columns))
         total += layer
     return total
@@ -27,7 +25,7 @@ def projected(layers: Sequence[np.ndarray]) -> np.ndarray:
 def _peaks(images: np.ndarray, periodic: Sequence[str]) -> list[np.ndarray]:
     """Return each event's peaks as rows of (row, column), the highest first.
 
-    Equal cells that touch are one peak, at their middle, and are none if any of them has a higher neighbour.
+    Adjacent equal cells form one peak at their centre, unless any of them has a higher neighbour.
     """
     is_bright = (images >= _FAINTEST * images.max((1, 2), keepdims=True)) & (images > 0)
     cells = np.flatnonzero(is_bright)
@@ -52,7 +50,7 @@ def _peaks(images: np.ndarray, periodic: Sequence[str]) -> list[np.ndarray]:
 
 
 def _first_linked(count: int, cell: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """Return, for each cell, the first one that a chain of these links leads to. Links go both ways."""
+    """Return the lowest index in each cell's connected component. The links must go both ways."""
     first = np.arange(count)
     while (first[cell] != first[other]).any():
         np.minimum.at(first, cell, first[other])
@@ -63,17 +61,11 @@ def _first_linked(count: int, cell: np.ndarray, other: np.ndarray) -> np.ndarray
 def compare_peaks(
     model: np.ndarray, truth: np.ndarray, periodic: Sequence[str]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """For each event, the distance of its two highest true peaks in cells, and whether the model has its
-    peaks.
+    """Return the distance of each event's two highest true peaks, and whether the model has all its peaks.
 
-    The distance is NaN where the truth has fewer than two.
+    The distance is in cells, and is NaN where the truth has fewer than two peaks.
     """
-    lengths = np.array(
-        [
-            length if axis in periodic else np.inf
-            for length, axis in zip(truth.shape[1:], ("rows", "columns"), strict=True)
-        ]
-    )
+    lengths = np.where([axis in periodic for axis in ("rows", "columns")], truth.shape[1:], np.inf)
 
     def apart(first: np.ndarray, second: np.ndarray) -> np.ndarray:
         gaps = np.abs(first[:, None] - second)

@@ -1,7 +1,7 @@
 """Shower observables. Each batch of images is reduced at once to a few numbers for each event.
 
-docs/comparing.md defines them. An event without energy has no centroid, width or response, and is left out
-of those. Where the targets have parts, the misplaced energy counts each, and the rest see their sum.
+docs/comparing.md defines them. An event without energy has no centroid, width or response, and is left out of
+those. If the targets have parts, the misplaced energy counts each part, and the others use their sum.
 """
 
 from collections.abc import Iterable, Sequence
@@ -22,8 +22,8 @@ from tune_sr.tasks.super_resolution.details import (
     QUANTILES,
     RESOLVED,
     Histogram,
+    ModelAndTruth,
     PeakBins,
-    Profile,
     ShowerDetails,
 )
 from tune_sr.tasks.super_resolution.peaks import compare_peaks, projected
@@ -38,7 +38,7 @@ _COUNTS_AT_ONCE = 2**23
 
 
 def separation_power(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """½ Σ (a − b)² / (a + b) of the normalised histograms: 0 if they are equal, 1 if they do not overlap."""
+    """Return ½ Σ (a − b)² / (a + b) of the normalised histograms: 0 if equal, and 1 if disjoint."""
     totals = first.sum(-1, keepdims=True), second.sum(-1, keepdims=True)
     with np.errstate(invalid="ignore", divide="ignore"):
         a, b = first / totals[0], second / totals[1]
@@ -131,19 +131,15 @@ class Physics:
         energies, layout = self._by_layer(cells), self.layout.total
         layers, cells = self.layout.summed(energies), self.layout.summed(cells)
         occupied = np.flatnonzero(cells >= np.float32(self.threshold))
-        bins = _bins(cells.reshape(-1)[occupied], self.spectrum_edges)
-        spectrum = np.bincount(occupied // cells.shape[1] * BINS + bins, minlength=len(cells) * BINS).reshape(
-            -1, BINS
-        )
+        event, values = occupied // cells.shape[1], cells.reshape(-1)[occupied]
+        bins = event * BINS + _bins(values, self.spectrum_edges)
+        spectrum = np.bincount(bins, minlength=len(cells) * BINS).reshape(-1, BINS)
         found = {
             "energy": layers.sum(1),
             "layers": layers,
             "occupancy": spectrum.sum(1).astype(float),
             "spectrum": spectrum.astype(np.int32),
-            "too_bright": np.bincount(
-                occupied[cells.reshape(-1)[occupied] > self.spectrum_edges[-1]] // cells.shape[1],
-                minlength=len(cells),
-            ),
+            "too_bright": np.bincount(event[values > self.spectrum_edges[-1]], minlength=len(cells)),
         }
         found["texture"] = texture(layout, cells, occupied, self.spectrum_edges, self._resolved)
         if self.classifies_layers:
@@ -165,7 +161,7 @@ class Physics:
         return (distance + length / 2) % length - length / 2
 
     def _moments_on_cylinder(self, images: list[np.ndarray], axis: str) -> tuple[np.ndarray, np.ndarray]:
-        """As CaloChallenge places its cells: at their middle radius, and at middle angles from −π to π."""
+        """Return the mean and spread in x or y. As in CaloChallenge, the angles run from −π to π."""
         weights = np.sum(images, axis=0, dtype=np.float64)
         rows, edges = weights.shape[1], np.array(self.radii)
         angles = (np.arange(rows) + 0.5) * 2 * np.pi / rows - np.pi
@@ -176,7 +172,7 @@ class Physics:
         return mean, np.sqrt((weights * (places - mean[:, None, None]) ** 2).sum((1, 2)))
 
     def _moments(self, images: list[np.ndarray], axis: str) -> tuple[np.ndarray, np.ndarray]:
-        """The energy-weighted mean and spread along an axis, in cells of the finest layer."""
+        """Return the energy-weighted mean and spread along an axis, in cells of the finest layer."""
         length = self._length(axis)
         profiles = [image.sum(2 - _AXES[axis], np.float64) for image in images]
         centres = np.concatenate([(np.arange(p.shape[1]) + 0.5) * length / p.shape[1] for p in profiles])
@@ -247,16 +243,14 @@ class Physics:
         return found
 
     def _terms(self, name: str, events: PerEvent) -> np.ndarray:
-        """(events, anything). Each metric is a function of their sums over the events."""
+        """Return a metric's terms as (events, terms). `_from_sums` computes the metric from their sums."""
         if name.endswith("_separation"):
-            return np.hstack(
-                [self._binned(name.removesuffix("_separation"), side, events) for side in _SIDES]
-            )
+            observable = name.removesuffix("_separation")
+            return np.hstack([self._binned(observable, side, events) for side in _SIDES])
         if name.startswith("misplaced_energy"):
             layers = self._resolved if name == RESOLVED else [int(name.rpartition("L")[2]) - 1]
-            return np.column_stack(
-                [events["layer_error"][:, layers].sum(1), 2 * events["layer_total"][:, layers].sum(1)]
-            )
+            error, total = (events[key][:, layers].sum(1) for key in ("layer_error", "layer_total"))
+            return np.column_stack([error, 2 * total])
         if name == PEAKS_FOUND:
             return np.column_stack([events["has_peaks"], np.isfinite(events["peak_distance"])]).astype(float)
         if name in ("layer_energy_error", "occupancy_error"):
@@ -271,7 +265,7 @@ class Physics:
         else:
             values = residuals["response"] - 1
         defined = np.isfinite(values)
-        if name == "energy_resolution" and defined.any():  # a large mean would swallow the spread's digits
+        if name == "energy_resolution" and defined.any():  # a large mean would cost the spread precision
             values = values - np.median(values[defined])
         values = np.where(defined, values, 0)
         return np.column_stack([values, values**2, defined])
@@ -287,7 +281,7 @@ class Physics:
         return np.sqrt((square - mean**2 if name == "energy_resolution" else square).clip(0))
 
     def _binned(self, name: str, side: str, events: PerEvent) -> np.ndarray:
-        """(events, bins): each event's part in one of the `histograms`."""
+        """Return each event's contribution to a histogram, as (events, bins)."""
         values = events[f"{side}_{name}"]
         if name == "spectrum":
             return values
@@ -314,7 +308,7 @@ class Physics:
             truth=truth.tolist(),
             outside=outside["model"],
             truth_outside=outside["truth"],
-            variances=Profile(**variances),
+            variances=ModelAndTruth(**variances),
         )
 
     def _peak_bins(self, events: PerEvent) -> PeakBins:
@@ -331,11 +325,11 @@ class Physics:
     def details(self, events: PerEvent) -> ShowerDetails:
         histograms = {name: self._histogram_details(name, events) for name in HISTOGRAMS}
         residuals, weights = self.residuals(events), weights_of(events)
-        model, truth = (np.average(events[f"{side}_layers"], 0, weights) for side in ("model", "truth"))
+        model, truth = (np.average(events[f"{side}_layers"], 0, weights) for side in _SIDES)
         return ShowerDetails(
             physics={name: self.metric(name, events) for name in self.metrics},
             histograms=histograms,
             residuals={name: _quantiles(values, weights) for name, values in residuals.items()},
-            layer_energy=Profile(model=model.tolist(), truth=truth.tolist()),
+            layer_energy=ModelAndTruth(model=model.tolist(), truth=truth.tolist()),
             peaks=self._peak_bins(events),
         )

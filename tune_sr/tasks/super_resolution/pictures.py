@@ -1,4 +1,4 @@
-"""Events as images, on one colour scale."""
+"""Convert events to images that share one colour scale."""
 
 from dataclasses import dataclass
 
@@ -19,7 +19,7 @@ _MOST_PIXELS = 256
 
 @dataclass(frozen=True)
 class EventDisplay:
-    """One event. Each image has its layers side by side, with NaN between them."""
+    """The images of one event. Each has its layers side by side, with NaN between them."""
 
     images: dict[str, np.ndarray]  # coarse, predicted, true
     layers: list[int]  # the fine layers shown, counted from 1
@@ -27,13 +27,12 @@ class EventDisplay:
 
 
 def _strip(layers: list[np.ndarray], rows: int, columns: int) -> np.ndarray:
-    stretched = [
-        im[np.arange(rows) * im.shape[0] // rows][:, np.arange(columns) * im.shape[1] // columns]
-        for im in layers
-    ]
-    return np.hstack(
-        [np.pad(image.astype(float), ((0, 0), (0, 1)), constant_values=np.nan) for image in stretched]
-    )[:, :-1]
+    """Stretch the layers to one size, and put them side by side with a column of NaN between them."""
+    strip = np.full((rows, len(layers), columns + 1), np.nan)
+    for place, layer in enumerate(layers):
+        down, across = np.arange(rows) * len(layer) // rows, np.arange(columns) * layer.shape[1] // columns
+        strip[:, place, :-1] = layer[down][:, across]
+    return strip.reshape(rows, -1)[:, :-1]
 
 
 def _layers(layout: Layout, cells: np.ndarray) -> list[np.ndarray]:
@@ -53,7 +52,7 @@ def on_one_grid(layout: Layout, cells: np.ndarray, fine: Layout) -> np.ndarray:
 
 
 def colour_scale(plots: Plots, brightest: float, faintest: float) -> Normalize:
-    """The logarithmic scale is linear below the faintest cell, so that 0 is a limit like any other."""
+    """Return the colour scale. A logarithmic one is linear below `faintest`, so that it can start at 0."""
     low = 0.0 if plots.vmin is None else plots.vmin
     high = plots.vmax if plots.vmax is not None else max(brightest, low + faintest)
     if plots.scale == "log":
@@ -62,7 +61,7 @@ def colour_scale(plots: Plots, brightest: float, faintest: float) -> Normalize:
 
 
 def displays(content: bytes | None, summary: DataSummary, plots: Plots) -> list[EventDisplay]:
-    """`content` holds the arrays that were kept of a round's first validation events."""
+    """Return the displays of a round's first validation events, whose stored arrays are in `content`."""
     if not content:
         return []
     arrays = unpacked(content)

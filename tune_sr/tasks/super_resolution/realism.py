@@ -1,24 +1,19 @@
-"""The report's account of how real each round's showers look."""
+"""The report's section on how realistic each round's showers are."""
 
 from collections.abc import Iterator
 
 import numpy as np
 import pandas as pd
 
-from tune_sr.store.records import Scores
+from tune_sr.store.records import Result
 from tune_sr.support.plot_style import GREY, Panel, legend, logarithmic, panel
 from tune_sr.tasks.figures import Outcome, ReportSection
 from tune_sr.tasks.super_resolution.details import CLASSIFIER_AUC, ShowerDetails
 
 
 def realism_sections(outcome: Outcome) -> Iterator[ReportSection]:
-    """None, where there were too few events for a classifier."""
-    numbers = pd.DataFrame(
-        [
-            {"round": n, "nonzero_weights": one.nonzero_weights} | _realism(one)
-            for n, one in enumerate(outcome.rounds)
-        ]
-    )
+    """Yield the section, unless there were too few events to train a classifier."""
+    numbers = pd.DataFrame([_realism(number, result) for number, result in enumerate(outcome.rounds)])
     if numbers["auc"].notna().any():
         note = (
             "A small classifier tries to tell each round's showers from the true ones, on the "
@@ -28,10 +23,12 @@ def realism_sections(outcome: Outcome) -> Iterator[ReportSection]:
         yield ReportSection("Realism", _cost_of_pruning(numbers), note, _table(numbers))
 
 
-def _realism(scores: Scores) -> dict[str, float]:
-    details, interval = ShowerDetails.model_validate(scores.details), scores.intervals.get(CLASSIFIER_AUC)
+def _realism(number: int, result: Result) -> dict[str, float]:
+    details, interval = ShowerDetails.model_validate(result.details), result.intervals.get(CLASSIFIER_AUC)
     spectrum = details.histograms["spectrum"]
     return {
+        "round": number,
+        "nonzero_weights": result.nonzero_weights,
         "auc": details.physics.get(CLASSIFIER_AUC, np.nan),
         **{end: getattr(interval, end, np.nan) for end in ("low", "high", "diff_low", "diff_high")},
         "occupancy": sum(spectrum.model) / (sum(spectrum.truth) or np.nan),
@@ -61,19 +58,12 @@ def _table(numbers: pd.DataFrame) -> pd.DataFrame:
 
 
 def _cost_of_pruning(numbers: pd.DataFrame) -> Iterator[Panel]:
-    made, axes = panel(
-        "realism", "What pruning costs in realism.", "nonzero weights [count]", "classifier AUC [area]"
-    )
+    caption = "What pruning costs in realism."
+    made, axes = panel("realism", caption, "nonzero weights [count]", "classifier AUC [area]")
     shown = numbers.sort_values("nonzero_weights")
     errors = np.abs(shown[["low", "high"]].to_numpy().T - shown["auc"].to_numpy())
-    axes.errorbar(
-        shown["nonzero_weights"].clip(lower=1),
-        shown["auc"],
-        errors,
-        marker="o",
-        color="black",
-        label="rounds",
-    )
+    sizes = shown["nonzero_weights"].clip(lower=1)
+    axes.errorbar(sizes, shown["auc"], errors, marker="o", color="black", label="rounds")
     axes.axhline(0.5, color=GREY, linestyle=":", label="chance")
     logarithmic(axes, "x")
     legend(axes)

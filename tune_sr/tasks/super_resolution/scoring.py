@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from tune_sr.data.layout import blocks
 from tune_sr.data.loading.batches import Loader, mirrored
 from tune_sr.data.loading.calling import call
-from tune_sr.data.loading.events import Images, each, flatten
+from tune_sr.data.loading.events import Batch, Images, each, flatten
 from tune_sr.data.splitting.splits import Split
 from tune_sr.errors import InputError
 from tune_sr.models.losses import (
@@ -35,12 +35,6 @@ from tune_sr.tasks.super_resolution.details import LAYER_ENERGIES, ShowerDetails
 from tune_sr.tasks.super_resolution.physics import Physics
 
 
-class ImageBatch(NamedTuple):
-    inputs: Images
-    truth: Images
-    weights: Tensor | None
-
-
 class ImagesWithLoss(ModelWithLoss):
     def __init__(
         self,
@@ -54,41 +48,43 @@ class ImagesWithLoss(ModelWithLoss):
         super().__init__(model, loader, mean_weight)
         self.loss, self.own_metric, self.physics = loss, own_metric, physics
 
-    def batch(self, split: Split, positions: np.ndarray, flip: int = 0) -> ImageBatch:
+    def batch(self, split: Split, positions: np.ndarray, flip: int = 0) -> Batch:
         inputs, truth, weights = self.dense_batch(split, positions)
-        return ImageBatch(mirrored(inputs, flip), mirrored(each(truth, Tensor.float), flip), weights)
+        return Batch(mirrored(inputs, flip), mirrored(each(truth, Tensor.float), flip), weights)
 
-    def _predict(self, batch: ImageBatch) -> Images:
+    def _predict(self, batch: Batch) -> Images:
         predicted = call(self.model, batch.inputs)
-        found, wanted = _shapes(predicted), _shapes(batch.truth)
+        found, wanted = _shapes(predicted), _shapes(batch.targets)
         if found != wanted:  # broadcasting would hide this
             raise InputError(f"the model returned {found}, but the targets have the shape {wanted}.")
         return each(predicted, Tensor.float)
 
-    def _losses(self, batch: ImageBatch, predicted: Images) -> Tensor:
+    def _losses(self, batch: Batch, predicted: Images) -> Tensor:
         """Return each event's loss, or NaN for a model to which the search's loss does not apply."""
         if isinstance(self.loss, CellLoss):
-            return self.loss.of(flatten(predicted).double() - flatten(batch.truth)).mean(1)
+            return self.loss.of(flatten(predicted).double() - flatten(batch.targets)).mean(1)
         if self.loss is None:
             return torch.full((len(flatten(predicted)),), torch.nan)
-        return torch.from_numpy(self.loss.per_event(predicted, batch.truth, batch.weights))
+        return torch.from_numpy(self.loss.per_event(predicted, batch.targets, batch.weights))
 
-    def forward(self, batch: ImageBatch) -> BatchLoss:
+    def forward(self, batch: Batch) -> BatchLoss:
         assert self.loss is not None
         predicted = self._predict(batch)
         if isinstance(self.loss, CellLoss):
-            return BatchLoss(weighted(self.loss.of(flatten(predicted) - flatten(batch.truth)), batch.weights))
-        return BatchLoss(self.loss.mean(predicted, batch.truth, batch.weights))
+            return BatchLoss(
+                weighted(self.loss.of(flatten(predicted) - flatten(batch.targets)), batch.weights)
+            )
+        return BatchLoss(self.loss.mean(predicted, batch.targets, batch.weights))
 
-    def per_event(self, batch: ImageBatch) -> PerEvent:
+    def per_event(self, batch: Batch) -> PerEvent:
         predicted = self._predict(batch)
-        cells, true_cells = flatten(predicted), flatten(batch.truth)
+        cells, true_cells = flatten(predicted), flatten(batch.targets)
         error, total = (part.abs().sum(1, dtype=torch.float64) for part in (cells - true_cells, true_cells))
         columns = {"loss": self._losses(batch, predicted), "error": error, "total": total}
         events = {name: column.double().cpu().numpy() for name, column in columns.items()}
         if self.own_metric:
             values = [
-                self.own_metric(_event(predicted, n), _event(batch.truth, n)) for n in range(len(cells))
+                self.own_metric(_event(predicted, n), _event(batch.targets, n)) for n in range(len(cells))
             ]
             events["own"] = np.array([float(torch.as_tensor(value).double().mean()) for value in values])
         if self.physics:
@@ -97,7 +93,7 @@ class ImagesWithLoss(ModelWithLoss):
 
 
 def _shapes(returned: Any) -> Any:
-    """The shape of each tensor, or the type of anything else."""
+    """Return the shape of each tensor, or the name of the type if the output is not made of tensors."""
     parts = returned if isinstance(returned, list | tuple) else [returned]
     if not all(isinstance(part, Tensor) for part in parts):
         return type(returned).__name__
@@ -105,7 +101,7 @@ def _shapes(returned: Any) -> Any:
 
 
 def _event(images: Images, index: int) -> Images:
-    """As a batch of one."""
+    """Return one event as a batch of size one."""
     return each(images, lambda part: part[index : index + 1])
 
 
@@ -132,19 +128,17 @@ class ImageScorer(Scorer):
 
     def trainee(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
         loss, mean_weight = self.residual_loss(training, model), self.summary.mean_weight
-        quicker = (
-            fast_path(model, loss, loader) if isinstance(loss, CellLoss) and mean_weight is None else None
-        )
-        return quicker or ImagesWithLoss(model, loader, mean_weight, loss)
+        if isinstance(loss, CellLoss) and mean_weight is None and (faster := fast_path(model, loss, loader)):
+            return faster
+        return ImagesWithLoss(model, loader, mean_weight, loss)
 
     def evaluator(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
-        """A fast path gives the loss and the misplaced energy. Other metrics need whole images."""
-        if self.search_metric.name in self.observables and not self.own_metric:
-            return self.thorough_evaluator(model, training, loader)
+        """Use the fast path if the loss and the misplaced energy suffice. Other metrics need whole images."""
         if self.own_metric:
-            return ImagesWithLoss(
-                model, loader, self.summary.mean_weight, self.residual_loss(training, model), self.own_metric
-            )
+            loss = self.residual_loss(training, model)
+            return ImagesWithLoss(model, loader, self.summary.mean_weight, loss, self.own_metric)
+        if self.search_metric.name in self.observables:
+            return self.thorough_evaluator(model, training, loader)
         return self.trainee(model, training, loader)
 
     def thorough_evaluator(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
@@ -175,11 +169,8 @@ class ImageScorer(Scorer):
         return self._physics.details(events)
 
     def pictures(self, model: nn.Module, inputs: Images, targets: Images) -> dict[str, np.ndarray]:
-        drawn = self.settings.plots.events
-        return {
-            "truth": flatten(targets)[:drawn].numpy(),
-            "predicted": flatten(call(model, inputs))[:drawn].numpy(),
-        }
+        count, predicted = self.settings.plots.events, call(model, inputs)
+        return {"truth": flatten(targets)[:count].numpy(), "predicted": flatten(predicted)[:count].numpy()}
 
     def baseline(self, train: Split) -> nn.Module | None:
         return EvenSplit(self.summary) if blocks(self.summary.inputs, self.summary.targets) else None

@@ -1,4 +1,4 @@
-"""What the built-in models, the baseline and the observables must know of the training events."""
+"""Measure what the built-in models, the baseline and the observables need to know of the training events."""
 
 from dataclasses import replace
 
@@ -17,8 +17,8 @@ from tune_sr.tasks.super_resolution.parts import layouts_with_parts
 
 _BRIGHTEST_EVENTS = 1000
 _STEP_EVENTS = 256
-_STEPS_CHECKED = 1000  # further up, a step such as 0.1 drowns in the rounding of floats
-_FEWEST_REPEATS = 1.5  # of a value, on average: a few unrounded ones can lie on a grid by chance
+_STEPS_CHECKED = 1000  # beyond so many steps, float rounding hides a step such as 0.1
+_FEWEST_REPEATS = 1.5  # mean count of each value; a few unrounded values can lie on a grid by chance
 
 
 def survey_showers(train: Split, summary: DataSummary, data: Data) -> DataSummary:

@@ -1,4 +1,4 @@
-"""The high-level features by which a classifier judges a shower. Only occupied cells are looked at."""
+"""The high-level features by which a classifier judges a shower. Only occupied cells are used."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ _MOST_GROUPS = 6  # of adjacent layers, whose features are averaged
 def texture(
     layout: Layout, cells: np.ndarray, occupied: np.ndarray, spectrum: np.ndarray, layers: Sequence[int]
 ) -> np.ndarray:
-    """(events, features) of these layers. `occupied` are flat indices, and `spectrum` the energies' range."""
+    """Return (events, features) of these layers. `occupied` holds flat indices, `spectrum` energy edges."""
     sizes, starts, flat = np.array(layout.layers), np.array(layout.layer_starts), cells.reshape(-1)
     event, cell = np.divmod(occupied, cells.shape[1])
     layer = np.searchsorted(starts, cell, side="right") - 1
@@ -49,7 +49,7 @@ def texture(
 
 
 def _brightest(share: np.ndarray, owner: np.ndarray, owners: int) -> list[np.ndarray]:
-    """The share of each owner's brightest cell, of its second, and so on."""
+    """Return the energy fractions of the brightest cells. An owner is one layer of one event."""
     found, left = [], share.copy()
     for _ in range(_BRIGHTEST_CELLS):
         found.append(np.zeros(owners))
