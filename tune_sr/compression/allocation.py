@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def comparable(scores: Tensor, method: str) -> Tensor:
-    """One layer's flat scores, rescaled so that one threshold over all layers applies the method."""
+    """Rescale one layer's flat scores, so that a single threshold over all layers applies the method."""
     ordered, order = scores.double().sort(descending=True, stable=True)
     if method == "lamp":  # Lee et al., 2021: a square, over the sum of the squares that are no smaller
         ordered = ordered.square() / ordered.square().cumsum(0).clamp(min=1e-300)

@@ -18,10 +18,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-Node = tuple[str, Any]
-Attributes = dict[str, dict[str, Node]]  # by the module's name, and then by the attribute's
+Saved = tuple[str, Any]
+Attributes = dict[str, dict[str, Saved]]  # by the module's name, and then by the attribute's
 
-_KEEP: Node = ("keep", None)
+_KEEP: Saved = ("keep", None)
 _PLAIN = (int, float, complex, bool, str, type(None))
 _BOOKKEEPING = frozenset(vars(nn.Module()))
 _ABOUT_THE_MACHINE = re.compile("device|cuda|gpu", re.IGNORECASE)  # another machine has its own value
@@ -44,18 +44,18 @@ def load_attributes(model: nn.Module, saved: Attributes, device: torch.device | 
 
 class _Saver:
     def __init__(self, model: nn.Module) -> None:
-        self._open = set(map(id, model.modules()))  # not to be entered: saved elsewhere, or being saved
+        self._open = set(map(id, model.modules()))  # objects to skip: saved elsewhere, or being saved
         tensors = [one for one in model.state_dict(keep_vars=True).values() if isinstance(one, Tensor)]
         self._in_state_dict = set(map(_memory_of, tensors))
 
-    def of_module(self, module: nn.Module) -> dict[str, Node]:
+    def of_module(self, module: nn.Module) -> dict[str, Saved]:
         own = {name: value for name, value in vars(module).items() if name not in _BOOKKEEPING}
         if type(module).__module__.startswith("torch."):  # torch's own flags and sizes
             own = {name: one for name, one in own.items() if isinstance(one, Tensor | np.ndarray | float)}
         tensors = dict(module.named_parameters(recurse=False)) | dict(module.named_buffers(recurse=False))
         return self._of_fields(own | tensors)
 
-    def _of_fields(self, fields: dict[str, Any]) -> dict[str, Node]:
+    def _of_fields(self, fields: dict[str, Any]) -> dict[str, Saved]:
         nodes = {
             name: self._node(value)
             for name, value in fields.items()
@@ -64,7 +64,7 @@ class _Saver:
         }
         return {name: node for name, node in nodes.items() if node is not _KEEP}
 
-    def _node(self, value: Any) -> Node:
+    def _node(self, value: Any) -> Saved:
         if type(value) in _PLAIN:
             return "plain", value
         if isinstance(value, Tensor):
@@ -83,7 +83,7 @@ class _Saver:
         self._open.remove(id(value))
         return node
 
-    def _container(self, value: Any) -> Node:
+    def _container(self, value: Any) -> Saved:
         if isinstance(value, list | tuple | deque | set):
             kind = "tuple" if isinstance(value, tuple) else "set" if isinstance(value, set) else "list"
             items = [self._node(item) for item in value]
@@ -121,7 +121,7 @@ class _NotBuilt(Exception):
 _ABSENT = object()
 
 
-def _load_into(owner: Any, saved: dict[str, Node], device: torch.device | None) -> None:
+def _load_into(owner: Any, saved: dict[str, Saved], device: torch.device | None) -> None:
     registries = (owner._parameters, owner._buffers, owner._modules) if isinstance(owner, nn.Module) else ()
     for name, node in saved.items():
         holder = next((one for one in registries if name in one), vars(owner))
@@ -129,7 +129,7 @@ def _load_into(owner: Any, saved: dict[str, Node], device: torch.device | None) 
             holder[name] = _value(node, dict(holder.items()).get(name, _ABSENT), device)
 
 
-def _value(node: Node, built: Any, device: torch.device | None) -> Any:
+def _value(node: Saved, built: Any, device: torch.device | None) -> Any:
     """Return the saved value. `built` is what the new model has in its place."""
     kind, content = node
     if kind == "plain":
@@ -157,7 +157,7 @@ def _value(node: Node, built: Any, device: torch.device | None) -> Any:
     return built
 
 
-def _sequence(kind: str, nodes: list[Node], built: Any, device: torch.device | None) -> Any:
+def _sequence(kind: str, nodes: list[Saved], built: Any, device: torch.device | None) -> Any:
     before = dict(enumerate(built)) if isinstance(built, list | tuple | deque) else {}
     items = [_value(node, before.get(place, _ABSENT), device) for place, node in enumerate(nodes)]
     if kind == "list" and isinstance(built, list | deque):

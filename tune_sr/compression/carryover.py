@@ -1,4 +1,4 @@
-"""From one round's winner to the next round's starting point."""
+"""Turn one round's winner into the next round's starting point."""
 
 import copy
 from collections.abc import Callable
@@ -24,7 +24,7 @@ KEEP_MASKS: tuple[MethodFactory, ...] = (Masking,)  # the methods of a trial tha
 
 @dataclass(frozen=True)
 class Probe:
-    """What pruning may learn about a model beside its weights."""
+    """Gives pruning what it needs to know about a model besides its weights."""
 
     events: Images  # a few real inputs, on which a cut is checked
     gradients: Callable[[nn.Module], Gradients]
@@ -35,7 +35,7 @@ class Probe:
 def next_round(
     last: CompressedModel, keep: int, pruning: Pruning, probe: Probe
 ) -> tuple[CompressedModel, tuple[MethodFactory, ...]]:
-    """What the trials of a round that keeps `keep` weights start from, and the methods that they apply."""
+    """Return the starting model and the methods for the trials of a round that keeps `keep` weights."""
     at_once = pruned(last, keep, pruning, probe)  # also refuses a sparsity that is out of reach
     gradual = partial(GradualPruning, pruning=pruning, keep=keep)
     if not pruning.gradual:
@@ -46,7 +46,7 @@ def next_round(
 
 
 def pruned(compressed: CompressedModel, keep: int, pruning: Pruning, probe: Probe) -> CompressedModel:
-    """A copy with only the `keep` best prunable weights; at most that many, if units are removed."""
+    """Return a copy with only the `keep` best prunable weights, or at most that many if units are removed."""
     model = compressed.model
     scores = weight_scores(model, pruning, partial(probe.gradients, model), probe.code)
     if pruning.structured:
@@ -57,13 +57,13 @@ def pruned(compressed: CompressedModel, keep: int, pruning: Pruning, probe: Prob
 
 
 def transplanted(pattern: CompressedModel, dense: nn.Module, example: Images) -> CompressedModel:
-    """The pattern's masks, grids and removed units, on the weights and buffers of a dense model."""
+    """Apply the pattern's masks, grids and removed units to the weights and buffers of a dense model."""
     moved = _masked_copy(replayed(dense, pattern.cuts, example), pattern.masks, pattern.cuts)
     return replace(moved, grids=pattern.grids)
 
 
 def randomised(pattern: CompressedModel, dense: nn.Module, example: Images, seed: int) -> CompressedModel:
-    """A pattern that keeps as much of each layer, chosen at random."""
+    """Return a random pattern that keeps as much of each layer as the given one."""
     generator = torch.Generator().manual_seed(seed)
     cut = random_cut(dense, pattern.model, example, generator) if pattern.cuts else {}
     return CompressedModel(pattern.model, shuffled(pattern.masks, generator), [cut] if cut else [])

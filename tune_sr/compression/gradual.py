@@ -1,4 +1,4 @@
-"""Change the masks in many small steps while a trial trains: prune them down, and let weights grow back."""
+"""Gradual pruning: update the masks in many small steps during training, and let weights regrow."""
 
 import functools
 import math
@@ -18,14 +18,15 @@ _REGROWN_UNTIL = 0.7  # of the training, in a round that prunes at once
 
 
 def cubic_ramp(start: int, end: int, progress: float) -> int:
-    """The weights that are left, after Zhu and Gupta, 2017: quick at first, slow near the end."""
+    """Return how many weights are left under the cubic schedule of Zhu and Gupta, 2017."""
     return end + round((start - end) * max(0.0, 1 - progress) ** 3)
 
 
 def swapped(mask: Tensor, score: Tensor, gradient: Tensor, share: float) -> tuple[Tensor, Tensor]:
-    """A mask without that share of its weakest weights, and one with as many pruned ones in their place.
+    """Return the mask without this share of its weakest weights, and the mask after as many regrow.
 
-    Those come back whose gradients are largest, as in RigL (Evci et al., 2020) and GraNet (Liu et al., 2021).
+    The pruned weights with the largest gradients regrow, as in RigL (Evci et al., 2020) and GraNet (Liu et
+    al., 2021).
     """
     pull = gradient.abs().nan_to_num(0).masked_fill(mask, 0).flatten()
     count = min(int(share * mask.sum()), int(pull.count_nonzero()))
@@ -36,7 +37,7 @@ def swapped(mask: Tensor, score: Tensor, gradient: Tensor, share: float) -> tupl
 
 
 class GradualPruning(Masking):
-    """Every prunable weight must have a mask from the start. `keep` of them are left at the end."""
+    """Prunes down to `keep` weights during a trial. Every prunable weight needs a mask from the start."""
 
     name = "gradual_pruning"
 
@@ -63,7 +64,7 @@ class GradualPruning(Masking):
 
     @torch.no_grad()
     def _regrown(self, masks: Masks, scores: dict[str, Tensor], gradients: Gradients, share: float) -> Masks:
-        """A weight that comes back starts from zero."""
+        """Swap the weakest weights for pruned ones, which restart from zero, and return the new masks."""
         masks = dict(masks)
         for name in self._names:
             kept, masks[name] = swapped(masks[name], scores[name], gradients[name].cpu(), share)

@@ -1,4 +1,4 @@
-"""Masks of single weights. They are kept apart from the weights, which stay plain parameters."""
+"""Masks for unstructured pruning. They are stored apart from the weights, which stay plain parameters."""
 
 from collections.abc import Mapping
 
@@ -13,7 +13,7 @@ from tune_sr.compression.weights import OutOfReach
 
 
 def top_masks(scores: Mapping[str, Tensor], masks: Masks, keep: int, method: str) -> Masks:
-    """Masks that keep exactly `keep` of the weights that `masks` keeps. Of equal scores, the first stay."""
+    """Return masks that keep the `keep` best of the weights that `masks` keeps. Ties go to the first."""
     if keep < len(scores):
         raise OutOfReach(
             f"pruning.sparsity: leaves {keep} weights for {len(scores)} layers, and each needs one. "
@@ -34,15 +34,15 @@ def top_masks(scores: Mapping[str, Tensor], masks: Masks, keep: int, method: str
 
 
 def _ranked(scores: Tensor, alive: Tensor, method: str) -> Tensor:
-    """Comparable scores, with −∞ for the weights that are gone."""
-    if method == "layer":  # fractions of the whole layer, so the dead count too, behind all the living
+    """Return scores that are comparable between layers, with −∞ for the weights that are already pruned."""
+    if method == "layer":  # ranks are fractions of the whole layer, so pruned weights count, and come last
         return comparable(scores.masked_fill(~alive, -1), method).masked_fill(~alive, -torch.inf)
     dead = torch.full((len(alive),), -torch.inf, dtype=torch.float64)
     return dead.masked_scatter(alive, comparable(scores[alive], method))
 
 
 def shuffled(masks: Masks, generator: torch.Generator) -> Masks:
-    """Random masks that keep as many weights in each layer."""
+    """Return random masks that keep as many weights in each layer."""
     return {
         name: mask.flatten()[torch.randperm(mask.numel(), generator=generator)].view(mask.shape)
         for name, mask in masks.items()

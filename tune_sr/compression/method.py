@@ -1,4 +1,4 @@
-"""The contract between the epoch loop and a way to compress."""
+"""The interface between the epoch loop and a compression method."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class Progress:
 
 
 class Workers(Protocol):
-    """Those of one trial. All must make the same calls."""
+    """The workers of one trial. All of them must make the same calls."""
 
     def first(self, value: T) -> T: ...
 
@@ -32,9 +32,9 @@ class Workers(Protocol):
 
 @dataclass(frozen=True)
 class Loop:
-    """What the epoch loop offers a method."""
+    """The services that the epoch loop offers to a method."""
 
-    gradients: Callable[[], Gradients]  # of the model as it is then, on some training events
+    gradients: Callable[[], Gradients]  # measures the current model's, on some training events
     sample: Callable[[], Images]  # the inputs of some training events, always the same, on the model's device
     workers: Workers
     steps: int  # of the whole trial
@@ -42,40 +42,40 @@ class Loop:
 
 
 class Method:
-    """The loop makes one at the start of each trial, before the optimiser, and calls it at set points.
+    """A compression method. The epoch loop makes one before each trial's optimiser, and calls its hooks.
 
-    It may change the model's weights, masks and grids, or what a layer computes through `compression.layers`.
-    With several workers, each has its own, and all must come to the same decisions.
+    A method may change the model's weights, masks and grids, or what a layer computes (see
+    `compression.layers`). Each worker of a trial has its own instance, and all must make the same decisions.
     """
 
-    name: str  # of its state in a checkpoint
+    name: str  # the key of its state in a checkpoint
 
     def __init__(self, compressed: CompressedModel, loop: Loop) -> None:
         self.compressed = compressed
         self.loop = loop
 
     def before_step(self, progress: Progress) -> None:
-        """Ahead of the forward pass."""
+        """Called before the forward pass."""
 
     def before_clipping(self) -> None:
-        """The step's gradients are about to be used together: for clipping, or by a user's optimiser."""
+        """Called before the gradients are used together, for clipping or by a user's optimiser."""
 
     def after_step(self) -> None:
-        """The optimiser has moved the weights."""
+        """Called after the optimiser has updated the weights."""
 
     def end(self) -> None:
-        """Training pauses, for validation or for a checkpoint."""
+        """Called when training pauses for validation or for a checkpoint."""
 
     def is_complete(self) -> bool:
-        """Whether the model is now as small as the round asks. Only then may an epoch win."""
+        """Return whether the model has reached the round's target size. Only then may an epoch win."""
         return True
 
     def state_dict(self) -> dict[str, Tensor | float]:
-        """What a resumed trial needs beside the weights and the masks."""
+        """Return what a resumed trial needs besides the weights and the masks."""
         return {}
 
     def load_state_dict(self, state: dict[str, Tensor | float]) -> None:
-        """Take up what `state_dict` gave."""
+        """Restore the state that `state_dict` returned."""
 
 
 # A class, or a `functools.partial` of one with its settings. It is pickled on its way to the workers.

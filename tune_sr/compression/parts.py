@@ -13,8 +13,8 @@ from torch import nn
 IN_EVAL_MODE = "_tune_sr_in_eval_mode"  # the user put this module in eval mode, and not the whole model
 _KEEPS_STATISTICS = "_tune_sr_keeps_statistics"
 _FROZEN = "_tune_sr_frozen"  # the names of the module's own parameters that need no gradient
-_TRAINING_ONLY = "_tune_sr_training_only"  # the names of those that eval mode does not use
-# It has no prefix, so that checkpoints save it as they do the user's own attributes.
+_TRAINING_ONLY = "_tune_sr_training_only"  # the names of its parameters that eval mode does not use
+# This mark has no prefix, so that checkpoints save it as they do the user's own attributes.
 _MEASURES_STATISTICS = "_measures_statistics"
 
 
@@ -69,8 +69,8 @@ def restore_eval_modes(model: nn.Module) -> None:
 def _stays_in_eval_mode(module: nn.Module) -> bool:
     """Return whether the user put this module in eval mode, or froze it with its running statistics.
 
-    A normalisation that is frozen by itself, or in a teacher, and that has never measured any is meant to
-    measure them: only its scale and shift are fixed.
+    The exception is a normalisation layer that has no statistics yet, and is frozen by itself or is in a
+    teacher. It goes on measuring them, and only its scale and shift are fixed.
     """
     marks, mean = vars(module), getattr(module, "running_mean", None)
     if IN_EVAL_MODE in marks or _KEEPS_STATISTICS not in marks:

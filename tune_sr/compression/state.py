@@ -29,14 +29,14 @@ _SIZES = (
 
 @dataclass(frozen=True)
 class ModelState:
-    """Tensors and plain values only, so that it loads with weights_only=True."""
+    """A model's saved state. It holds only tensors and plain values, so it loads with weights_only=True."""
 
     model: dict[str, Any]  # the state dict
     masks: Masks = field(default_factory=dict)
     cuts: list[Cut] = field(default_factory=list)
     sizes: dict[str, Sizes] = field(default_factory=dict)  # of each module, if units were removed
     grids: Grids | None = None
-    seed: int | None = None  # that a user's model was built with; another could draw other constants
+    seed: int | None = None  # a user's model's build seed; another seed could draw other constants
     attributes: Attributes = field(default_factory=dict)  # what that model holds outside its state dict
     loss: dict[str, Any] | None = None  # see TRAINED_LOSS
 
@@ -46,7 +46,7 @@ class ModelState:
 
 @dataclass(frozen=True)
 class PartialState(ModelState):
-    """What it lacks keeps the values that the model was built with."""
+    """A state that may lack some weights. Those keep the values that the model was built with."""
 
     def weights_for(self, fresh: nn.Module) -> dict[str, Any]:
         weights = fresh.state_dict()
@@ -62,13 +62,13 @@ class CompressedModel:
     grids: Grids | None = None  # if it is quantised; `model` holds the weights that training moves
 
     def deployed(self) -> nn.Module:
-        """What is validated, handed out and exported: the model itself, unless it is quantised."""
+        """Return the model that is validated, given to users and exported: `model`, unless quantised."""
         if self.grids is None:
             return self.model
         return deploy(self.model, self._quantized(self.grids), double_inputs=self.grids["double_inputs"])
 
     def bops(self) -> float | None:
-        """The bit operations for one event, if it is quantised."""
+        """Return the bit operations for one event, or None if the model is not quantised."""
         return sum(layer.bops(self.model) for layer in self._quantized(self.grids)) if self.grids else None
 
     def _quantized(self, grids: Grids) -> list[Quantized]:
@@ -86,9 +86,9 @@ class CompressedModel:
     def restore(
         cls, fresh: nn.Module, state: ModelState, device: torch.device | None = None
     ) -> "CompressedModel":
-        """Load into a newly built model, first shrinking it where units were removed.
+        """Load the state into a newly built model, first shrinking it where units were removed.
 
-        `device` is where the model will run. Tensors that its `forward` had made are put there.
+        `device` is where the model will run. Saved tensors that its `forward` had created are put there.
         """
         for name, sizes in state.sizes.items():
             vars(fresh.get_submodule(name)).update(sizes)

@@ -24,11 +24,11 @@ _RECURRENT = re.compile(r"weight_(ih|hh|hr)(_l\d+(_reverse)?)?")
 
 
 class OutOfReach(InputError):
-    """The model cannot be made that small."""
+    """The model cannot be pruned to the requested size."""
 
 
 def matches(name: str, pattern: str) -> bool:
-    """Whether the pattern names this parameter or a module that holds it."""
+    """Return whether the pattern names this parameter or a module that holds it."""
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 
@@ -50,7 +50,7 @@ def to_prune(model: nn.Module, pruning: Pruning) -> dict[str, nn.Parameter]:
 
 
 def spared(model: nn.Module, pruning: Pruning) -> dict[str, int]:
-    """The size of each other matrix."""
+    """Return the size of each weight matrix or kernel that these settings do not prune."""
     pruned = to_prune(model, pruning)
     return {name: matrix.numel() for name, matrix in matrices(model).items() if name not in pruned}
 
@@ -58,7 +58,7 @@ def spared(model: nn.Module, pruning: Pruning) -> dict[str, int]:
 def prunable(
     model: nn.Module, exclude: Sequence[str] | None = None, *, recurrent: bool = True
 ) -> dict[str, nn.Parameter]:
-    """By parameter name. A tied weight comes once, and is excluded if any of its names is."""
+    """Return the prunable weights by name. A tied one appears once, unless any of its names is excluded."""
     wanted: set[int] = set()
     for module in model.modules():
         own = module.named_parameters(recurse=False)

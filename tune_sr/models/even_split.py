@@ -1,4 +1,4 @@
-"""The plainest fine image that a coarse one can give."""
+"""The simplest way to upsample a coarse image: divide each cell's energy equally."""
 
 import torch
 from torch import Tensor

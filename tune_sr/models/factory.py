@@ -1,4 +1,4 @@
-"""Build a run's models, built-in or the user's own. That needs none of its events."""
+"""Build a run's models, built-in or the user's own, without reading its events."""
 
 import copy
 import itertools
@@ -28,7 +28,7 @@ _MODELS_TRIED = 12
 
 
 def some_draws(section: Json) -> list[Json]:
-    """Return the middle of a `model` section, each option that is more than a number, and some corners."""
+    """Return sample values of a `model` section: the middle, each non-numeric option, and some extremes."""
     drawn = [draw.values for draw in draws(section, ("model",))]
     kinds: dict[str, Json] = {}
     for values in drawn:
@@ -46,7 +46,7 @@ class ModelFactory:
     finish: Callable[[nn.Module], object] | None = None
 
     def example(self, events: int = 2) -> Images:
-        """An input of the right shape, with every cell lit."""
+        """Return a batch of inputs of the right shape, in which every cell is nonzero."""
         summary = self.context.summary
         return typed(summary, torch.ones(events, summary.inputs.size))
 
@@ -60,7 +60,7 @@ class ModelFactory:
         return model
 
     def construct(self, values: Json, seed: int = 0) -> nn.Module:
-        """Build a model without running it to find the parts that only training uses."""
+        """Build a model, but skip the search for the parts that only training uses."""
         settings = model_settings(self.built_ins, values)
         if isinstance(settings, ModelSettings):
             with seeded(seed):
@@ -72,7 +72,7 @@ class ModelFactory:
         return model
 
     def reinitialised(self, values: Json, seed: int) -> nn.Module:
-        """With new random weights, also where the user has given a module that is built already."""
+        """Return a model with new random weights, even if the user gave a module that is already built."""
         model = self.build(values, seed)
         if is_built_module(values.get("name")):
             with seeded(seed):
@@ -100,11 +100,14 @@ class ModelFactory:
         return model
 
     def _attach_calling(self, model: nn.Module) -> None:
-        """The first way to call it that gives outputs of the right size. If none does, its trials say why."""
+        """Choose the first calling convention that gives outputs of the right size.
+
+        If none does, the first is used, and the model's trials report the error.
+        """
         ways = candidates(self.context.summary.inputs, model)
         if [way.form for way in ways] == ["joined"] and len(ways[0].layout.names) == 1:
             return
-        # As many events as no axis has, so that a model cannot take one axis for another.
+        # The batch size differs from every axis length, so that a model cannot confuse the axes.
         lengths = {len(ways[0].layout.names), *itertools.chain(*ways[0].layout.shapes)}
         events = next(count for count in itertools.count(2) if count not in lengths)
         fitting = [way for way in ways if way.binds_to(model, self.example(events))] or ways
@@ -124,11 +127,11 @@ class ModelFactory:
 
     @torch.no_grad()
     def try_out(self, model: nn.Module) -> None:
-        """Run it once, and leave it in eval mode."""
+        """Run the model once, and leave it in eval mode."""
         call(model.eval(), self.example())
 
     def some(self, section: Json, most: int | None = None) -> Iterator[nn.Module]:
-        """Those of `some_draws`, or of the first `most`."""
+        """Yield the models of `some_draws`, or of the first `most` draws, skipping those that fail."""
         for values in some_draws(section)[:most]:
             try:
                 yield self.build(values)
@@ -136,10 +139,10 @@ class ModelFactory:
                 continue
 
     def restore(self, values: Json, state: ModelState) -> CompressedModel:
-        """A trained model, in eval mode."""
+        """Rebuild a trained model from its state, in eval mode."""
         compressed = CompressedModel.restore(self.build(values, state.seed or 0), state)
         for module in compressed.model.eval().modules():
-            # The older weight_norm keeps a computed weight, with its graph, which could not be copied.
+            # torch's older weight_norm keeps a computed weight with its graph, which deepcopy refuses.
             for name, value in vars(module).items():
                 if isinstance(value, torch.Tensor):
                     vars(module)[name] = value.detach()

@@ -30,13 +30,13 @@ def root(values: Tensor) -> Tensor:
 
 
 class Preparation(nn.Module):
-    """What comes ahead of a built-in network's first layer."""
+    """The base class of the input preprocessing that comes before a built-in network's first layer."""
 
-    dtype = torch.float32  # that it computes in
+    dtype = torch.float32  # the type that it computes in
 
 
 class Standardise(Preparation):
-    """Compresses the cells' range, then gives them the mean 0 and the spread 1 on the training events."""
+    """Compresses the cells' range, then scales them to mean 0 and variance 1 on the training events."""
 
     def __init__(self, transform: str, summary: DataSummary) -> None:
         super().__init__()
@@ -55,17 +55,13 @@ class Standardise(Preparation):
 
 
 class ClampedStandardise(Standardise):
-    """Standardises all cells by one `Scale`, which neither markers nor an offset spoil."""
+    """Standardises all cells by one `Scale`, which is robust against missing-value markers and offsets."""
 
     def __init__(self, transform: str, summary: DataSummary) -> None:
         super().__init__(transform, summary)
         fitted = summary.scales[transform]
-        self.signed, self.scale, self.mean, self.spread = (
-            fitted.signed,
-            fitted.size,
-            fitted.mean,
-            fitted.spread,
-        )
+        self.signed, self.scale = fitted.signed, fitted.size
+        self.mean, self.spread = fitted.mean, fitted.spread
         self.origin, self.low, self.high = fitted.origin, fitted.low, fitted.high
 
     def _compressed(self, cells: Tensor) -> Tensor:
@@ -91,10 +87,10 @@ class StandardiseEach(Preparation):
         return bool(self.mean.any() or (self.inverse_spread != 1).any())
 
     def fit(self, cells: Tensor) -> None:
-        """The size is the geometric mean of the values that are not zero."""
-        lit = cells != 0
-        logs = cells.double().abs().log().where(lit, 0)
-        self.inverse_size.copy_((-logs.sum(0) / lit.sum(0).clamp(min=1)).exp().clamp(1e-30, 1e30))
+        """Fit each column of (events, inputs). Its size is the geometric mean of its nonzero values."""
+        nonzero = cells != 0
+        logs = cells.double().abs().log().where(nonzero, 0)
+        self.inverse_size.copy_((-logs.sum(0) / nonzero.sum(0).clamp(min=1)).exp().clamp(1e-30, 1e30))
         values = self._compressed(cells.float()).double()
         spread = values.std(0, correction=0)
         self.mean.copy_(values.mean(0))
@@ -115,7 +111,7 @@ class StandardiseEach(Preparation):
 
 
 class ClampedStandardiseEach(StandardiseEach):
-    """Standardises each input by a `Scale` of its own, which neither markers nor an offset spoil.
+    """Standardises each input by its own `Scale`, which is robust against markers and offsets.
 
     An input is clamped to `middle` ± `reach` by way of the range ±1, since the exports to C and to firmware
     take one pair of bounds for all inputs.
@@ -132,7 +128,6 @@ class ClampedStandardiseEach(StandardiseEach):
         self.register_buffer("reach", torch.full((inputs,), 2.0**60))  # these three change no value
 
     def fit(self, cells: Tensor) -> None:
-        """Fit each column of (events, inputs)."""
         columns = cells.float().t().contiguous().numpy()
         scales = [fit_scale(*np.unique(column, return_counts=True), self.transform) for column in columns]
         origin, size, low, high, spread = np.array(
@@ -152,7 +147,7 @@ class ClampedStandardiseEach(StandardiseEach):
         return ((values - self.middle) / self.reach).clamp(-1, 1) * self.reach + self.middle
 
     def _load_from_state_dict(self, state_dict: dict[str, Tensor], prefix: str, *rest: Any) -> None:
-        """Accept the weights of a `StandardiseEach` too, which then compute what they did."""
+        """Also accept the state of a `StandardiseEach`, and then compute the same as that did."""
         for name in ("origin", "middle", "reach"):
             state_dict.setdefault(prefix + name, self.get_buffer(name))
         super()._load_from_state_dict(state_dict, prefix, *rest)
@@ -168,7 +163,7 @@ def standardiser(
 
 
 class Pad(nn.Module):
-    """One cell on each side: from the far side on a periodic axis, zeros otherwise."""
+    """Pads each periodic axis by wrapping one cell around. The convolution pads the other axes with zeros."""
 
     def __init__(self, periodic: Sequence[str]) -> None:
         super().__init__()

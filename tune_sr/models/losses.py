@@ -1,4 +1,4 @@
-"""A model joined to its loss: what the epoch loop trains and evaluates."""
+"""Wrap a model with its loss function. The epoch loop trains and evaluates that wrapper."""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -34,13 +34,13 @@ def examines_models(summary: DataSummary) -> bool:
 
 class BatchLoss(NamedTuple):
     loss: Tensor  # the mean over the batch
-    correct: Tensor | None = None  # the events that a classifier got right
+    correct: Tensor | None = None  # the number of events that a classifier got right
     correct_weight: Tensor | None = None  # the sum of their weights, if the events have weights
 
 
 class ModelWithLoss(nn.Module, ABC):
     def __init__(self, model: nn.Module, loader: Loader, mean_weight: float | None = None) -> None:
-        """With the training events' `mean_weight`, events count by their weights."""
+        """Events are weighted if `mean_weight`, the mean weight of the training events, is given."""
         super().__init__()
         self.model = model
         self.loader = loader
@@ -53,14 +53,14 @@ class ModelWithLoss(nn.Module, ABC):
         return self
 
     def for_means(self) -> Self:
-        """Allow `per_event` to give each event its batch's loss, where only the mean is wanted."""
+        """Let `per_event` give every event its batch's mean loss, for callers that need only the mean."""
         for child in self.children():
             if isinstance(child, EventLoss):
                 child.mean_suffices = True
         return self
 
     def dense_batch(self, split: Split, positions: np.ndarray) -> Batch:
-        """With weights whose mean is 1 on the training events, or with none."""
+        """Load a dense batch. Any event weights are scaled to a mean of 1 over the training events."""
         inputs, targets, weights = self.loader.batch(split, positions)
         if self.mean_weight is None:
             return Batch(inputs, targets)
@@ -68,18 +68,18 @@ class ModelWithLoss(nn.Module, ABC):
         return Batch(inputs, targets, weights / self.mean_weight)
 
     def prepare_for_others(self, split: Split) -> None:
-        """Put into the split's shared folder whatever takes long to prepare."""
+        """Write whatever is slow to prepare into the split's shared folder, for the workers to reuse."""
 
     @abstractmethod
     def batch(self, split: Split, positions: np.ndarray, flip: int = 0) -> Any:
-        """These events, on the loader's device. `flip` is that of `data.batches.mirrored`."""
+        """Load these events onto the loader's device. `flip` is passed on to `batches.mirrored`."""
 
     @abstractmethod
     def forward(self, batch: Any) -> BatchLoss: ...
 
     @abstractmethod
     def per_event(self, batch: Any) -> PerEvent:
-        """'loss', and whatever the task's metrics need. With weights, `weight_column` too."""
+        """Return the column 'loss', the columns that the task's metrics need, and `weight_column`."""
 
 
 def weight_column(weights: Tensor | None) -> PerEvent:
@@ -93,7 +93,7 @@ def weights_of(events: PerEvent) -> np.ndarray | None:
 
 
 def mean_of(values: np.ndarray, weights: np.ndarray | None, where: np.ndarray | None = None) -> float:
-    """Over the events that `where` flags. NaN if their weights do not sum to more than zero."""
+    """Return the weighted mean of the events that `where` selects, or NaN if their total weight is ≤ 0."""
     if where is not None:
         values, weights = values[where], None if weights is None else weights[where]
     if weights is None:
@@ -101,18 +101,9 @@ def mean_of(values: np.ndarray, weights: np.ndarray | None, where: np.ndarray | 
     return float(values @ weights / weights.sum()) if weights.sum() > 0 else np.nan
 
 
-def spread_of(values: np.ndarray, weights: np.ndarray | None, where: np.ndarray | None = None) -> float:
-    """The standard deviation, likewise.
-
-    Negative weights can take a variance below zero, which counts as zero.
-    """
-    variance = mean_of(np.square(values - mean_of(values, weights, where)), weights, where)
-    return float(np.sqrt(np.maximum(variance, 0)))
-
-
 @dataclass(frozen=True)
 class CellLoss:
-    """A loss that is a mean over all output cells, of a function of each one's residual."""
+    """A built-in loss: the mean over all output cells of a function of each cell's residual."""
 
     name: str  # l1, mse or huber
     huber_delta: float = 1.0
@@ -130,7 +121,7 @@ class CellLoss:
 
 
 class EventLoss(nn.Module):
-    """`loss(output, target)`, which gives a batch's mean or each event's, as a mean with the events' weights.
+    """Wraps `loss(output, target)`, which returns a mean or one value for each event, to apply weights.
 
     Weights are divided by the training events' mean, not by a batch's: that may be zero, and would differ
     between workers.
@@ -153,7 +144,7 @@ class EventLoss(nn.Module):
             vars(loss)["reduction"] = reduction
 
     def mean(self, output: Any, target: Any, weights: Tensor | None) -> Tensor:
-        """In float32 under mixed precision too, which on CUDA refuses a cross-entropy of probabilities."""
+        """Return the batch's loss in float32, since CUDA's autocast refuses BCELoss."""
         if any(part.dtype in _HALVES for part in tensors_in(output)):
             output = map_tensors(output, lambda part: part.float() if part.dtype in _HALVES else part)
         with torch.autocast(next(tensors_in(target)).device.type, enabled=False):
@@ -164,14 +155,14 @@ class EventLoss(nn.Module):
     def per_event(self, output: Any, target: Any, weights: Tensor | None) -> np.ndarray:
         """Return each event's loss. Without weights, their mean is exactly that of the batch.
 
-        If the loss is no mean over the events, each of them gets the batch's value.
+        If the loss is not a mean over the events, every event gets the batch's value.
         """
         events = len(flatten(target))
         if weights is not None:
             return self._each(output, target, events).double().cpu().numpy()
         mean = float(self.mean(output, target, None))
         if not self.mean_suffices:
-            with suppress(Exception):  # it may need several events, or sum over them
+            with suppress(Exception):  # the loss may need several events, or sum over them
                 each = self._each(output, target, events).double().cpu().numpy()
                 if np.isclose(each.mean(), mean, rtol=1e-2, atol=1e-6):
                     return each + (mean - each.mean())
@@ -194,5 +185,5 @@ class EventLoss(nn.Module):
 
 
 def weighted(values: Tensor, weights: Tensor | None) -> Tensor:
-    """The mean of losses that are (events, outputs)."""
+    """Return the weighted mean of losses that have the shape (events, outputs)."""
     return values.mean() if weights is None else (values.mean(1) * weights).mean()

@@ -1,4 +1,4 @@
-"""What a built-in model declares about itself."""
+"""The settings of built-in models, and the checks of whether a model suits the data."""
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
@@ -23,11 +23,11 @@ LEARNING_RATES = (3e-4, 1e-2)  # searched where a space gives none
 
 @dataclass(frozen=True)
 class ModelContext:
-    """What a model is built for."""
+    """The data and the task that a model is built for."""
 
     summary: DataSummary
     periodic: Sequence[str]
-    outputs: int  # numbers that it returns for an event
+    outputs: int  # how many numbers the model returns for an event
 
 
 class ModelSettings(Section):
@@ -43,7 +43,7 @@ class ModelSettings(Section):
 
     @classmethod
     def objection(cls, summary: DataSummary) -> str | None:
-        """Why it cannot serve this data."""
+        """Return the reason why this model cannot be used on this data, or None if it can."""
         return None
 
     @property
@@ -66,24 +66,20 @@ BuiltIns = Mapping[str, type[ModelSettings]]  # by name
 
 
 def model_settings(built_ins: BuiltIns, values: Any) -> ModelSettings | UserModelSettings:
-    """Values without a name are those of the first built-in model."""
+    """Validate a drawn `model` section. Without a name, it describes the first built-in model."""
     values = name_shorthand(values)
     if not isinstance(values, dict):
         raise Mistake((), "must be a mapping of keys to values, or a model's name.")
-    name = values.get("name")
-    if name is None:
-        name = next(iter(built_ins))
+    name = next(iter(built_ins)) if values.get("name") is None else values["name"]
     try:
         known_name(name, tuple(built_ins))
     except ValueError as error:
         raise Mistake(("name",), f"{error}.") from None
-    if name in built_ins:
-        return validate(built_ins[name], values)
-    return validate(UserModelSettings, values)
+    return validate(built_ins[name], values) if name in built_ins else validate(UserModelSettings, values)
 
 
 def nesting_objection(name: str, summary: DataSummary) -> str | None:
-    """For a model that divides each coarse cell among its fine cells."""
+    """Return an error message unless each coarse cell covers a whole number of fine cells."""
     if blocks(summary.inputs, summary.targets) is not None:
         return None
     return (
@@ -94,7 +90,7 @@ def nesting_objection(name: str, summary: DataSummary) -> str | None:
 
 
 def sharing_objection(name: str, summary: DataSummary) -> str | None:
-    """For one whose fine cells also sum to the coarse one."""
+    """Return an error message unless each coarse cell can be divided into fine cells that sum to it."""
     if not_nested := nesting_objection(name, summary):
         return not_nested
     if summary.targets.size == summary.inputs.size:

@@ -14,7 +14,7 @@ from tune_sr.compression.state import TRAINED_LOSS
 from tune_sr.models.losses import EventLoss, ModelWithLoss
 from tune_sr.support.nested import map_tensors
 
-_NAME = "_tune_sr_loss_name"  # as the space writes it; only a loss that is to be trained has it
+_NAME = "_tune_sr_loss_name"  # marks a trainable loss, and holds its name in the space
 
 
 def make_trainable(loss: nn.Module, name: str, model: nn.Module) -> None:

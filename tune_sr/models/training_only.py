@@ -22,7 +22,7 @@ _PROBES, _PROBED_EVENTS = 8, 16
 
 
 class _Uses(TorchFunctionMode):
-    """Records the tensors whose values are read, and whether any values steer the Python code."""
+    """Records which tensors are read, and whether any tensor's values affect Python's control flow."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -34,7 +34,7 @@ class _Uses(TorchFunctionMode):
     ) -> Any:
         output, name = func(*args, **(kwargs or {})), getattr(func, "__name__", "")
         given = list(tensors_in((args, kwargs)))
-        if name != "__get__" or isinstance(output, Tensor):  # asking for a shape or a device is no use
+        if name != "__get__" or isinstance(output, Tensor):  # asking for a shape or a device reads no values
             self.read.update(map(id, given))
         selects = name == "__getitem__" and any(one.dtype == torch.bool for one in given[1:])
         self.branches |= name in _DECIDING or selects or (name == "where" and len(args) == 1)
@@ -45,7 +45,9 @@ def used_parameters(model: nn.Module, inputs: Images, *, training: bool = False)
     """Run the model. Return the names of the parameters that it read, and whether it branched on values."""
     with _Uses() as uses:
         run_on_copy(use_branches(model, training=training), inputs)
-    scripted = [one for one in model.modules() if isinstance(one, torch.jit.ScriptModule)]  # it runs unseen
+    scripted = [
+        one for one in model.modules() if isinstance(one, torch.jit.ScriptModule)
+    ]  # we cannot trace these
     read = uses.read | {id(value) for one in scripted for value in one.parameters()}
     return {name for name, value in model.named_parameters() if id(value) in read}, uses.branches
 
@@ -53,8 +55,8 @@ def used_parameters(model: nn.Module, inputs: Images, *, training: bool = False)
 def training_only(model: nn.Module, example: Callable[[int], Images]) -> set[str]:
     """Return the names of the parameters that only training uses, and of those in layers that never run.
 
-    `example` makes a batch of so many events. Where values choose the layers, as among experts, a layer that
-    no example reaches may serve other events, so it is returned only if training mode runs it.
+    `example(n)` makes a batch of n events. If the data choose the layers, as in a mixture of experts, a layer
+    that no example reaches may serve other events. So it is returned only if it runs in training mode.
     """
     probe = untransformed_copy(model)
     used, branches = used_parameters(probe, example(2))
@@ -95,7 +97,7 @@ def _draws_in_training(model: nn.Module, inputs: Images) -> bool:
 
 
 def _scattered(ones: Tensor) -> Tensor:
-    """Return values of many sizes, of one sign or of both, with some zeros."""
+    """Return random inputs of this shape: of many magnitudes, of one or both signs, and with some zeros."""
     if not ones.is_floating_point():
         return ones
     values = (torch.randn_like(ones) + 2 * torch.randn(())) * 10 ** (5 * torch.rand(()) - 2)

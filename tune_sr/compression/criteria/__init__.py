@@ -1,4 +1,4 @@
-"""How much each weight is worth. A criterion is a file here with one function:
+"""Pruning criteria, which score each weight's importance. A criterion is a file here with one function:
 
     def score(weight: Tensor, gradient: Callable[[], Tensor]) -> Tensor
 
@@ -27,7 +27,7 @@ Criterion = Callable[[Tensor, Callable[[], Tensor]], Tensor]
 
 
 def _criterion(name: str, code: Code | None) -> Criterion:
-    """A user's gets copies, and the gradient itself if it has a second argument."""
+    """Load a criterion. A user's gets a copy of the weight, and of the gradient if it takes two arguments."""
     if not is_code(name):
         return importlib.import_module(f"{__name__}.{name}").score
     assert code is not None
@@ -42,7 +42,7 @@ def _criterion(name: str, code: Code | None) -> Criterion:
 def weight_scores(
     model: nn.Module, pruning: Pruning, gradients: Callable[[], Gradients], code: Code | None = None
 ) -> dict[str, Tensor]:
-    """The scores of every prunable weight, by parameter name. If any is negative, all are raised alike."""
+    """Return the prunable weights' scores by name. If any is negative, all are shifted to start at zero."""
     criterion, measured = _criterion(pruning.criterion, code), functools.cache(gradients)
 
     def gradient_of(name: str) -> Tensor:
@@ -53,9 +53,8 @@ def weight_scores(
         score = torch.as_tensor(criterion(weight.detach(), functools.partial(gradient_of, name))).detach()
         if score.shape != weight.shape or (weight.isfinite().all() and not score.isfinite().all()):
             raise InputError(
-                f"pruning.criterion: {pruning.criterion} must give a finite score to each weight "
-                f"of {name}, in "
-                f"its shape {list(weight.shape)}. It gave {list(score.shape)}, "
+                f"pruning.criterion: {pruning.criterion} must give a finite score to each weight of {name}, "
+                f"in its shape {list(weight.shape)}. It gave {list(score.shape)}, "
                 f"with {int((~score.isfinite()).sum())} not finite."
             )
         scores[name] = score.cpu() if score.is_floating_point() else score.cpu().double()

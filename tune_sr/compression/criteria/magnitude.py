@@ -1,4 +1,4 @@
-"""A weight is worth its absolute value."""
+"""Score each weight by its absolute value."""
 
 from collections.abc import Callable
 

@@ -1,4 +1,4 @@
-"""A weight is worth the change of the loss if it went to zero, to first order (Molchanov et al., 2017)."""
+"""Score each weight by the first-order change in the loss if it were zero (Molchanov et al., 2017)."""
 
 from collections.abc import Callable
 

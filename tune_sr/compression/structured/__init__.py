@@ -1,5 +1,5 @@
-"""Remove whole neurons and channels, with everything that depends on them.
+"""Structured pruning: remove whole neurons and channels, with everything that depends on them.
 
-`layouts` says how each kind of layer lays out its channels, `wiring` finds which channels meet, `units` groups
-those that must go together, `cutting` removes them and checks the result, and `choice` picks which go.
+`layouts` describes each kind of layer's channels, `wiring` finds how they connect, and `units` groups those
+that must be removed together. `choice` picks the units, and `cutting` removes them and checks the result.
 """

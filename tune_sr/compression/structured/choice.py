@@ -1,4 +1,4 @@
-"""Choose the units that go, and replay a recorded cut."""
+"""Choose the units to remove, and replay a recorded cut."""
 
 import bisect
 import copy
@@ -24,7 +24,7 @@ from tune_sr.spec.settings import Pruning
 
 @dataclass(frozen=True)
 class _Step:
-    """Units of one group that go at once."""
+    """Units of one group that are removed together."""
 
     score: float
     group: str
@@ -39,9 +39,9 @@ def cut_to(
     events: Images,
     say: Callable[[str], None],
 ) -> CompressedModel:
-    """A copy without the fewest of the weakest units that leave at most `keep` of the scored weights.
+    """Return a copy whose weakest units are removed, until at most `keep` of the scored weights are left.
 
-    A group whose cut fails the check stays whole, and the others give more.
+    A group whose cut fails the check stays whole, and the other groups lose more.
     """
     model = compressed.model
     units = find_units(model, each(events, lambda tensor: tensor[:2]))
@@ -77,19 +77,18 @@ def _obstacles(model: nn.Module, units: Units, scores: Mapping[str, Tensor]) -> 
 
 
 def _explained(whole: Mapping[str, str]) -> list[str]:
-    """That a model keeps its outputs goes without saying."""
+    """Return a line for each group that stays whole, except for the model's outputs, which always do."""
     return [f"{name} stays whole: {why}." for name, why in whole.items() if why != OUTPUT]
 
 
 def _steps(group: Group, units: Units, scores: Mapping[str, Tensor], pruning: Pruning) -> list[_Step]:
-    """From the weakest units on, each step leaving a multiple. The one that rounds the width comes first."""
+    """Return a group's steps, weakest first. Each leaves a width divisible by `pruning.multiple_of`."""
     squares = torch.zeros(units.count, dtype=torch.float64)
     for one in group.members:
         for name, axis in one.tensors():
             if name in scores:
-                squares.index_add_(
-                    0, one.units, by_channel(scores[name].double(), one.side, axis).square().sum(1)
-                )
+                by_unit = by_channel(scores[name].double(), one.side, axis)
+                squares.index_add_(0, one.units, by_unit.square().sum(1))
     own = squares[group.units]
     ranked = comparable((own / own.mean()).sqrt().nan_to_num(), pruning.method)
     weakest, count = ranked.argsort(stable=True), len(group.units)
@@ -117,16 +116,11 @@ def _weakest(
     roundings = sum(step.score == -math.inf for step in steps)
     count = bisect.bisect_left(range(len(steps) + 1), True, lo=roundings, key=lambda n: left(n) <= keep)
     if count > len(steps):
+        reasons = "".join(f"{line} " for line in _explained(whole)[:5])
         raise OutOfReach(
-            " ".join(
-                [
-                    "pruning.sparsity: removing units can leave no fewer than "
-                    f"{left(len(steps)):,} weights of "
-                    f"this model, and {keep:,} are asked for.",
-                    *_explained(whole)[:5],
-                    "Lower the sparsity, exclude less, or remove pruning.structured.",
-                ]
-            )
+            f"pruning.sparsity: removing units can leave no fewer than {left(len(steps)):,} weights of this "
+            f"model, and {keep:,} are asked for. {reasons}"
+            "Lower the sparsity, exclude less, or remove pruning.structured."
         )
     return cut_of(count)
 
@@ -142,7 +136,7 @@ def _weights_left(units: Units, removed: Tensor, weights: Mapping[str, Tensor]) 
 
 
 def _failing(model: nn.Module, units: Units, cut: Cut, events: Images, cause: str) -> dict[str, str]:
-    """The groups to blame for an unsound cut, each with the reason. They are added one at a time."""
+    """Return the groups that make a cut unsound, with the reasons, by adding one group at a time."""
     if not cut:
         raise InputError(f"pruning.structured: no cut can be checked, since even with none {cause}.")
     sound: Cut = {}
@@ -157,7 +151,7 @@ def _failing(model: nn.Module, units: Units, cut: Cut, events: Images, cause: st
 
 
 def replayed(model: nn.Module, cuts: Sequence[Cut], example: Images) -> nn.Module:
-    """A copy of other weights of the same network, without the units that these cuts removed."""
+    """Return a copy of the model without the units that these cuts removed from the same architecture."""
     smaller = copy.deepcopy(model).eval()
     for cut in cuts:
         units = find_units(smaller, example)
@@ -166,7 +160,7 @@ def replayed(model: nn.Module, cuts: Sequence[Cut], example: Images) -> nn.Modul
 
 
 def random_cut(dense: nn.Module, smaller: nn.Module, example: Images, generator: torch.Generator) -> Cut:
-    """One that takes as many units from each group as `smaller` lacks."""
+    """Return a random cut that removes as many units from each group as `smaller` lacks."""
     widths = {one.layer: one.side.width for one in find_units(smaller, example).channels if one.is_output}
     cut = {}
     for group in find_units(dense, example).groups:

@@ -22,11 +22,11 @@ _TOLERANCE = 1e-4  # of the largest output
 
 
 class UnsoundCut(Exception):
-    pass
+    """A cut changes what the model computes. The message says how."""
 
 
 def _affected(units: Units, removed: Tensor) -> Iterator[tuple[Channels, Tensor]]:
-    """Each side that loses channels, with a flag for each that goes."""
+    """Yield each side of a layer that loses channels, with a flag for each channel that is removed."""
     return ((one, removed[one.units]) for one in units.channels if removed[one.units].any())
 
 
@@ -37,7 +37,7 @@ def _without(tensor: Tensor, channels: Channels, gone: Tensor, axis: int) -> Ten
 
 @torch.no_grad()
 def remove(model: nn.Module, units: Units, removed: Tensor) -> None:
-    """In place. `removed` has a flag for each unit."""
+    """Remove units from the model in place. `removed` has a flag for each unit."""
     for channels, gone in _affected(units, removed):
         layer, side = model.get_submodule(channels.layer), channels.side
         for name, axis in side.tensors:
@@ -60,18 +60,13 @@ def cut_masks(masks: Masks, units: Units, removed: Tensor) -> Masks:
 
 
 def checked_cut(model: nn.Module, units: Units, removed: Tensor, events: Images) -> nn.Module:
-    """A smaller copy, in eval mode. Raises UnsoundCut, which says why, unless it is right on these events."""
+    """Return a smaller copy in eval mode. Raise UnsoundCut if it gives wrong outputs on these events."""
     larger, smaller = copy.deepcopy(model).eval(), copy.deepcopy(model).eval()
     _switch_off(larger, units, removed)
     _fold_constants(larger, smaller, units, removed, events)
     remove(smaller, units, removed)
     for training in (False, True):
-        _compare(
-            use_branches(larger, training=training),
-            use_branches(smaller, training=training),
-            events,
-            training,
-        )
+        _compare(larger, smaller, events, training)
     return smaller.eval()
 
 
@@ -117,11 +112,12 @@ def _fold_constants(
 
 
 def _compare(larger: nn.Module, smaller: nn.Module, events: Images, training: bool) -> None:
+    larger, smaller = use_branches(larger, training=training), use_branches(smaller, training=training)
     mode = " in training" if training else ""
     try:
         wanted = run_on_copy(larger, events)
     except Exception as error:
-        if training:  # it may need what only its training step gives it
+        if training:  # the model may need inputs that only its training step provides
             return
         raise UnsoundCut(f"with some of its units at zero the model raises {_described(error)}") from None
     try:
@@ -131,7 +127,7 @@ def _compare(larger: nn.Module, smaller: nn.Module, events: Images, training: bo
     if [output.shape for output in found] != [output.shape for output in wanted]:
         raise UnsoundCut(f"without some of its units the output{mode} has another shape")
     if training and not _agree(wanted, run_on_copy(larger, events, seed=1)):
-        return  # noise of another shape has other values
+        return  # the model draws random numbers, which differ once their shape does
     if not _agree(wanted, found):
         raise UnsoundCut(
             f"without some of its units the model computes{mode} other than with them switched off"

@@ -1,4 +1,4 @@
-"""For each kind of layer: where its input and output channels lie, in activations and in its own tensors."""
+"""Describe where each kind of layer has its input and output channels, in activations and in parameters."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -17,15 +17,15 @@ _PER_CHANNEL = {"weight": 0, "bias": 0, "running_mean": 0, "running_var": 0}
 
 @dataclass(frozen=True)
 class Side:
-    """Along an axis, place p belongs to channel p % width: a recurrent layer repeats them for each gate."""
+    """A layer's input or output channels. Index p is channel p % width, since RNN gates repeat them."""
 
     width: int
     axis: int  # of the activations
-    attribute: str  # of the layer, which repeats the width
-    tensors: tuple[tuple[str, int], ...]  # the layer's own, each with an axis that holds the channels
+    attribute: str  # the layer's attribute that holds the width
+    tensors: tuple[tuple[str, int], ...]  # the layer's tensors, each with its channel axis
 
     def places(self, channels: Tensor, tensor: Tensor, axis: int) -> Tensor:
-        """A flag for each channel, as one for each place along this axis."""
+        """Expand one flag for each channel to one flag for each index along this axis of the tensor."""
         return channels.repeat(tensor.shape[axis] // self.width)
 
 
@@ -39,7 +39,7 @@ class ChannelLayout:
 
 
 def layout_of(layer: nn.Module) -> ChannelLayout | None:
-    """None for an unknown kind, and for a weight that is computed, as under weight_norm."""
+    """Return the layer's layout, or None if its kind is unknown or its weight is computed (weight_norm)."""
     own = dict(layer.named_parameters(recurse=False)) | dict(layer.named_buffers(recurse=False))
     if isinstance(getattr(layer, "weight", None), Tensor) and "weight" not in own:
         return None
@@ -51,20 +51,17 @@ def layout_of(layer: nn.Module) -> ChannelLayout | None:
 
     def channelwise(attribute: str, axis: int, blocks: str | None = None) -> ChannelLayout:
         writes = side(attribute, axis, _PER_CHANNEL)
-        return ChannelLayout(
-            side(attribute, axis, {}), writes, getattr(layer, blocks) if blocks else writes.width, blocks
-        )
+        count = getattr(layer, blocks) if blocks else writes.width
+        return ChannelLayout(side(attribute, axis, {}), writes, count, blocks)
 
     if isinstance(layer, nn.Linear):
         return ChannelLayout(side("in_features", -1, {"weight": 1}), side("out_features", -1, _PER_CHANNEL))
     if isinstance(layer, _CONVOLUTIONS | _TRANSPOSED):
         axis, (read, written) = -1 - len(layer.kernel_size), _kernel_axes(layer)
         reads, writes = side("in_channels", axis, read), side("out_channels", axis, written | {"bias": 0})
-        return (
-            ChannelLayout(reads, writes)
-            if layer.groups == 1
-            else ChannelLayout(reads, writes, layer.groups, "groups")
-        )
+        if layer.groups == 1:
+            return ChannelLayout(reads, writes)
+        return ChannelLayout(reads, writes, layer.groups, "groups")
     if isinstance(layer, _RUNNING_NORMS):
         return channelwise("num_features", 1)
     if isinstance(layer, nn.GroupNorm):
@@ -81,16 +78,13 @@ def layout_of(layer: nn.Module) -> ChannelLayout | None:
 
 
 def _kernel_axes(layer: Any) -> tuple[dict[str, int], dict[str, int]]:
-    """For the inputs and for the outputs.
-
-    A grouped kernel's second axis spans one group, and is never cut.
-    """
+    """Return the input and output axes. A grouped kernel's second axis spans one group, so is not cut."""
     first, second = {"weight": 0}, {"weight": 1} if layer.groups == 1 else {}
     return (first, second) if layer.transposed else (second, first)
 
 
 def _recurrent(layer: Any, own: dict[str, Any]) -> ChannelLayout:
-    """A hidden unit goes from all layers and directions of the stack, since they share one width."""
+    """Return an RNN's layout. Its layers and directions share one width, so all lose the same units."""
     first = [name for name in ("weight_ih", "weight_ih_l0", "weight_ih_l0_reverse") if name in own]
     reads = Side(layer.input_size, -1, "input_size", tuple((name, 1) for name in first))
     if getattr(layer, "proj_size", 0):
@@ -101,6 +95,6 @@ def _recurrent(layer: Any, own: dict[str, Any]) -> ChannelLayout:
 
 
 def by_channel(values: Tensor, side: Side, axis: int) -> Tensor:
-    """As (channels, all the rest)."""
+    """Reshape the values to (channels, everything else)."""
     moved = values.movedim(axis, 0)
     return torch.cat(moved.reshape(len(moved), -1).split(side.width), dim=1)

@@ -1,4 +1,4 @@
-"""A *unit* is all channels that must go together. A *group* is the units that the same layers compute."""
+"""Find the *units*, channels that must be removed together, and *group* them by their source layers."""
 
 import copy
 from collections import Counter, defaultdict
@@ -18,7 +18,7 @@ from tune_sr.data.loading.events import Images
 
 @dataclass(frozen=True)
 class Channels:
-    """One side of one layer."""
+    """The input or the output channels of one layer."""
 
     layer: str
     is_output: bool
@@ -26,7 +26,7 @@ class Channels:
     units: Tensor  # the unit of each channel
 
     def tensors(self) -> Iterator[tuple[str, int]]:
-        """By their names in the model."""
+        """Yield each tensor's full name in the model, with its channel axis."""
         return ((f"{self.layer}.{name}".lstrip("."), axis) for name, axis in self.side.tensors)
 
 
@@ -36,7 +36,7 @@ class Group:
     units: Tensor
     unit_of_channel: Tensor  # for that layer
     members: tuple[Channels, ...]
-    obstacle: str | None  # why none of its units can go
+    obstacle: str | None  # the reason why none of its units can be removed
 
     def channels(self, units: Tensor) -> list[int]:
         return torch.isin(self.unit_of_channel, units).nonzero()[:, 0].tolist()
@@ -50,7 +50,7 @@ class Units:
     groups: tuple[Group, ...]
 
     def removed_by(self, cut: Cut) -> Tensor:
-        """A flag for each unit."""
+        """Return a flag for each unit, which says whether the cut removes it."""
         removed = torch.zeros(self.count, dtype=torch.bool)
         for channels in self.channels:
             if channels.is_output and cut.get(channels.layer):
@@ -79,7 +79,7 @@ def find_units(model: nn.Module, example: Images) -> Units:
 
 
 def _components(count: int, pairs: list[tuple[Tensor, Tensor]]) -> Tensor:
-    """For each number, the smallest that these pairs connect it to."""
+    """Label each number with the smallest number in its connected component."""
     labels = torch.arange(count)
     if not pairs:
         return labels
@@ -110,25 +110,20 @@ def _groups(
         first = next((name for name in wholly_inside if name in with_weights), None)
         if first is not None:
             members = tuple(one for one in channels if torch.isin(one.units, units).any())
-            obstacle = _obstacle(model, members, len(units), wiring) or _unseen_reader(
-                layers, members, wiring
-            )
+            obstacle = _obstacle(model, members, len(units), wiring)
+            obstacle = obstacle or _unseen_reader(layers, members, wiring)
             yield Group(first, units, makers[first].units, members, obstacle)
 
 
 def _unseen_reader(
     layers: Mapping[str, ChannelLayout], members: tuple[Channels, ...], wiring: Wiring
 ) -> str | None:
-    """A layer in a branch that few events take may read any units of its width."""
+    """Return an obstacle if a layer that was never called has the right width to read these units."""
     widths = {one.side.width for one in members}
     for name, layout in layers.items():
-        is_attentions_own = name.endswith(".out_proj")  # which uses its weights without calling it
-        if (
-            name not in wiring.called
-            and layout.reads
-            and layout.reads.width in widths
-            and not is_attentions_own
-        ):
+        is_attentions_own = name.endswith(".out_proj")  # attention uses its weights without calling it
+        is_unseen = name not in wiring.called and not is_attentions_own
+        if is_unseen and layout.reads and layout.reads.width in widths:
             return f"{name} was not called for the events that were tried, and may read it"
     return None
 

@@ -46,14 +46,14 @@ class Wiring:
 
 
 def use_branches(model: nn.Module, *, training: bool) -> nn.Module:
-    """Its own code takes the branches of training or of evaluation. Dropout and statistics stay still."""
+    """Put the user's modules in training or eval mode. torch's own layers, such as dropout, stay in eval."""
     for module in model.eval().modules():
         module.training = training and not type(module).__module__.startswith("torch.nn.")
     return model
 
 
 def run_on_copy(model: nn.Module, inputs: Images, seed: int = 0) -> list[Tensor]:
-    """A model may change its inputs in place."""
+    """Run the model on a copy of the inputs, since it may change them in place, and return its tensors."""
     with torch.no_grad(), seeded(seed):
         return list(tensors_in(call(model, each(inputs, Tensor.clone))))
 
@@ -68,7 +68,7 @@ class _Replay:
         self.writers = [name for name in self._recorded if layers[name].writes]
 
     def reach(self, poisoned: Flags) -> Flags:
-        """The readers where NaN arrives from these output channels."""
+        """Set these output channels to NaN, and return the input channels that the NaN reaches."""
         self._poisoned, self._reached = poisoned, Flags()
         self._waiting = {name: iter(outputs) for name, outputs in self._recorded.items()}
         with self._intercepting(self._replay):
@@ -100,9 +100,8 @@ class _Replay:
         if reads := self._layers[name].reads:
             spoilt = next(tensors_in((args, kwargs))).isnan()
             if spoilt.any():
-                self._reached[name] = by_channel(spoilt, reads, reads.axis).any(1) | self._reached.get(
-                    name, False
-                )
+                arrived = by_channel(spoilt, reads, reads.axis).any(1)
+                self._reached[name] = arrived | self._reached.get(name, False)
         return map_tensors(next(self._waiting[name]), partial(self._poison, name))
 
     def _poison(self, name: str, output: Tensor) -> Tensor:
@@ -114,14 +113,14 @@ class _Replay:
 
 
 def trace(model: nn.Module, layers: Mapping[str, ChannelLayout], example: Images) -> Wiring:
-    """Over the branches of both training and evaluation. It leaves the model in eval mode."""
+    """Find the connections in both training and eval mode. The model is left in eval mode."""
     wiring = Wiring()
     widths = {name: layout.writes.width for name, layout in layers.items() if layout.writes}
     for training in (True, False):
         try:
             replay = _Replay(use_branches(model, training=training), layers, example)
         except Exception:
-            if training:  # it may need what only its training step gives it
+            if training:  # the model may need inputs that only its training step provides
                 continue
             raise
         wiring.called |= replay.called
@@ -133,7 +132,7 @@ def trace(model: nn.Module, layers: Mapping[str, ChannelLayout], example: Images
 def _with_separate_readers(
     replay: _Replay, widths: Mapping[str, int], wiring: Wiring
 ) -> list[dict[str, Flags]]:
-    """Each writer with all that it reaches, in sets that share no reader and can be probed at once."""
+    """Find the readers of each writer. Group writers that share no reader, so they can be probed at once."""
     sets: list[dict[str, Flags]] = []
     for name in replay.writers:
         try:
@@ -151,7 +150,7 @@ def _with_separate_readers(
 
 
 def _follow(replay: _Replay, together: dict[str, Flags], widths: Mapping[str, int], wiring: Wiring) -> None:
-    """Two probes for each bit of the channels' numbers: the channels with it set, and the others."""
+    """Identify the channels by their index bits: for each bit, probe those that have it, then the rest."""
     read = {reader: flags for reached in together.values() for reader, flags in reached.items()}
     ones = {reader: torch.zeros(len(flags), dtype=torch.long) for reader, flags in read.items()}
     zeros = {reader: torch.zeros(len(flags), dtype=torch.long) for reader, flags in read.items()}
@@ -172,9 +171,9 @@ def _follow(replay: _Replay, together: dict[str, Flags], widths: Mapping[str, in
 
 
 def _follow_singly(replay: _Replay, name: str, width: int, mixed: Flags, wiring: Wiring) -> None:
-    """Several channels reach one, as in a gated unit or a pixel shuffle.
+    """Probe one channel at a time, where several channels reach one, as in a gated unit or a pixel shuffle.
 
-    One that spreads ends the attempt.
+    Give up if a channel reaches more than one of the shared channels.
     """
     links = []
     for channel in range(width):

@@ -1,4 +1,4 @@
-"""Which cells are halved when, and where their neighbours are.
+"""Precompute which cells are halved at each level, and where their neighbours are.
 
 A level halves cells along one axis. Levels are counted back from the last, so that all layers reach the fine
 grid together, and a cell's neighbours in the next layer are about its own size. An odd length is cut into a
@@ -14,7 +14,7 @@ import numpy as np
 from tune_sr.data.layout import Layout, blocks
 
 LAYERS, ROWS, COLUMNS = range(3)
-NOT_HALVED = 8  # or more, in place of a pass
+NOT_HALVED = 8  # a pass number of this or more marks a cell that the level does not halve
 # By the parities of a cell's layer, row and column: cells that touch are never drawn in the same pass.
 _ORDER = (0, 3, 1, 2, 4, 7, 5, 6)
 _MOST_LAYER_MARKS = 6
@@ -22,7 +22,7 @@ _PLUS = {-2: (-1, 0), -1: (0, -1), 0: (0, 0), 1: (0, 1), 2: (1, 0)}
 
 
 class Place(NamedTuple):
-    """From the first half, in cells of that size. The second half is at `along` 1."""
+    """A position relative to a cell's first half, in units of that half. The second half has `along` 1."""
 
     along: int
     across: float
@@ -34,7 +34,7 @@ class Place(NamedTuple):
         )
 
     def offsets(self, axis: int) -> tuple[int, float, float]:
-        """In layers, rows and columns. A cut between layers sees the eight cells around it."""
+        """Return the offset in layers, rows and columns. A cut between layers sees eight cells around it."""
         if axis == ROWS:
             return self.aside, self.along, self.across
         if axis == COLUMNS:
@@ -56,21 +56,21 @@ WINDOW = (
 _SECOND = Place(1, 0)
 
 
-class Table(NamedTuple):
-    """For all layers' rows, or for their columns. A cell's values are its row's plus its column's."""
+class AxisTable(NamedTuple):
+    """Look-up tables for the rows, or the columns, of all layers. A cell adds its row's and its column's."""
 
-    slots: np.ndarray  # each one's place in the other arrays
+    slots: np.ndarray  # each row's or column's index in the other arrays
     passes: np.ndarray
     second: np.ndarray  # the anchor of the second half
-    window: np.ndarray  # those of the WINDOW: the image's size or more, where it is outside
+    window: np.ndarray  # the anchors of the WINDOW; at least the image's size for a place outside the image
     position: np.ndarray  # along and across, from 0 to 1
     marks: np.ndarray  # from 0 to 1: which layer, level and pass, and how uneven the cut is
 
 
 @dataclass(frozen=True)
 class Level:
-    rows: Table
-    columns: Table
+    rows: AxisTable
+    columns: AxisTable
     passes: tuple[int, ...]  # in their order
     anchors: np.ndarray  # of each fine cell, once this level is done
 
@@ -106,7 +106,7 @@ class SplitsGeometry:
 
     @property
     def halvings(self) -> list[int]:
-        """Along each axis, of the layer that needs the most."""
+        """The number of halvings along each axis, in the layer that needs the most."""
         return [(max(lengths) - 1).bit_length() for lengths in zip(*self.blocks, strict=True)]
 
     @functools.cached_property
@@ -146,7 +146,7 @@ def levels_of(geometry: SplitsGeometry) -> list[Level]:
 
 @dataclass(frozen=True)
 class _Cut:
-    """Works out one level."""
+    """Computes the tables of one level."""
 
     geometry: SplitsGeometry
     axis: int
@@ -158,12 +158,8 @@ class _Cut:
         firsts = self.before.layers[:-1]
         halved = [layer for layer in firsts if self._shares(layer, self.axis).min() < 1]
         rows, columns = ([self._lines(layer, axis) for layer in halved] for axis in (ROWS, COLUMNS))
-        met = {
-            int(a + b)
-            for r, c in zip(rows, columns, strict=True)
-            for a in set(r.passes)
-            for b in set(c.passes)
-        }
+        pairs = zip(rows, columns, strict=True)
+        met = {int(a + b) for row, column in pairs for a in set(row.passes) for b in set(column.passes)}
         return Level(
             self._joined(rows, ROWS),
             self._joined(columns, COLUMNS),
@@ -172,7 +168,7 @@ class _Cut:
         )
 
     def _shares(self, layer: int, axis: int) -> np.ndarray:
-        """The part of each cell's length that its first half takes."""
+        """Return the fraction of each cell's length that its first half takes."""
         if axis == LAYERS:
             place = _containing(self.before.layers, layer)
             old, new = self.before.layers[place : place + 2], self.after.layers
@@ -180,8 +176,8 @@ class _Cut:
             old, new = self.before.planes[layer][axis - 1], self.after.planes[layer][axis - 1]
         return np.diff(new)[_containing(new, old[:-1])] / np.diff(old)
 
-    def _lines(self, layer: int, axis: int) -> Table:
-        """One layer's rows or columns. Here `slots` counts them among those of all layers."""
+    def _lines(self, layer: int, axis: int) -> AxisTable:
+        """Return the table of one layer's rows or columns. Its `slots` number them across all layers."""
         edges, sizes = self.before.planes[layer][axis - 1], self.geometry.fine.layers
         starts, parity = edges[:-1], np.arange(len(edges) - 1) % 2
         is_along = axis == (self.axis or ROWS)
@@ -190,7 +186,7 @@ class _Cut:
         parities[:, int(not is_along)] = parity
         passes, shares = parity * (2 if axis == ROWS else 1), np.full(len(starts), 0.5)
         layer_marks = np.zeros(min(len(sizes), _MOST_LAYER_MARKS))
-        if is_along:  # it carries what belongs to the whole layer too
+        if is_along:  # this axis also carries the values that belong to the whole layer
             parities[:, 2] = _containing(self.before.layers, layer) % 2
             shares[:] = self._shares(layer, self.axis)
             passes = passes + 4 * parities[:, 2] + NOT_HALVED * (shares == 1)
@@ -198,7 +194,7 @@ class _Cut:
             layer_marks = (1 - np.abs(depth - np.arange(len(layer_marks)))).clip(0)
         shared = np.tile(np.concatenate([layer_marks, self.level_marks * is_along]), (len(starts), 1))
         is_even = all(length & (length - 1) == 0 for block in self.geometry.blocks for length in block)
-        return Table(
+        return AxisTable(
             slots=sum(size[axis - 1] for size in sizes[:layer]) + starts,
             passes=passes.astype(int),
             second=self._addresses(layer, axis, _SECOND),
@@ -208,7 +204,7 @@ class _Cut:
         )
 
     def _addresses(self, layer: int, axis: int, place: Place) -> np.ndarray:
-        """The rows' or the columns' part in the anchors at this place."""
+        """Return what each row, or each column, adds to the anchor of the cell at this place."""
         fine, offsets, after = self.geometry.fine, place.offsets(self.axis), self.after
         starts, own = self.before.planes[layer][axis - 1][:-1], after.planes[layer][axis - 1]
         group = _containing(after.layers, layer) + offsets[LAYERS]
@@ -228,11 +224,11 @@ class _Cut:
     def _layer_starts(self) -> list[int]:
         return self.geometry.fine.layer_starts
 
-    def _joined(self, parts: list[Table], axis: int) -> Table:
-        """Slot 0 stands for all that are not halved."""
+    def _joined(self, parts: list[AxisTable], axis: int) -> AxisTable:
+        """Join the layers' tables. Slot 0 stands for all rows or columns that are not halved."""
         lines, *rest = (np.concatenate(column) for column in zip(*parts, strict=True))
         slots = np.zeros(sum(size[axis - 1] for size in self.geometry.fine.layers), int)
         slots[lines] = 1 + np.arange(len(lines))
-        table = Table(slots, *(np.concatenate([np.zeros_like(values[:1]), values]) for values in rest))
+        table = AxisTable(slots, *(np.concatenate([np.zeros_like(values[:1]), values]) for values in rest))
         table.passes[0] = NOT_HALVED
         return table

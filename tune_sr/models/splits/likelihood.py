@@ -1,4 +1,4 @@
-"""Train `splits` on the true halvings. They do not depend on the weights, and are kept where they fit."""
+"""Train `splits` on the true halvings. They do not depend on the weights, so are cached if they fit."""
 
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
@@ -16,11 +16,11 @@ _CHUNK = 64  # events
 
 
 class TrueHalvings(NamedTuple):
-    """In the order of their events."""
+    """The halvings of the true showers, ordered by event."""
 
     features: Tensor  # as bytes
     intervals: Tensor
-    counts: Tensor  # of each event
+    counts: Tensor  # the number of halvings in each event
 
 
 class _HalvingsBatch(NamedTuple):
@@ -49,7 +49,7 @@ class Likelihood(ModelWithLoss):
         observe: Callable[[Tensor], TrueHalvings],
         losses: Callable[[TrueHalvings], Tensor],
     ) -> None:
-        """`form` is all that `observe` depends on. `losses` gives each event's."""
+        """`form` is the cache key of what `observe` returns. `losses` returns each event's loss."""
         super().__init__(model, loader, mean_weight)
         self._form, self._observe, self._losses = form, observe, losses
 
@@ -69,7 +69,7 @@ class Likelihood(ModelWithLoss):
         return _Resident(TrueHalvings(*parts)) if parts else None
 
     def _all_events(self, split: Split) -> list[Tensor]:
-        """Nothing, once it is clear that they do not fit."""
+        """Return the halvings of all events, or an empty list once it is clear that they will not fit."""
         pieces, size = [], 0
         for positions in split.chunks(most=_CHUNK):
             pieces.append(self._prepare(split, positions))

@@ -1,7 +1,7 @@
-"""How a cell's energy is divided between its halves.
+"""The distribution of how a cell's energy is divided between its two halves.
 
 Either half may get all of it. Otherwise log(first / second) follows a mixture of logistic distributions. As
-in the data, a half below the faintest cell is empty, and energies may come in steps.
+in the data, a half with less energy than the faintest cell is empty, and energies may be rounded to steps.
 """
 
 from dataclasses import dataclass
@@ -9,10 +9,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-_PARTS = 3
-OUTPUTS = (
-    2 + 3 * _PARTS
-)  # the weights of the two certain outcomes and of the parts; their means; their scales
+_COMPONENTS = 3
+OUTPUTS = 2 + 3 * _COMPONENTS  # two all-or-nothing weights, and each component's weight, mean and scale
 _FAR = 1e4  # stands for an infinite log-ratio
 _NARROWEST = 0.02  # the half-width of an outcome's interval, so that no part can collapse onto one value
 _LOG_SCALES = (-5.0, 3.0)
@@ -26,11 +24,11 @@ class Mixture:
 
     @property
     def _least(self) -> float:
-        """Before it is rounded."""
+        """The lowest energy that is rounded up to the faintest cell."""
         return self.faintest - self.step / 2
 
     def intervals(self, first: Tensor, second: Tensor) -> Tensor:
-        """(halvings, 2): between which log-ratios a draw would give these energies."""
+        """Return the range of log-ratios whose draws would give these energies, as (halvings, 2)."""
         half, ratio = self.step / 2, (first / second).log()
         low = ((first - half) / (second + half)).log().minimum(ratio - _NARROWEST)
         high = ((first + half) / (second - half)).log().maximum(ratio + _NARROWEST)
@@ -41,19 +39,18 @@ class Mixture:
         return torch.stack([low, high], dim=1).clamp(-_FAR, _FAR)
 
     def nll(self, outputs: Tensor, intervals: Tensor) -> Tensor:
-        """The negative logarithm of each interval's probability."""
+        """Return the negative log-likelihood of each interval."""
         weights, means, log_scales = _parameters(outputs)
         low, high = intervals.t().contiguous()
         sharpness = (-log_scales).exp()
-        side = torch.where(
-            low + high > 2 * means, -sharpness, sharpness
-        )  # the lower tail has the more digits
+        # Work in the lower tail, where the sigmoid is more precise.
+        side = torch.where(low + high > 2 * means, -sharpness, sharpness)
         inside = (((high - means) * side).sigmoid() - ((low - means) * side).sigmoid()).abs()
         chances = torch.cat([torch.stack([high >= _FAR, low <= -_FAR]).to(inside.dtype), inside])
         return -((weights * chances).sum(0) + _LEAST_PROBABILITY).log()
 
     def draw(self, outputs: Tensor, energy: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        """One uniform number chooses the part, and what is left of it the value.
+        """Sample the two halves. One uniform number chooses the component, and its remainder the value.
 
         The halves sum to the energy exactly: the difference of floats within a factor of two is not rounded.
         """
@@ -67,12 +64,11 @@ class Mixture:
         smaller = energy.to(ratio.dtype) / (1 + ratio.abs().clamp(max=80).exp())
         rounded = (smaller / self.step).round() * self.step if self.step else smaller
         larger = energy - torch.where(smaller < self._least, 0, rounded).to(energy.dtype)
-        return torch.where(ratio > 0, larger, energy - larger), torch.where(
-            ratio > 0, energy - larger, larger
-        )
+        smaller = energy - larger
+        return torch.where(ratio > 0, larger, smaller), torch.where(ratio > 0, smaller, larger)
 
 
 def _parameters(outputs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each with the halvings on its last axis."""
-    logits, means, log_scales = outputs.t().contiguous().split([2 + _PARTS, _PARTS, _PARTS])
+    """Return the mixture's weights, means and log-scales, each with the halvings on its last axis."""
+    logits, means, log_scales = outputs.t().contiguous().split([2 + _COMPONENTS, _COMPONENTS, _COMPONENTS])
     return logits.softmax(0), means, log_scales.clamp(*_LOG_SCALES)

@@ -1,7 +1,7 @@
-"""From a coarse image down to a fine one, with what the network sees at each halving.
+"""Refine a coarse image level by level, and compute the network's input features for each halving.
 
-Training and drawing take the same walk: one is told each halving's outcome, and the other draws it. A level
-first divides its cells evenly, and then settles them in passes, each of which sees the earlier ones.
+Training and sampling take the same walk: training is given each halving's outcome, and sampling draws it. A
+level first divides its cells evenly, and then decides them in passes, each of which sees the earlier ones.
 """
 
 import math
@@ -16,13 +16,13 @@ from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.models.layers import root
 from tune_sr.models.splits.levels import NOT_HALVED, WINDOW, Level, SplitsGeometry, levels_of
 
-_LEAST_LEAN = 1e-3  # so that no last digit decides which way a symmetric window is turned
+_LEAST_LEAN = 1e-3  # so that rounding cannot decide which way a symmetric window is mirrored
 _ABOVE_THE_BRIGHTEST = 3.0  # e-folds: a layer holds more than any cell
 _OF_CELL_AND_LAYER, _OF_MIRRORS = 7, 4  # features
 
 
 class Halvings(NamedTuple):
-    """Those of one pass. Anchors count through all events."""
+    """The halvings of one pass. Their anchors index the flattened cells of all events."""
 
     level: int
     features: Tensor  # from 0 to 1
@@ -37,7 +37,7 @@ Outcome = Callable[[Halvings], tuple[Tensor, Tensor]]  # the energies of the fir
 
 
 class _Buffers(nn.Module):
-    """Arrays that follow a model to its device, and stay out of its state."""
+    """Arrays that move with a model to its device, but are not in its state dict."""
 
     def __init__(self, **arrays: np.ndarray) -> None:
         super().__init__()
@@ -56,13 +56,11 @@ class _Level(nn.Module):
         self.passes = level.passes
 
     def at(self, name: str, row: Tensor, column: Tensor) -> Tensor:
-        """One of the fields of `levels.Table`."""
+        """Look up a field of `levels.AxisTable` for the cells at these slots."""
         return self.rows.at(name, row) + self.columns.at(name, column)
 
 
-class _Cells(NamedTuple):
-    """The lit ones."""
-
+class _NonzeroCells(NamedTuple):
     anchor: Tensor
     event: Tensor
     row: Tensor  # among the rows of all layers; or its slot
@@ -70,13 +68,13 @@ class _Cells(NamedTuple):
     energy: Tensor
     features: Tensor  # of the cell and of its layer
 
-    def only(self, flags: Tensor) -> "_Cells":
+    def only(self, flags: Tensor) -> "_NonzeroCells":
         index = flags.nonzero()[:, 0]
-        return _Cells(*(values.index_select(0, index) for values in self))
+        return _NonzeroCells(*(values.index_select(0, index) for values in self))
 
 
 class Walk(nn.Module):
-    """Its state is flat, with one more cell for each event: it stays empty, and stands for the outside."""
+    """Holds the energies in one flat tensor. Each event has an extra, empty cell that stands for outside."""
 
     def __init__(self, geometry: SplitsGeometry, summary: DataSummary) -> None:
         super().__init__()
@@ -97,25 +95,21 @@ class Walk(nn.Module):
         )
 
     def start(self, coarse: Tensor) -> Tensor:
-        """The state of (events, coarse cells)."""
-        parts = [
-            nn.functional.pad(
-                image[:, None, :, None, :, None], (0, across - 1, 0, 0, 0, down - 1, 0, 0, 0, depth - 1)
-            )
-            for image, (depth, down, across) in zip(
-                self.geometry.coarse.images(coarse), self.geometry.blocks, strict=True
-            )
-        ]
-        return torch.cat([*(part.flatten(1) for part in parts), torch.zeros_like(coarse[:, :1])], dim=1)
+        """Return the initial state for (events, coarse cells), with each energy at its cell's anchor."""
+        images, parts = self.geometry.coarse.images(coarse), []
+        for image, (depth, down, across) in zip(images, self.geometry.blocks, strict=True):
+            padding = (0, across - 1, 0, 0, 0, down - 1, 0, 0, 0, depth - 1)
+            parts.append(nn.functional.pad(image[:, None, :, None, :, None], padding).flatten(1))
+        return torch.cat([*parts, torch.zeros_like(coarse[:, :1])], dim=1)
 
     def forward(self, start: Tensor, outcome: Outcome) -> Tensor:
-        """Returns (events, fine cells). It writes into `start`, whose energies must not be negative."""
+        """Return (events, fine cells). This overwrites `start`, whose energies must not be negative."""
         layers = len(self.geometry.coarse.layers)
         state, counts_at_first = start.flatten(), None
         no_sums = start.new_zeros(start.shape[0] * layers, dtype=self.tables.get_buffer("sides").dtype)
         for number, level in enumerate(self.levels):
             assert isinstance(level, _Level)
-            cells, counts_at_first = self._lit(state, no_sums, counts_at_first)
+            cells, counts_at_first = self._nonzero_cells(state, no_sums, counts_at_first)
             cells = cells._replace(
                 row=level.rows.at("slots", cells.row), column=level.columns.at("slots", cells.column)
             )
@@ -128,8 +122,10 @@ class Walk(nn.Module):
                 state[torch.cat([halvings.first, halvings.second])] = torch.cat(outcome(halvings))
         return state.reshape(-1, self.stride)[:, :-1]
 
-    def _lit(self, state: Tensor, no_sums: Tensor, counts_at_first: Tensor | None) -> tuple[_Cells, Tensor]:
-        """With the number of lit cells that each event's coarse layers began with."""
+    def _nonzero_cells(
+        self, state: Tensor, no_sums: Tensor, counts_at_first: Tensor | None
+    ) -> tuple[_NonzeroCells, Tensor]:
+        """Return the nonzero cells, and how many of them each event's coarse layers had at the start."""
         tables, anchor = self.tables, state.nonzero()[:, 0]
         event = torch.div(anchor, self.stride, rounding_mode="trunc")
         cell = anchor - event * self.stride
@@ -138,18 +134,12 @@ class Walk(nn.Module):
         row, before = torch.div(within, width, rounding_mode="trunc"), tables.at("lines_before", layer)
 
         energy = state.index_select(0, anchor)
-        own, owner = (
-            energy.to(no_sums.dtype),
-            event * len(self.geometry.coarse.layers) + tables.at("coarse_layer", layer),
-        )
+        own = energy.to(no_sums.dtype)
+        owner = event * len(self.geometry.coarse.layers) + tables.at("coarse_layer", layer)
         counts = no_sums.scatter_add(0, owner, torch.ones_like(own))
         counts_at_first = counts if counts_at_first is None else counts_at_first
-        sums = (
-            counts,
-            counts_at_first,
-            no_sums.scatter_add(0, owner, own),
-            no_sums.scatter_reduce(0, owner, own, "amax"),
-        )
+        totals, peaks = no_sums.scatter_add(0, owner, own), no_sums.scatter_reduce(0, owner, own, "amax")
+        sums = (counts, counts_at_first, totals, peaks)
         count, count_at_first, total, peak = (values.index_select(0, owner) for values in sums)
         features = [
             (own / self._faintest).log() / self._range,
@@ -161,25 +151,22 @@ class Walk(nn.Module):
             peak / total,
         ]
         rows, columns = before[:, 0] + row, before[:, 1] + within - row * width
-        return _Cells(
-            anchor, event, rows, columns, energy, torch.stack(features, dim=1).clamp(0, 1)
-        ), counts_at_first
+        stacked = torch.stack(features, dim=1).clamp(0, 1)
+        return _NonzeroCells(anchor, event, rows, columns, energy, stacked), counts_at_first
 
-    def _second(self, level: _Level, cells: _Cells) -> Tensor:
+    def _second(self, level: _Level, cells: _NonzeroCells) -> Tensor:
         return level.at("second", cells.row, cells.column) + cells.event * self.stride
 
-    def _halvings(self, number: int, level: _Level, cells: _Cells, state: Tensor) -> Halvings:
-        """Each window is mirrored to have its brighter sides first: the network learns one case of four."""
+    def _halvings(self, number: int, level: _Level, cells: _NonzeroCells, state: Tensor) -> Halvings:
+        """Compute a pass's features. Windows are mirrored to put the brighter sides first, by symmetry."""
         sides, slots = self.tables.get_buffer("sides"), (cells.row, cells.column)
         window = level.at("window", *slots).clamp(max=self.stride - 1) + (cells.event * self.stride)[:, None]
         near = state.index_select(0, window.flatten()).reshape(-1, len(WINDOW)).to(sides.dtype)
         near = root(near / (near + cells.energy[:, None].to(sides.dtype)))
         is_turned = near @ sides > _LEAST_LEAN
         turned = is_turned.to(sides.dtype)
-        near = near.gather(
-            1,
-            self.tables.get_buffer("turned").long().index_select(0, (2 * turned[:, 0] + turned[:, 1]).long()),
-        )
+        mirroring = (2 * turned[:, 0] + turned[:, 1]).long()
+        near = near.gather(1, self.tables.get_buffer("turned").long().index_select(0, mirroring))
         position = (level.at("position", *slots) - turned).abs()
         features = torch.cat([near, cells.features, position, turned, level.at("marks", *slots)], dim=1)
         second = self._second(level, cells)
