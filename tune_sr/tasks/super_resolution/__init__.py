@@ -18,7 +18,7 @@ from tune_sr.models.splits import SplitsSettings
 from tune_sr.spec.data import edges_of, name_shorthand
 from tune_sr.spec.document import Mistake
 from tune_sr.spec.settings import Mode, Plots, Settings
-from tune_sr.spec.space import draws
+from tune_sr.spec.space import draws, training_sections
 from tune_sr.spec.usercode import Code
 from tune_sr.store.records import Metrics
 from tune_sr.support.json_values import Json
@@ -95,13 +95,14 @@ class SuperResolution(Task):
                 f"{min(samplers)} trains by its likelihood, which the others lack. Search it apart, "
                 f"and compare the runs by {CLASSIFIER_AUC}.",
             )
-        later = draws(settings.pruning.training, ("pruning", "training"))
-        for draw in (*draws(settings.training, ("training",)), *later):
-            loss, key = draw.values.get("loss"), draw.locate(("loss",))
-            if samplers and loss not in (None, _LIKELIHOOD):
-                raise Mistake(key, f"{min(samplers)} trains by its likelihood alone. Remove 'loss'.")
-            if not samplers and loss == _LIKELIHOOD:
-                raise Mistake(key, "needs a model that draws its showers. Use model.name: splits.")
+        for key, section in training_sections(settings).items():
+            for values, locate in draws(section, key):
+                if samplers and values.get("loss") not in (None, _LIKELIHOOD):
+                    problem = f"{min(samplers)} trains by its likelihood alone. Remove 'loss'."
+                    raise Mistake(locate(("loss",)), problem)
+                if not samplers and values.get("loss") == _LIKELIHOOD:
+                    problem = "needs a model that draws its showers. Use model.name: splits."
+                    raise Mistake(locate(("loss",)), problem)
 
     def propose(self, found: Discovery) -> Proposal | None:
         if found.target and found.target.is_stated:
