@@ -16,11 +16,11 @@ from common import show
 
 from tune_sr.data.selection.pairs import open_pairs
 from tune_sr.data.splitting.splits import SplitSource
-from tune_sr.export.c.compiler import find_compiler, native_flags, run_compiler
-from tune_sr.export.c.library import build
-from tune_sr.export.checked import deviation, export
+from tune_sr.export.check import deviation, export
 from tune_sr.export.costs import BATCH, timing_batch
-from tune_sr.export.formats.c import sources_of
+from tune_sr.export.targets.c import sources_of
+from tune_sr.export.targets.c.compiler import find_compiler, native_flags, run_compiler
+from tune_sr.export.targets.c.library import build
 from tune_sr.export.timing import TimedJob, c_job, one_by_one, runtime_job, taking_turns
 from tune_sr.export.trained import load_trained
 from tune_sr.results.stored import StoredRun
@@ -75,7 +75,7 @@ def measure(location, compiler, flags):
     stored = StoredRun(Run(location))
     pruned = min(stored.chain(), key=lambda winner: abs(winner.result.nonzero_weights - 2300))
     dense, sparse = (load_trained(stored, winner) for winner in (stored.winner(0), pruned))
-    batch = dense.graph.branches(validation_cells(stored))
+    batch = dense.model.branches(validation_cells(stored))
     runtimes = [export(trained, ".onnx").written.runtime for trained in (dense, sparse)]
     sources = [sources_of(trained) for trained in (dense, sparse)]
     libraries = [build(one, compiler, flags) for one in sources]
@@ -86,9 +86,9 @@ def measure(location, compiler, flags):
             jobs[f"{name}, onnxruntime", way] = runtime_job(runtime, batches)
             jobs[f"{name}, C", way] = c_job(library, batches, outputs)
         jobs["floor", way] = floor_job(compiler, flags, batches, outputs)
-    if sources[1].lists_lit_cells:
+    if sources[1].lists_cells:
         room = libraries[1].new_list()
-        calls = [libraries[1].bind_lit(event, *room) for event in one_by_one(batch, BATCH)]
+        calls = [libraries[1].bind_list(event, *room) for event in one_by_one(batch, BATCH)]
         jobs["pruned, C, as a list", "singly"] = TimedJob(calls, BATCH)
     times = dict(zip(jobs, taking_turns(list(jobs.values()), SECONDS).T, strict=True))
 

@@ -9,7 +9,7 @@ from common import SEARCH, SPACES, show, timed
 from huggingface_hub import hf_hub_download
 
 import tune_sr
-from tune_sr.export.checked import export
+from tune_sr.export.check import export
 from tune_sr.export.timing import runtime_job, taking_turns
 from tune_sr.export.trained import load_trained
 
@@ -24,7 +24,7 @@ with tempfile.TemporaryDirectory() as folder:
         results = tune_sr.load(out)
         for winner in results._stored.chain()[bool(rows) :]:
             trained = load_trained(results._stored, winner)
-            batch = trained.graph.branches(np.resize(trained.events, (256, trained.events.shape[1])))
+            batch = trained.model.branches(np.resize(trained.events, (256, trained.events.shape[1])))
             jobs.append(runtime_job(export(trained, ".onnx").written.runtime, [batch]))
             rows.append(
                 {

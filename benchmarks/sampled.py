@@ -13,8 +13,8 @@ from torch import nn
 
 import tune_sr
 from tune_sr.data.loading.events import flatten
-from tune_sr.export.checked import export
-from tune_sr.export.graph import Graph
+from tune_sr.export.branches import BranchModel
+from tune_sr.export.check import export
 from tune_sr.export.trained import load_trained
 from tune_sr.tasks.super_resolution.classifier import Contest
 from tune_sr.tasks.super_resolution.details import ShowerDetails, copied_layers
@@ -84,12 +84,14 @@ def speed(results, splits) -> None:
     """The random numbers are made within the time. An untrained `shares` does a trained one's work."""
     stored, peer = results._stored, problem_of({"task": "super_resolution", "data": PAIRS})
     cells = flatten(splits.validation.take(np.arange(BATCH))[0]).numpy()
-    shares = Graph(peer.models.build(peer.task.models["shares"]().model_dump(), 0), peer.task, peer.summary)
+    shares = BranchModel(
+        peer.models.build(peer.task.models["shares"]().model_dump(), 0), peer.task, peer.summary
+    )
     jobs = {"shares, dense, in torch": (shares, shares.run)}
     for winner in (stored.winner(0), stored.winner(len(results.rounds) - 1)):
         trained, name = load_trained(stored, winner), f"splits, {winner.experiment.title}"
-        jobs[f"{name}, in torch"] = trained.graph, trained.graph.run
-        jobs[f"{name}, in onnxruntime"] = trained.graph, export(trained, ".onnx").written.runtime
+        jobs[f"{name}, in torch"] = trained.model, trained.model.run
+        jobs[f"{name}, in onnxruntime"] = trained.model, export(trained, ".onnx").written.runtime
     seconds = {name: [] for name in jobs}
     for _ in range(7):
         for name, (graph, run) in jobs.items():

@@ -8,9 +8,10 @@ import pytest
 import torch
 from torch import nn
 
-from tune_sr.export.c.library import build
-from tune_sr.export.c.sources import generate
 from tune_sr.export.description import Description, Port
+from tune_sr.export.targets.c.library import build
+from tune_sr.export.targets.c.sources import generate
+from tune_sr.graph.capture import capture_shapes
 
 STRICT = ["-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Werror"]
 
@@ -56,7 +57,7 @@ def sources_for(model, *shapes, name="model"):
         metrics={},
         tune_sr_version="0",
     )
-    return generate(model, description, name)
+    return generate(lambda: capture_shapes(model, shapes, torch.float32), description, name)
 
 
 def assert_computes(runtime, model, *shapes, counts=(1, 3, 16, 37)):

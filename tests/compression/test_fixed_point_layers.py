@@ -16,7 +16,7 @@ from tune_sr import InputError
 from tune_sr.compression.fixed_point.discovery import find_sites
 from tune_sr.compression.fixed_point.products import OwnProducts
 from tune_sr.compression.fixed_point.proof import make_realistic
-from tune_sr.export.checked import export
+from tune_sr.export.check import export
 from tune_sr.export.trained import load_trained
 
 

@@ -11,8 +11,8 @@ from torch import nn
 
 from tune_sr.compression.fixed_point.padding import find_padding
 from tune_sr.compression.state import CompressedModel
-from tune_sr.export.checked import export
-from tune_sr.export.hls.firmware import firmware_of
+from tune_sr.export.check import export
+from tune_sr.export.targets.hls4ml.firmware import firmware_of
 from tune_sr.export.trained import load_trained
 
 LARGEST = float(np.finfo(np.float32).max)

@@ -15,12 +15,13 @@ from c_programs import STRICT, needs, run, sources_for, sparsified, write_files
 from helpers import ROOT, blobs, search_serially
 from torch import nn
 
-from tune_sr.export.c.library import build
-from tune_sr.export.c.sources import generate
-from tune_sr.export.checked import deviation
+from tune_sr.export.check import deviation
 from tune_sr.export.description import Port
-from tune_sr.export.formats.c import sources_of
+from tune_sr.export.targets.c import sources_of
+from tune_sr.export.targets.c.library import build
+from tune_sr.export.targets.c.sources import generate
 from tune_sr.export.trained import load_trained
+from tune_sr.graph.capture import capture_shapes
 
 # Reads events, and computes them on four threads at once. Each has only the stack that the header states, and
 # arrays that start one float past an aligned address and end where their memory does.
@@ -154,7 +155,7 @@ def test_it_has_no_mutable_state_and_its_frames_fit_the_stated_stack(trained, tm
     assert {kind for kind, _ in symbols} <= set("TtrU")
     assert {name for kind, name in symbols if kind == "T"} <= {"model_predict", "model_predict_lit"}
     frames = sorted(int(line.split("\t")[1]) for line in (tmp_path / "model.su").read_text().splitlines())
-    callees = frames[: -2 if sources.lists_lit_cells else -1]
+    callees = frames[: -2 if sources.lists_cells else -1]
     assert frames[-1] + sum(callees) < int(re.search(r"STACK_BYTES (\d+)", sources.header)[1])
 
 
@@ -184,10 +185,10 @@ def test_a_short_list_of_lit_cells_is_cut_and_gives_the_whole_length(shower_run)
     trained = _trained(shower_run, 1)
     library, event = build(sources_of(trained), ("gcc",)), trained.reference.branches(trained.events[:1])
     cells, energies = library.new_list()
-    length = library.bind_lit(event, cells, energies)()
+    length = library.bind_list(event, cells, energies)()
     assert 20 < length < len(cells) / 2 and len(set(cells[:length])) == length
     few_cells, few_energies = library.new_list()
-    assert library.bind_lit(event, few_cells[:5], few_energies[:5])() == length
+    assert library.bind_list(event, few_cells[:5], few_energies[:5])() == length
     assert (few_cells[:5] == cells[:5]).all() and not few_cells[5:].any() and not few_energies[5:].any()
 
 
@@ -202,7 +203,7 @@ def test_names_stay_text(tmp_path, stem):
         classes=(text, "b"),
         metrics={text: 1.0},
     )
-    sources = generate(model, description, stem)
+    sources = generate(lambda: capture_shapes(model, [(3,)], torch.float32), description, stem)
     name = sources.name
     (tmp_path / "main.c").write_text(
         f'#include <stdio.h>\n#include "{name}.h"\nint main(void) {{\n'

@@ -12,15 +12,21 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
 
-from tune_sr.export.checked import export
-from tune_sr.export.trace.nodes import UnsupportedError
+from tune_sr.export.check import export
 from tune_sr.export.trained import load_trained
+from tune_sr.graph.nodes import UnsupportedError
+
+
+class Asinh(nn.Module):
+    def forward(self, x):
+        return x.asinh()
+
 
 ACTIVATIONS = [
     *(nn.ReLU(), nn.ReLU(inplace=True), nn.ReLU6(), nn.LeakyReLU(0.2), nn.PReLU(), nn.PReLU(7), nn.ELU(0.7)),
     *(nn.CELU(2), nn.SELU(), nn.GELU(), nn.GELU("tanh"), nn.SiLU(), nn.Mish(), nn.Sigmoid(), nn.Tanh()),
     *(nn.Softplus(2), nn.Softsign(), nn.Hardtanh(), nn.Hardswish(), nn.Hardsigmoid(), nn.LogSigmoid()),
-    *(nn.Softmax(1), nn.LogSoftmax(-1), nn.Dropout(), nn.Identity()),
+    *(nn.Softmax(1), nn.LogSoftmax(-1), nn.Dropout(), nn.Identity(), Asinh()),
 ]
 
 

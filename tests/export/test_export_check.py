@@ -7,8 +7,8 @@ import pytest
 import torch
 from helpers import blobs, search_serially
 
-from tune_sr.export.checked import deviation
-from tune_sr.export.graph import Graph
+from tune_sr.export.branches import BranchModel
+from tune_sr.export.check import deviation
 from tune_sr.export.trained import load_trained
 
 
@@ -75,7 +75,7 @@ class Scaled(torch.nn.Module):
 
 def test_each_quantity_is_judged_by_its_own_usual_size(regressor):
     stored = regressor.stored
-    trained = replace(regressor, reference=Graph(Scaled(), stored.task, stored.summary))
+    trained = replace(regressor, reference=BranchModel(Scaled(), stored.task, stored.summary))
     usual = trained.reference.run(trained.reference.branches(trained.events))[0].mean(0)
     assert deviation(trained, spoiled(trained, lambda cells: True, 1e-5 * usual)) < 1e-4
     with pytest.raises(ValueError, match="differ from the trained model"):

@@ -10,13 +10,13 @@ from helpers import search_serially
 
 import tune_sr
 from tune_sr import SearchError
-from tune_sr.export.checked import export
-from tune_sr.export.formats import FORMATS, format_for
-from tune_sr.export.graph import Graph
+from tune_sr.export.branches import BranchModel
+from tune_sr.export.check import export
+from tune_sr.export.targets import ENDINGS, target_for
 from tune_sr.export.trained import load_trained
 from tune_sr.tasks import TASKS
 
-pytestmark = pytest.mark.parametrize("suffix", FORMATS)
+pytestmark = pytest.mark.parametrize("suffix", ENDINGS)
 
 
 @pytest.fixture(scope="module", params=TASKS)
@@ -30,7 +30,10 @@ def test_what_was_written_computes_what_the_model_does_for_any_batch(run, suffix
     space, results, _ = run
     stored = results._stored
     runtime = export(load_trained(stored, stored.winner(1)), suffix).written.runtime
-    model, inputs = Graph(results.model(1), stored.task, stored.summary), tune_sr.dataset(space)[:][0].numpy()
+    model, inputs = (
+        BranchModel(results.model(1), stored.task, stored.summary),
+        tune_sr.dataset(space)[:][0].numpy(),
+    )
     for batch in (inputs[:37], inputs[:1], 0 * inputs[:2], -inputs[:3]):
         for found, wanted in zip(runtime([batch]), model.run([batch]), strict=True):
             np.testing.assert_allclose(found, wanted, rtol=1e-3, atol=1e-4)
@@ -43,10 +46,10 @@ def test_an_export_that_differs_from_the_model_is_refused(run, suffix, monkeypat
     with torch.no_grad():
         for parameter in other.parameters():
             parameter.normal_()
-    first_way = replace(format_for(suffix), writers=format_for(suffix).writers[:1])
-    monkeypatch.setattr("tune_sr.export.checked.format_for", lambda _: first_way)
+    first_way = replace(target_for(suffix), writers=target_for(suffix).writers[:1])
+    monkeypatch.setattr("tune_sr.export.check.target_for", lambda _: first_way)
     with pytest.raises(SearchError, match="differ from the trained model"):
-        export(replace(trained, reference=Graph(other, stored.task, stored.summary)), suffix)
+        export(replace(trained, reference=BranchModel(other, stored.task, stored.summary)), suffix)
 
 
 def test_the_command_writes_it_and_leaves_nothing_else(run, suffix, run_cli, tmp_path):

@@ -6,18 +6,26 @@ import sys
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 import torch
 import uproot
 from helpers import ROOT, blobs, problem_of, search_serially, showers
-from hls4ml.converters import link_existing_project
+from hls4ml.converters import convert_from_onnx_model, link_existing_project
+from hls4ml.utils import config_from_onnx_model
+from qonnx.core.modelwrapper import ModelWrapper
+from qonnx.util.cleanup import cleanup_model
 from torch import nn
 
 from tune_sr import InputError
-from tune_sr.export.checked import export
-from tune_sr.export.hls import layers
-from tune_sr.export.trace import nodes
+from tune_sr.export.check import export
+from tune_sr.export.targets.hls4ml import layers
+from tune_sr.export.targets.hls4ml.firmware import firmware_of
 from tune_sr.export.trained import load_trained
+from tune_sr.graph.capture import capture_shapes
+from tune_sr.graph.passes.constants import fold_constants
+from tune_sr.graph.passes.per_event import per_event
+from tune_sr.graph.types import FixedType
 
 SHAPES = ROOT / "search_spaces" / "data" / "shapes.root"
 NAMES = ["e_L1", "e_L2", "e_L3", "width_L1", "width_L2", "ratio_L1", "core_L2"]
@@ -93,7 +101,8 @@ def test_the_firmware_equals_the_model_on_further_events_and_an_export_loses_no_
     inputs, outputs = (
         np.loadtxt(folder / "tb_data" / f"tb_{name}.dat") for name in ("input_features", "output_predictions")
     )
-    assert inputs.shape == (225, len(NAMES)) and outputs.shape == (225, 3)
+    used = int(results.model(1).net[0].weight.any(0).sum())
+    assert len(inputs) == 225 and inputs.shape[1] <= used and outputs.shape == (225, 3)
     alone = "import sys, prepare; assert not {'torch', 'tune_sr', 'hls4ml'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", alone], cwd=folder, check=True)
     with pytest.raises(ValueError, match="not a number"):
@@ -104,8 +113,10 @@ def test_the_firmware_equals_the_model_on_further_events_and_an_export_loses_no_
 
 
 def test_a_project_that_differs_from_the_model_is_not_kept(learned, run_cli, tmp_path, monkeypatch):
-    rounding = layers.Fixed.__str__
-    monkeypatch.setattr(layers.Fixed, "__str__", lambda kind: rounding(kind).replace("ufixed", "fixed"))
+    precision = layers.HlsLayer.precision
+    monkeypatch.setattr(
+        layers.HlsLayer, "precision", lambda *both: precision(*both).replace("ufixed", "fixed")
+    )
     printed = run_cli("export", learned[0], "--output", tmp_path / "hls", "--format", "hls4ml", status=1)
     assert "differs from the trained model" in printed and not any(tmp_path.iterdir())
 
@@ -141,13 +152,65 @@ def test_every_other_export_agrees_in_every_event(learned, further, kind):
     trained = load_trained(stored, stored.winner(1))
     written = export(trained, kind).written
     events = slice(-210, -190) if kind == "qonnx" else slice(None)
-    branches = trained.graph.branches(np.stack(list(further.values()), axis=1)[events])
+    branches = trained.model.branches(np.stack(list(further.values()), axis=1)[events])
     np.testing.assert_allclose(written.runtime(branches)[0], trained.reference.run(branches)[0], atol=1e-6)
     if kind == "qonnx":
         graph = onnx.load_from_string(written.content).graph.node
         quantised = {node.output[0] for node in graph if node.op_type == "Quant"}
-        products = [node for node in graph if node.op_type == "Gemm"]
-        assert len(products) == 3 and all(set(node.input) <= quantised for node in products)
+        products = [node for node in graph if node.op_type == "MatMul"]
+        sums = [node for node in graph if node.input[0] in {product.output[0] for product in products}]
+        assert len(products) == len(sums) == 3 and all(set(node.input) <= quantised for node in products)
+        assert all(node.input[1] in quantised for node in sums)
+
+
+def read_by_hls4ml(path):
+    """Convert a QONNX file as hls4ml's documentation says."""
+    model = cleanup_model(ModelWrapper(str(path)))
+    config = config_from_onnx_model(
+        model, granularity="name", backend="Vitis", default_precision="fixed<40,16>"
+    )
+    return convert_from_onnx_model(
+        model, output_dir=str(path.with_suffix("")), backend="Vitis", hls_config=config
+    )
+
+
+def test_hls4mls_own_front_end_reads_the_qonnx_of_a_perceptron(learned, further, run_cli, tmp_path):
+    printed = run_cli(
+        "export", learned[0], "--output", tmp_path / "m.onnx", "--format", "qonnx", "--round", 1
+    )
+    assert "m.prepare.onnx takes the branches" in printed
+    branches = {name: values[:500] for name, values in further.items()}
+    session = onnxruntime.InferenceSession(tmp_path / "m.prepare.onnx")
+    (prepared,) = session.run(None, {name: values[:, None] for name, values in branches.items()})
+    project = read_by_hls4ml(tmp_path / "m.onnx")
+    project.compile()
+    wanted = torch.tensor(returned(learned[1].model(1), branches)).softmax(1)
+    assert np.abs(project.predict(prepared) - wanted.numpy()).mean() < 0.02  # Its softmax is a table.
+
+
+def test_the_qonnx_of_a_model_that_prepares_nothing_takes_the_branches(run_cli, tmp_path):
+    model = nn.Sequential(
+        nn.Flatten(), nn.Linear(len(NAMES), 5), nn.BatchNorm1d(5), nn.ReLU(), nn.Linear(5, 3)
+    )
+    search_serially(shapes("classification", "pdg", model=model, quantization={"bits": 6}), tmp_path / "run")
+    run_cli("export", tmp_path / "run", "--output", tmp_path / "out/m.onnx", "--format", "qonnx")
+    assert [path.name for path in (tmp_path / "out").iterdir()] == ["m.onnx"]
+    assert [entry.name for entry in onnx.load(tmp_path / "out/m.onnx").graph.input] == NAMES
+    kinds = [layer.class_name for layer in read_by_hls4ml(tmp_path / "out/m.onnx").get_layers()]
+    assert sum("Dense" in kind for kind in kinds) == 2
+
+
+def test_a_quantised_round_loses_its_dead_units_and_unused_inputs(learned):
+    stored = learned[1]._stored
+    trained = load_trained(stored, stored.winner(1))
+    (firmware,) = firmware_of(trained.reference.network, stored.summary)
+    matrices = [one.attributes["weight_data"] for one in firmware.network.layers if "weight" in one.types]
+    assert all(matrix.any(1).all() for matrix in matrices) and all(
+        matrix.any(0).all() for matrix in matrices[:-1]
+    )
+    hidden = [matrix.shape[1] for matrix in matrices]
+    assert sum(hidden) < 12 + 8 + 3
+    assert [layer["weight"].shape[0] for layer in trained.runtime_graph.layers()] == hidden
 
 
 def test_the_tables_and_the_report_show_bit_operations(learned):
@@ -167,7 +230,7 @@ def test_a_regressors_firmware_returns_the_targets_own_units(further, run_cli, t
     np.testing.assert_array_equal(energies, returned(results.model(), further))
     assert 8_000 < np.median(energies) < 14_000
     trained = load_trained(results._stored, results._stored.winner())
-    branches = trained.graph.branches(np.stack(list(further.values()), axis=1))
+    branches = trained.model.branches(np.stack(list(further.values()), axis=1))
     np.testing.assert_array_equal(export(trained, ".c").written.runtime(branches)[0].reshape(-1, 1), energies)
 
 
@@ -234,16 +297,35 @@ def test_the_perceptrons_of_shares_are_exported_one_by_one(run_cli, tmp_path):
 
 
 def test_a_sum_is_as_wide_as_the_step_that_it_is_rounded_to():
-    def rounded(source, step):
-        return nodes.Round(1, (source,), *(np.array([value]) for value in (step, -4 * step, 3 * step)), False)
+    def forward(x):
+        first, second = (FixedType.spanning(2 + last_bit, last_bit) for last_bit in (0, 3))
+        return second.rounded(nn.functional.linear(first.rounded(x), torch.tensor([[2.0**-9]])))
 
-    first = rounded(nodes.Input(1, ()), 1.0)
-    faint = nodes.Linear(1, (first,), np.array([[2.0**-9]]), np.zeros(1))
-    graph = layers.graph_of([first, faint, rounded(faint, 8.0)])
-    assert [str(layer.types["result"]) for layer in graph.layers[1:]] == [
+    graph = per_event(fold_constants(capture_shapes(forward, [(1,)], torch.float32)))
+    network = layers.hls_network([node for node in graph.nodes if not node.is_constant])
+    assert [layer.precision("result") for layer in network.layers[1:]] == [
         "ap_fixed<14,5>",
         "ap_fixed<3,6,AP_RND_CONV,AP_SAT>",
     ]
+
+
+class Compressing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(36, 5), nn.Linear(5, 3)
+
+    def forward(self, images):
+        return self.second(self.first(images.flatten(1)).asinh())
+
+
+def test_a_function_between_the_layers_reaches_c_and_qonnx(tmp_path):
+    space = blobs(tmp_path, model={"name": Compressing}, quantization={"bits": 6}, search={"trials": 1})
+    stored = search_serially(space, tmp_path / "run")._stored
+    trained = load_trained(stored, stored.winner())
+    assert export(trained, ".c").deviation < 1e-5
+    made = export(trained, "qonnx")
+    assert made.deviation < 1e-5
+    assert "Asinh" in {node.op_type for node in onnx.load_from_string(made.written.content).graph.node}
 
 
 def between(*middle):

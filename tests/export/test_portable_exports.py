@@ -7,8 +7,8 @@ import pytest
 import torch
 from helpers import search_serially
 
-from tune_sr.export.checked import export
-from tune_sr.export.formats import format_for
+from tune_sr.export.check import export
+from tune_sr.export.targets import target_for
 from tune_sr.export.trained import load_trained
 
 NAMES = ["lambda", "µ", "self", "a.b", "a_b", "2nd", "E [GeV]", "int", "x²", "torch", "A_b", "*/", "output"]
@@ -62,6 +62,6 @@ def test_a_program_takes_its_branches_by_the_nearest_python_names(trained, tmp_p
 
 @pytest.mark.parametrize(("kind", "way"), [(".onnx", 0), (".onnx", 1), ("qonnx", 0)])
 def test_every_onnx_file_has_versions_that_onnxruntime_1_15_knows(trained, kind, way):
-    model = onnx.load_from_string(format_for(kind).writers[way](trained, "m").content)
+    model = onnx.load_from_string(target_for(kind).writers[way](trained, "m").content)
     onnx.checker.check_model(model)
     assert model.ir_version <= 9 and {entry.domain: entry.version for entry in model.opset_import}[""] <= 19

@@ -22,8 +22,8 @@ import tune_sr
 from tune_sr import InputError
 from tune_sr.compression.parts import deployed_parameters
 from tune_sr.data.loading.batches import Loader
-from tune_sr.export.checked import export
-from tune_sr.export.operations import multiply_accumulates
+from tune_sr.export.check import export
+from tune_sr.export.costs import multiply_accumulates
 from tune_sr.export.trained import load_trained
 from tune_sr.models.losses import EventLoss
 from tune_sr.spec.training import Training

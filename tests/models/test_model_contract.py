@@ -14,7 +14,10 @@ from tune_sr.compression.masks import Masking
 from tune_sr.compression.weights import LAYERS, matrices, nonzero, prunable, size
 from tune_sr.data.loading.batches import Loader
 from tune_sr.data.loading.events import each, flatten
-from tune_sr.models.network import compacted, fit, noise_size
+from tune_sr.export.branches import BranchModel
+from tune_sr.graph.capture import capture_any_batch
+from tune_sr.graph.passes import simplify
+from tune_sr.models.network import fit, noise_size
 from tune_sr.spec.training import Training
 
 
@@ -35,6 +38,14 @@ class Case:
         noise = torch.rand(6, noise_size(model), generator=torch.Generator().manual_seed(0))
         inputs = each(self.inputs, lambda part: part[events] if factor == 1 else factor * part[events])
         return model(inputs, noise[events]) if noise_size(model) else model(inputs)
+
+    def assert_simplifies(self, model, like):
+        """Return the weights of the model's simplified graph, which must compute what `like` does."""
+        own, other = (BranchModel(one, self.problem.task, self.problem.summary) for one in (model, like))
+        branches = list(map(torch.tensor, own.branches(flatten(self.inputs).numpy())))
+        graph = simplify(capture_any_batch(own, branches))
+        torch.testing.assert_close(graph.run(branches), list(other(*branches)), rtol=1e-4, atol=1e-5)
+        return size({str(layer["weight"].value): layer["weight"].value for layer in graph.layers()}.values())
 
     def pruned(self, keep, **settings):
         return prune(self.build(), keep, self.models.example(), **settings)
@@ -95,15 +106,13 @@ def test_it_is_pruned_and_restored(case, structured):
 
 @pytest.mark.parametrize("activation", ["relu", "silu"])
 @pytest.mark.parametrize("keep", [20, 150])
-def test_compaction_removes_dead_units_and_keeps_the_outputs(case, activation, keep):
+def test_its_graph_loses_the_dead_units_and_keeps_the_outputs(case, activation, keep):
     cases = [case]
     if case.problem.task.roles.two_grids:  # also on layers of different sizes, one of them copied
         cases.append(Case(showers(), case.kind().name))
     for one in cases:
         model = prune(one.build(width=128, activation=activation), keep, one.models.example()).model
-        small = compacted(model)
-        assert size(matrices(small).values()) < 0.7 * size(matrices(model).values())
-        torch.testing.assert_close(one.outputs(small), one.outputs(model), rtol=1e-4, atol=1e-5)
+        assert one.assert_simplifies(model, model) < 0.7 * size(matrices(model).values())
 
 
 def rounded(weight):
@@ -128,7 +137,7 @@ def test_it_trains_on_the_weights_that_compression_gives_it(case):
         gradients = torch.autograd.grad(loss, list(model.parameters()))
         for (name, _), *pair in zip(model.named_parameters(), gradients, wanted, strict=True):
             torch.testing.assert_close(*(gradient * compressed.masks.get(name, 1) for gradient in pair))
-    torch.testing.assert_close(case.outputs(compacted(model)), case.outputs(baked))
+    case.assert_simplifies(model, baked)
     assert list(model.state_dict()) == keys
 
 

@@ -10,7 +10,7 @@ import tune_sr
 from tune_sr import InputError
 from tune_sr.data.layout import parents
 from tune_sr.data.loading.events import flatten
-from tune_sr.export.checked import export
+from tune_sr.export.check import export
 from tune_sr.export.trained import load_trained
 from tune_sr.models.splits.mixture import OUTPUTS, Mixture
 

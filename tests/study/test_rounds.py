@@ -7,9 +7,9 @@ from helpers import ROOT, SINGLES, blobs, misplaced_energy, problem_of, search_s
 
 from tune_sr import InputError, SearchError
 from tune_sr.compression.weights import matrices, nonzero, prunable
-from tune_sr.models.shares.lit import LitCellLoss
 from tune_sr.spec.settings import Control
 from tune_sr.study.controls import CONTROLS
+from tune_sr.models.shares.hit_cells import HitCellLoss
 from tune_sr.study.space import load_space
 
 STILL = {"lr": 1e-30}  # a round that does not train shows the weights that it started from
@@ -225,9 +225,9 @@ def test_the_shipped_spaces_are_valid(tmp_path):
 
 
 def test_batches_are_prepared_once_for_all_rounds(tmp_path, monkeypatch):
-    prepared, prepare = [], LitCellLoss._all_events
+    prepared, prepare = [], HitCellLoss._all_events
     monkeypatch.setattr(
-        LitCellLoss, "_all_events", lambda self, split: prepared.append(len(split)) or prepare(self, split)
+        HitCellLoss, "_all_events", lambda self, split: prepared.append(len(split)) or prepare(self, split)
     )
     search_serially(showers(pruning={"rounds": 2, "trials": 1}), tmp_path / "run")
     assert sorted(prepared) == [6, 28]

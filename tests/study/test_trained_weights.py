@@ -16,7 +16,7 @@ from torch.nn.utils import prune as torch_prune
 
 import tune_sr
 from tune_sr import InputError
-from tune_sr.export.operations import multiply_accumulates
+from tune_sr.export.costs import multiply_accumulates
 from tune_sr.spec.settings import InitialWeights
 from tune_sr.study.chain.initial_weights import initial_state
 

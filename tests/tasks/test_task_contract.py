@@ -12,7 +12,7 @@ from helpers import problem_of, search_serially, write_space
 
 import tune_sr
 from tune_sr.data.loading.batches import Loader
-from tune_sr.export.graph import Graph
+from tune_sr.export.branches import BranchModel
 from tune_sr.spec.training import Training
 from tune_sr.tasks import TASKS
 from tune_sr.training.evaluation import evaluate
@@ -75,7 +75,7 @@ def test_check_export_and_predict_serve_it(run, run_cli, tmp_path):
     assert "ready" in run_cli("check", write_space(tmp_path / "s.yaml", space))
     run_cli("export", folder / "run", "--output", tmp_path / "m.onnx")
     run_cli("predict", folder / "run", "--input", folder / "events.npz", "--output", tmp_path / "p.root")
-    graph = Graph(results.model(), problem.task, problem.summary)
+    graph = BranchModel(results.model(), problem.task, problem.summary)
     outputs = graph.run([tune_sr.dataset(space)[:][0].numpy()])
     assert len(outputs) == len(graph.output_names)
     expected = problem.task.predicted_branches(problem.summary, outputs)

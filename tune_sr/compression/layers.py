@@ -21,14 +21,14 @@ class CompressionAware(nn.Module):
     """A model that takes part in its own compression."""
 
     def use_masks(self, masks: Mapping[str, Tensor]) -> None:
-        """Called in training, whenever the masks have changed."""
+        """Take note of the masks. Training calls this whenever they have changed."""
 
     def traceable(self) -> nn.Module:
-        """A module that calls the same layers, in a way that structured pruning can follow."""
+        """Return a module that calls the same layers, in a way that structured pruning can follow."""
         return self
 
     def prepare_inputs_in_double(self) -> None:
-        """From now on, whatever comes ahead of its first layers is computed in float64."""
+        """From now on, compute whatever comes ahead of the first layers in float64."""
 
 
 class OutputHook:
@@ -37,7 +37,7 @@ class OutputHook:
 
 @dataclass(eq=False)
 class ForwardWithin:
-    """Stands in for a layer's `forward`, and runs it within a new context on each call."""
+    """It stands in for a layer's `forward`, and runs it within a new context on each call."""
 
     forward: Callable[..., Any]
     context: Callable[[], AbstractContextManager[Any]]
@@ -63,7 +63,7 @@ def transform_input(layer: nn.Module, transform: Callable[[Tensor], Tensor]) -> 
 
 
 def untransformed_copy(model: nn.Module) -> nn.Module:
-    """A copy whose layers compute with their parameters and their inputs as they are."""
+    """Return a copy whose layers compute with their parameters and their inputs as they are."""
     own = [vars(module) for module in model.modules()]
     left_out: dict[int, Any] = {
         id(attributes[key]): None
@@ -96,18 +96,18 @@ def _is_wrapped_for_training(attributes: Mapping[str, Any]) -> bool:
 
 
 def weight_of(layer: Any) -> Tensor:
-    """The weight that the layer computes with."""
+    """Return the weight that the layer computes with."""
     transform = vars(layer).get(_TRANSFORM)
     return transform(layer.weight) if transform else layer.weight
 
 
 def can_bypass(model: nn.Module) -> bool:
-    """False if a hook, such as one that rounds activations, needs the layers to be called."""
+    """Return False if a hook, such as one that rounds activations, needs the layers to be called."""
     return _has_no_hooks_but(model, _show_transformed, _hide_transformed)
 
 
 def only_layers_are_changed(model: nn.Module) -> bool:
-    """Whether a path that calls each Linear and Conv layer, and nothing around them, misses no hook."""
+    """Return whether a path that calls only the Linear and convolution layers would miss no hook."""
     return _has_no_hooks_but(model, _show_transformed, _hide_transformed, _transformed_input)
 
 
@@ -119,13 +119,8 @@ def _has_no_hooks_but(model: nn.Module, *ours: object) -> bool:
     return True
 
 
-def is_plain(model: nn.Module) -> bool:
-    """Whether every layer computes with its parameters as they are."""
-    return can_bypass(model) and not any(_TRANSFORM in vars(module) for module in model.modules())
-
-
 def _show_transformed(layer: nn.Module, inputs: object) -> None:
-    vars(layer)["weight"] = weight_of(layer)  # an attribute is found before a parameter of the same name
+    vars(layer)["weight"] = weight_of(layer)  # An attribute is found before a parameter of that name.
 
 
 def _hide_transformed(layer: nn.Module, inputs: object, output: object) -> None:

@@ -1,4 +1,4 @@
-"""The size and the latency of every round's export, measured in one place once no trial runs."""
+"""Measure the size and the latency of every round's export, in one process once no trial runs."""
 
 import importlib.util
 import os
@@ -6,21 +6,27 @@ import re
 import zlib
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import torch
+from torch import nn
 
-from tune_sr.data.loading.events import flatten
+from tune_sr.data.loading.calling import call
+from tune_sr.data.loading.events import Images, flatten
 from tune_sr.data.splitting.splits import Split
 from tune_sr.errors import InputError, SearchError
-from tune_sr.export.c.compiler import NO_COMPILER, find_compiler
-from tune_sr.export.c.library import Library, build
-from tune_sr.export.checked import deviation, export
-from tune_sr.export.formats.base import Written
-from tune_sr.export.formats.c import sources_of
+from tune_sr.export.check import deviation, export
+from tune_sr.export.targets.base import Written
+from tune_sr.export.targets.c import sources_of
+from tune_sr.export.targets.c.compiler import NO_COMPILER, find_compiler
+from tune_sr.export.targets.c.library import Library, build
+from tune_sr.export.targets.torch_program import smallest_module
 from tune_sr.export.timing import Batch, TimedJob, c_job, one_by_one, runtime_job, taking_turns
-from tune_sr.export.trace.nodes import UnsupportedError
 from tune_sr.export.trained import Trained, load_trained
+from tune_sr.graph.capture import capture
+from tune_sr.graph.nodes import UnsupportedError
+from tune_sr.graph.passes.count import Macs, count_macs
 from tune_sr.results.stored import StoredRun
 from tune_sr.store.records import Cost, Costs
 from tune_sr.support.generators import seeded
@@ -34,8 +40,13 @@ _AT_A_TIME = 7
 _TORCH = "torch"
 
 
+def multiply_accumulates(model: nn.Module, inputs: Images) -> Macs:
+    """Return the multiply-accumulates that the model spends on its weights, as the mean over these events."""
+    return count_macs(capture(partial(call, model), inputs))
+
+
 def timing_batch(validation: Split, seed: int) -> np.ndarray:
-    """(events, cells)."""
+    """Return the validation inputs that are timed, as (events, cells)."""
     cells = sum(layout.size for layout in validation.events.layouts)
     events = max(1, min(BATCH, _MOST_CELLS // cells))
     with seeded(seed):
@@ -45,7 +56,7 @@ def timing_batch(validation: Split, seed: int) -> np.ndarray:
 def costs_of_run(
     stored: StoredRun, cells: np.ndarray, warn: Callable[[str], None], *, with_onnx: bool = True
 ) -> Costs:
-    """A few winners at a time, to bound the memory. The first is in every group, and sets its clock."""
+    """Measure the winners in small groups, to bound the memory. The first is in each, and sets its clock."""
     first, *others = stored.winners
     costs: Costs | None = None
     for start in range(0, max(1, len(others)), _AT_A_TIME):
@@ -84,15 +95,13 @@ def measure_costs(
     with_c: bool = True,
     with_onnx: bool = True,
 ) -> Costs:
-    """They take turns. `cells` comes from `timing_batch`."""
+    """Measure these networks in turns, on the cells of `timing_batch`."""
     with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as compilers:
-        builds = _CBuilds(
-            networks if with_c else [], compilers
-        )  # they go on while the other exports are made
+        builds = _CBuilds(networks if with_c else [], compilers)  # They go on beside the other exports.
         in_onnx = _in_onnx(networks, warn) if with_onnx else []
         exports = in_onnx or [_in_torch(trained) for trained in networks]
         libraries = builds.checked()
-    jobs = _jobs(exports, libraries, networks[0].graph.branches(cells))
+    jobs = _jobs(exports, libraries, networks[0].model.branches(cells))
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:
@@ -125,7 +134,7 @@ def measure_costs(
 def _jobs(
     exports: list[Written], libraries: dict[int, Library], batch: Batch
 ) -> dict[tuple[int, str], TimedJob]:
-    """By the winner's place, and the column that the job fills."""
+    """Return the jobs to time, by the winner's place and the column that each fills."""
     singles, jobs = one_by_one(batch, _SINGLE_EVENTS), {}
     for number, written in enumerate(exports):
         assert written.runtime is not None
@@ -152,11 +161,11 @@ class _CBuilds:
         for number, trained in enumerate(networks):
             try:
                 self._builds[number] = compilers.submit(build, sources_of(trained), compiler)
-            except Exception as error:  # tracing runs the user's code
+            except Exception as error:  # Recording runs the user's code.
                 self._note(error)
 
     def checked(self) -> dict[int, Library]:
-        """Those that compute what their models do, by the winner's place."""
+        """Return the libraries that compute what their models do, by the winner's place."""
         libraries = {}
         for number, future in self._builds.items():
             try:
@@ -174,7 +183,7 @@ class _CBuilds:
 
 
 def _in_onnx(networks: list[Trained], warn: Callable[[str], None]) -> list[Written]:
-    """All of them, or none."""
+    """Return the ONNX exports of all the networks, or none if one of them fails."""
     if not (importlib.util.find_spec("onnx") and importlib.util.find_spec("onnxruntime")):
         return []
     try:
@@ -185,4 +194,6 @@ def _in_onnx(networks: list[Trained], warn: Callable[[str], None]) -> list[Writt
 
 
 def _in_torch(trained: Trained) -> Written:
-    return Written(to_bytes(dict(trained.graph.model.state_dict())), trained.graph.run)
+    module = smallest_module(trained)
+    run = torch.no_grad()(lambda branches: module(*map(torch.tensor, branches)))
+    return Written(to_bytes(dict(module.state_dict())), run)

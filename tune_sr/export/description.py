@@ -19,7 +19,7 @@ class Port:
     """An input or an output."""
 
     name: str
-    shape: Shape  # of one event
+    shape: Shape  # It is the shape of one event.
     unit: str | None = None
 
     @property
@@ -31,14 +31,14 @@ class Port:
 class Description:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
-    classes: tuple[int | str, ...]  # the label code of each probability
+    classes: tuple[int | str, ...]  # Each probability has its label code.
     task: str
     round: int
-    metrics: dict[str, float | None]  # under their columns' names
+    metrics: dict[str, float | None]  # They have the names of their columns.
     tune_sr_version: str
 
     def properties(self) -> dict[str, str]:
-        """Each field as text: itself, or JSON."""
+        """Return each field as text. A field that is not text already becomes JSON."""
         fields = asdict(self)
         return {key: value if isinstance(value, str) else json.dumps(value) for key, value in fields.items()}
 
@@ -74,4 +74,4 @@ def _unit(role: str, data: Data) -> str | None:
 def _version() -> str:
     with suppress(metadata.PackageNotFoundError):
         return metadata.version("tune-sr")
-    return "unknown"  # a source tree that was never installed
+    return "unknown"  # This source tree was never installed.

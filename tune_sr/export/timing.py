@@ -7,19 +7,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tune_sr.export.c.library import Library
-from tune_sr.export.graph import Runtime
+from tune_sr.export.branches import Runtime
+from tune_sr.export.targets.c.library import Library
 
 _FEWEST_REPEATS, _MOST_REPEATS = 7, 101
-_SHORTEST_TURN = 1e-3  # seconds; a quicker job is run several times in its turn
+_SHORTEST_TURN = 1e-3  # A job that takes fewer seconds is run several times in its turn.
 
-Batch = Sequence[np.ndarray]  # one array for each input
+Batch = Sequence[np.ndarray]  # A batch has one array for each input.
 
 
 @dataclass(frozen=True)
 class TimedJob:
     calls: Sequence[Callable[[], object]]
-    events: int  # in all calls together
+    events: int  # All calls together compute this many.
 
     def seconds(self, times: int = 1) -> float:
         started = time.perf_counter()
@@ -30,7 +30,7 @@ class TimedJob:
 
 
 def one_by_one(batch: Batch, events: int) -> list[Batch]:
-    """Its first events, as batches of one."""
+    """Return the batch's first events as batches of one."""
     return [[branch[n : n + 1] for branch in batch] for n in range(min(events, len(batch[0])))]
 
 
@@ -39,7 +39,7 @@ def runtime_job(runtime: Runtime, batches: Sequence[Batch]) -> TimedJob:
 
 
 def c_job(library: Library, batches: Sequence[Batch], outputs: Sequence[np.ndarray]) -> TimedJob:
-    """Each call writes to the start of `outputs`, as a caller that keeps its buffers would."""
+    """Return a job whose calls write to the start of `outputs`, as a caller that keeps its buffers would."""
     return TimedJob([library.bind(batch, outputs) for batch in batches], _events(batches))
 
 
@@ -48,9 +48,9 @@ def _events(batches: Sequence[Batch]) -> int:
 
 
 def taking_turns(jobs: Sequence[TimedJob], seconds: float) -> np.ndarray:
-    """Microseconds for each event, as (repeats, jobs). Taking turns lets noise hit all jobs alike."""
+    """Return the microseconds for each event, as (repeats, jobs). Turns let noise hit all jobs alike."""
     deadline = time.perf_counter() + seconds
-    times = [1 + int(_SHORTEST_TURN / job.seconds()) for job in jobs]  # this also warms them up
+    times = [1 + int(_SHORTEST_TURN / job.seconds()) for job in jobs]  # This also warms them up.
     passes: list[list[float]] = []
     while len(passes) < _FEWEST_REPEATS or (len(passes) < _MOST_REPEATS and time.perf_counter() < deadline):
         passes.append([job.seconds(count) / job.events for job, count in zip(jobs, times, strict=True)])

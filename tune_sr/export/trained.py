@@ -1,31 +1,40 @@
-"""A winner, made ready for any format."""
+"""A winner, made ready for any export target."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import torch
 
+from tune_sr.compression.parts import without_training_parts
 from tune_sr.compression.state import CompressedModel
+from tune_sr.compression.weights import size
 from tune_sr.errors import InputError
+from tune_sr.export.branches import BranchModel
 from tune_sr.export.description import Description, Port, describe
-from tune_sr.export.graph import Graph
-from tune_sr.models.network import compacted
+from tune_sr.graph.capture import capture_any_batch
+from tune_sr.graph.nodes import Graph
+from tune_sr.graph.passes import simplify
+from tune_sr.models.network import cell_program
+from tune_sr.models.program import CellProgram
 from tune_sr.results.stored import StoredRun
 from tune_sr.store.run import Experiment, Winner
 from tune_sr.support.archives import unpacked
 from tune_sr.training.checkpoint import load_winner
+
+_GATHER_BELOW = 0.5  # If more of the inputs are read, gathering them costs a runtime more than it saves.
 
 
 @dataclass(frozen=True)
 class Trained:
     stored: StoredRun
     winner: Winner
-    compressed: CompressedModel  # as the checkpoint holds it
-    reference: Graph  # of that model as it is deployed: what every export must agree with
-    graph: Graph  # without dead units and unused inputs
-    events: np.ndarray  # a few validation inputs, as (events, cells)
-    bench: np.ndarray | None = None  # more of them, if it is quantised
+    compressed: CompressedModel  # It is as the checkpoint holds it.
+    reference: BranchModel  # Every export must agree with this deployed model.
+    model: BranchModel  # It is exported, and lacks the parameters that only training uses.
+    events: np.ndarray  # These are a few validation inputs, as (events, cells).
+    bench: np.ndarray | None = None  # A quantised round keeps more of them, for its test bench.
 
     def require_quantized(self, kind: str) -> None:
         if self.compressed.grids is None:
@@ -37,20 +46,43 @@ class Trained:
 
     @property
     def example(self) -> list[np.ndarray]:
-        """Three events: a tracer takes an axis of length one for a constant."""
-        return self.graph.branches(np.resize(self.events, (3, self.events.shape[1])))
+        """The branches of three events. A tracer would take an axis of length one for a constant."""
+        return self.model.branches(np.resize(self.events, (3, self.events.shape[1])))
+
+    @cached_property
+    def graph(self) -> Graph:
+        """The model's graph as it was recorded, for any number of events."""
+        return capture_any_batch(self.model, list(map(torch.tensor, self.example)))
+
+    @cached_property
+    def runtime_graph(self) -> Graph:
+        """The graph for a general runtime, without dead units and unused inputs."""
+        return simplify(self.graph, _GATHER_BELOW)
+
+    @property
+    def cell_program(self) -> CellProgram | None:
+        return cell_program(self.model.network)
+
+    @property
+    def size_note(self) -> str:
+        """A sentence that says how many weights are left in the layers of `runtime_graph`."""
+        weights = [
+            layer["weight"].value for layer in self.runtime_graph.layers() if layer["weight"].is_constant
+        ]
+        distinct = {
+            weight.detach().numpy().tobytes(): weight for weight in weights
+        }  # A layer may run repeatedly.
+        return f"Without dead units, its layers hold {size(distinct.values()):,} weights."
 
     @cached_property
     def description(self) -> Description:
         shapes = [output.shape[1:] for output in self.reference.run(self.example)]
-        size = self.graph.noise_size
-        return describe(
-            self.stored, self.winner, shapes, [Port(self.graph.input_names[-1], (size,))] if size else []
-        )
+        noise = [Port(self.model.input_names[-1], (self.model.noise_size,))] if self.model.noise_size else []
+        return describe(self.stored, self.winner, shapes, noise)
 
 
 def load_trained(stored: StoredRun, winner: Winner, events: np.ndarray | None = None) -> Trained:
-    """By default with the validation events that the run has kept for this winner."""
+    """Load a winner, by default with the validation events that the run has kept for it."""
     arrays = _kept_events(winner.experiment) if events is None else {"inputs": events}
     compressed = load_winner(stored.models, winner)
     model = compressed.deployed()
@@ -58,8 +90,8 @@ def load_trained(stored: StoredRun, winner: Winner, events: np.ndarray | None = 
         stored,
         winner,
         compressed,
-        reference=Graph(model, stored.task, stored.summary),
-        graph=Graph(compacted(model), stored.task, stored.summary),
+        reference=BranchModel(model, stored.task, stored.summary),
+        model=BranchModel(without_training_parts(model), stored.task, stored.summary),
         events=arrays["inputs"],
         bench=arrays.get("bench"),
     )

@@ -1,19 +1,17 @@
 """What a built-in network may offer beyond `forward`. The functions here serve users' models too."""
 
-import copy
 from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor, nn
 
-from tune_sr.compression.layers import CompressionAware, is_plain, only_layers_are_changed
-from tune_sr.compression.parts import without_training_parts
+from tune_sr.compression.layers import CompressionAware, only_layers_are_changed
 from tune_sr.data.loading.batches import Loader
 from tune_sr.data.loading.events import Images
 from tune_sr.data.splitting.splits import Split
 from tune_sr.models.layers import Preparation
 from tune_sr.models.losses import CellLoss, ModelWithLoss
-from tune_sr.models.program import LitProgram
+from tune_sr.models.program import CellProgram
 
 
 class BuiltInModel(CompressionAware):
@@ -21,7 +19,7 @@ class BuiltInModel(CompressionAware):
         """Learn from the training events, ahead of the first step. Trained weights keep what they have."""
 
     def fast_path(self, loss: CellLoss, loader: Loader) -> ModelWithLoss | None:
-        """A quicker way to exactly this loss. `compression.layers` says how it follows compression."""
+        """Return a quicker way to exactly this loss. `compression.layers` says how it follows compression."""
         return None
 
     def prepare_inputs_in_double(self) -> None:
@@ -29,30 +27,27 @@ class BuiltInModel(CompressionAware):
             if isinstance(module, Preparation):
                 module.dtype = torch.float64
 
-    def compact(self) -> None:
-        """Drop dead units and unused inputs. The outputs stay the same, but it can no longer be trained."""
-
-    def lit_program(self) -> LitProgram | None:
-        """For a code generator, if it computes lit cells only. Otherwise its `forward` is traced."""
+    def cell_program(self) -> CellProgram | None:
+        """Describe a network that computes only hit cells to the code generators, which record any other."""
         return None
 
 
 class Sampler(BuiltInModel, ABC):
-    """It draws one of the targets that an input may have, and trains by their likelihood."""
+    """A network that draws one of the targets which an input may have, and trains by their likelihood."""
 
-    noise_size: int  # the random numbers that it takes for an event
+    noise_size: int  # It takes this many random numbers for an event.
 
     @abstractmethod
     def forward(self, images: Images, noise: Tensor | None = None) -> Images:
-        """`noise` is uniform in [0, 1), and by default from torch's generator. Nothing else is random."""
+        """Draw targets. `noise` is uniform in [0, 1), by default from torch, and nothing else is random."""
 
     @abstractmethod
     def nll(self, targets: Tensor) -> Tensor:
-        """The loss of each of (events, cells): its negative log-likelihood, on a fixed scale."""
+        """Return the negative log-likelihood of each row of (events, cells), on a fixed scale."""
 
     @abstractmethod
     def likelihood(self, loader: Loader, mean_weight: float | None) -> ModelWithLoss:
-        """The same loss, for training."""
+        """Return the negative log-likelihood as a loss for training."""
 
 
 def noise_size(model: nn.Module) -> int:
@@ -70,17 +65,5 @@ def fast_path(model: nn.Module, loss: CellLoss, loader: Loader) -> ModelWithLoss
     return None
 
 
-def lit_program(model: nn.Module) -> LitProgram | None:
-    return model.lit_program() if isinstance(model, BuiltInModel) else None
-
-
-@torch.no_grad()
-def compacted(model: nn.Module) -> nn.Module:
-    """A smaller copy that computes the same, or else the model itself."""
-    if not isinstance(model, BuiltInModel):
-        return without_training_parts(model)
-    if not is_plain(model):
-        return model
-    smaller = copy.deepcopy(model)
-    smaller.compact()
-    return smaller
+def cell_program(model: nn.Module) -> CellProgram | None:
+    return model.cell_program() if isinstance(model, BuiltInModel) else None

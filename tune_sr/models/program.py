@@ -1,4 +1,4 @@
-"""How a model that computes lit cells only describes itself to a code generator."""
+"""The description that a network gives to the code generators, if it computes only the hit cells."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,54 +6,53 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-SMALLEST_CELL = 1e-30  # a lit cell's size counts as at least this
+SMALLEST_CELL = 1e-30  # A hit cell's size counts as at least this.
 
 
 @dataclass(frozen=True)
-class Span:
-    """What position `p` sees along one axis of a layer: `length` positions, from `first(p)` on."""
+class AxisWindow:
+    """Along one axis of a layer, the position `p` sees `length` positions from `first(p)` on."""
 
     times: int
     plus: int
     over: int
     back: int
     length: int
-    periodic: bool  # if not, cells beyond the edge are empty
+    periodic: bool  # If it is not, the cells beyond the edge are empty.
 
     def first(self, positions: np.ndarray) -> np.ndarray:
         return (positions * self.times + self.plus) // self.over - self.back
 
 
 @dataclass(frozen=True)
-class Window:
-    """The cells of one coarse layer that a lit cell sees."""
+class NeighbourWindow:
+    """The cells of one coarse layer that a hit cell sees."""
 
     layer: int
-    rows: Span
-    columns: Span
+    rows: AxisWindow
+    columns: AxisWindow
 
 
 @dataclass(frozen=True, eq=False)
 class Splitter:
-    """Shares out each lit cell of one coarse layer among its fine cells.
+    """A network that shares out each hit cell of one coarse layer among its fine cells.
 
     `logits` takes a tensor of (cells, features), and gives a logit for each fine cell, in row-major order.
     With sizes as absolute values, a neighbour's feature is sqrt(neighbour / (neighbour + own)). The last
     feature is log(own).
     """
 
-    windows: tuple[Window, ...]
-    neighbours: np.ndarray  # for each other feature: its window, and its row and column within that
+    windows: tuple[NeighbourWindow, ...]
+    neighbours: np.ndarray  # Each other feature has its window, and its row and its column in that window.
     logits: Callable[[Tensor], Tensor]
-    # The same neighbours as tables. For the cell in row r and column c, seen_by_row[r] + seen_by_column[c]
-    # are
-    # their places among the event's cells. A place past the last one is outside the image.
+    # The neighbours of the cell in row r and column c lie at seen_by_row[r] + seen_by_column[c] among the
+    # event's cells. A place past the last cell is outside the image.
     seen_by_row: np.ndarray
     seen_by_column: np.ndarray
-    first_cell: int  # of this layer
+    first_cell: int  # The layer starts at this cell of the event.
 
 
 @dataclass(frozen=True)
-class LitProgram:
-    splitters: tuple[Splitter | None, ...]  # one for each coarse layer; None copies it
-    covered: list[list[int]]  # for each coarse layer, the fine layers that it fills, in the logits' order
+class CellProgram:
+    splitters: tuple[Splitter | None, ...]  # Each coarse layer has one, or None if it is copied.
+    covered: list[list[int]]  # Each coarse layer fills these fine layers, in the order of its logits.

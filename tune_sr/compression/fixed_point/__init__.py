@@ -3,7 +3,7 @@
 sites        a layer to quantise, and its channels
 discovery    which layers there are, and the batch normalisation that folds into each
 products     the product inside a layer that has a forward of its own
-grids        the values that a width allows, and rounding to them
+grids        the choice of a fixed-point type for given values
 scales       the choice of a grid for each input, for a layer's results and for its weights
 padding      which values of an input are padding, and set no scale
 calibration  the pass over some training events that finds the scales

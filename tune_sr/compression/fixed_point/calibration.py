@@ -23,7 +23,7 @@ from tune_sr.support.nested import map_tensors, tensors_in
 def observing(model: nn.Module, *, batch_statistics: bool = False) -> Iterator[None]:
     """Switch off dropout, and leave the running statistics alone, which early in training lag far behind."""
     modes = {module: module.training for module in model.modules()}
-    train_mode(model)  # to see which normalisations are frozen
+    train_mode(model)  # This shows which normalisations are frozen.
     norms = [one for one in modes if isinstance(one, NORMS) and one.training and one.track_running_stats]
     model.eval()
     for norm in norms if batch_statistics else []:
@@ -39,13 +39,13 @@ def observing(model: nn.Module, *, batch_statistics: bool = False) -> Iterator[N
 
 @torch.no_grad()
 def find_scales(model: nn.Module, layers: Sequence[LiveLayer], events: Images, *, is_training: bool) -> None:
-    """Find them layer by layer within a pass, so that each sees what the rounding before it leaves."""
+    """Find the scales layer by layer within a pass, so that each layer sees the rounding before it."""
     for _ in range(2):
         for layer in layers:
             layer.find_weight_scale()
             layer.observed = []
         with observing(model, batch_statistics=is_training):
-            call(model, map_tensors(events, torch.clone))  # the model may change its inputs in place
+            call(model, map_tensors(events, torch.clone))  # The model may change its inputs in place.
         for layer in layers:
             layer.observed = None
         if not any(layer.has_stale_weight_scales for layer in layers):

@@ -12,22 +12,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tune_sr.compression.fixed_point.grids import FLOAT32_BITS, FLOAT64_BITS, Grid, last_bit, to_grid
+from tune_sr.compression.fixed_point.grids import SHORT_SUM_BITS
 from tune_sr.compression.fixed_point.products import Product, intercept_products
 from tune_sr.compression.fixed_point.quantized import Quantized, folded_bias
 from tune_sr.compression.fixed_point.sites import by_input, over_channels, sum_by_output
 from tune_sr.compression.layers import CompressionAware, untransformed_copy
 from tune_sr.errors import InputError
+from tune_sr.graph.types import FLOAT64_BITS, FixedType, last_bits, quantize
 from tune_sr.support.nested import map_tensors
 
-_BIAS_BITS = 12  # below a layer's largest possible sum; training does not round a bias
-_NO_EPSILON = 1e-30  # torch wants one above zero
+_BIAS_BITS = 12  # A bias keeps this many bits below its layer's largest sum. Training does not round it.
+_NO_EPSILON = 1e-30  # torch wants a normalisation's epsilon above zero.
 
 
 class RoundInput:
-    """A forward pre-hook."""
+    """A forward pre-hook that rounds what a layer reads."""
 
-    def __init__(self, grid: Grid, layer: nn.Module) -> None:
+    def __init__(self, grid: FixedType, layer: nn.Module) -> None:
         self.step, self.low, self.high = (
             over_channels(layer, part) for part in (grid.step, grid.low, grid.high)
         )
@@ -37,9 +38,9 @@ class RoundInput:
 
     def rounded(self, values: Tensor) -> Tensor:
         bounds = [self.step, self.low, self.high]
-        if values.dtype != torch.float32 or not values.is_cpu:  # an exporter would write each cast down
+        if values.dtype != torch.float32 or not values.is_cpu:  # An exporter would record each cast.
             bounds = [part.to(values.device, values.dtype) for part in bounds]
-        rounded = to_grid(values, *bounds)
+        rounded = quantize(values, *bounds)
         return rounded if rounded.dtype == torch.float32 else rounded.float()
 
 
@@ -54,17 +55,17 @@ class _LongSum:
         return (inputs[0].double(), *inputs[1:])
 
     def after(self, layer: nn.Module, inputs: object, sums: Tensor) -> Tensor:
-        return to_grid(sums, *map(sums.new_tensor, (self.step, -self.bound, self.bound - self.step))).float()
+        return quantize(sums, *map(sums.new_tensor, (self.step, -self.bound, self.bound - self.step))).float()
 
 
 @dataclass(frozen=True)
 class _ExactProduct:
-    """What the hooks do for a plain layer, at the product inside a layer with a forward of its own."""
+    """It does at the product inside a layer's own forward what the hooks do for a plain layer."""
 
     layer: Any
     rounding: RoundInput
     long_sum: _LongSum | None
-    holds_fold: bool  # then its bias may be new, and the forward may not know to pass it
+    holds_fold: bool  # Then the bias may be new, and the forward may not pass it.
 
     def __call__(self, product: Product) -> Tensor:
         bias = self.layer.bias if self.holds_fold else product.bias
@@ -83,7 +84,7 @@ class _ExactProduct:
 
 @torch.no_grad()
 def deploy(trained: nn.Module, layers: Sequence[Quantized], *, double_inputs: bool) -> nn.Module:
-    """A copy. Raises InputError if a sum would be too long to be exact."""
+    """Return a copy in fixed point. Raises InputError if a sum would be too long to be exact."""
     model = untransformed_copy(trained).eval()
     for quantized in layers:
         _put_on_grids(model, quantized)
@@ -98,22 +99,24 @@ def _put_on_grids(model: nn.Module, quantized: Quantized) -> None:
     weight = quantized.rounded_weight(model)
     bias = folded_bias(model, site, weight)
     largest = sum_by_output(layer, weight.abs().double() * by_input(layer, -grid.low)) + bias.abs()
-    top = math.frexp(float(largest.max()) * (1 + 2.0**-8))[1]  # with room to round the bias up
-    lasts = (last_bit(weight) + by_input(layer, grid.top - grid.bits))[weight != 0]
-    last = int(min([top - _BIAS_BITS, *lasts.unique().tolist()])) if largest.isfinite().all() else 0
-    if top - last > FLOAT64_BITS:
-        raise too_long(site.layer, top - last)
+    integer_bits = math.frexp(float(largest.max()) * (1 + 2.0**-8))[1]  # There is room to round the bias up.
+    lasts = (last_bits(weight) + by_input(layer, grid.last_bit))[weight != 0]
+    last = int(min([integer_bits - _BIAS_BITS, *lasts.unique().tolist()])) if largest.isfinite().all() else 0
+    if integer_bits - last > FLOAT64_BITS:
+        raise too_long(site.layer, integer_bits - last)
     bias = (bias * 2.0**-last).round() * 2.0**last + 0.0
     # A GPU may take short cuts in float32, such as Winograd's.
-    is_short = top - last <= FLOAT32_BITS and weight.is_cpu
-    long_sum = None if is_short else _LongSum(2.0 ** max(last, top - FLOAT32_BITS), 2.0**top)
+    is_short = integer_bits - last <= SHORT_SUM_BITS and weight.is_cpu
+    long_sum = (
+        None if is_short else _LongSum(2.0 ** max(last, integer_bits - SHORT_SUM_BITS), 2.0**integer_bits)
+    )
     kind = torch.float32 if is_short or site.has_own_forward else torch.float64
     layer.weight = nn.Parameter(weight.to(kind))
     for name in (site.norm_before, site.norm_after):
         if name is not None:
             _neutralise(model.get_submodule(name))
-    if layer.bias is None and site.norm_after is not None and top - last <= FLOAT32_BITS:
-        _shift_by(model.get_submodule(site.norm_after), bias)  # so that the state dict keeps its keys
+    if layer.bias is None and site.norm_after is not None and integer_bits - last <= SHORT_SUM_BITS:
+        _shift_by(model.get_submodule(site.norm_after), bias)  # The state dict then keeps its keys.
     elif layer.bias is not None or bias.any():
         layer.bias = nn.Parameter(bias.to(kind))
     rounding = RoundInput(grid, layer)
@@ -143,26 +146,26 @@ def _shift_by(norm: Any, shift: Tensor) -> None:
 
 
 def prepare_in_double(model: nn.Module) -> None:
-    """A logarithm's last digit differs between libraries, and in float32 would now and then cross a step."""
+    """Prepare the inputs in float64. In float32, a library's last digit would now and then cross a step."""
     if isinstance(model, CompressionAware):
         model.prepare_inputs_in_double()
         return
     for module in model.modules():
         if isinstance(module, nn.modules.batchnorm._BatchNorm):
             module.register_forward_pre_hook(_follow_input)
-    model.register_forward_pre_hook(_doubled, with_kwargs=True)
-    model.register_forward_hook(_halved)
+    model.register_forward_pre_hook(_to_float64, with_kwargs=True)
+    model.register_forward_hook(_to_float32)
 
 
 def _follow_input(norm: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-    """torch's batch normalisation takes no mixed types."""
+    """Give a batch normalisation the type of its input, since torch's takes no mixed types."""
     if inputs[0].dtype == torch.float64 and norm.get_buffer("running_var") is not None:
         norm.double()
 
 
-def _doubled(model: nn.Module, args: Any, kwargs: Any) -> Any:
+def _to_float64(model: nn.Module, args: Any, kwargs: Any) -> Any:
     return map_tensors((args, kwargs), lambda part: part.double() if part.is_floating_point() else part)
 
 
-def _halved(model: nn.Module, inputs: object, output: Any) -> Any:
+def _to_float32(model: nn.Module, inputs: object, output: Any) -> Any:
     return map_tensors(output, lambda part: part.float() if part.is_floating_point() else part)

@@ -13,7 +13,7 @@ from tune_sr.compression.fixed_point.live import LiveLayer
 from tune_sr.compression.fixed_point.sites import by_input
 from tune_sr.compression.method import Progress, Workers
 
-SETTLED_FROM = 0.7  # of the training: scales and widths stay as they are
+SETTLED_FROM = 0.7  # After this share of the training, the scales and the widths stay as they are.
 _FROZEN_FROM = 0.95
 _STAGES = 25
 
@@ -52,10 +52,7 @@ def _stage(progress: float) -> int:
 
 
 def _largest(layer: LiveLayer, share: float) -> Tensor:
-    """That share of the weights which are not rounded to zero, by their largest products.
-
-    At 1, every weight.
-    """
+    """Flag this share of the nonzero rounded weights, by their largest products. At 1, flag every weight."""
     quantized = layer.quantized
     sizes = quantized.rounded_weight(layer.model).abs() * by_input(layer.layer, -quantized.inputs.low)
     ranks = sizes.flatten().argsort(descending=True, stable=True).argsort().view_as(sizes)

@@ -1,8 +1,8 @@
 """Train each weight's and each activation's width, under a penalty that is steered to a limit on `bops`.
 
-Each width is a real number, of which the layer uses the nearest whole one. Its slope follows Sun et al., 2024
-(HGQ): one more bit halves the rounding error. A weight's width counts its significant bits, at any exponent.
-An activation's is the octaves of its range plus those of its precision.
+Each width is a real number, of which the layer uses the nearest whole one. Its gradient follows HGQ
+(Sun et al., 2024): one more bit halves the rounding error. A weight's width counts its significant bits, at
+any exponent. An activation's width is its integer bits plus its fractional bits.
 """
 
 import math
@@ -13,26 +13,27 @@ import torch
 from torch import Tensor
 
 from tune_sr.compression.fixed_point.freezing import SETTLED_FROM
-from tune_sr.compression.fixed_point.grids import Grid, significant_bits
+from tune_sr.compression.fixed_point.grids import significant_bits
 from tune_sr.compression.fixed_point.live import LiveLayer
 from tune_sr.compression.fixed_point.quantized import folded_weight
 from tune_sr.compression.fixed_point.sites import by_input, sum_by_input
 from tune_sr.compression.method import Loop, Progress
+from tune_sr.graph.types import FixedType
 
-_GENEROUS_BITS = (4, 5)  # of a weight and of an input, on average, where no limit is given
+_GENEROUS_BITS = (4, 5)  # Without a limit, a weight and an input get this many bits on average.
 GENEROUS_BOPS = math.prod(_GENEROUS_BITS)
-_RAMP_UNTIL = 0.5  # of the training: the limit is reached
+_RAMP_UNTIL = 0.5  # The limit is reached after this share of the training.
 _MOST_WEIGHT_BITS = 8
 _MOST_INPUT_BITS = 12
 _MOST_STEPS_PER_UPDATE = 12
-_UPDATES = 600  # of the widths in one trial, if it has enough steps
-_TRAVEL = 45  # the bits that a width could move in one trial
+_UPDATES = 600  # A trial updates the widths this often, if it has enough steps.
+_TRAVEL = 45  # A width could move this many bits in one trial.
 _LARGEST_RATE = 0.3
-_FADING = 0.006  # of a weight without bits, in each step
+_FADING = 0.006  # A weight without bits shrinks by this share in each step.
 # The logarithm of the penalty follows that of bops / target: at once, and summed over the bits travelled.
 _GAIN = 3
 _DRIFT = 3
-_FIRST_PENALTY = 0.05  # its slope, as a share of the loss's
+_FIRST_PENALTY = 0.05  # The penalty's gradient starts at this share of the loss's.
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class _Part:
     """A layer's share of a flat vector. What is not learned is empty."""
 
     weights: Tensor
-    inputs: Tensor  # (2, channels): the top of the range, and the bits after the point
+    inputs: Tensor  # Its two rows hold the integer bits and the fractional bits of each channel.
 
 
 class Learner:
@@ -49,17 +50,17 @@ class Learner:
         self._every = max(1, min(_MOST_STEPS_PER_UPDATE, loop.steps // _UPDATES))
         self._rate = min(_LARGEST_RATE, _TRAVEL * self._every / max(1, loop.steps))
         self._sizes = [size for layer in layers for size in _sizes(layer)]
-        # The widths; the loss's slopes since the last update; the cost's; Adam's two moments; and the
-        # running mean of the whole widths in use.
+        # The rows hold the widths, the loss's gradient since the last update, the cost's gradient, Adam's
+        # two moments, and the running mean of the whole widths in use.
         self._state = torch.zeros(6, sum(self._sizes), device=layers[0].device)
-        self._widths, self._slopes, self._costs = (self._parts(row) for row in self._state[:3])
-        for layer, widths, slopes in zip(layers, self._widths, self._slopes, strict=True):
+        self._widths, self._grads, self._costs = (self._parts(row) for row in self._state[:3])
+        for layer, widths, grads in zip(layers, self._widths, self._grads, strict=True):
             grid, weights = layer.quantized.inputs, layer.quantized.weights
             if isinstance(weights, Tensor):
                 widths.weights.copy_(weights)
             if layer.input_bits is None:
-                widths.inputs.copy_(torch.stack([grid.top, grid.bits - grid.top]))
-                layer.input_slopes = slopes.inputs.unbind()
+                widths.inputs.copy_(torch.stack([grid.integer_bits, grid.bits - grid.integer_bits]))
+                layer.input_grads = grads.inputs.unbind()
         # A layer of zeros alone was initialised so, and is meant to grow.
         empty = [layer for layer in layers if not layer.layer.weight.any()]
         self._start = self._bops() + sum(map(_generous_bops, empty))
@@ -80,9 +81,9 @@ class Learner:
     def after_step(self, progress: Progress) -> None:
         if self._is_settled:
             return
-        for layer, slopes in zip(self._layers, self._slopes, strict=True):
+        for layer, grads in zip(self._layers, self._grads, strict=True):
             if layer.weight_bits is None and layer.layer.weight.grad is not None:
-                slopes.weights.addcmul_(layer.layer.weight.grad, layer.weight_error, value=-1)
+                grads.weights.addcmul_(layer.layer.weight.grad, layer.weight_error, value=-1)
         self._steps += 1
         if progress.end > SETTLED_FROM:
             self._settle()
@@ -91,7 +92,7 @@ class Learner:
             self._update(max(self._start, 1) ** (1 - ramp) * self._limit**ramp)
 
     def _update(self, target: float) -> None:
-        widths, slopes, _, mean, square, lately = self._state
+        widths, grads, _, mean, square, lately = self._state
         excess = math.log(max(self._workers.first(self._measure_costs()), 1e-9) / target)
         excess = max(-1.0, min(1.0, excess))
         both = self._workers.mean(self._state[1:3])
@@ -101,18 +102,18 @@ class Learner:
             self._log_penalty = math.log(max(_FIRST_PENALTY * balance, 1e-30))
         self._updates += 1
         self._log_penalty = max(-60.0, min(30.0, self._log_penalty + _DRIFT * self._rate * excess))
-        slope = loss.add(cost, alpha=math.exp(self._log_penalty + _GAIN * excess))
-        mean.lerp_(slope, max(0.2, 1 / self._updates))
-        square.lerp_(slope.square_(), max(0.02, 1 / self._updates))
+        grad = loss.add(cost, alpha=math.exp(self._log_penalty + _GAIN * excess))
+        mean.lerp_(grad, max(0.2, 1 / self._updates))
+        square.lerp_(grad.square_(), max(0.02, 1 / self._updates))
         widths.addcdiv_(mean, square.sqrt().add_(1e-20), value=-self._rate)
-        slopes.zero_()
+        grads.zero_()
         for part in self._widths:
             part.weights.clamp_(0, _MOST_WEIGHT_BITS)
-            top, precision = part.inputs
-            precision.clamp_(-top, _MOST_INPUT_BITS - top)
+            integer_bits, precision = part.inputs
+            precision.clamp_(-integer_bits, _MOST_INPUT_BITS - integer_bits)
         lately.lerp_(widths.round(), max(0.02, 1 / self._updates))
         self._use_widths()
-        for layer in self._layers:  # or a pruned weight would drift, and come back with a shock
+        for layer in self._layers:  # A pruned weight would otherwise drift, and come back with a shock.
             if isinstance(weights := layer.quantized.weights, Tensor):
                 layer.layer.weight.mul_(1 - _FADING * self._every * (weights == 0))
 
@@ -121,12 +122,12 @@ class Learner:
             if layer.weight_bits is None:
                 layer.set_weights((widths.weights - less).round_().clamp_(0, _MOST_WEIGHT_BITS))
             if layer.input_bits is None:
-                top = widths.inputs[0].round()
-                bits = (widths.inputs[1] - less).round_().add_(top).clamp_(0, _MOST_INPUT_BITS)
-                layer.set_inputs(Grid(bits, top))
+                integer_bits = widths.inputs[0].round()
+                bits = (widths.inputs[1] - less).round_().add_(integer_bits).clamp_(0, _MOST_INPUT_BITS)
+                layer.set_inputs(FixedType(bits, integer_bits))
 
     def _measure_costs(self) -> float:
-        """Returns the bit operations, and notes their slope by each width."""
+        """Return the bit operations, and note their gradient with respect to each width."""
         total = 0.0
         for layer, costs in zip(self._layers, self._costs, strict=True):
             quantized, positions = layer.quantized, layer.site.positions
@@ -145,7 +146,7 @@ class Learner:
     @torch.no_grad()
     def _settle(self) -> None:
         """Shift all widths alike to just within the limit, and keep each weight to the bits that it uses."""
-        if self._updates:  # many go back and forth, and get the width that they have had most of the time
+        if self._updates:  # Many widths go back and forth. They get the value that they have had most often.
             self._state[0].lerp_(self._state[5], 0.95)
         too_little, enough = -0.25, float(_MOST_INPUT_BITS + 1)
         for _ in range(24):
@@ -154,7 +155,7 @@ class Learner:
             too_little, enough = (less, enough) if self._bops() > self._limit else (too_little, less)
         self._use_widths(enough)
         for layer in self._layers:
-            layer.input_slopes = None
+            layer.input_grads = None
             if layer.weight_bits is None:
                 used = significant_bits(layer.quantized.rounded_weight(layer.model))
                 layer.set_weights(self._workers.first(used.cpu()).to(layer.device))
@@ -162,7 +163,7 @@ class Learner:
 
     @torch.no_grad()
     def end(self) -> None:
-        self._state[1] = self._workers.mean(self._state[1])  # a checkpoint holds the first worker's alone
+        self._state[1] = self._workers.mean(self._state[1])  # A checkpoint holds only one worker's.
         for layer in self._layers if self._is_settled else []:
             weights = layer.quantized.weights
             if isinstance(weights, Tensor):

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from tune_sr.compression.fixed_point.sites import by_channel
 
-MASKED_GAP = 2.0  # padding that the model masks is left out of the range even if that saves only one bit
-_MOST_MARKERS = 3  # different ones in one input
-_SAME = 0.98  # of the largest size: a model may have shifted its padding a little, event by event
+MASKED_GAP = 2.0  # Padding that the model masks is left out of the range, even if that saves only one bit.
+_MOST_MARKERS = 3  # One input may have this many different markers.
+_SAME = 0.98  # Values above this share of the largest count as equal to it, since a model may shift them.
 _BEYOND_ANY_GRID = 2.0**40
-_REPEATS = 8  # so many copies of a value are no accident
-_ORDINARY_VALUES = 64  # beside so many, a lone value can be seen to lie far out
+_REPEATS = 8  # This many copies of a value are no accident.
+_ORDINARY_VALUES = 64  # Beside this many, a lone value can be seen to lie far out.
 _LONE_GAP = 64
 
 

@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 from tune_sr.compression.layers import ForwardWithin
 from tune_sr.support.nested import tensors_in
 
-LAYER_FUNCTIONS = (
+_LAYER_FUNCTIONS = (
     *(functional.linear, functional.conv1d, functional.conv2d, functional.conv3d),
     *(functional.conv_transpose1d, functional.conv_transpose2d, functional.conv_transpose3d),
 )
@@ -34,7 +34,7 @@ class Product:
     input: Tensor
     weight: Tensor
     bias: Tensor | None = None
-    args: tuple[Any, ...] = ()  # the stride, the padding and so on
+    args: tuple[Any, ...] = ()  # These are the stride, the padding and so on.
     kwargs: dict[str, Any] = field(default_factory=dict)
 
     def compute(self) -> Tensor:
@@ -43,7 +43,7 @@ class Product:
 
 def as_product(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Product | None:
     """Return the call as a Product if it is one. `x @ weight.T` counts as `F.linear`."""
-    if function in LAYER_FUNCTIONS:
+    if function in _LAYER_FUNCTIONS:
         options = dict(zip(_OPERANDS, args, strict=False)) | kwargs
         operands = {name: options.pop(name, None) for name in _OPERANDS}
         return Product(function, **operands, args=tuple(args[3:]), kwargs=options)
@@ -53,12 +53,12 @@ def as_product(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) 
 
 
 class OwnProducts(TorchFunctionMode):
-    """Hands each product with the layer's weight, or with a tensor made from it, to `compute`."""
+    """It hands each product with the layer's weight, or with a tensor made from it, to `compute`."""
 
     def __init__(self, layer: Any, compute: Callable[[Product], Tensor]) -> None:
         super().__init__()
         self._compute = compute
-        self._weights = {id(layer.weight): layer.weight}  # kept alive, so that an id stands for its tensor
+        self._weights = {id(layer.weight): layer.weight}  # While they live, an id stands for its tensor.
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from tune_sr.compression.fixed_point.calibration import changed_reads, find_scales, observing, outputs_of
 from tune_sr.compression.fixed_point.deployment import deploy, prepare_in_double
-from tune_sr.compression.fixed_point.grids import FLOAT64_BITS
 from tune_sr.compression.fixed_point.live import LiveLayer
 from tune_sr.compression.fixed_point.padding import possible_padding
 from tune_sr.compression.fixed_point.quantized import Quantized
@@ -21,15 +20,16 @@ from tune_sr.compression.fixed_point.sites import NORMS, Site, named, over_chann
 from tune_sr.compression.layers import CompressionAware, untransformed_copy
 from tune_sr.data.loading.events import Images, flatten
 from tune_sr.errors import InputError, listing
+from tune_sr.graph.types import FLOAT64_BITS
 from tune_sr.support.generators import seeded
 from tune_sr.support.nested import map_tensors
 
-EVENTS = 64  # that a proof needs at most
+EVENTS = 64  # A proof needs at most this many.
 _FINE_BITS = 20
-_SPARE_BITS = 4  # of a sum, for the bias
-_TOLERANCE = 5e-3  # of how far the outputs vary between events
-_NOISE = 2e-4  # of the largest output
-_ODD_EVENTS = 1 / 8  # may differ: a step function or a draw turns a last digit into a jump
+_SPARE_BITS = 4  # A sum keeps this many for the bias.
+_TOLERANCE = 5e-3  # It is a share of how far the outputs vary between events.
+_NOISE = 2e-4  # It is a share of the largest output.
+_ODD_EVENTS = 1 / 8  # This share may differ, since a step function or a draw magnifies a last digit.
 _ODD_IN_DOUBLE = 1 / 200
 
 
@@ -65,12 +65,12 @@ def _fault(model: nn.Module, sites: Sequence[Site], events: Images) -> str | Non
         find_scales(trained, layers, events, is_training=False)
         quantized = {layer.site: layer.quantized for layer in layers}
         deployed = deploy(trained, list(quantized.values()), double_inputs=False)
-        # In another order, so that nothing which a copy has kept from an earlier pass can pass for right.
+        # The events change their order, so that nothing which a copy has cached can pass for right.
         events = map_tensors(events, lambda part: part.roll(1, 0))
         found = [outputs_of(one, events) for one in (trained, deployed)]
     except InputError:
         raise
-    except Exception as error:  # whatever the model's code raises about types and shapes
+    except Exception as error:  # The model's code may raise anything about types and shapes.
         return f"the model raises {error!r:.200}"
 
     def with_padding_saturated(site: Site, values: Tensor) -> Tensor:
@@ -151,4 +151,4 @@ def _take_statistics(norm: Any, inputs: tuple[Tensor, ...]) -> None:
         values = inputs[0].transpose(0, 1).flatten(1)
         variance = values.var(1, correction=0).nan_to_num(1, 1)
         norm.running_mean.copy_(values.mean(1).nan_to_num(0, 0, 0))
-        norm.running_var.copy_(variance + 0.1 * variance.median() + 1e-3)  # a dead unit is not magnified
+        norm.running_var.copy_(variance + 0.1 * variance.median() + 1e-3)  # No dead unit is magnified.

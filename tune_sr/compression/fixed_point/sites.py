@@ -13,14 +13,14 @@ NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 @dataclass(frozen=True)
 class Site:
     layer: str
-    is_first: bool  # it reads the inputs, rather than another layer's results
-    positions: float  # how often each weight is used for an event, on average
-    norm_before: str | None = None  # the batch normalisations that fold into it
+    is_first: bool  # It reads the inputs, rather than another layer's results.
+    positions: float  # An event uses each weight this often, on average.
+    norm_before: str | None = None  # This batch normalisation and the next fold into it.
     norm_after: str | None = None
     # A checkpoint that lacks one of these was trained, and is deployed, as its default says.
-    has_own_forward: bool = False  # so the rounding is done at the product inside it
-    has_input_scales: bool = False  # inputs reach it, and each has a scale that padding does not set
-    masks_padding: bool = False  # the model's outputs do not depend on the value of the padding that it reads
+    has_own_forward: bool = False  # Then the rounding is done at the product inside it.
+    has_input_scales: bool = False  # Inputs reach it, and each has a scale that padding does not set.
+    masks_padding: bool = False  # The model's outputs ignore the value of the padding that it reads.
 
     @property
     def reader(self) -> str:
@@ -34,7 +34,7 @@ def named(layer: str) -> str:
 
 
 def by_input(layer: Any, values: Tensor) -> Tensor:
-    """One value for each input channel, shaped to broadcast over the weight."""
+    """Shape one value for each input channel to broadcast over the weight."""
     return _along(layer, values, first_axis=getattr(layer, "transposed", False))
 
 
@@ -54,7 +54,7 @@ def _along(layer: Any, values: Tensor, *, first_axis: bool) -> Tensor:
 
 
 def sum_by_input(layer: Any, values: Tensor) -> Tensor:
-    """From the weight's shape to one sum for each input channel."""
+    """Sum values in the weight's shape to one for each input channel."""
     return _summed(layer, values, first_axis=getattr(layer, "transposed", False))
 
 
@@ -70,7 +70,7 @@ def _summed(layer: Any, values: Tensor, *, first_axis: bool) -> Tensor:
 
 
 def over_channels(layer: Any, values: Tensor) -> Tensor:
-    """One value for each channel, shaped to broadcast over what the layer reads."""
+    """Shape one value for each channel to broadcast over what the layer reads."""
     return values.view(-1, *[1] * (layer.weight.ndim - 2)) if values.ndim else values
 
 

@@ -10,7 +10,6 @@ from tune_sr.compression.fixed_point import deployment
 from tune_sr.compression.fixed_point.calibration import find_scales, observing, with_masking_noted
 from tune_sr.compression.fixed_point.discovery import find_sites
 from tune_sr.compression.fixed_point.freezing import SETTLED_FROM, Freezer
-from tune_sr.compression.fixed_point.grids import FLOAT64_BITS
 from tune_sr.compression.fixed_point.learning import Learner
 from tune_sr.compression.fixed_point.live import LiveLayer
 from tune_sr.compression.fixed_point.proof import prove, takes_double_inputs
@@ -21,13 +20,14 @@ from tune_sr.compression.method import Loop, Method, Progress
 from tune_sr.compression.state import CompressedModel, Grids
 from tune_sr.compression.weights import matches
 from tune_sr.data.loading.events import Images
+from tune_sr.graph.types import FLOAT64_BITS
 from tune_sr.spec.quantization import LEARNED, Widths
 
 _SCALINGS = 24
 
 
 def widths_at(widths: Widths, site: Site) -> tuple[int | None, int | None]:
-    """The bits of its weights and of what it reads, without the sign. None is learned."""
+    """Return the bits of a layer's weights and of its inputs, without the sign. None is a learned width."""
     weights = widths.weights or widths.bits
     inputs = (widths.inputs if site.is_first else None) or widths.activations or widths.bits
     for pattern, own in widths.layers.items():
@@ -38,7 +38,7 @@ def widths_at(widths: Widths, site: Site) -> tuple[int | None, int | None]:
 
 
 def refuse_long_sums(model: nn.Module, site: Site, widths: Widths) -> None:
-    """Ahead of the training: whatever values the weights take, the sums must be exact."""
+    """Raise InputError unless the layer's sums will be exact, whatever values its weights take."""
     bits = sum(width or 0 for width in widths_at(widths, site))
     bits += terms_in_bits(model.get_submodule(site.layer))
     if bits > FLOAT64_BITS:
@@ -46,7 +46,7 @@ def refuse_long_sums(model: nn.Module, site: Site, widths: Widths) -> None:
 
 
 class FixedPoint(Method):
-    """`bops` is the limit that learned widths come down to. Without one, they come to a generous one."""
+    """Quantisation-aware training. Learned widths come down to the limit `bops`, or to a generous one."""
 
     name = "fixed_point"
 
@@ -75,7 +75,7 @@ class FixedPoint(Method):
             sites = find_sites(model, self._sample)
             if grids is None:
                 sites = with_masking_noted(model, sites, self._sample)
-                if not isinstance(model, CompressionAware):  # `check` has not seen these weights
+                if not isinstance(model, CompressionAware):  # `check` has not seen these weights.
                     prove(model, sites, self._sample)
                 return sites
         earlier = {one["site"]["layer"]: Site(**one["site"]) for one in grids["layers"]}
@@ -101,7 +101,8 @@ class FixedPoint(Method):
 
     def _find_scales(self) -> None:
         find_scales(self.compressed.model, self._layers, self._sample, is_training=self.loop.steps > 0)
-        self._take_up(self.loop.workers.first(self._stored(double_inputs=False)))  # running statistics differ
+        # All workers take the first one's scales, since their running statistics differ.
+        self._take_up(self.loop.workers.first(self._stored(double_inputs=False)))
 
     def before_step(self, progress: Progress) -> None:
         self._progress = progress
@@ -130,7 +131,7 @@ class FixedPoint(Method):
         return self._freezer.state_dict() | (self._learner.state_dict() if self._learner else {})
 
     def load_state_dict(self, state: dict[str, Tensor | float]) -> None:
-        self._take_up(self._given)  # the scales that the checkpoint had, not those that were just found
+        self._take_up(self._given)  # The checkpoint's scales replace those that were just found.
         self._freezer.load_state_dict(state)
         if self._learner:
             self._learner.load_state_dict(state)
@@ -138,5 +139,5 @@ class FixedPoint(Method):
 
 
 def _scaling(progress: float) -> int:
-    """They come more often at first, when the values change most."""
+    """Count how often the scales were due by now. They come more often at first, when values change most."""
     return min(_SCALINGS, int(_SCALINGS * math.sqrt(progress / SETTLED_FROM)))

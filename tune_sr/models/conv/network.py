@@ -4,7 +4,6 @@ import torch
 from torch import Tensor, nn
 
 from tune_sr.data.loading.events import Images, flatten
-from tune_sr.models.compaction import compact_chain
 from tune_sr.models.conv import ConvNetSettings
 from tune_sr.models.layers import Pad, activation, standardiser
 from tune_sr.models.network import BuiltInModel
@@ -45,6 +44,3 @@ class ConvNet(BuiltInModel):
             stretched = layer[:, rows] if rows else layer
             channels.append((stretched[:, :, columns] if columns else stretched)[:, None])
         return self.net(torch.cat(channels, dim=1))
-
-    def compact(self) -> None:
-        compact_chain(self.net)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,25 +9,22 @@ from torch import Tensor, nn
 from tune_sr.compression.layers import can_bypass, weight_of
 from tune_sr.data.loading.events import Images, flatten
 from tune_sr.data.splitting.splits import Split
-from tune_sr.models.compaction import at_least_one, compact_chain, keep_inputs, read_inputs
 from tune_sr.models.layers import StandardiseEach, perceptron, standardiser
 from tune_sr.models.mlp import PerceptronSettings
 from tune_sr.models.mlp.sparse import WORTH_IT, Pattern, SparseProduct
 from tune_sr.models.network import BuiltInModel
 from tune_sr.models.settings import ModelContext
 
-_CENTRED_ON = 2000  # training events
-_SCALED_ON = 1_000_000  # values, for the scale of each input
+_CENTRED_ON = 2000  # The means come from this many training events.
+_SCALED_ON = 1_000_000  # The inputs' scales come from this many values.
 
 
 class Perceptron(BuiltInModel):
-    used: Tensor | None  # the input cells that an exported network still reads
-    centre: Tensor | None  # each standardised cell's mean; an export folds it into the first bias
+    centre: Tensor | None  # It holds each standardised cell's mean.
 
     def __init__(self, settings: PerceptronSettings, context: ModelContext) -> None:
         super().__init__()
         cells = context.summary.inputs.size
-        self.register_buffer("used", None, persistent=False)
         each = settings.standardize == "each" or (settings.standardize == "auto" and context.summary.tabular)
         self.register_buffer("centre", None if each else torch.zeros(cells))
         self.standardise = standardiser(settings.transform, context.summary, each=each)
@@ -36,10 +32,10 @@ class Perceptron(BuiltInModel):
             [cells, *settings.widths, context.outputs], settings.activation, settings.dropout
         )
         self._dropout = settings.dropout
-        self._patterns: dict[str, Pattern] = {}  # of the thin layers, by their place in `net`
+        self._patterns: dict[str, Pattern] = {}  # Each thin layer has one, under its name in `net`.
 
     def fit(self, train: Split) -> None:
-        """A unit that has lost most of its inputs trains better if each of the rest has the mean zero."""
+        """Scale and centre the inputs. A unit with few inputs left trains better if they are centred."""
         if isinstance(self.standardise, StandardiseEach) and not self.standardise.is_fitted:
             sample = train.sample(max(_CENTRED_ON, _SCALED_ON // len(self.standardise.mean)))
             self.standardise.fit(torch.cat([flatten(sample.take(at)[0]) for at in sample.chunks()]))
@@ -49,7 +45,7 @@ class Perceptron(BuiltInModel):
             self.centre.copy_(torch.stack(sums).sum(0) / len(sample))
 
     def use_masks(self, masks: Mapping[str, Tensor]) -> None:
-        """Dropout falls with the root of the weights kept (Han et al., 2015): pruning regularises too."""
+        """Find the thin layers, and lower dropout with the root of the weights kept (Han et al., 2015)."""
         kept = sum(int(mask.sum()) for mask in masks.values()) / sum(mask.numel() for mask in masks.values())
         for layer in self.net:
             if isinstance(layer, nn.Dropout):
@@ -60,8 +56,7 @@ class Perceptron(BuiltInModel):
                 self._patterns[name.split(".")[1]] = Pattern(mask)
 
     def forward(self, images: Images) -> Tensor:
-        cells = flatten(images)
-        values = self.standardise(cells if self.used is None else cells.index_select(1, self.used))
+        values = self.standardise(flatten(images))
         if self.centre is not None:
             values = values.sub_(self.centre)
         if self.training and self._patterns and self._sparse_products_serve(values):
@@ -72,8 +67,8 @@ class Perceptron(BuiltInModel):
         return values.is_cpu and not torch.is_autocast_enabled("cpu") and can_bypass(self.net)
 
     def _sparse_forward(self, values: Tensor) -> Tensor:
-        """The fast path: `net` on (cells, events), skipping the masked weights of thin layers."""
-        values = values.t()[None].contiguous()[0]  # torch's own routine for two axes is slower
+        """Compute `net` on (cells, events), and skip the masked weights of the thin layers."""
+        values = values.t()[None].contiguous()[0]  # torch's own routine for two axes is slower.
         for name, layer in self.net.named_children():
             if not isinstance(layer, nn.Linear):
                 values = layer(values)
@@ -83,16 +78,3 @@ class Perceptron(BuiltInModel):
             else:
                 values = torch.addmm(layer.bias[:, None], weight_of(layer), values)
         return values.t()
-
-    def compact(self) -> None:
-        first: Any = self.net[0]
-        if self.centre is not None:
-            first.bias -= first.weight @ self.centre
-            self.centre = None
-        compact_chain(self.net)
-        used = at_least_one(read_inputs(first))
-        if used.float().mean() < 0.5:  # above that, gathering costs more than it saves
-            self.used = used.nonzero()[:, 0]
-            keep_inputs(first, used)
-            if isinstance(self.standardise, StandardiseEach):
-                self.standardise.keep(used)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-WORTH_IT = 0.2  # of the weights kept: above this, the dense product is about as quick on a CPU
+WORTH_IT = 0.2  # If more of the weights are kept, the dense product is about as quick on a CPU.
 
 
 class _Rows:
@@ -17,7 +17,7 @@ class _Rows:
         self.offsets = nn.functional.pad(mask.sum(1).cumsum(0), (1, 0))
 
     def times(self, weight: Tensor, values: Tensor) -> Tensor:
-        """A weighted sum of rows is what an embedding bag computes, at twice the speed of a CSR product."""
+        """Return `weight @ values` as an embedding bag, which is twice as quick as a CSR product."""
         kept = weight.flatten().index_select(0, self.places)
         return nn.functional.embedding_bag(
             self.columns, values, self.offsets, mode="sum", per_sample_weights=kept, include_last_offset=True
@@ -28,17 +28,17 @@ class Pattern:
     def __init__(self, mask: Tensor) -> None:
         places = torch.arange(mask.numel()).view_as(mask)
         self.rows, self.transposed = _Rows(mask, places), _Rows(mask.t(), places.t())
-        with warnings.catch_warnings(action="ignore"):  # torch calls its CSR tensors a beta
+        with warnings.catch_warnings(action="ignore"):  # torch calls its CSR tensors a beta.
             self.matrix = torch.sparse_csr_tensor(
                 self.rows.offsets, self.rows.columns, torch.zeros(len(self.rows.columns)), mask.shape
             )
 
     def __deepcopy__(self, memo: object) -> "Pattern":
-        return self  # it never changes, and torch cannot copy a CSR tensor
+        return self  # It never changes, and torch cannot copy a CSR tensor.
 
 
 class SparseProduct(torch.autograd.Function):
-    """weight @ values, for values of (inputs, events). A masked weight's gradient is zero."""
+    """It computes `weight @ values` for values of (inputs, events). A masked weight's gradient is zero."""
 
     @staticmethod
     def forward(context: Any, weight: Tensor, values: Tensor, pattern: Pattern) -> Tensor:
@@ -47,13 +47,13 @@ class SparseProduct(torch.autograd.Function):
         return pattern.rows.times(weight.detach(), values.detach())
 
     @staticmethod
-    def backward(context: Any, *slopes: Tensor) -> tuple[Tensor, Tensor | None, None]:
+    def backward(context: Any, *grads: Tensor) -> tuple[Tensor, Tensor | None, None]:
         weight, values = (tensor.detach() for tensor in context.saved_tensors)
-        slope, pattern = slopes[0].contiguous(), context.pattern
-        kept = torch.sparse.sampled_addmm(pattern.matrix, slope, values.t(), beta=0).values()
+        grad, pattern = grads[0].contiguous(), context.pattern
+        kept = torch.sparse.sampled_addmm(pattern.matrix, grad, values.t(), beta=0).values()
         gradient = weight.new_zeros(weight.numel()).scatter_(0, pattern.rows.places, kept).view_as(weight)
         return (
             gradient,
-            pattern.transposed.times(weight, slope) if context.needs_input_grad[1] else None,
+            pattern.transposed.times(weight, grad) if context.needs_input_grad[1] else None,
             None,
         )

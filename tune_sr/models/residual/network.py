@@ -1,12 +1,9 @@
 """A residual convolutional network on the fine grid."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from tune_sr.data.loading.events import Images, flatten
-from tune_sr.models.compaction import drop_between, keep_units, read_inputs, until_stable
 from tune_sr.models.even_split import even_split
 from tune_sr.models.layers import Pad, Standardise, activation
 from tune_sr.models.network import BuiltInModel
@@ -14,7 +11,7 @@ from tune_sr.models.residual import ResidualSettings
 from tune_sr.models.settings import ModelContext
 
 
-class Block(nn.Module):
+class ResidualBlock(nn.Module):
     def __init__(self, width: int, kind: str, pad: Pad) -> None:
         super().__init__()
         self.pad, self.activation = pad, activation(kind)
@@ -26,9 +23,9 @@ class Block(nn.Module):
 
 
 class Residual(BuiltInModel):
-    """Corrects the even split by learnt multiples of each cell and of the mean size around it.
+    """It corrects the even split by learnt multiples of each cell and of the mean size around it.
 
-    Multiples, not offsets: cell energies span five decades, and an empty region must stay empty.
+    Offsets would not do, since cell energies span five decades and an empty region must stay empty.
     """
 
     def __init__(self, settings: ResidualSettings, context: ModelContext) -> None:
@@ -39,12 +36,12 @@ class Residual(BuiltInModel):
         self.standardise, self.pad = Standardise("log", summary), Pad(context.periodic)
         self.stem = nn.Conv2d(self.grid[0], settings.width, 3, padding=self.pad.zeros)
         self.blocks = nn.Sequential(
-            *(Block(settings.width, settings.activation, self.pad) for _ in range(settings.depth))
+            *(ResidualBlock(settings.width, settings.activation, self.pad) for _ in range(settings.depth))
         )
         self.head = nn.Conv2d(settings.width, 2 * self.grid[0], 3, padding=self.pad.zeros)
         with torch.no_grad():
             for parameter in self.head.parameters():
-                parameter.mul_(0.05)  # start close to the even split
+                parameter.mul_(0.05)  # The network starts close to the even split.
 
     def forward(self, images: Images) -> Images:
         even = even_split(flatten(images).float(), self.coarse, self.fine).view(-1, *self.grid)
@@ -52,14 +49,3 @@ class Residual(BuiltInModel):
         factors = self.head(self.pad(self.blocks(self.stem(self.pad(self.standardise(even)))))).float()
         layers = self.grid[0]
         return self.fine.shaped((even * (1 + factors[:, :layers]) + around * factors[:, layers:]).flatten(1))
-
-    def compact(self) -> None:
-        until_stable(self, self._drop_channels)
-
-    def _drop_channels(self) -> None:
-        blocks: list[Any] = list(self.blocks)
-        for block in blocks:
-            drop_between(block.first, block.activation, block.second)
-        writers = [self.stem, *(block.second for block in blocks)]
-        readers = [self.head, *(block.first for block in blocks)]
-        keep_units(torch.stack([read_inputs(layer) for layer in readers]).any(0), writers, readers)

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class SharesSettings(ModelSettings):
-    """Predicts how each lit coarse cell's energy is shared among its fine cells."""
+    """Predicts how each hit coarse cell's energy is shared among its fine cells."""
 
     name: Literal["shares"] = "shares"
     width: Count = 64

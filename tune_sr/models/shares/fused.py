@@ -22,18 +22,18 @@ def _head(table: Tensor, parameters: Sequence[Tensor], loss: CellLoss) -> tuple[
     predicted = shares * known[:1]
     residual = predicted - known[1:]
     pulled = predicted.mul_(loss.grad(residual))
-    slope = torch.addcmul(pulled, shares, pulled.sum(0), value=-1).t()  # through the softmax
+    grad = torch.addcmul(pulled, shares, pulled.sum(0), value=-1).t()  # It passes through the softmax.
     gradients: list[Tensor] = []
     for n in reversed(range(len(weights))):
-        gradients[:0] = [slope.t() @ inputs[n], slope.sum(0)]
+        gradients[:0] = [grad.t() @ inputs[n], grad.sum(0)]
         if n:
-            slope = slope @ weights[n]
-            torch.ops.aten.threshold_backward.grad_input(slope, inputs[n], 0, grad_input=slope)
+            grad = grad @ weights[n]
+            torch.ops.aten.threshold_backward.grad_input(grad, inputs[n], 0, grad_input=grad)
     return loss.of(residual).sum(), gradients
 
 
 class SummedLoss(torch.autograd.Function):
-    """`parameters` are each head's weight and bias for each layer, head after head."""
+    """It sums the heads' losses. `parameters` are the weight and the bias of each layer, head after head."""
 
     @staticmethod
     def forward(context: Any, tables: list[Tensor], loss: CellLoss, *parameters: Tensor) -> Tensor:
@@ -43,5 +43,5 @@ class SummedLoss(torch.autograd.Function):
         return torch.stack([total for total, _ in found]).sum()
 
     @staticmethod
-    def backward(context: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *(gradient * slopes[0] for gradient in context.gradients)
+    def backward(context: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *(gradient * grads[0] for gradient in context.gradients)

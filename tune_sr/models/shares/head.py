@@ -1,8 +1,7 @@
-"""One coarse layer of `shares`: softmax shares of each cell's energy, computed on lit cells only."""
+"""One coarse layer of `shares`: softmax shares of each cell's energy, computed on hit cells only."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,16 +10,17 @@ from torch import Tensor, nn
 from tune_sr.compression.layers import can_bypass, weight_of
 from tune_sr.data.layout import Layout, blocks, parts_per_cell
 from tune_sr.data.statistics.summary import DataSummary
-from tune_sr.models.compaction import at_least_one, compact_chain, keep_inputs, read_inputs
+from tune_sr.graph.ops import take
 from tune_sr.models.layers import Preparation, perceptron, root
-from tune_sr.models.program import SMALLEST_CELL, Span, Splitter, Window
+from tune_sr.models.program import SMALLEST_CELL, AxisWindow, NeighbourWindow, Splitter
 from tune_sr.models.shares import SharesSettings
 
 FLIPS = ((1, 1), (-1, 1), (1, -1), (-1, -1))
+_GAIN = 2.0  # The neighbours' features are multiplied by it.
 
 
-def _span(own: int, other: int, radius: int, periodic: bool) -> Span:
-    """What each of `own` positions along an axis sees in a layer of `other` positions.
+def _axis_window(own: int, other: int, radius: int, periodic: bool) -> AxisWindow:
+    """Return what each of `own` positions along an axis sees in a layer of `other` positions.
 
     A layer that is a whole number of times finer is seen over the same distance, at its full resolution.
     Any other is seen over the same number of cells, around the one that holds this cell's centre.
@@ -28,36 +28,33 @@ def _span(own: int, other: int, radius: int, periodic: bool) -> Span:
     length = 2 * radius + 1
     if other % own == 0:
         ratio = other // own
-        return Span(
+        return AxisWindow(
             times=ratio, plus=0, over=1, back=radius * ratio, length=length * ratio, periodic=periodic
         )
-    return Span(times=2 * other, plus=other, over=2 * own, back=radius, length=length, periodic=periodic)
+    return AxisWindow(
+        times=2 * other, plus=other, over=2 * own, back=radius, length=length, periodic=periodic
+    )
 
 
-def _windows(layer: int, settings: SharesSettings, coarse: Layout, periodic: Sequence[str]) -> list[Window]:
+def _windows(
+    layer: int, settings: SharesSettings, coarse: Layout, periodic: Sequence[str]
+) -> list[NeighbourWindow]:
     """Return what a layer's cells see: the layers within reach, in every part of the inputs."""
     layers, depth, windows = coarse.layers, len(coarse.total.layers), []
     for other in [n for n in range(len(layers)) if abs(n % depth - layer % depth) <= settings.reach]:
-        rows = _span(layers[layer][0], layers[other][0], settings.radius, "rows" in periodic)
-        columns = _span(layers[layer][1], layers[other][1], settings.radius, "columns" in periodic)
-        windows.append(Window(other, rows, columns))
+        rows = _axis_window(layers[layer][0], layers[other][0], settings.radius, "rows" in periodic)
+        columns = _axis_window(layers[layer][1], layers[other][1], settings.radius, "columns" in periodic)
+        windows.append(NeighbourWindow(other, rows, columns))
     return windows
 
 
-def _positions(span: Span, own: int, other: int) -> np.ndarray:
-    """For each of `own` positions along an axis, the positions seen in a layer of `other`; −1 is outside."""
+def _positions(span: AxisWindow, own: int, other: int) -> np.ndarray:
+    """Return the positions in a layer of `other` that each of `own` positions sees, with −1 for outside."""
     seen = span.first(np.arange(own)[:, None]) + np.arange(span.length)
     return seen % other if span.periodic else np.where(seen < other, np.maximum(seen, -1), -1)
 
 
-def _pick(flat: Tensor, index: Tensor) -> Tensor:
-    """flat[index], in the way that is several times quicker in each runtime."""
-    if torch.jit.is_tracing():
-        return flat.gather(0, index.flatten().long()).view_as(index)
-    return flat.index_select(0, index.flatten()).view_as(index)
-
-
-class Head(Preparation):
+class SharesHead(Preparation):
     """The perceptron of one coarse layer, and the tables of what each cell sees and fills.
 
     The tables have one part for the row and one for the column, whose sum is a position in the flat event.
@@ -68,7 +65,7 @@ class Head(Preparation):
     seen_by_column: Tensor
     filled_by_row: Tensor
     filled_by_column: Tensor
-    neighbours: Tensor  # for each feature but the last: its window, and its row and column in that
+    neighbours: Tensor  # Each feature but the last has its window, and its row and its column in that window.
     feature_flips: Tensor
     share_flips: Tensor
 
@@ -86,7 +83,6 @@ class Head(Preparation):
             self.register_buffer(name, torch.tensor(np.array(table), dtype=kind), persistent=False)
         widths = [self.feature_flips.shape[1], *[settings.width] * settings.depth, self.share_flips.shape[1]]
         self.fine_cells = (self.stop - self.start) * widths[-1]
-        self.gain = 2.0  # of the neighbours' features; an export folds it into the weights
         self.net = perceptron(widths, settings.activation)
 
     def _seen(self, layer: int, coarse: Layout) -> dict[str, np.ndarray]:
@@ -128,19 +124,18 @@ class Head(Preparation):
         }
 
     def features(self, sizes: Tensor, event: Tensor, cell: Tensor) -> Tensor:
-        """One row for each given cell of this layer. `sizes` comes from `padded_sizes`.
+        """Return one row for each given cell of this layer. `sizes` comes from `padded_sizes`.
 
         A neighbour counts by its size relative to the cell's own, so that one pattern serves all energies.
         """
         seen = (self.seen_by_row[:, None] + self.seen_by_column).flatten(0, 1).clamp(max=self.cells)
         base, flat = event * (self.cells + 1), sizes.flatten()
-        own = _pick(flat, base + cell + self.start).to(self.dtype).clamp(min=SMALLEST_CELL)
-        near = _pick(flat, seen.index_select(0, cell) + base.int()[:, None]).to(self.dtype)
+        own = take(flat, base + cell + self.start).to(self.dtype).clamp(min=SMALLEST_CELL)
+        near = take(flat, seen.index_select(0, cell) + base.int()[:, None]).to(self.dtype)
         return self._scaled(root(near / (near + own[:, None])), own.log())
 
     def _scaled(self, relative: Tensor, logarithm: Tensor) -> Tensor:
-        relative = relative if self.gain == 1 else self.gain * relative
-        return torch.cat([relative, ((logarithm - self.log_mean) / self.log_std - 1)[:, None]], dim=1)
+        return torch.cat([_GAIN * relative, ((logarithm - self.log_mean) / self.log_std - 1)[:, None]], dim=1)
 
     def splitter(self) -> Splitter:
         def logits(features: Tensor) -> Tensor:
@@ -152,20 +147,20 @@ class Head(Preparation):
     def forward(self, cells: Tensor, sizes: Tensor) -> Tensor:
         """Return the fine cells that this layer covers, part after part, as (events, cells)."""
         count, energies = self.stop - self.start, cells[:, self.start : self.stop].flatten()
-        lit = energies.nonzero().flatten()
-        event = torch.div(lit, count, rounding_mode="trunc")
-        cell = lit - event * count
+        hit = energies.nonzero().flatten()
+        event = torch.div(hit, count, rounding_mode="trunc")
+        cell = hit - event * count
         shares = self.net(self.features(sizes, event, cell)).float().softmax(1)
         filled = (self.filled_by_row[:, None] + self.filled_by_column).flatten(0, 1)
         places = filled.index_select(0, cell) + (event * self.fine_cells)[:, None]
-        values = shares * _pick(energies, lit)[:, None]
+        values = shares * take(energies, hit)[:, None]
         fine = cells.new_zeros(cells.shape[0] * self.fine_cells).scatter(
             0, places.flatten(), values.flatten()
         )
         return fine.view(cells.shape[0], self.fine_cells)
 
     def flipped(self, flip: int) -> list[Tensor]:
-        """Each layer's weight and bias, reordered as if the image were mirrored there and back."""
+        """Return each layer's weight and bias, reordered as if the image were mirrored there and back."""
         found = []
         for layer in self.net:
             if isinstance(layer, nn.Linear):
@@ -176,7 +171,7 @@ class Head(Preparation):
         return found
 
     def shares(self, features: Tensor, flip: int = 0) -> Tensor:
-        """(fine cells, rows): softmax(net(features)) transposed, as a short last axis is slow."""
+        """Return `softmax(net(features))` as (fine cells, rows), since a short last axis is slow."""
         if not can_bypass(self.net):
             logits = self.net(features.index_select(1, self.feature_flips[flip]) if flip else features)
             return logits.t().index_select(0, self.share_flips[flip]).float().softmax(0)
@@ -185,21 +180,7 @@ class Head(Preparation):
             features = self.net[1](nn.functional.linear(features, *pair))
         return torch.addmm(bias[:, None], weight, features.t()).float().softmax(0)
 
-    def compact(self) -> None:
-        compact_chain(self.net)
-        first: Any = self.net[0]
-        first.weight[:, :-1] *= self.gain
-        self.gain = 1.0
-        seen = at_least_one(read_inputs(first)[:-1])
-        keep_inputs(first, torch.cat([seen, torch.tensor([True])]))
-        self.neighbours = self.neighbours[seen]
-        # As persistent buffers, the tables stay in two small parts. A tracer would sum constants out.
-        for name in ("seen_by_row", "seen_by_column"):
-            self.register_buffer(name, self.get_buffer(name)[:, seen])
-        for name in ("filled_by_row", "filled_by_column"):
-            self.register_buffer(name, self.get_buffer(name))
-
 
 def padded_sizes(cells: Tensor) -> Tensor:
-    """The cells' absolute values, and after each event the zero that stands for the outside."""
+    """Return the cells' absolute values, and after each event the zero that stands for the outside."""
     return nn.functional.pad(cells.abs(), (0, 1))

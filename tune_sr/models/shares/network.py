@@ -11,15 +11,15 @@ from tune_sr.data.loading.batches import Loader
 from tune_sr.data.loading.events import Images, flatten
 from tune_sr.models.losses import CellLoss, ModelWithLoss
 from tune_sr.models.network import BuiltInModel
-from tune_sr.models.program import LitProgram
+from tune_sr.models.program import CellProgram
 from tune_sr.models.settings import ModelContext
 from tune_sr.models.shares import SharesSettings
-from tune_sr.models.shares.head import Head, padded_sizes
-from tune_sr.models.shares.lit import Geometry, LitCellLoss
+from tune_sr.models.shares.head import SharesHead, padded_sizes
+from tune_sr.models.shares.hit_cells import HitCellLoss, SharesGeometry
 
 
 class Shares(BuiltInModel):
-    """A layer that is already fine has no head, and is copied."""
+    """It has a head for each coarse layer, except that a layer which is already fine is copied."""
 
     def __init__(self, settings: SharesSettings, context: ModelContext) -> None:
         super().__init__()
@@ -28,10 +28,10 @@ class Shares(BuiltInModel):
         self.heads, self._parts = nn.ModuleDict(), parts_per_cell(self.coarse, self.fine)
         for layer, block in enumerate(blocks(self.coarse, self.fine) or []):
             if self._parts * math.prod(block) > 1:
-                self.heads[f"L{layer + 1}"] = Head(layer, settings, context.summary, context.periodic)
+                self.heads[f"L{layer + 1}"] = SharesHead(layer, settings, context.summary, context.periodic)
 
-    def all_heads(self) -> list[Head]:
-        return [head for head in self.heads.values() if isinstance(head, Head)]
+    def all_heads(self) -> list[SharesHead]:
+        return [head for head in self.heads.values() if isinstance(head, SharesHead)]
 
     def forward(self, images: Images) -> Images:
         cells = flatten(images).float()
@@ -42,30 +42,28 @@ class Shares(BuiltInModel):
         if self._parts > 1:
             by_part = [layer.reshape(cells.shape[0], self._parts, -1) for layer in fine]
             return self.fine.shaped(torch.cat(by_part, dim=2).flatten(1))
-        if len(self.fine.shapes) == 1 and len(self.fine.shapes[0]) == 3:  # spares a runtime one large copy
+        if (
+            len(self.fine.shapes) == 1 and len(self.fine.shapes[0]) == 3
+        ):  # This spares a runtime one large copy.
             depth, rows, columns = len(self.fine.layers) // len(fine), *self.fine.layers[0]
             return torch.cat([part.reshape(-1, depth, rows, columns) for part in fine], dim=1)
         return self.fine.shaped(torch.cat(fine, dim=1))
 
     def fast_path(self, loss: CellLoss, loader: Loader) -> ModelWithLoss:
-        geometry = Geometry(self.coarse, self.fine, self.settings.radius, self.settings.reach)
-        return LitCellLoss(self, self.all_heads(), geometry, loss, loader)
+        geometry = SharesGeometry(self.coarse, self.fine, self.settings.radius, self.settings.reach)
+        return HitCellLoss(self, self.all_heads(), geometry, loss, loader)
 
     def traceable(self) -> nn.Module:
         return _Perceptrons(self)
 
-    def compact(self) -> None:
-        for head in self.all_heads():
-            head.compact()
-
-    def lit_program(self) -> LitProgram:
+    def cell_program(self) -> CellProgram:
         splitters = {head.start: head.splitter() for head in self.all_heads()}
         by_layer = tuple(splitters.get(start) for start in self.coarse.layer_starts[:-1])
-        return LitProgram(by_layer, covered_layers(self.coarse, self.fine).tolist())
+        return CellProgram(by_layer, covered_layers(self.coarse, self.fine).tolist())
 
 
 class _Perceptrons(nn.Module):
-    """The perceptrons alone: finding and filling cells is nothing that a dependency graph could follow."""
+    """The perceptrons alone, for structured pruning, which cannot follow the search for hit cells."""
 
     def __init__(self, model: Shares) -> None:
         super().__init__()

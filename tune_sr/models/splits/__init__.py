@@ -25,9 +25,9 @@ class SplitsSettings(ModelSettings):
     is_sampler = True
 
     def build(self, context: ModelContext) -> "BuiltInModel":
-        from tune_sr.models.splits.network import Splits
+        from tune_sr.models.splits.network import SplitsNetwork
 
-        return Splits(self, context)
+        return SplitsNetwork(self, context)
 
     @classmethod
     def objection(cls, summary: DataSummary) -> str | None:

@@ -1,4 +1,4 @@
-"""One perceptron, for all layers, levels and axes."""
+"""The `splits` network, in which one perceptron serves all layers, levels and axes."""
 
 import numpy as np
 import torch
@@ -6,7 +6,6 @@ from torch import Tensor, nn
 
 from tune_sr.data.loading.batches import Loader
 from tune_sr.data.loading.events import Images, flatten
-from tune_sr.models.compaction import compact_chain
 from tune_sr.models.even_split import even_split
 from tune_sr.models.layers import perceptron
 from tune_sr.models.losses import ModelWithLoss
@@ -18,11 +17,11 @@ from tune_sr.models.splits.likelihood import Likelihood, TrueHalvings
 from tune_sr.models.splits.mixture import OUTPUTS, Mixture
 from tune_sr.models.splits.walk import Halvings, Walk
 
-_GAIN = 3.0  # on the features, most of which are 0
+_GAIN = 3.0  # The features are multiplied by it, since most of them are 0.
 _BYTE = 255
 
 
-class Splits(Sampler):
+class SplitsNetwork(Sampler):
     def __init__(self, settings: SplitsSettings, context: ModelContext) -> None:
         super().__init__()
         summary = context.summary
@@ -32,11 +31,11 @@ class Splits(Sampler):
         self.net = perceptron(
             [self.walk.features, *[settings.width] * settings.depth, OUTPUTS], settings.activation
         )
-        self._lit_cells = summary.occupancy * self.coarse.size  # of a mean event
+        self._hit_cells = summary.occupancy * self.coarse.size  # An event has this many on average.
 
     @torch.no_grad()
     def forward(self, images: Images, noise: Tensor | None = None) -> Images:
-        """A halving takes the number at the first fine cell of its second half."""
+        """Draw fine images. A halving takes the random number at the first cell of its second half."""
         cells = flatten(images).float()
         if noise is None:
             noise = torch.rand(len(cells), self.noise_size, device=cells.device)
@@ -52,7 +51,7 @@ class Splits(Sampler):
 
     @torch.no_grad()
     def observe(self, targets: Tensor) -> TrueHalvings:
-        """Of (events, fine cells), starting from their own sums."""
+        """Return the halvings that lead to these (events, fine cells) from their own sums."""
         event, cell = (targets > 0).nonzero(as_tuple=True)
         energies, stride = targets[event, cell].float(), self.walk.stride
 
@@ -80,7 +79,7 @@ class Splits(Sampler):
             each.new_zeros(len(counts)).index_add(
                 0, torch.repeat_interleave(counts, output_size=len(each)), each
             )
-            / self._lit_cells
+            / self._hit_cells
         )
 
     def nll(self, targets: Tensor) -> Tensor:
@@ -92,18 +91,15 @@ class Splits(Sampler):
     def traceable(self) -> nn.Module:
         return _Perceptron(self)
 
-    def compact(self) -> None:
-        compact_chain(self.net)
-
 
 def _swapped(where: Tensor, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     return torch.where(where, second, first), torch.where(where, first, second)
 
 
 class _Perceptron(nn.Module):
-    """For structured pruning, which need not follow the walk."""
+    """The perceptron alone, for structured pruning, which need not follow the walk."""
 
-    def __init__(self, model: Splits) -> None:
+    def __init__(self, model: SplitsNetwork) -> None:
         super().__init__()
         self.net, self._features = model.net, model.walk.features
 

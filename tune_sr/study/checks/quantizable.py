@@ -14,7 +14,7 @@ from tune_sr.compression.weights import matches
 from tune_sr.data.loading.events import Images
 from tune_sr.data.splitting.splits import Split
 from tune_sr.errors import InputError, suggest
-from tune_sr.export.hls.firmware import firmware_of
+from tune_sr.export.targets.hls4ml.firmware import firmware_of
 from tune_sr.models.network import fit
 from tune_sr.spec.document import Key
 from tune_sr.spec.quantization import FLOAT, Widths
@@ -42,7 +42,7 @@ def check_quantization(space: Space, problem: Problem, train: Split) -> None:
             with seeded(settings.seed):
                 fit(model, train)
             proof.make_realistic(model, events)
-        except Exception:  # its trials will record the error
+        except Exception:  # Its trials will record the error.
             continue
         key: Key = ("quantization",)
         try:

@@ -1,0 +1,37 @@
+"""The C target: a source file and its header, which this machine's compiler builds for the check.
+
+rounding            spells out fixed-point rounding in operations that C has
+stages              lowers a graph to stages of numbered units
+network             packs the weights into tables, and writes the calls of the kernels in templates/layers.h
+events, hit_cells   run a network on whole events, or on each nonzero cell
+sources             writes the two files
+library             builds them, and calls the result
+"""
+
+from tune_sr.export.targets.base import FileTarget, Written
+from tune_sr.export.targets.c.compiler import NO_COMPILER, find_compiler
+from tune_sr.export.targets.c.library import build
+from tune_sr.export.targets.c.sources import Sources, generate
+from tune_sr.export.trained import Trained
+from tune_sr.graph.nodes import UnsupportedError
+
+
+def sources_of(trained: Trained, name: str = "model") -> Sources:
+    """Return the C for a winner. Raises UnsupportedError for a model that this target does not serve."""
+    if trained.model.noise_size:
+        raise UnsupportedError("random numbers", "which C export lacks. ONNX takes them as an input.")
+    return generate(lambda: trained.cell_program or trained.graph, trained.description, name)
+
+
+def _write(trained: Trained, name: str) -> Written:
+    sources, compiler = sources_of(trained, name), find_compiler()
+    return Written(
+        content=sources.source.encode(),
+        runtime=build(sources, compiler) if compiler else None,
+        companions={".h": sources.header.encode()},
+        why_not_run=None if compiler else NO_COMPILER,
+        usage=f"Build it with -O2 -march=native, link with -lm, and call {sources.name}_predict.",
+    )
+
+
+TARGET = FileTarget(writers=(_write,))

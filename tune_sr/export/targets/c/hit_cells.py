@@ -1,0 +1,192 @@
+"""The program that finds the hit cells of each coarse layer, and runs that layer's network on them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from tune_sr.data.layout import Layout
+from tune_sr.export.targets.c.literals import ConstantTables
+from tune_sr.export.targets.c.network import (
+    FIRST_INPUT_SLOT,
+    PlacedNetwork,
+    StatementWriter,
+    Workspace,
+    place,
+    runs,
+)
+from tune_sr.export.targets.c.stages import lower
+from tune_sr.graph.capture import capture_shapes
+from tune_sr.graph.nodes import UnsupportedError
+from tune_sr.models.program import AxisWindow, CellProgram, NeighbourWindow, Splitter
+
+_MOST_WRITTEN_OUT = 3000  # Each thousand weights take a compiler about half a second.
+
+
+@dataclass(frozen=True)
+class LayerPlace:
+    """It says where a calorimeter layer lies: `offset` within its branch, and `start` within the event."""
+
+    branch: int
+    offset: int
+    start: int
+    rows: int
+    columns: int
+
+
+@dataclass(frozen=True)
+class Gather:
+    """The neighbours that a network reads in one window, cut down to the rows and columns that hold any."""
+
+    window: NeighbourWindow
+    layer: LayerPlace
+    first_row: str  # It and `first_column` are C expressions of the hit cell's `row` and `column`.
+    first_column: str
+    rows: int
+    columns: int
+    reach: int  # The runs span this many cells of the flat layer.
+    runs: str
+    run_count: int
+    cells: str  # This table has a row, a column and a slot for each neighbour.
+    count: int
+
+
+@dataclass(frozen=True)
+class Fill:
+    """One fine layer's part of a hit cell's block."""
+
+    layer: LayerPlace
+    slots: str
+
+
+@dataclass(frozen=True)
+class HeadCode:
+    layer: LayerPlace
+    gathers: list[Gather]
+    neighbours: range  # These are their slots.
+    own_slot: int | None
+    statements: list[str]
+    down: int
+    across: int
+    fills: list[Fill]
+    slots: int
+
+
+@dataclass(frozen=True)
+class Copy:
+    source: LayerPlace
+    target: LayerPlace
+
+
+@dataclass(frozen=True)
+class HitCellProgram:
+    template = "hit_cells.c.jinja"
+
+    workspace: Workspace
+    heads: list[HeadCode]
+    copies: list[Copy]
+
+    @property
+    def cleared(self) -> list[tuple[LayerPlace, int]]:
+        """The stretches of the outputs that heads write into, each as its first layer and its cells."""
+        stretches: list[tuple[LayerPlace, int]] = []
+        for layer in (fill.layer for head in self.heads for fill in head.fills):
+            first, cells = layer, layer.rows * layer.columns
+            if stretches and layer.offset and stretches[-1][0].start + stretches[-1][1] == layer.start:
+                first, earlier = stretches.pop()
+                cells += earlier
+            stretches.append((first, cells))
+        return stretches
+
+
+def _layers(layout: Layout) -> list[LayerPlace]:
+    branch_starts = np.cumsum([0, *layout.sizes]).tolist()
+    layers = []
+    for start, (rows, columns) in zip(layout.layer_starts, layout.layers, strict=False):
+        branch = int(np.searchsorted(branch_starts, start, side="right")) - 1
+        layers.append(LayerPlace(branch, start - branch_starts[branch], start, rows, columns))
+    return layers
+
+
+def _first(position: str, positions: int, span: AxisWindow, skipped: int) -> str:
+    if positions * span.times + span.plus >= 2**32:
+        raise UnsupportedError("layers this long that are no whole multiples of each other")
+    return f"(nn_ints)(({position} * {span.times}u + {span.plus}u) / {span.over}u) + ({skipped - span.back})"
+
+
+def _gather(
+    own: LayerPlace, window: NeighbourWindow, layer: LayerPlace, seen: np.ndarray, tables: ConstantTables
+) -> Gather:
+    """Return how one window is read. `seen` has a row, a column and a slot for each neighbour."""
+    top, left = seen[:, :2].min(0).tolist()
+    seen = seen - [top, left, 0]
+    rows, columns = (seen[:, :2].max(0) + 1).tolist()
+    flat = seen[:, 0] * layer.columns + seen[:, 1]
+    order = np.argsort(flat)
+    covering = runs(flat[order], seen[order, 2], flat.max() + 1)
+    return Gather(
+        window=window,
+        layer=layer,
+        first_row=_first("row", own.rows, window.rows, top),
+        first_column=_first("column", own.columns, window.columns, left),
+        rows=rows,
+        columns=columns,
+        reach=covering[:, 0].max() + 4,
+        runs=tables.indices(covering),
+        run_count=len(covering),
+        cells=tables.indices(seen),
+        count=len(seen),
+    )
+
+
+def _network(splitter: Splitter) -> PlacedNetwork:
+    shape = [len(splitter.neighbours) + 1]
+    return place(lower(capture_shapes(lambda x: splitter.logits(x).softmax(1), [shape], torch.float32)))
+
+
+def _head(
+    splitter: Splitter,
+    network: PlacedNetwork,
+    own: LayerPlace,
+    coarse: list[LayerPlace],
+    fine: list[LayerPlace],
+    tables: ConstantTables,
+    written_out: bool,
+) -> HeadCode:
+    is_neighbour = network.inputs < len(splitter.neighbours)
+    read = np.column_stack(
+        [splitter.neighbours[network.inputs[is_neighbour]], network.input_slots[is_neighbour]]
+    )
+    gathers = []
+    for number in np.unique(read[:, 0]):
+        window = splitter.windows[number]
+        gathers.append(_gather(own, window, coarse[window.layer], read[read[:, 0] == number, 1:], tables))
+    by_layer = network.outputs.reshape(len(fine), -1)
+    return HeadCode(
+        layer=own,
+        gathers=gathers,
+        neighbours=range(FIRST_INPUT_SLOT, FIRST_INPUT_SLOT + len(read)),
+        own_slot=None if is_neighbour.all() else network.input_slots[-1],
+        statements=StatementWriter(network, tables).for_lanes(written_out=written_out),
+        down=fine[0].rows // own.rows,
+        across=fine[0].columns // own.columns,
+        fills=[Fill(layer, tables.indices(slots)) for layer, slots in zip(fine, by_layer, strict=True)],
+        slots=network.slots,
+    )
+
+
+def hit_cell_program(
+    program: CellProgram, inputs: Layout, outputs: Layout, tables: ConstantTables
+) -> HitCellProgram:
+    coarse, fine = _layers(inputs), _layers(outputs)
+    networks = {number: _network(splitter) for number, splitter in enumerate(program.splitters) if splitter}
+    written_out = sum(network.weights for network in networks.values()) <= _MOST_WRITTEN_OUT
+    heads, copies = [], []
+    for number, (splitter, own) in enumerate(zip(program.splitters, coarse, strict=True)):
+        covered = [fine[layer] for layer in program.covered[number]]
+        if splitter is None:
+            copies.append(Copy(own, covered[0]))
+        else:
+            heads.append(_head(splitter, networks[number], own, coarse, covered, tables, written_out))
+    slots = max((head.slots for head in heads), default=FIRST_INPUT_SLOT)
+    return HitCellProgram(Workspace(slots), heads, copies)

@@ -1,0 +1,235 @@
+"""Write a firmware's hls4ml project, build it with g++, and compare it with the model."""
+
+import re
+import runpy
+import shutil
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tune_sr.data.loading.calling import call
+from tune_sr.data.loading.events import flatten, joined
+from tune_sr.errors import InputError, SearchError, require
+from tune_sr.export.targets.base import quietly
+from tune_sr.export.targets.hls4ml.firmware import Firmware, firmware_of
+from tune_sr.export.targets.hls4ml.layers import HlsLayer
+from tune_sr.export.targets.hls4ml.prepare import prepare_script
+from tune_sr.export.trained import Trained
+
+_MOST_UNROLLED = 2**16  # A layer with more weights keeps them in memory.
+_STACK_BYTES = 2**29  # hls4ml's C++ keeps a layer's products on the stack.
+_SATURATING_EVENTS = 64
+_MOST_PRODUCTS = 2e8  # A check simulates this many, unless a few events take more.
+
+
+@dataclass(frozen=True)
+class Fpga:
+    """The flags of this target."""
+
+    part: str = "xcvu13p-flga2577-2-e"
+    clock_period: float = 5.0  # It is in ns.
+    reuse_factor: int = 1
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"\w[\w.-]*", self.part, re.ASCII):  # It goes into a Tcl script.
+            raise InputError(f"--part {self.part!r}: give the FPGA's part number, such as {Fpga.part}.")
+        if not 0 < self.clock_period < float("inf"):
+            raise InputError("--clock-period: give the period in ns, above zero.")
+        if self.reuse_factor < 1:
+            raise InputError("--reuse-factor: must be 1 or more.")
+
+
+def write_projects(trained: Trained, folder: Path, home: Path, device: Fpga) -> list[str]:
+    """Write the projects into `folder`, which will be moved to `home`, and return what to tell the user."""
+    trained.require_quantized("hls4ml")
+    all_firmware = firmware_of(trained.model.network, trained.stored.summary)
+    with quietly():
+        require("hls4ml", "hls4ml", "Export to hls4ml")
+    if not shutil.which("g++"):
+        raise InputError(
+            "--format hls4ml checks the project by building it, and g++ was not found. Install it."
+        )
+    assert trained.bench is not None
+    bench = trained.bench[: max(4, int(_MOST_PRODUCTS / trained.winner.result.macs_dense))]
+    bench_rows = saturating_rows = 0
+    for number, firmware in enumerate(all_firmware):
+        own = folder / firmware.name
+        _write(firmware, own, device)
+        script = prepare_script(
+            firmware.lines, firmware.splitter, trained.stored.summary, trained.description
+        )
+        (own / "prepare.py").write_text(script, encoding="utf-8")
+        check = _Check(trained, number, firmware, own)
+        inputs, outputs = check.rows(bench, "validation events")
+        saturating, _ = check.rows(_saturating(bench), "inputs that saturate")
+        _write_rows(own / "tb_data" / "tb_input_features.dat", inputs)
+        _write_rows(own / "tb_data" / "tb_output_predictions.dat", outputs)
+        for library in own.glob("firmware/*.so"):  # It would look for its weights in the draft.
+            library.unlink()
+        _send_home(own / "hls4ml_config.yml", home / firmware.name)
+        bench_rows, saturating_rows = bench_rows + len(inputs), saturating_rows + len(saturating)
+    return _summary(trained, all_firmware, device, f"{bench_rows:,}", f"{saturating_rows:,}")
+
+
+def _summary(
+    trained: Trained, all_firmware: list[Firmware], device: Fpga, bench: str, saturating: str
+) -> list[str]:
+    summary, what, rows = trained.stored.summary, "an hls4ml project", "validation events"
+    if all_firmware[0].splitter:
+        what = f"one hls4ml project for each layer ({', '.join(one.name for one in all_firmware)})"
+        rows, returned = "hit cells of validation events", "the logits of one hit cell's shares"
+    elif all_firmware[0].has_finish:
+        returned = "its last layer's sums, which finish() turns into the model's outputs"
+    elif summary.classes:
+        returned = f"logits for the classes {summary.class_names}"
+    else:
+        returned = trained.stored.task.describe_outputs(summary)
+    return [
+        f"It is {what}, for {device.part} with a clock period of {device.clock_period:g} ns and a reuse "
+        f"factor of {device.reuse_factor}.",
+        f"prepare() in prepare.py turns {summary.inputs} into its input. It returns {returned}.",
+        f"Built with g++, it equals the trained model exactly, on {bench} {rows} (the test bench) and "
+        f"{saturating} made to saturate.",
+        f"It takes an estimated {trained.winner.result.bops:,.0f} bit operations for an event. "
+        "Nothing was synthesised.",
+    ]
+
+
+def _write(firmware: Firmware, folder: Path, device: Fpga) -> None:
+    from hls4ml.model import ModelGraph
+    from hls4ml.utils.config import create_config
+
+    network = firmware.network
+    config = create_config(
+        output_dir=str(folder),
+        project_name=f"network_{firmware.name}".rstrip("_"),
+        backend="Vitis",
+        part=device.part,
+        clock_period=device.clock_period,
+        io_type="io_stream" if network.streams else "io_parallel",
+    )
+    config["HLSConfig"] = {
+        # With BitExact, hls4ml would choose the types. Only tables that ReLU ignores get this precision.
+        "Model": {
+            "Precision": "ap_fixed<16,6>",
+            "ReuseFactor": device.reuse_factor,
+            "Strategy": "Latency",
+            "BitExact": False,
+        },
+        "LayerName": {layer.name: _layer_config(layer, device) for layer in network.layers},
+    }
+    with quietly():
+        ModelGraph.from_layer_list(
+            config, [{"name": one.name} | one.attributes for one in network.layers]
+        ).write()
+
+
+def _layer_config(layer: HlsLayer, device: Fpga) -> dict[str, Any]:
+    is_large = np.size(layer.attributes.get("weight_data", 0)) > _MOST_UNROLLED
+    return {
+        "Precision": {name: layer.precision(name) for name in layer.types},
+        "ReuseFactor": device.reuse_factor,
+        "Strategy": "Resource" if is_large else "Latency",
+    }
+
+
+def _send_home(path: Path, home: Path) -> None:
+    """Name the final folder in the project's configuration, since hls4ml builds it there."""
+    import yaml
+
+    config = yaml.safe_load(path.read_bytes())
+    path.write_text(yaml.safe_dump(config | {"OutputDir": str(home)}))
+
+
+def _write_rows(path: Path, rows: np.ndarray) -> None:
+    np.savetxt(path, rows.reshape(len(rows), -1), fmt="%.17g")
+
+
+def _saturating(bench: np.ndarray) -> np.ndarray:
+    """Return real events whose cells are made far larger or smaller, or change their signs."""
+    generator = np.random.default_rng(0)
+    events = np.resize(bench, (min(_SATURATING_EVENTS, max(8, len(bench))), bench.shape[1])).astype(float)
+    factors = 10.0 ** generator.uniform(-3, 6, events.shape)
+    factors[:4] = np.array([0, 1e6, -1e6, 1e-6])[:, None]
+    factors[4::2] *= generator.choice([-1, 1], factors[4::2].shape)
+    return events * factors
+
+
+class _Check:
+    """It takes the project as a user would: reopened from its folder, and fed by its own prepare.py."""
+
+    def __init__(self, trained: Trained, number: int, firmware: Firmware, folder: Path) -> None:
+        from hls4ml.converters import link_existing_project
+
+        self._trained, self._number, self._firmware = trained, number, firmware
+        self._script = runpy.run_path(str(folder / "prepare.py"))
+        self._project = link_existing_project(folder)
+        try:
+            with quietly():
+                self._project.compile()
+        except Exception:  # hls4ml raises no type of its own.
+            raise SearchError(
+                f"g++ could not build the hls4ml project of {self._title}. Nothing was written."
+            ) from None
+
+    @property
+    def _title(self) -> str:
+        return self._trained.winner.experiment.title
+
+    def rows(self, cells: np.ndarray, what: str) -> tuple[np.ndarray, np.ndarray]:
+        """Return the firmware's inputs and outputs. Raises SearchError unless they equal the model's."""
+        model = self._trained.model
+        if self._firmware.splitter is None:  # A user's model may have no answer for a negative energy.
+            cells = cells[np.isfinite(self._of_model(model.branches(cells))[0]).all(1)]
+        branches = model.branches(cells)
+        sums, returned = self._of_model(branches)
+        with np.errstate(all="ignore"):
+            inputs = self._script["prepare"](dict(zip(model.input_names, branches, strict=True)))
+            outputs = np.reshape(
+                _with_large_stack(lambda: self._project.predict(inputs.astype(float))), sums.shape
+            )
+            finished = self._script["finish"](outputs)
+        in_order = outputs[:, np.argsort(self._firmware.network.order)]
+        wrong = (
+            in_order != (sums if self._firmware.has_finish or self._firmware.splitter else returned)
+        ).any(1)
+        if self._firmware.splitter is None:
+            wrong |= ~np.isclose(finished, returned, rtol=1e-4, atol=1e-5).all(1) & np.isfinite(returned).all(
+                1
+            )
+        if wrong.any():
+            raise SearchError(
+                f"the hls4ml project of {self._title} differs from the trained model in {wrong.sum()} of "
+                f"{len(wrong)} {what}. Nothing was written."
+            )
+        return inputs, outputs
+
+    @torch.no_grad()
+    def _of_model(self, branches: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """Return what the firmware's last layer gives in the model, and what the model returns."""
+        assert self._trained.compressed.grids is not None
+        sites = [layer["site"] for layer in self._trained.compressed.grids["layers"]]
+        starts = [place for place, site in enumerate(sites) if site["is_first"]]
+        last = sites[[*starts[1:], len(sites)][self._number] - 1]
+        model, seen = self._trained.model.network, list[Tensor]()
+        with model.get_submodule(last["norm_after"] or last["layer"]).register_forward_hook(
+            lambda module, inputs, output: seen.append(output.clone())
+        ):
+            returned = call(model, joined([torch.tensor(branch) for branch in branches]))
+        return flatten(seen[-1]).numpy(), flatten(returned).numpy()
+
+
+def _with_large_stack(job: Callable[[], Any]) -> Any:
+    before = threading.stack_size(_STACK_BYTES)
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(job).result()
+    finally:
+        threading.stack_size(before)

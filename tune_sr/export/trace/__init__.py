@@ -1,1 +1,0 @@
-"""A model's forward pass as a graph of nodes, for the exports that generate code."""
