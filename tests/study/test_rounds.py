@@ -7,9 +7,9 @@ from helpers import ROOT, SINGLES, blobs, misplaced_energy, problem_of, search_s
 
 from tune_sr import InputError, SearchError
 from tune_sr.compression.weights import matrices, nonzero, prunable
+from tune_sr.models.shares.hit_cells import HitCellLoss
 from tune_sr.spec.settings import Control
 from tune_sr.study.controls import CONTROLS
-from tune_sr.models.shares.hit_cells import HitCellLoss
 from tune_sr.study.space import load_space
 
 STILL = {"lr": 1e-30}  # a round that does not train shows the weights that it started from
