@@ -28,7 +28,7 @@ class CompressionAware(nn.Module):
         return self
 
     def prepare_inputs_in_double(self) -> None:
-        """From now on, compute whatever comes ahead of the first layers in float64."""
+        """Compute whatever comes ahead of the first layers in float64 from now on."""
 
 
 class OutputHook:
@@ -37,7 +37,7 @@ class OutputHook:
 
 @dataclass(eq=False)
 class ForwardWithin:
-    """It stands in for a layer's `forward`, and runs it within a new context on each call."""
+    """A stand-in for a layer's `forward`, which runs it within a new context on each call."""
 
     forward: Callable[..., Any]
     context: Callable[[], AbstractContextManager[Any]]
@@ -48,7 +48,7 @@ class ForwardWithin:
 
 
 def transform_weight(layer: nn.Module, transform: Callable[[Tensor], Tensor]) -> None:
-    """From now on the layer computes with `transform(weight)`, such as the weight rounded to a grid."""
+    """Make the layer compute with `transform(weight)`, such as the weight rounded to a grid."""
     if _TRANSFORM not in vars(layer):
         layer.register_forward_pre_hook(_show_transformed)
         layer.register_forward_hook(_hide_transformed, always_call=True)
@@ -56,7 +56,7 @@ def transform_weight(layer: nn.Module, transform: Callable[[Tensor], Tensor]) ->
 
 
 def transform_input(layer: nn.Module, transform: Callable[[Tensor], Tensor]) -> None:
-    """From now on the layer reads `transform(input)`."""
+    """Make the layer read `transform(input)`."""
     if _INPUT_TRANSFORM not in vars(layer):
         layer.register_forward_pre_hook(_transformed_input)
     vars(layer)[_INPUT_TRANSFORM] = transform

@@ -1,1 +1,1 @@
-"""What leaves a run: predictions and exported networks, and what those cost."""
+"""Export trained networks, check each export against its model, and measure its size and its latency."""

@@ -1,4 +1,4 @@
-"""What every export says about itself."""
+"""The metadata of an export: its inputs, its outputs, its round and its scores."""
 
 import json
 import math

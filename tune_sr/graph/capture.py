@@ -37,14 +37,14 @@ def _memory(tensor: Tensor) -> Any:
 
 
 class _Recorder(TorchDispatchMode):
-    """It holds tensors weakly, so a recorded pass takes no more memory than a plain one."""
+    """Record each operator as a node. Tensors are held weakly, so a pass keeps none of them alive."""
 
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
         super().__init__()
         self.nodes: list[Node] = []
-        self.escapes: list[tuple[Node, str]] = []
+        self.escapes: list[str] = []
         self.running: list[str] = []
         self.is_paused = False
         self._called_as = ""
@@ -73,9 +73,15 @@ class _Recorder(TorchDispatchMode):
             node = source if place == written else self._add("overwrite", ops.overwrite, arguments, tensor)
         return self.bind(tensor, node)
 
+    def escape(self, tensors: Any, how: str) -> None:
+        """Note that Python code has read these tensors' values."""
+        for node in map(self.node_of, tensors_in(tensors)):
+            if not node.is_constant:
+                self.escapes.append(f"the values of {node.called_as or 'its inputs'} in Python code ({how})")
+
     def _add(self, op: str, function: Any, arguments: dict[str, Any], result: Tensor) -> Node:
-        kind = TensorType(() if result.is_nested else tuple(result.shape), result.dtype)
-        self.nodes.append(Node(op, arguments, kind, function, self._called_as or op, tuple(self.running)))
+        origin = self._called_as or op, tuple(self.running)
+        self.nodes.append(Node(op, arguments, TensorType.of(result), function, *origin))
         return self.nodes[-1]
 
     def record(self, op: str, function: Callable[..., Any], arguments: dict[str, Any]) -> Any:
@@ -88,11 +94,8 @@ class _Recorder(TorchDispatchMode):
         if op == "_to_copy":
             op, function, read = "cast", ops.cast, {"self": read["self"], "dtype": returned.dtype}
         elif op in ops.RESHAPES and "dtype" not in read and not returned.is_nested:
-            op, function, read = (
-                "reshape",
-                ops.aten.reshape,
-                {"self": read["self"], "shape": [*returned.shape]},
-            )
+            op, function = "reshape", ops.aten.reshape
+            read = {"self": read["self"], "shape": [*returned.shape]}
         for place, result in enumerate(tensors_in(returned)):
             one = function if isinstance(returned, Tensor) else partial(_one_result, function, place)
             self.bind(result, self._add(op, one, read, result))
@@ -130,14 +133,10 @@ class _Recorder(TorchDispatchMode):
         written = [arguments[one.name] for one in schema if one.alias_info and one.alias_info.is_write]
         functional = getattr(ops.aten, op[:-1], None) if op.endswith("_") else None
         if op in _READING_VALUES:
-            self.escapes += [(self.node_of(tensor), op) for tensor in tensors_in(args)]
+            self.escape(args, op)
             return func(*args, **kwargs)
-        if (
-            written
-            and functional
-            and isinstance(args[0], Tensor)
-            and torch.Tag.nondeterministic_seeded not in func.tags
-        ):
+        is_random = torch.Tag.nondeterministic_seeded in func.tags
+        if written and functional and isinstance(args[0], Tensor) and not is_random:
             with self:
                 result = functional(*args, **kwargs)
             if torch.Tag.inplace_view not in func.tags:
@@ -145,11 +144,8 @@ class _Recorder(TorchDispatchMode):
             self.bind(func(*args, **kwargs), self.node_of(result))
             return args[0]
         with self:
-            result = (
-                ops.REWRITES[op](*arguments.values())
-                if op in ops.REWRITES and not written
-                else NotImplemented
-            )
+            rewrite = None if written else ops.REWRITES.get(op)
+            result = rewrite(*arguments.values()) if rewrite else NotImplemented
             if result is NotImplemented and op not in ops.OPS and op not in ops.RESHAPES | ops.COPIES:
                 result = func.decompose(*args, **kwargs)
         if result is NotImplemented:
@@ -160,7 +156,7 @@ class _Recorder(TorchDispatchMode):
 
 
 class _UncompiledRecorder(_Recorder):
-    """It serves once torch's compiler is loaded, which must not compile the recorder along with a model."""
+    """The recorder for a process that has loaded torch's compiler, which must not compile it."""
 
     __torch_dispatch__ = torch._disable_dynamo(_Recorder.__torch_dispatch__)
 
@@ -170,7 +166,7 @@ def _one_result(function: Callable[..., Any], place: int, /, **arguments: Any) -
 
 
 class _PythonCalls(TorchFunctionMode):
-    """It tells the recorder of the calls that never reach the dispatcher as one operator."""
+    """Tell the recorder of the calls that never reach the dispatcher as one operator."""
 
     def __init__(self, recorder: _Recorder) -> None:
         super().__init__()
@@ -179,7 +175,7 @@ class _PythonCalls(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         recorder, name = self._recorder, getattr(func, "__name__", "")
         if name in ("numpy", "tolist", "__array__", "__dlpack__"):
-            recorder.escapes.append((recorder.node_of(args[0]), name))
+            recorder.escape(args, name)
         if torch.is_grad_enabled():  # The model takes gradients within its forward.
             with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, False):
                 return func(*args, **(kwargs or {}))
@@ -203,30 +199,24 @@ def capture(
     """
     recorder = _UncompiledRecorder() if "torch._dynamo" in sys.modules else _Recorder()
     copies = map_tensors(inputs, torch.clone)
-    starts = [
-        recorder.bind(one, Node("input", {}, TensorType(tuple(one.shape), one.dtype)))
-        for one in tensors_in(copies)
-    ]
+    starts = [recorder.bind(x, Node("input", {}, TensorType.of(x))) for x in tensors_in(copies)]
+
+    def enter(name: str, *_: object) -> None:
+        recorder.running.append(name)
 
     def leave(*_: object) -> None:
         recorder.running.pop()
 
     with ExitStack() as stack:
         for name, module in (watched or {}).items():
-            stack.enter_context(
-                module.register_forward_pre_hook(lambda *_, n=name: recorder.running.append(n))
-            )
+            stack.enter_context(module.register_forward_pre_hook(partial(enter, name)))
             stack.enter_context(module.register_forward_hook(leave, prepend=True))
         # Below autograd, operators such as `linear` arrive whole. Inference mode would do the same, but a
         # tensor that the model caches in it could never be trained with.
         with torch._C._AutoDispatchBelowAutograd(), _PythonCalls(recorder), recorder:
             returned = forward(copies)
     outputs = [recorder.node_of(tensor) for tensor in tensors_in(returned)]
-    escapes = [
-        (node.called_as or "its inputs", how) for node, how in recorder.escapes if not node.is_constant
-    ]
-    texts = [f"the values of {source} in Python code ({how})" for source, how in escapes]
-    return Graph(starts, outputs, recorder.nodes, texts)
+    return Graph(starts, outputs, recorder.nodes, recorder.escapes)
 
 
 @torch.no_grad()
@@ -237,10 +227,8 @@ def capture_any_batch(forward: Callable[..., Any], example: Sequence[Tensor]) ->
     """
     batches = [[tensor[events] for tensor in example] for events in (_FEW, _MANY)]
     forward(*(tensor.clone() for tensor in batches[0]))  # A model may fill a cache in its first call.
-    few, many = (
-        Graph.between(g.inputs, g.outputs, g.escapes)
-        for g in (capture(lambda parts: forward(*parts), one) for one in batches)
-    )
+    recorded = (capture(lambda parts: forward(*parts), batch) for batch in batches)
+    few, many = (Graph.between(graph.inputs, graph.outputs, graph.escapes) for graph in recorded)
     if [node.op for node in few.nodes] != [node.op for node in many.nodes]:
         raise UnsupportedError(next(iter(few.escapes), "code that depends on the size of the batch"))
     new: dict[Node, Node] = {}
@@ -262,18 +250,16 @@ def _for_any_batch(node: Node, larger: Node) -> Node:
     def merged(few: Any, many: Any) -> Any:
         if isinstance(few, list):
             return [merged(*pair) for pair in zip(few, many, strict=True)]
-        if isinstance(few, Node) or (
-            few.shape == many.shape if isinstance(few, Tensor) else repr(few) == repr(many)
-        ):
+        is_same = few.shape == many.shape if isinstance(few, Tensor) else repr(few) == repr(many)
+        if is_same or isinstance(few, Node):
             return few
         if type(few) is int and few * len(_MANY) == many * len(_FEW):
             return PerEvent(few // len(_FEW))
         raise ValueError("it is not proportional to the number of events")
 
-    is_static = node.op == "constant"  # Elsewhere an empty axis is a count that happened to be zero.
-    shape = [
-        a if a == b and (a or is_static) else None for a, b in zip(node.shape, larger.shape, strict=False)
-    ]
+    # An empty axis of a computed tensor is a count that happened to be zero.
+    lengths = zip(node.shape, larger.shape, strict=False)
+    shape = [few if few == many and (few or node.op == "constant") else None for few, many in lengths]
     if node.op == "reshape" and shape.count(None) <= 1:
         return node.changed(shape, shape=[-1 if length is None else length for length in shape])
     if node.op == "expand" and shape.count(None) == node["self"].shape.count(None):
@@ -281,10 +267,6 @@ def _for_any_batch(node: Node, larger: Node) -> Node:
     try:
         return node.changed(shape, **{name: merged(node[name], larger[name]) for name in node.arguments})
     except ValueError:
-        what = (
-            f"{node.called_as} with arguments that depend on the batch" if node.called_as else _FROM_OUTSIDE
-        )
+        what = f"{node.called_as} with arguments that depend on the batch"
+        what = what if node.called_as else "a tensor that was computed outside torch's own functions"
         return replace(node.changed(shape), op="opaque", function=None, called_as=what)
-
-
-_FROM_OUTSIDE = "a tensor that was computed outside torch's own functions"

@@ -101,7 +101,7 @@ class Node:
 
 
 def constant(value: Tensor) -> Node:
-    return Node("constant", {"value": value}, TensorType(tuple(value.shape), value.dtype))
+    return Node("constant", {"value": value}, TensorType.of(value))
 
 
 def aten_node(op: str, like: Node, shape: Sequence[Any] | None = None, /, **arguments: Any) -> Node:

@@ -1,7 +1,7 @@
 """The types of tensors: their shapes, their number types and their fixed-point ranges."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -94,11 +94,15 @@ def last_bits(values: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class TensorType:
-    """What a node returns. An axis whose length depends on the batch has the length None."""
+    """The type of a node's tensor. An axis whose length depends on the batch has the length None."""
 
     shape: tuple[Any, ...]
     dtype: torch.dtype
-    fixed: FixedType | None = None  # `passes.ranges` sets it where every value lies on a fixed-point grid.
+    fixed: FixedType | None = field(default=None, compare=False)  # `passes.ranges` infers it.
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "TensorType":
+        return cls(() if tensor.is_nested else tuple(tensor.shape), tensor.dtype)
 
     @property
     def is_by_event(self) -> bool:

@@ -1,4 +1,4 @@
-"""What a built-in network may offer beyond `forward`. The functions here serve users' models too."""
+"""The base classes of the built-in networks. The functions here serve users' models too."""
 
 from abc import ABC, abstractmethod
 

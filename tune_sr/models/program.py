@@ -51,6 +51,11 @@ class Splitter:
     seen_by_column: np.ndarray
     first_cell: int  # The layer starts at this cell of the event.
 
+    @property
+    def shape(self) -> tuple[int]:
+        """The shape of one cell's features."""
+        return (len(self.neighbours) + 1,)
+
 
 @dataclass(frozen=True)
 class CellProgram:

@@ -66,7 +66,7 @@ def outputs_of(model: nn.Module, events: Images) -> Tensor:
 def changed_reads(
     model: nn.Module, sites: Sequence[Site], change: Callable[[Site, Tensor], Tensor]
 ) -> Iterator[None]:
-    """Within the block, these layers multiply `change(site, values)` in place of the values."""
+    """Make these layers multiply `change(site, values)` in place of the values, within a block."""
     with ExitStack() as stack:
         for site in sites:
             compute = partial(with_input, partial(change, site))

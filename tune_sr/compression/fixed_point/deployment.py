@@ -60,7 +60,7 @@ class _LongSum:
 
 @dataclass(frozen=True)
 class _ExactProduct:
-    """It does at the product inside a layer's own forward what the hooks do for a plain layer."""
+    """The rounding and the exact sum of a product inside a layer that has its own forward."""
 
     layer: Any
     rounding: RoundInput

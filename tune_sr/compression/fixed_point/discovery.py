@@ -19,6 +19,7 @@ from tune_sr.data.loading.events import Images
 from tune_sr.errors import InputError, listing
 from tune_sr.graph.capture import capture
 from tune_sr.graph.nodes import Graph, Node
+from tune_sr.graph.ops import Kind
 from tune_sr.graph.passes.count import positions
 from tune_sr.graph.passes.normalisation import STATISTICS
 
@@ -93,23 +94,14 @@ def _misused(names: list[str]) -> InputError:
 def _products(graph: Graph, layers: dict[str, Any]) -> dict[str, list[Node]]:
     """Return the nodes that multiply by each layer's weight. Refuse a weight that is used otherwise."""
     names = {id(layer.weight): name for name, layer in layers.items()}
-    owners = {
-        node: names[id(node.value)]
-        for node in graph.nodes
-        if node.op == "constant" and id(node.value) in names
-    }
-    outside = {
-        owners[one]
-        for node in graph.nodes
-        for one in node.sources
-        if one in owners and owners[one] not in node.modules
-    }
-    if outside:
+    constants = (node for node in graph.nodes if node.op == "constant")
+    owners = {node: names[id(node.value)] for node in constants if id(node.value) in names}
+    uses = ((owners[one], node) for node in graph.nodes for one in node.sources if one in owners)
+    if outside := {name for name, node in uses if name not in node.modules}:
         raise _misused(sorted(outside))
     products: dict[str, list[Node]] = {}
-    layer_nodes = set(graph.layers())
     for node in graph.nodes:
-        if node in layer_nodes and node["weight"] in owners:
+        if node.kind is Kind.LAYER and node["weight"] in owners:
             products.setdefault(owners[node["weight"]], []).append(node)
         elif made_from := [owners[one] for one in node.sources if owners.get(one) in node.modules]:
             owners[node] = made_from[0]  # A layer's forward may mask, scale or transpose its weight.
@@ -184,30 +176,21 @@ def _with_norms(
     def is_only_user(node: Node, module: nn.Module, names: tuple[str, ...]) -> bool:
         """Return whether these arguments are the module's own tensors, which no other node reads."""
         stored = module._buffers | module._parameters
-        given = [
-            node[name] and node[name].op == "constant" and uses[node[name]] == 1 and node[name].value
-            for name in names
-        ]
-        return all(name in stored and value is stored[name] for name, value in zip(names, given, strict=True))
+        given = {name: node[name] and node[name].arguments.get("value", False) for name in names}
+        is_own = all(name in stored and given[name] is stored[name] for name in names)
+        return is_own and all(uses[node[name]] <= 1 for name in names)
 
     norms = {id(one.running_var): name for name, one in modules.items() if _can_be_neutralised(one)}
     free: dict[Node, str] = {}
     for node in (node for node in graph.nodes if node.op == "batch_norm" and not node["training"]):
-        name = norms.get(id(node["running_var"].arguments.get("value")))
-        if (
-            name is not None
-            and node["eps"] == modules[name].eps
-            and is_only_user(node, modules[name], STATISTICS)
-        ):
+        name = norms.get(id(node["running_var"].arguments.get("value")), "")
+        if name and node["eps"] == modules[name].eps and is_only_user(node, modules[name], STATISTICS):
             free[node] = name
-    found = {site.layer: site for site in sites}
-    foldable = {
-        name: node
-        for name, (node, *further) in products.items()
-        if not further
-        and is_only_user(node, modules[name], ("weight", "bias"))
-        and len(node.shape) == len(node["weight"].shape)
-    }
+    found, foldable = {site.layer: site for site in sites}, {}
+    for name, (node, *further) in products.items():
+        has_channels_second = len(node.shape) == len(node["weight"].shape)
+        if has_channels_second and not further and is_only_user(node, modules[name], ("weight", "bias")):
+            foldable[name] = node
     reading = {norm["input"]: norm for norm in free}
     for name, node in foldable.items():
         if node in reading and uses[node] == 1:

@@ -50,7 +50,7 @@ def _error(values: Tensor, grid: FixedType) -> float:
 
 
 class Significant:
-    """It rounds each float32 to its own number of significant bits. A value without bits becomes zero."""
+    """Round each float32 to its own number of significant bits. A value without bits becomes zero."""
 
     def __init__(self, bits: Tensor) -> None:
         whole = bits.int()

@@ -53,7 +53,7 @@ def as_product(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) 
 
 
 class OwnProducts(TorchFunctionMode):
-    """It hands each product with the layer's weight, or with a tensor made from it, to `compute`."""
+    """Hand each product with the layer's weight, or with a tensor made from it, to `compute`."""
 
     def __init__(self, layer: Any, compute: Callable[[Product], Tensor]) -> None:
         super().__init__()
@@ -75,7 +75,7 @@ class OwnProducts(TorchFunctionMode):
 
 
 def intercept_products(layer: nn.Module, compute: Callable[[Product], Tensor]) -> None:
-    """From now on, let `compute` make each product of the layer's forward."""
+    """Let `compute` make each product of the layer's forward from now on."""
     vars(layer)["forward"] = ForwardWithin(layer.forward, partial(OwnProducts, layer, compute))
 
 

@@ -28,7 +28,7 @@ class Written:
 
 @dataclass(frozen=True)
 class FileTarget:
-    """`export.check` tries the writers in turn, until the runtime of one agrees with the model.
+    """A target that writes a file. Its writers are tried in turn, until one agrees with the model.
 
     A writer gets the stem of the file's name, and puts `Trained.description` into the export. It raises
     InputError to refuse the model at once, or UnsupportedError to leave it to the other writers.
@@ -41,9 +41,10 @@ class FileTarget:
 
 @dataclass(frozen=True)
 class FolderTarget:
-    """`write(trained, draft, home, options)` fills a draft of the folder `home`, and returns what to print.
+    """A target that writes a project into a folder.
 
-    It compares its project with the model itself, and raises SearchError if they differ.
+    `write(trained, draft, home, options)` fills a draft of the folder `home`, and returns the lines to print.
+    It compares the project with the model itself, and raises SearchError if they differ.
     """
 
     write: Callable[[Trained, Path, Path, Any], list[str]]

@@ -31,9 +31,8 @@ _PREPARATION = ".prepare.onnx"
 
 def _quant(w: OnnxWriter, values: str, kind: FixedType) -> str:
     """Write a signed Quant node. It has the widest channel's width for all, and computes in float32."""
-    grid = (
-        w.constant(part.float()) for part in (kind.step, torch.zeros(()), 1 + kind.bits.max().clamp(min=1))
-    )
+    width = 1 + kind.bits.max().clamp(min=1)
+    grid = (w.constant(part.float()) for part in (kind.step, torch.zeros(()), width))
     return w("Quant", values, *grid, domain=_DOMAIN, signed=1, narrow=0, rounding_mode="ROUND")
 
 
@@ -75,32 +74,23 @@ class _QonnxWriter(OnnxWriter):
         kind = FixedType.of_values(numbers.detach())
         if kind.bits > FLOAT32_BITS:
             return self.constant(numbers)
-        name = _quant(self, self.constant(numbers.float()), kind)
-        return (
-            name
-            if numbers.dtype is torch.float32
-            else self("Cast", name, to=self.element_type(numbers.dtype))
-        )
+        name, dtype = _quant(self, self.constant(numbers.float()), kind), numbers.dtype
+        return name if dtype is torch.float32 else self("Cast", name, to=self.element_type(dtype))
 
 
 def _without_preparation(graph: Graph) -> Graph | None:
     """Return the graph with its inputs kept in float32, if it only joins them ahead of its first rounding."""
     rounded = graph.after(lambda node: any(source.op == "quantize" for source in node.sources))
     ahead = {node for node in graph.nodes if node not in rounded and not node.is_constant}
-    if any(node.type.dtype is not torch.float32 for node in graph.inputs):
-        return None
-    if any(
-        node.op not in ("reshape", "cat", "cast", "quantize") or not node.type.dtype.is_floating_point
-        for node in ahead
-    ):
+    only_joins = {node.op for node in ahead} <= {"reshape", "cat", "cast", "quantize"}
+    is_float32 = all(node.type.dtype is torch.float32 for node in graph.inputs)
+    if not (only_joins and is_float32 and all(node.type.dtype.is_floating_point for node in ahead)):
         return None
 
     def in_float32(old: Node, node: Node) -> Node:
-        if old not in ahead:
-            return node
-        return (
-            node["self"] if node.op == "cast" else replace(node, type=replace(node.type, dtype=torch.float32))
-        )
+        if old in ahead and node.op == "cast":
+            return node["self"]
+        return replace(node, type=replace(node.type, dtype=torch.float32)) if old in ahead else node
 
     return graph.rewritten(in_float32)
 
@@ -160,13 +150,9 @@ def _cleaned(written: Any) -> Any:
     from qonnx.transformation.infer_shapes import InferShapes
 
     model = ModelWrapper(written)
+    steps = InferShapes(), FoldConstants(["Quant"]), GiveUniqueParameterTensors(), GiveUniqueNodeNames()
     with quietly():
-        for step in (
-            InferShapes(),
-            FoldConstants(["Quant"]),
-            GiveUniqueParameterTensors(),
-            GiveUniqueNodeNames(),
-        ):
+        for step in steps:
             model = model.transform(step)
     return model.model
 
@@ -177,13 +163,9 @@ def _run(content: bytes, prepare: Runtime, branches: Sequence[np.ndarray]) -> li
 
     model = ModelWrapper(content)
     names = [entry.name for entry in model.graph.input]
+    events = (dict(zip(names, event, strict=True)) for event in zip(*prepare(branches), strict=True))
     with quietly():
-        results = [
-            execute_onnx(
-                model, {name: np.asarray(part)[None] for name, part in zip(names, event, strict=True)}
-            )
-            for event in zip(*prepare(branches), strict=True)
-        ]
+        results = [execute_onnx(model, {key: x[None] for key, x in one.items()}) for one in events]
     return [np.concatenate([result[entry.name] for result in results]) for entry in model.graph.output]
 
 

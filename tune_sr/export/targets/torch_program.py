@@ -19,7 +19,7 @@ from tune_sr.models.network import BuiltInModel
 
 
 class _GraphModule(nn.Module):
-    """It runs a graph, whose constants are its buffers."""
+    """A module that runs a graph, and holds its constants as buffers."""
 
     def __init__(self, graph: Graph) -> None:
         super().__init__()

@@ -3,13 +3,12 @@
 import torch
 
 from tune_sr.graph.nodes import Graph, Node, aten_node, constant
-from tune_sr.graph.ops import Kind
 
 _LARGEST_GROWTH = 1024  # A constant may gain so many elements. A larger table stays in its small parts.
 
 
 def fold_constants(graph: Graph) -> Graph:
-    """Also write each product with a constant matrix as `linear`."""
+    """Return the graph without such nodes, and with `linear` for each product with a constant matrix."""
     return graph.rewritten(lambda _, node: _folded(node))
 
 
@@ -23,20 +22,13 @@ def _folded(node: Node) -> Node:
     if node.op in ("matmul", "mm") and sources[1].op == "constant" and len(sources[1].shape) == 2:
         weight = constant(sources[1].value.t())
         return aten_node("linear", node, input=sources[0], weight=weight, bias=None)
-    if (
-        node.kind is Kind.LAYER
-        and node["weight"].op == "constant"
-        and node["weight"].value.layout != torch.strided
-    ):
-        return node.changed(weight=constant(node["weight"].value.to_dense()))
+    if node.op == "constant" and node.value.layout != torch.strided:
+        return constant(node.value.to_dense())
     return node.sources[0] if _changes_nothing(node) else node
 
 
 def _changes_nothing(node: Node) -> bool:
-    if len(node.sources) != 1 or (node.shape, node.type.dtype) != (
-        node.sources[0].shape,
-        node.sources[0].type.dtype,
-    ):
+    if len(node.sources) != 1 or node.type != node.sources[0].type:
         return False
     if node.op in ("slice", "cat"):
         return node.shape[node["dim"]] is not None

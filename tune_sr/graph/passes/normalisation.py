@@ -1,6 +1,5 @@
 """Fold batch normalisation, and other scalings by constants, into the weights of the layers beside them."""
 
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -33,27 +32,17 @@ def as_affine(node: Node) -> tuple[Node, Tensor, Tensor] | None:
         scale, shift = (part.view(-1, *[1] * (len(node.shape) - 2)) for part in parts)
         return node["input"], scale, shift
     variable = [source for source in node.sources if not source.is_constant]
-    if (
-        node.op not in ("add", "sub", "mul", "div")
-        or len(variable) != 1
-        or node.arguments.get("rounding_mode")
-    ):
+    if node.op not in ("add", "sub", "mul", "div") or len(variable) != 1:
         return None
     is_first = node["self"] is variable[0]
-    if node.op == "div" and not is_first:
+    if node.op == "div" and (not is_first or node.arguments.get("rounding_mode")):
         return None
     other = node["other" if is_first else "self"]
-    other = (
-        other.value.detach().double() if isinstance(other, Node) else torch.tensor(other, dtype=torch.float64)
-    )
-    one, zero, sign = other.new_ones(()), other.new_zeros(()), 1 if is_first else -1
-    parts_by_op = {
-        "add": (one, other),
-        "sub": (sign * one, -sign * other),
-        "mul": (other, zero),
-        "div": (1 / other, zero),
-    }
-    return variable[0], *parts_by_op[node.op]
+    other = torch.as_tensor(other.value if isinstance(other, Node) else other, dtype=torch.float64).detach()
+    if node.op in ("mul", "div"):
+        return variable[0], other if node.op == "mul" else 1 / other, other.new_zeros(())
+    signs = (1, 1) if node.op == "add" else (1, -1) if is_first else (-1, 1)
+    return variable[0], other.new_tensor(signs[0]), signs[1] * other
 
 
 def fold_normalisation(graph: Graph) -> Graph:
@@ -64,7 +53,7 @@ def fold_normalisation(graph: Graph) -> Graph:
 
     def fold(old: Node, node: Node) -> Node:
         affine = as_affine(node) if node.type.dtype.is_floating_point else None
-        if affine and (affine[0].shape, affine[0].type.dtype) == (node.shape, node.type.dtype):
+        if affine and affine[0].type == node.type:
             source, scale, shift = affine
             if (scale == 1).all() and not shift.any():
                 node = source
@@ -72,9 +61,8 @@ def fold_normalisation(graph: Graph) -> Graph:
                 node = layer
             elif node.op == "batch_norm":
                 factor, term = (constant(part.to(node.type.dtype)) for part in (scale, shift))
-                node = aten_node(
-                    "add", node, self=aten_node("mul", node, self=source, other=factor), other=term
-                )
+                scaled = aten_node("mul", node, self=source, other=factor)
+                node = aten_node("add", node, self=scaled, other=term)
         while node.op == "linear" and node["input"] not in shared and (layer := _scaling_inputs(node)):
             node = layer
         if uses[old] > 1:
@@ -121,12 +109,8 @@ def _scaling_inputs(layer: Node) -> Node | None:
         return None
     source, (weight, bias) = affine[0], weight_and_bias(layer)
     scale, shift = (_by_unit(part, -1, weight.shape[1]) for part in affine[1:])
-    if scale is None or shift is None or replace(source.type, fixed=None) != replace(read.type, fixed=None):
+    if scale is None or shift is None or source.type != read.type or source.type.fixed:
         return None
-    if (
-        source.type.fixed
-        or (shift.abs() * weight.abs().amax(0) > LARGE_SHIFT).any()
-        or (shift.abs() > LARGE_SHIFT).any()
-    ):
+    if (shift.abs() * weight.abs().amax(0).clamp(min=1) > LARGE_SHIFT).any():
         return None
     return with_parameters(layer, weight * scale, bias + weight @ shift).changed(input=source)

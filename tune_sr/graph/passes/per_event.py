@@ -81,7 +81,7 @@ def _plain_elementwise(node: Node) -> Node:
 
 
 class _Features:
-    """It numbers each element as `feature * _EVENTS + event`, and moves numbers as the graph moves values."""
+    """Number each element as `feature * _EVENTS + event`, and move the numbers as the graph moves values."""
 
     def __init__(self) -> None:
         self.numbers: dict[Node, Tensor] = {}

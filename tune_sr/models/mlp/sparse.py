@@ -38,7 +38,7 @@ class Pattern:
 
 
 class SparseProduct(torch.autograd.Function):
-    """It computes `weight @ values` for values of (inputs, events). A masked weight's gradient is zero."""
+    """Compute `weight @ values` for values of (inputs, events). A masked weight's gradient is zero."""
 
     @staticmethod
     def forward(context: Any, weight: Tensor, values: Tensor, pattern: Pattern) -> Tensor:

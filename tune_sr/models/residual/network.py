@@ -23,7 +23,7 @@ class ResidualBlock(nn.Module):
 
 
 class Residual(BuiltInModel):
-    """It corrects the even split by learnt multiples of each cell and of the mean size around it.
+    """A network that corrects the even split by learnt multiples of each cell and of the mean size around it.
 
     Offsets would not do, since cell energies span five decades and an empty region must stay empty.
     """

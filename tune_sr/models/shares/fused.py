@@ -33,7 +33,7 @@ def _head(table: Tensor, parameters: Sequence[Tensor], loss: CellLoss) -> tuple[
 
 
 class SummedLoss(torch.autograd.Function):
-    """It sums the heads' losses. `parameters` are the weight and the bias of each layer, head after head."""
+    """Sum the heads' losses. `parameters` are the weight and the bias of each layer, head after head."""
 
     @staticmethod
     def forward(context: Any, tables: list[Tensor], loss: CellLoss, *parameters: Tensor) -> Tensor:

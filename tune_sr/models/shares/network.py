@@ -19,7 +19,7 @@ from tune_sr.models.shares.hit_cells import HitCellLoss, SharesGeometry
 
 
 class Shares(BuiltInModel):
-    """It has a head for each coarse layer, except that a layer which is already fine is copied."""
+    """A network with a head for each coarse layer. A layer that is already fine is copied instead."""
 
     def __init__(self, settings: SharesSettings, context: ModelContext) -> None:
         super().__init__()

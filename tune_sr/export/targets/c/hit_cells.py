@@ -25,7 +25,7 @@ _MOST_WRITTEN_OUT = 3000  # Each thousand weights take a compiler about half a s
 
 @dataclass(frozen=True)
 class LayerPlace:
-    """It says where a calorimeter layer lies: `offset` within its branch, and `start` within the event."""
+    """The place of a calorimeter layer: `offset` within its branch, and `start` within the event."""
 
     branch: int
     offset: int
@@ -140,8 +140,9 @@ def _gather(
 
 
 def _network(splitter: Splitter) -> PlacedNetwork:
-    shape = [len(splitter.neighbours) + 1]
-    return place(lower(capture_shapes(lambda x: splitter.logits(x).softmax(1), [shape], torch.float32)))
+    return place(
+        lower(capture_shapes(lambda x: splitter.logits(x).softmax(1), [splitter.shape], torch.float32))
+    )
 
 
 def _head(

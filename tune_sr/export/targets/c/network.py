@@ -21,7 +21,7 @@ _FRAMES = 16 * 1024  # Everything else on the stack takes less than this.
 
 @dataclass(frozen=True)
 class Workspace:
-    """It says where the slots live, and how much stack a call may take with the widest vectors."""
+    """The memory for the slots, and the stack that a call may take with the widest vectors."""
 
     slots: int
 

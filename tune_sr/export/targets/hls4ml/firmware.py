@@ -44,10 +44,8 @@ def firmware_of(model: nn.Module, summary: DataSummary) -> list[Firmware]:
             dtype = torch.float64 if np.result_type(*summary.input_dtypes) == np.float64 else torch.float32
             return [_firmware(lambda *parts: call(model, joined(list(parts))), summary.inputs.shapes, dtype)]
         return [
-            replace(
-                _firmware(one.logits, [(len(one.neighbours) + 1,)], torch.float64), name=f"L{n}", splitter=one
-            )
-            for n, one in enumerate(program.splitters, 1)
+            replace(_firmware(one.logits, [one.shape], torch.float64), name=f"L{number}", splitter=one)
+            for number, one in enumerate(program.splitters, 1)
             if one is not None
         ]
     except UnsupportedError as error:
@@ -85,16 +83,8 @@ def _split(captured: Graph) -> tuple[Graph, list[Node]]:
     chain = [graph.outputs[0]]
     while chain[-1] in rounded:
         source, *others = (one for one in chain[-1].sources if not one.is_constant)
-        if (
-            others
-            and chain[-1].op == "gather_features"
-            and all(one.op == "linear" for one in (source, *others))
-        ):
-            raise UnsupportedError("Linear layers side by side")
         if others:
-            raise UnsupportedError(
-                "a skip connection, a concatenation, or a sum or product of its own values"
-            )
+            raise UnsupportedError("layers side by side, a skip connection, or a product of its own values")
         chain.append(source)
     if chain[-1].op != "quantize":
         raise UnsupportedError("outputs that come from none of its layers")

@@ -6,6 +6,7 @@ hls4ml keeps an image's channels last, and torch keeps them first.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -124,37 +125,18 @@ class HlsNetwork:
             raise UnsupportedError("a product that is no Linear or convolution layer's own")
         weight, bias = weight_and_bias(node)
         types = {"weight": FixedType.of_values(weight), "bias": FixedType.of_values(bias)}
-        types |= dict.fromkeys(("accum", "result"), node.type.fixed)  # type: ignore[arg-type]
+        sums, (outputs, inputs) = dict.fromkeys(("accum", "result"), node.type.fixed), weight.shape[:2]
+        add = partial(self._add, types=types | sums, bias_data=bias.numpy())
         if node.op != "linear":
-            sizes = self._window(node, "filt")
-            kernel = (
-                weight.reshape(*weight.shape[:2], -1, weight.shape[-1]).permute(2, 3, 1, 0).numpy().copy()
-            )
-            self._add(
-                "conv",
-                "Conv2D",
-                types,
-                n_chan=weight.shape[1],
-                weight_data=kernel,
-                bias_data=bias.numpy(),
-                **sizes,
-            )
+            kernel = weight.reshape(outputs, inputs, -1, weight.shape[-1]).permute(2, 3, 1, 0).numpy().copy()
+            add("conv", "Conv2D", n_chan=inputs, weight_data=kernel, **self._window(node, "filt"))
             return
-        outputs, inputs = weight.shape
         if node.type.size != outputs:
             raise UnsupportedError("a Linear layer on several rows of an event")
         if len(self._shape) > 1:
-            self._add(
-                "flatten",
-                "Reshape",
-                {"result": self.layers[-1].types["result"]},
-                self.layers[-1].rounds,
-                target_shape=[inputs],
-            )
-        matrix = weight.numpy()[:, self.order].T.copy()
-        self._add(
-            "dense", "Dense", types, n_in=inputs, n_out=outputs, weight_data=matrix, bias_data=bias.numpy()
-        )
+            result, rounds = {"result": self.layers[-1].types["result"]}, self.layers[-1].rounds
+            self._add("flatten", "Reshape", result, rounds, target_shape=[inputs])
+        add("dense", "Dense", n_in=inputs, n_out=outputs, weight_data=weight.numpy()[:, self.order].T.copy())
         self._shape, self.order = (outputs,), np.arange(outputs)
 
     def _window(self, node: Node, prefix: str) -> dict[str, int]:
@@ -165,33 +147,18 @@ class HlsNetwork:
         if self._shape != (*source[1:], source[0]) or not np.array_equal(self.order, _channels_last(source)):
             raise UnsupportedError(f"a reshaping ahead of {node.called_as}")
         self._take_image(_image(node))
-        pairs = {
-            "in": source[1:],
-            "out": _image(node)[1:],
-            prefix: [1, *sizes["size"]],
-            "stride": [1, *sizes["stride"]],
-        }
-        found = {
-            f"{key}_{axis}": pair[n]
-            for key, pair in pairs.items()
-            for n, axis in ((-2, "height"), (-1, "width"))
-        }
-        (top, left), (bottom, right) = ([0, *sizes[side]][-2:] for side in ("before", "after"))
-        return found | {
-            "pad_top": top,
-            "pad_bottom": bottom,
-            "pad_left": left,
-            "pad_right": right,
-            "n_filt": node.shape[1],
-        }
+        size, stride = ([1, *sizes[key]][-2:] for key in ("size", "stride"))
+        (top, left), (bottom, right) = ([0, *sizes[key]][-2:] for key in ("before", "after"))
+        found = {"pad_top": top, "pad_bottom": bottom, "pad_left": left, "pad_right": right}
+        for key, pair in {"in": source[1:], "out": _image(node)[1:], prefix: size, "stride": stride}.items():
+            found[f"{key}_height"], found[f"{key}_width"] = pair
+        return found | {"n_filt": node.shape[1]}
 
     def _pooling(self, node: Node) -> None:
         sizes, result = window(node.op, node.arguments), node.type.fixed
         options = node.arguments.get("ceil_mode") or node.arguments.get("divisor_override")
         if sizes["stride"] != sizes["size"] or any(sizes["before"]) or options:
-            raise UnsupportedError(
-                f"{node.called_as} with padding, or with windows that are not side by side"
-            )
+            raise UnsupportedError(f"{node.called_as} with padding, or with windows not side by side")
         cells = math.prod(sizes["size"])
         if result is None:
             raise UnsupportedError(f"a mean over {cells} cells (a power of two would be exact)")

@@ -163,7 +163,7 @@ def _saturating(bench: np.ndarray) -> np.ndarray:
 
 
 class _Check:
-    """It takes the project as a user would: reopened from its folder, and fed by its own prepare.py."""
+    """Run a project as a user would: reopened from its folder, and fed by its own prepare.py."""
 
     def __init__(self, trained: Trained, number: int, firmware: Firmware, folder: Path) -> None:
         from hls4ml.converters import link_existing_project

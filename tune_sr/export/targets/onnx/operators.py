@@ -15,6 +15,8 @@ from tune_sr.graph.nodes import Node
 from tune_sr.graph.ops import window
 
 _LAST = 2**63 - 1
+_SAME_NAME = "add sub mul pow where abs sign sqrt reciprocal exp log round sin cos asinh relu sigmoid tanh"
+_REDUCTIONS = {"sum": "Sum", "mean": "Mean", "amax": "Max", "amin": "Min"}
 
 
 def _gelu(w: Any, x: str, approximate: str) -> str:
@@ -65,18 +67,11 @@ def _windowed(operator: str, w: Any, x: Node, *_: Any) -> str | None:
     if given.get("ceil_mode") or given.get("divisor_override") or len(x.shape) != len(sizes["size"]) + 2:
         return None
     attributes = {"kernel_shape": sizes["size"], "strides": sizes["stride"]}
-    attributes |= {"pads": sizes["before"] + sizes["after"]}
-    attributes |= {"dilations": sizes["dilation"]} if "dilation" in given else {}
-    renamed = {
-        "groups": "group",
-        "output_padding": "output_padding",
-        "count_include_pad": "count_include_pad",
-    }
-    attributes |= {name: given[key] for key, name in renamed.items() if key in given}
-    if "output_padding" in given:
-        attributes["output_padding"] = given["output_padding"] * (
-            len(sizes["size"]) // len(given["output_padding"])
-        )
+    attributes["pads"] = sizes["before"] + sizes["after"]
+    if "dilation" in given:
+        attributes["dilations"] = sizes["dilation"]
+    attributes |= {key: given[key] for key in ("output_padding", "count_include_pad") if key in given}
+    attributes |= {"group": given["groups"]} if "groups" in given else {}
     return w(operator, x, *operands, **attributes)
 
 
@@ -112,12 +107,8 @@ def _index(w: Any, x: Node, indices: list[Node | None]) -> str | None:
 
 
 def _index_put(w: Any, x: Node, indices: list[Any], values: Node, accumulate: bool) -> str | None:
-    if (
-        accumulate
-        or indices[1:]
-        or indices[0].type.dtype is torch.bool
-        or not len(x.shape) == len(values.shape) == 1
-    ):
+    is_plain = len(x.shape) == len(values.shape) == 1 and indices[0].type.dtype is not torch.bool
+    if accumulate or not is_plain:
         return None
     return w("ScatterElements", x, w.read(indices[0], torch.int64), values)
 
@@ -132,7 +123,7 @@ def _scatter(
 
 
 def _take(w: Any, flat: Node, index: Node) -> str:
-    """GatherElements is several times quicker than Gather for single elements."""
+    """Write `flat[index]` with GatherElements, which is several times quicker than Gather here."""
     picked = w("GatherElements", flat, w("Reshape", index, [-1]))
     return w("Reshape", picked, w("Shape", index), allowzero=1)
 
@@ -147,11 +138,7 @@ def _select(w: Any, x: Node, dim: int, index: Any) -> str | None:
 
 
 OPERATORS: dict[str, str | Callable[..., str | None]] = {
-    **{name: name.title() for name in ("abs", "sign", "sqrt", "reciprocal", "exp", "log", "round", "where")},
-    **{
-        name: name.title()
-        for name in ("add", "sub", "mul", "relu", "sigmoid", "tanh", "asinh", "pow", "sin", "cos")
-    },
+    **{name: name.title() for name in _SAME_NAME.split()},
     **{"eq": "Equal", "gt": "Greater", "ge": "GreaterOrEqual", "lt": "Less", "le": "LessOrEqual"},
     **{"maximum": "Max", "minimum": "Min", "hardswish": "HardSwish", "matmul": "MatMul", "bmm": "MatMul"},
     **{f"conv{n}d": partial(_windowed, "Conv") for n in (1, 2, 3)},
@@ -159,10 +146,7 @@ OPERATORS: dict[str, str | Callable[..., str | None]] = {
     **{f"max_pool{n}d": partial(_windowed, "MaxPool") for n in (1, 2)},
     **{f"avg_pool{n}d": partial(_windowed, "AveragePool") for n in (1, 2)},
     **{f"upsample_nearest{n}d": _upsample for n in (1, 2, 3)},
-    **{
-        name: partial(_reduction, f"Reduce{name[-4:].lstrip('a').title()}")
-        for name in ("sum", "mean", "amax", "amin")
-    },
+    **{name: partial(_reduction, f"Reduce{how}") for name, how in _REDUCTIONS.items()},
     **{f"bitwise_{name}": partial(_logical, name.title()) for name in ("and", "or", "not")},
     "ne": lambda w, x, y: w("Not", w("Equal", x, y)),
     "div": _divide,

@@ -17,7 +17,7 @@ OPSET, IR_VERSION = 18, 8
 
 
 class OnnxWriter:
-    """Calling it adds one ONNX node, and returns the name of the node's result."""
+    """The ONNX model of a graph. A call adds one ONNX node, and returns the name of its result."""
 
     operators = OPERATORS
     events: int | str = "events"  # This is the length of the first axis, or its name if it may vary.
@@ -44,9 +44,8 @@ class OnnxWriter:
         names, result = list(map(self._operand, operands)), self._new_name(operator)
         while names and not names[-1]:
             names.pop()
-        self._nodes.append(
-            self.onnx.helper.make_node(operator, names, [result], f"to_{result}", **attributes)
-        )
+        node = self.onnx.helper.make_node(operator, names, [result], f"to_{result}", **attributes)
+        self._nodes.append(node)
         return result
 
     def _operand(self, value: Any) -> str:
@@ -58,9 +57,8 @@ class OnnxWriter:
             return self("Mul", self("Shape", self.inputs[0], end=1), [value.count])
         if isinstance(value, list) and PerEvent in map(type, value):
             return self("Concat", *(one if isinstance(one, PerEvent) else [one] for one in value), axis=0)
-        return self.constant(
-            torch.tensor(value, dtype=torch.int64 if isinstance(value, list) else self.dtype)
-        )
+        dtype = torch.int64 if isinstance(value, list) else self.dtype
+        return self.constant(torch.tensor(value, dtype=dtype))
 
     def constant(self, values: Tensor) -> str:
         """Return the name of an initializer. Equal ones are stored once."""
@@ -80,14 +78,10 @@ class OnnxWriter:
 
     def read(self, node: Node, dtype: torch.dtype) -> str:
         """Return the name of a node's tensor in this number type."""
+        if node.op == "constant":
+            return self.constant(node.value.to(dtype))
         if (node, dtype) not in self._names:
-            is_constant = node.op == "constant"
-            name = (
-                self.constant(node.value.to(dtype))
-                if is_constant
-                else self("Cast", node, to=self.element_type(dtype))
-            )
-            self._names[node, dtype] = name
+            self._names[node, dtype] = self("Cast", node, to=self.element_type(dtype))
         return self._names[node, dtype]
 
     def element_type(self, dtype: torch.dtype) -> int:
@@ -98,20 +92,14 @@ class OnnxWriter:
         if node.op == "cast":
             return self.read(node["self"], self.dtype)
         operands = [value for name, value in node.arguments.items() if name != "alpha" or node.op == "elu"]
+        entry = self.operators.get(node.op)
         if node.kind is Kind.ELEMENTWISE:
             if self.dtype is torch.bool and node.op != "where":  # A comparison works in its operands' type.
-                pair = (
-                    torch.empty([0] * len(x.shape), dtype=x.type.dtype) if isinstance(x, Node) else x
-                    for x in operands[:2]
-                )
-                self.dtype = torch.result_type(*pair)
-            kept = node.arguments.get("condition")
-            operands = [
-                self.read(x, self.dtype) if isinstance(x, Node) and x is not kept else x for x in operands
-            ]
-        entry = self.operators.get(node.op)
-        if self.dtype is torch.bool and node.kind is Kind.ELEMENTWISE:
-            entry = None  # ONNX has no arithmetic on flags.
+                samples = {x: torch.empty([0] * len(x.shape), dtype=x.type.dtype) for x in node.sources}
+                self.dtype = torch.result_type(*(samples.get(x, x) for x in operands[:2]))
+            typed = set(node.sources) - {node.arguments.get("condition")}
+            operands = [self.read(x, self.dtype) if x in typed else x for x in operands]
+            entry = None if self.dtype is torch.bool else entry  # ONNX has no arithmetic on flags.
         name = self(entry, *operands) if isinstance(entry, str) else entry and entry(self, *operands)
         return name or self._as_gather(node) or self._by_torch(node)
 
@@ -134,9 +122,7 @@ class OnnxWriter:
     def _by_torch(self, node: Node) -> str:
         """Export one operation with torch, and copy its ONNX nodes in."""
         self._values = self._values or self.graph.values(self._example)
-        sources = [
-            one for one in dict.fromkeys([self.graph.inputs[0], *node.sources]) if one.op != "constant"
-        ]
+        sources = [x for x in dict.fromkeys([self.graph.inputs[0], *node.sources]) if x.op != "constant"]
 
         def compute(*given: Tensor) -> Tensor:
             constants = {one: one.value.detach() for one in node.sources if one.op == "constant"}
@@ -160,25 +146,19 @@ class OnnxWriter:
         renamed: dict[str, str] = {}
         for node, name in zip(graph.outputs, self.outputs, strict=True):
             own = self._operand(node)
-            renamed[
-                self("Identity", own) if own in (*renamed, *self.inputs) or node.op == "constant" else own
-            ] = name
+            is_fresh = own not in renamed and own not in self.inputs and node.op != "constant"
+            renamed[own if is_fresh else self("Identity", own)] = name
         for names in (names for one in self._nodes for names in (one.input, one.output)):
             names[:] = [renamed.get(name, name) for name in names]
 
         def declared(node: Node, name: str) -> Any:
-            return helper.make_tensor_value_info(
-                name, self.element_type(node.type.dtype), [self.events, *node.shape[1:]]
-            )
+            shape = [self.events, *node.shape[1:]]
+            return helper.make_tensor_value_info(name, self.element_type(node.type.dtype), shape)
 
         read = {name for one in self._nodes for name in one.input}
-        ports = (
-            list(map(declared, graph.inputs, self.inputs)),
-            list(map(declared, graph.outputs, self.outputs)),
-        )
-        body = helper.make_graph(
-            self._nodes, "network", *ports, [c for c in self._constants.values() if c.name in read]
-        )
+        inputs, outputs = map(declared, graph.inputs, self.inputs), map(declared, graph.outputs, self.outputs)
+        constants = [one for one in self._constants.values() if one.name in read]
+        body = helper.make_graph(self._nodes, "network", list(inputs), list(outputs), constants)
         domains = sorted({one.domain for one in self._nodes} | {""})
         opsets = [helper.make_opsetid(domain, 1 if domain else OPSET) for domain in domains]
         return helper.make_model(body, opset_imports=opsets, ir_version=IR_VERSION, producer_name="tune-sr")
