@@ -200,8 +200,9 @@ def test_the_qonnx_of_a_model_that_prepares_nothing_takes_the_branches(run_cli, 
     assert sum("Dense" in kind for kind in kinds) == 2
 
 
-def test_a_quantised_round_loses_its_dead_units_and_unused_inputs(learned):
-    stored = learned[1]._stored
+def test_a_quantised_round_loses_its_dead_units_and_unused_inputs(tmp_path):
+    space = shapes("classification", "pdg", quantization={"bits": 6}, pruning={"sparsity": [0.85]})
+    stored = search_serially(space, tmp_path / "run")._stored
     trained = load_trained(stored, stored.winner(1))
     (firmware,) = firmware_of(trained.reference.network, stored.summary)
     matrices = [one.attributes["weight_data"] for one in firmware.network.layers if "weight" in one.types]

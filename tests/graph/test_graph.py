@@ -236,6 +236,14 @@ def test_dead_units_go_from_a_layer_on_each_row_too(gather_below, inputs):
     assert_computes(graph.run, model)
 
 
+def test_a_network_that_reads_no_input_keeps_one_unit_in_each_layer():
+    model = pruned_perceptron()
+    nn.init.zeros_(model[0].weight)
+    graph = simplify(graph_of(model))
+    assert weight_shapes(graph) == [(1, 1), (2, 1)]
+    assert_computes(graph.run, model)
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_random_zeros_leave_a_branched_network_unchanged(seed):
     def forward(x, first, block, side, last):

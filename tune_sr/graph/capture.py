@@ -36,7 +36,7 @@ def _memory(tensor: Tensor) -> Any:
     return tensor.untyped_storage() if tensor.layout is torch.strided and not tensor.is_nested else tensor
 
 
-class _Recorder(TorchDispatchMode):
+class _GraphRecorder(TorchDispatchMode):
     """Record each operator as a node. Tensors are held weakly, so a pass keeps none of them alive."""
 
     supports_higher_order_operators = True
@@ -155,10 +155,10 @@ class _Recorder(TorchDispatchMode):
         return result
 
 
-class _UncompiledRecorder(_Recorder):
+class _UncompiledRecorder(_GraphRecorder):
     """The recorder for a process that has loaded torch's compiler, which must not compile it."""
 
-    __torch_dispatch__ = torch._disable_dynamo(_Recorder.__torch_dispatch__)
+    __torch_dispatch__ = torch._disable_dynamo(_GraphRecorder.__torch_dispatch__)
 
 
 def _one_result(function: Callable[..., Any], place: int, /, **arguments: Any) -> Tensor:
@@ -168,7 +168,7 @@ def _one_result(function: Callable[..., Any], place: int, /, **arguments: Any) -
 class _PythonCalls(TorchFunctionMode):
     """Tell the recorder of the calls that never reach the dispatcher as one operator."""
 
-    def __init__(self, recorder: _Recorder) -> None:
+    def __init__(self, recorder: _GraphRecorder) -> None:
         super().__init__()
         self._recorder = recorder
 
@@ -197,7 +197,7 @@ def capture(
     `inputs` is a tensor or a list of them, and is left unchanged. Each node notes which of the `watched`
     modules were running.
     """
-    recorder = _UncompiledRecorder() if "torch._dynamo" in sys.modules else _Recorder()
+    recorder = _UncompiledRecorder() if "torch._dynamo" in sys.modules else _GraphRecorder()
     copies = map_tensors(inputs, torch.clone)
     starts = [recorder.bind(x, Node("input", {}, TensorType.of(x))) for x in tensors_in(copies)]
 

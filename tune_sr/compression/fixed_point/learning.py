@@ -37,7 +37,7 @@ _FIRST_PENALTY = 0.05  # The penalty's gradient starts at this share of the loss
 
 
 @dataclass(frozen=True)
-class _Part:
+class _LayerSlices:
     """A layer's share of a flat vector. What is not learned is empty."""
 
     weights: Tensor
@@ -70,10 +70,12 @@ class Learner:
         if not loop.steps:
             self._settle()
 
-    def _parts(self, flat: Tensor) -> list[_Part]:
+    def _parts(self, flat: Tensor) -> list[_LayerSlices]:
         pieces = flat.split(self._sizes)
         return [
-            _Part(weights.view(layer.layer.weight.shape) if len(weights) else weights, inputs.view(2, -1))
+            _LayerSlices(
+                weights.view(layer.layer.weight.shape) if len(weights) else weights, inputs.view(2, -1)
+            )
             for layer, weights, inputs in zip(self._layers, pieces[::2], pieces[1::2], strict=True)
         ]
 

@@ -119,10 +119,10 @@ def _is_rounding(node: Node) -> bool:
 
 def _write(trained: Trained, stem: str) -> Written:
     trained.require_quantized("qonnx")
-    if trained.cell_program:
+    if any(node.op == "nonzero" for node in trained.graph.nodes):
         raise InputError(
             "QONNX has fixed shapes, and this model computes only the cells that an event hits. "
-            "--format hls4ml exports its perceptrons one by one, and plain ONNX the whole of it."
+            "Plain ONNX exports the whole of it, and --format hls4ml the perceptrons of shares one by one."
         )
     require("qonnx", "qonnx", "QONNX export")
     model, example = trained.model, list(map(torch.tensor, trained.example))

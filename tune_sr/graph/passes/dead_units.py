@@ -16,7 +16,7 @@ from tune_sr.graph.passes.normalisation import with_parameters
 from tune_sr.graph.passes.ranges import is_plain_layer, unit_axis, weight_and_bias
 
 
-class _Units(NamedTuple):
+class _UnitMask(NamedTuple):
     """Some of a tensor's units."""
 
     axis: int  # It is counted from the end.
@@ -32,7 +32,7 @@ def remove_dead_units(graph: Graph, gather_below: float = 1.0) -> Graph:
     graph = _without_constant_units(graph)
     needed, hidden = _needed_units(graph), graph.after(lambda node: node.kind is Kind.LAYER)
     new: dict[Node, Node] = {}
-    held: dict[Node, _Units] = {}  # A node that is missing here keeps all of its units.
+    held: dict[Node, _UnitMask] = {}  # A node that is missing here keeps all of its units.
     for node in (*graph.inputs, *graph.nodes):
         wanted = needed.get(node) if node in hidden or gather_below else None
         new[node], kept = (node, None) if not node.sources else _narrowed(node, wanted, new, held)
@@ -118,11 +118,11 @@ def _links(node: Node, axis: int) -> list[tuple[Node, int, Tensor]]:
     return [(node.sources[0], axis, same)] if node.kind is Kind.POOLING and -axis > int(node.op[-2]) else []
 
 
-def _needed_units(graph: Graph) -> dict[Node, _Units | None]:
+def _needed_units(graph: Graph) -> dict[Node, _UnitMask | None]:
     """Return the units of each node on which the outputs depend, or None if all of them count."""
-    needed: dict[Node, _Units | None] = dict.fromkeys(graph.outputs)
-    for node in reversed(graph.nodes):
-        wanted = needed[node]
+    needed: dict[Node, _UnitMask | None] = dict.fromkeys(graph.outputs)
+    for node in reversed([*graph.inputs, *graph.nodes]):
+        wanted = needed.get(node)
         if wanted and (wanted.flags.all() or (is_plain_layer(node) and wanted.axis != unit_axis(node))):
             wanted = needed[node] = None
         if wanted and not wanted.flags.any():
@@ -130,20 +130,22 @@ def _needed_units(graph: Graph) -> dict[Node, _Units | None]:
         asked = []
         if is_plain_layer(node):
             weight = node["weight"].value[wanted.flags if wanted else slice(None)]
-            asked.append((node["input"], _Units(unit_axis(node), weight.transpose(0, 1).flatten(1).any(1))))
+            asked.append(
+                (node["input"], _UnitMask(unit_axis(node), weight.transpose(0, 1).flatten(1).any(1)))
+            )
         for source, axis, places in _links(node, wanted.axis) if wanted else ():
             flags = torch.zeros(source.shape[axis], dtype=torch.bool)
             flags[places[wanted.flags & (places >= 0)]] = True
-            asked.append((source, _Units(axis, flags)))
+            asked.append((source, _UnitMask(axis, flags)))
         linked = {source for source, _ in asked}
         for source, units in (*asked, *((one, None) for one in node.sources if one not in linked)):
             before = needed.get(source, units)
             is_alike = before and units and before.axis == units.axis
-            needed[source] = _Units(units.axis, before.flags | units.flags) if is_alike else None
+            needed[source] = _UnitMask(units.axis, before.flags | units.flags) if is_alike else None
     return needed
 
 
-def _gathered(node: Node, held: _Units | None, wanted: _Units) -> Node:
+def _gathered(node: Node, held: _UnitMask | None, wanted: _UnitMask) -> Node:
     """Return a node with only the wanted units, from one that holds at least those."""
     flags = wanted.flags[held.flags] if held else wanted.flags
     if flags.all():
@@ -156,8 +158,8 @@ def _gathered(node: Node, held: _Units | None, wanted: _Units) -> Node:
 
 
 def _narrowed(
-    node: Node, wanted: _Units | None, new: dict[Node, Node], held: dict[Node, _Units]
-) -> tuple[Node, _Units | None]:
+    node: Node, wanted: _UnitMask | None, new: dict[Node, Node], held: dict[Node, _UnitMask]
+) -> tuple[Node, _UnitMask | None]:
     """Return the node on its narrowed sources, and the units that it then holds."""
     if is_plain_layer(node) and (wanted or node["input"] in held):
         weight, bias = (part[wanted.flags if wanted else slice(None)] for part in weight_and_bias(node))
@@ -177,7 +179,9 @@ def _narrowed(
     for source, axis, places in links:
         flags = torch.zeros(source.shape[axis], dtype=torch.bool)
         flags[places[kept & (places >= 0)]] = True
-        parts.append(_gathered(new[source], held.get(source), _Units(axis, flags)) if flags.any() else None)
+        parts.append(
+            _gathered(new[source], held.get(source), _UnitMask(axis, flags)) if flags.any() else None
+        )
     shape = list(node.shape)
     shape[wanted.axis] = int(kept.sum())
     if node.op == "cat":
@@ -190,4 +194,4 @@ def _narrowed(
             {"shape": [-1 if length is None else length for length in shape]} if node.op == "reshape" else {}
         )
         narrowed = node.reading(sources).changed(shape, **sizes)
-    return narrowed, None if kept.all() else _Units(wanted.axis, kept)
+    return narrowed, None if kept.all() else _UnitMask(wanted.axis, kept)

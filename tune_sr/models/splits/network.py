@@ -89,14 +89,14 @@ class SplitsNetwork(Sampler):
         return Likelihood(self, loader, mean_weight, self.walk.geometry, self.observe, self._losses)
 
     def traceable(self) -> nn.Module:
-        return _Perceptron(self)
+        return _BarePerceptron(self)
 
 
 def _swapped(where: Tensor, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     return torch.where(where, second, first), torch.where(where, first, second)
 
 
-class _Perceptron(nn.Module):
+class _BarePerceptron(nn.Module):
     """The perceptron alone, for structured pruning, which need not follow the walk."""
 
     def __init__(self, model: SplitsNetwork) -> None:

@@ -164,7 +164,7 @@ class OnnxWriter:
         return helper.make_model(body, opset_imports=opsets, ir_version=IR_VERSION, producer_name="tune-sr")
 
 
-class _Calling(nn.Module):
+class _FunctionModule(nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.function = function
@@ -181,7 +181,7 @@ def exported_by_torch(
     shapes = (tuple(dict.fromkeys(own, torch.export.Dim.AUTO) for own in axes),)
     with quietly():
         program: Any = torch.onnx.export(
-            _Calling(function).eval(),
+            _FunctionModule(function).eval(),
             tuple(example),
             dynamic_shapes=shapes,
             dynamo=True,
