@@ -158,7 +158,7 @@ class _GraphRecorder(TorchDispatchMode):
 class _UncompiledRecorder(_GraphRecorder):
     """The recorder for a process that has loaded torch's compiler, which must not compile it."""
 
-    __torch_dispatch__ = torch._disable_dynamo(_GraphRecorder.__torch_dispatch__)
+    __torch_dispatch__ = torch._disable_dynamo(vars(_GraphRecorder)["__torch_dispatch__"])
 
 
 def _one_result(function: Callable[..., Any], place: int, /, **arguments: Any) -> Tensor:

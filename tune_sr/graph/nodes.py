@@ -76,7 +76,7 @@ class Node:
         kind = TensorType(self.shape if shape is None else tuple(shape), self.type.dtype)
         return replace(self, arguments=self.arguments | arguments, type=kind)
 
-    def reading(self, new: Mapping["Node", "Node"]) -> "Node":
+    def reading(self, new: Mapping["Node", Any]) -> "Node":
         """Return a copy in which each source is replaced by its entry in `new`."""
         arguments = substitute(self.arguments, lambda item: new[item] if isinstance(item, Node) else item)
         return replace(self, arguments=arguments)

@@ -77,7 +77,7 @@ def _stored(grid: FixedType) -> list[Tensor]:
 
 
 def _restored(stored: list[Tensor], device: torch.device) -> FixedType:
-    return FixedType(*(part.to(device) for part in stored))
+    return FixedType(stored[0].to(device), stored[1].to(device))
 
 
 def _affine(norm: Any, kind: torch.dtype) -> tuple[Tensor, Tensor]:

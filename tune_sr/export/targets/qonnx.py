@@ -97,7 +97,7 @@ def _without_preparation(graph: Graph) -> Graph | None:
 
 def _split(graph: Graph) -> tuple[Graph, Graph]:
     """Return the preparation, and the network that reads its results."""
-    rounded = graph.after(lambda node: node.op != "cast" and any(_is_rounding(one) for one in node.sources))
+    rounded = graph.after(lambda node: any(map(_is_rounded, node.sources)))
     read = [*(source for node in graph.nodes if node in rounded for source in node.sources), *graph.outputs]
     cut = list(dict.fromkeys(node for node in read if node not in rounded and not node.is_constant))
     new, inputs = {node: node for node in graph.nodes if node.is_constant}, []
@@ -113,8 +113,9 @@ def _split(graph: Graph) -> tuple[Graph, Graph]:
     return Graph.between(graph.inputs, cut), Graph.between(inputs, [new[node] for node in graph.outputs])
 
 
-def _is_rounding(node: Node) -> bool:
-    return (node["self"] if node.op == "cast" else node).op == "quantize"
+def _is_rounded(node: Node) -> bool:
+    """Return whether this is the result of a rounding, in float32."""
+    return node.type.dtype is torch.float32 and (node["self"] if node.op == "cast" else node).op == "quantize"
 
 
 def _write(trained: Trained, stem: str) -> Written:

@@ -109,13 +109,19 @@ def _links(node: Node, axis: int) -> list[tuple[Node, int, Tensor]]:
             return [(one, axis, same) for one in node.sources]
         links, start = [], 0
         for one in node.sources:
-            own = same - start
-            links.append((one, axis, own.where((own >= 0) & (own < one.shape[axis]), -1)))
+            units = same - start
+            links.append((one, axis, units.where((units >= 0) & (units < one.shape[axis]), -1)))
             start += one.shape[axis]
         return links
     if node.op in ("slice", "index_select") and node["dim"] % rank != axis % rank:
         return [(node["self"], axis, same)]
     return [(node.sources[0], axis, same)] if node.kind is Kind.POOLING and -axis > int(node.op[-2]) else []
+
+
+def _in_source(flags: Tensor, source: Node, axis: int, places: Tensor) -> _UnitMask:
+    """Return the units of a linked source that give these units of the node."""
+    own = torch.zeros(source.shape[axis], dtype=torch.bool)
+    return _UnitMask(axis, own.index_fill_(0, places[flags & (places >= 0)], True))
 
 
 def _needed_units(graph: Graph) -> dict[Node, _UnitMask | None]:
@@ -133,15 +139,14 @@ def _needed_units(graph: Graph) -> dict[Node, _UnitMask | None]:
             asked.append(
                 (node["input"], _UnitMask(unit_axis(node), weight.transpose(0, 1).flatten(1).any(1)))
             )
-        for source, axis, places in _links(node, wanted.axis) if wanted else ():
-            flags = torch.zeros(source.shape[axis], dtype=torch.bool)
-            flags[places[wanted.flags & (places >= 0)]] = True
-            asked.append((source, _UnitMask(axis, flags)))
+        if wanted:
+            asked += [(link[0], _in_source(wanted.flags, *link)) for link in _links(node, wanted.axis)]
         linked = {source for source, _ in asked}
         for source, units in (*asked, *((one, None) for one in node.sources if one not in linked)):
             before = needed.get(source, units)
-            is_alike = before and units and before.axis == units.axis
-            needed[source] = _UnitMask(units.axis, before.flags | units.flags) if is_alike else None
+            needed[source] = None
+            if before and units and before.axis == units.axis:
+                needed[source] = _UnitMask(units.axis, before.flags | units.flags)
     return needed
 
 
@@ -175,21 +180,14 @@ def _narrowed(
             kept &= places < 0
     if all(source.op == "constant" for source, *_ in links):
         kept = wanted.flags
-    parts = []
-    for source, axis, places in links:
-        flags = torch.zeros(source.shape[axis], dtype=torch.bool)
-        flags[places[kept & (places >= 0)]] = True
-        parts.append(
-            _gathered(new[source], held.get(source), _UnitMask(axis, flags)) if flags.any() else None
-        )
+    masks = [(link[0], _in_source(kept, *link)) for link in links]
+    parts = [(one, _gathered(new[one], held.get(one), mask)) for one, mask in masks if mask.flags.any()]
     shape = list(node.shape)
     shape[wanted.axis] = int(kept.sum())
     if node.op == "cat":
-        narrowed = node.changed(shape, tensors=[part for part in parts if part])
+        narrowed = node.changed(shape, tensors=[part for _, part in parts])
     else:
-        sources = {one: new[one] for one in node.sources} | {
-            link[0]: part for link, part in zip(links, parts, strict=True)
-        }
+        sources = {one: new[one] for one in node.sources} | dict(parts)
         sizes = (
             {"shape": [-1 if length is None else length for length in shape]} if node.op == "reshape" else {}
         )

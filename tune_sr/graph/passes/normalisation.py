@@ -1,7 +1,5 @@
 """Fold batch normalisation, and other scalings by constants, into the weights of the layers beside them."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -27,8 +25,8 @@ def scale_and_shift(
 def as_affine(node: Node) -> tuple[Node, Tensor, Tensor] | None:
     """Return the source, the scale and the shift in float64, if the node is `source * scale + shift`."""
     if node.op == "batch_norm" and not node["training"] and all(one.is_constant for one in node.sources[1:]):
-        statistics: Any = [None if node[name] is None else node[name].value for name in STATISTICS]
-        parts = scale_and_shift(*statistics[:4], eps=node["eps"], dtype=torch.float64)
+        mean, variance, weight, bias = (node[name] and node[name].value for name in STATISTICS)
+        parts = scale_and_shift(mean, variance, weight, bias, node["eps"], torch.float64)
         scale, shift = (part.view(-1, *[1] * (len(node.shape) - 2)) for part in parts)
         return node["input"], scale, shift
     variable = [source for source in node.sources if not source.is_constant]

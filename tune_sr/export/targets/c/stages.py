@@ -233,7 +233,8 @@ class _Lowering:
 
 def _joined(views: list[_View]) -> _View:
     parts = zip(*((view.units, view.scale, view.shift) for view in views), strict=True)
-    return views[0] if len(views) == 1 else _View(*map(np.concatenate, parts))
+    units, scale, shift = map(np.concatenate, parts)
+    return views[0] if len(views) == 1 else _View(units, scale, shift)
 
 
 def _functions(node: Node) -> tuple[CFunction, ...]:

@@ -106,8 +106,8 @@ class HlsNetwork:
         if not ((kind.is_uniform or is_rounded) and used.all()):
             kbi = (used * kind.signed, used * (kind.signed + bits), kind.signed + integer_bits)
             mask = tuple(part[self.order].reshape(1, *self._shape) for part in kbi)
-            options = {"mask_kbi": mask, "RND": "RND_CONV", "SAT": "SAT", "overrides": None, "fusible": False}
-            self._add("round", "FixedPointQuantizer", result, **options)
+            modes: dict[str, Any] = {"RND": "RND_CONV", "SAT": "SAT", "overrides": None, "fusible": False}
+            self._add("round", "FixedPointQuantizer", result, mask_kbi=mask, **modes)
 
     def _widen_to(self, integer_bits: float) -> None:
         """Widen the results since the last sum, since ap_fixed aborts if it rounds above all its bits."""
@@ -139,7 +139,7 @@ class HlsNetwork:
         add("dense", "Dense", n_in=inputs, n_out=outputs, weight_data=weight.numpy()[:, self.order].T.copy())
         self._shape, self.order = (outputs,), np.arange(outputs)
 
-    def _window(self, node: Node, prefix: str) -> dict[str, int]:
+    def _window(self, node: Node, prefix: str) -> dict[str, Any]:
         """Return hls4ml's attributes for a convolution's or a pooling's window, and take on its image."""
         sizes, source = window(node.op, node.arguments), _image(node.sources[0])
         if max(sizes["dilation"]) > 1 or len(sizes["size"]) not in (1, 2):

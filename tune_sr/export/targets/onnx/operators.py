@@ -185,7 +185,7 @@ OPERATORS: dict[str, str | Callable[..., str | None]] = {
     "take": _take,
     "index_put": _index_put,
     "scatter": _scatter,
-    "scatter_add": lambda w, *arguments: _scatter(w, *arguments, "sum"),
+    "scatter_add": partial(_scatter, how="sum"),
     "scatter_reduce": _scatter,
     "nonzero": lambda w, x: w("Transpose", w("NonZero", x)),
     "full": lambda w, size, value, *_: w.filled(size, value),
