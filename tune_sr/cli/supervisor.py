@@ -48,7 +48,7 @@ def supervised(work: Callable[[], int], tidy: Callable[[int], None]) -> int:
 
 
 def _wait_for(child: int) -> int:
-    """The child's exit status, negative for a signal. Orphans that end in the meantime are reaped."""
+    """Return the child's exit status, negative for a signal. Reap any orphans that end meanwhile."""
     while True:
         ended, status = os.wait()
         if ended == child:

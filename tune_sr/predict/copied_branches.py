@@ -14,7 +14,7 @@ from tune_sr.predict.table_writers import Columns
 
 @dataclass(frozen=True)
 class _Form:
-    """How a branch is stored. The shape of a list is (None,)."""
+    """The type and the shape with which a branch is stored. The shape of a list is (None,)."""
 
     dtype: np.dtype
     shape: tuple[int | None, ...]

@@ -1,4 +1,4 @@
-"""A worker's sign of life: the time of a file, which can be read even while its Python is stuck."""
+"""Signal a worker's progress by a file's modification time, which can be read even if Python is stuck."""
 
 import os
 import time
@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _BEATS_EVERY = 0.1  # seconds, at most
-_FAR_AHEAD = 1e8
+_FAR_AHEAD = 1e8  # seconds. A file that is dated this far in the future never looks stalled
 
 _file: Path | None = None
 _next_beat = 0.0
@@ -15,7 +15,7 @@ _excuses = 0
 
 
 def beat_into(file: Path) -> None:
-    """Until this is called, a pulse goes nowhere."""
+    """Set the file that heartbeats are written to. Without one, they are not recorded."""
     global _file
     file.touch()
     _file = file
@@ -23,19 +23,19 @@ def beat_into(file: Path) -> None:
 
 
 def silence(file: Path) -> float:
-    """The seconds since the last beat. Call it on the worker's node."""
+    """Return the seconds since the last heartbeat. Call this on the worker's node, to use its clock."""
     return max(0.0, time.time() - file.stat().st_mtime)
 
 
 def beat() -> None:
-    """Some progress has been made."""
+    """Record that the worker has made progress."""
     if _file and not _excuses and time.monotonic() > _next_beat:
         _set(0)
 
 
 @contextmanager
 def watched() -> Iterator[None]:
-    """Silence counts within this block alone: between two, a worker waits for its driver."""
+    """Expect heartbeats during this block only. Between such blocks, a worker waits for its driver."""
     _set(0)
     try:
         yield
@@ -45,7 +45,7 @@ def watched() -> Iterator[None]:
 
 @contextmanager
 def excused() -> Iterator[None]:
-    """For a wait that is no trial's doing, such as one for the storage."""
+    """Expect no heartbeats during this block, for a wait that is not the trial's fault, as for storage."""
     global _excuses
     _excuses += 1
     _set(_FAR_AHEAD)

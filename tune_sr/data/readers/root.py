@@ -63,7 +63,7 @@ class _OpenedOnDemand(io.RawIOBase):
 
 @dataclass
 class _Leaf:
-    """One column. It keeps the baskets or clusters that it read last, so none is decompressed twice."""
+    """A column that keeps the baskets or clusters that it read last, so none is decompressed twice."""
 
     branch: Any
     fields: Fields

@@ -18,7 +18,7 @@ LEFT_OUT = -1  # the group of an entry whose event is also in the files of a lat
 
 @dataclass(frozen=True)
 class Grouping:
-    """Each entry's group, by the name of its set of files. Groups count from 0 in order of appearance."""
+    """The group of each entry, by the name of its set of files. Groups count from 0 as they appear."""
 
     groups: dict[str, np.ndarray]
     copies: int  # entries that repeat an earlier one

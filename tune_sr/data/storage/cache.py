@@ -56,7 +56,7 @@ def runs(offsets: np.ndarray, indices: np.ndarray) -> tuple[np.ndarray, np.ndarr
 
 
 class Cached:
-    """One cache entry: the inputs, the targets or a single column of a set of events."""
+    """A cache entry: the inputs, the targets or a single column of a set of events."""
 
     def __init__(self, key: str, root: Path | None = None, hold: Hold | None = None) -> None:
         self.key, self.folder = key, (root or cache_root()) / key
