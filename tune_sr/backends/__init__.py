@@ -1,1 +1,1 @@
-"""What runs trials."""
+"""The backends, which run a search's trials."""

@@ -1,4 +1,4 @@
-"""Trials one after another, in this process. The tests and some benchmarks use it to do without Ray."""
+"""Run trials one after another in this process. The tests and some benchmarks use this in place of Ray."""
 
 from collections.abc import Callable
 

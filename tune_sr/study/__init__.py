@@ -1,1 +1,1 @@
-"""One launch: its rounds, controls and trials. It decides everything from the store, and knows no Ray."""
+"""Run the rounds, controls and trials of a search. Every decision follows from the store, without Ray."""

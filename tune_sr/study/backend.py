@@ -1,4 +1,4 @@
-"""The contract of whatever runs trials."""
+"""The interface of a backend, which runs the trials."""
 
 from abc import ABC, abstractmethod
 from contextlib import ExitStack
@@ -12,11 +12,11 @@ if TYPE_CHECKING:  # these take seconds to import, and a backend may want to use
 
 
 class Backend(ExitStack, ABC):
-    """It is entered before the data is read, and closed after the last trial."""
+    """A backend is entered before the data is read, and closed after the last trial."""
 
     def check(self, problem: "Problem") -> None:
-        """Refuse what it could not run, before anything is written."""
+        """Refuse a problem that this backend cannot run, before anything is written."""
 
     @abstractmethod
     def run_trials(self, problem: "Problem", lease: Lease, ledger: "Ledger") -> None:
-        """Run some or all of the ledger's jobs, and give it every report. It is called until none is left."""
+        """Run some or all of the ledger's jobs, and record each report. The caller repeats until done."""

@@ -1,4 +1,4 @@
-"""The account of a running search: log.txt, the trials' logs, TensorBoard, the CSV files, and a display."""
+"""Report a search's progress to log.txt, the trials' logs, TensorBoard, the CSV files and the terminal."""
 
 from typing import Protocol
 
@@ -20,7 +20,7 @@ from tune_sr.training.job import Report
 
 
 class ProgressListener(Protocol):
-    """What shows a search to whoever started it."""
+    """Shows a search's progress to the user, as the terminal does."""
 
     def say(self, text: str) -> None: ...
 
@@ -35,10 +35,10 @@ class ProgressListener(Protocol):
 
 def describe_data(task: Task, summary: DataSummary) -> list[str]:
     counts = ", ".join(f"{count:,} {name}" for name, count in summary.events.items())
-    lit = "" if summary.tabular else f", {summary.occupancy:.1%} of the cells lit"
+    occupancy = "" if summary.tabular else f", {summary.occupancy:.1%} of the cells lit"
     return [
         f"Events:  {counts}",
-        f"Inputs:  {summary.inputs}{lit}",
+        f"Inputs:  {summary.inputs}{occupancy}",
         f"Targets: {task.describe_targets(summary)}",
         *(["Events count by their weights, in the loss and the metrics."] if summary.mean_weight else []),
     ]
@@ -54,12 +54,13 @@ class Journal:
         self._board = Board(run, self._logs)
 
     def say(self, text: str) -> None:
+        """Show a message to the user, and write it to the log."""
         self._display.say(text)
         self.note(text.strip())
         self.flush()
 
     def note(self, text: str) -> None:
-        """For the log alone."""
+        """Write a message to the log only."""
         self._logs.append(LOG, log_line(text))
 
     def flush(self) -> None:
@@ -68,9 +69,9 @@ class Journal:
     def warn(self, text: str) -> None:
         self.say(f"Warning: {text}")
 
-    def launched(self, account: list[str], warnings: list[str], *, resumed: bool) -> None:
+    def launched(self, cutflow: list[str], warnings: list[str], *, resumed: bool) -> None:
         self.say(f"{'Resuming' if resumed else 'Starting'} the search in {self._run.location}")
-        for line in (*account, *describe_data(self._task, self._summary)):
+        for line in (*cutflow, *describe_data(self._task, self._summary)):
             self.say(line)
         for warning in warnings:
             self.warn(warning)
@@ -137,7 +138,7 @@ class Journal:
         return line.rstrip()
 
     def winner_chosen(self, winner: Winner) -> None:
-        """Call it before the result is saved: a complete experiment is not visited again."""
+        """Add a winner to TensorBoard. Call it before saving the result, after which a resume skips it."""
         images = []
         if winner.experiment.is_main:
             images = self._task.board_images(

@@ -1,4 +1,4 @@
-"""One launch of a search: start a run or take it up again, and see it through."""
+"""Start or resume a run, and carry it through to its report."""
 
 import platform
 from collections.abc import Iterator
@@ -55,7 +55,7 @@ def launch(
     publish: bool = True,
     consent: Consent | None = None,
 ) -> None:
-    """Without `publish`, no export is timed and no report is written."""
+    """Run a search to its end. Without `publish`, no export is timed and no report is written."""
     with scratch_folder() as scratch, backend:
         _launch(space, run, backend, display, scratch, publish, consent or Consent())
 
@@ -90,7 +90,7 @@ def _launch(
         overwriting.refuse_for_resume(run, space, code, force=consent.force)
     earlier = stored.header if stored else None
 
-    from tune_sr.export.costs import timing_batch  # from here on torch is needed
+    from tune_sr.export.costs import timing_batch  # these import torch, which is slow
     from tune_sr.study.chain.rounds import Rounds
     from tune_sr.study.checks.preflight import preflight, preparing_batches
     from tune_sr.study.checks.prepare import prepare
@@ -112,12 +112,12 @@ def _launch(
             with (
                 closing(backend),
                 preparing_batches(problem, splits, tried.config),
-            ):  # before the lock is given up, and before latencies are measured
+            ):  # both end before the lock is released, and before latencies are measured
                 Rounds(problem, splits, run, journal, run_trials).complete()
             lease.check()
             if publish:
                 batch = timing_batch(splits.validation, problem.settings.seed)
-                del splits  # the runtimes need the room
+                del splits  # free the memory for timing the exports
                 _publish(run, batch, journal)
             # This comes last, so that a launch that is killed before it still gets its report.
             run.mark_finished(trial_counts(problem.settings))

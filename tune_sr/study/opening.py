@@ -1,4 +1,4 @@
-"""Read all that a space names as its data."""
+"""Open the files and Datasets that a space names."""
 
 from tune_sr.data.opening import OpenData
 from tune_sr.data.selection.pairs import open_pairs

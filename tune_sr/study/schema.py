@@ -19,7 +19,7 @@ def _one_key(name: str, value: Json, **others: Any) -> Json:
 
 
 def _searchable(schema: Json) -> Json:
-    """The same section, with a distribution allowed in place of each value."""
+    """Return a section's schema with a distribution allowed in place of each value."""
     properties = {}
     for name, field in schema["properties"].items():
         if "items" in field:
@@ -29,7 +29,7 @@ def _searchable(schema: Json) -> Json:
 
 
 def _by_round(schema: Json) -> Json:
-    """Likewise, and with a list of either."""
+    """Return a section's schema in which each key takes a value, a distribution, or one for each round."""
     section = _searchable(schema)
     for field in section["properties"].values():
         field["anyOf"] = [

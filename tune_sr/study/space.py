@@ -26,7 +26,7 @@ SpaceSource = str | os.PathLike[str] | Mapping[str, Any]
 
 
 def load_space(source: SpaceSource, assignments: Iterable[str] = ()) -> Space:
-    """`assignments` are the KEY=VALUE of the command line."""
+    """Read and validate a space. `assignments` are the command line's KEY=VALUE overrides."""
     if isinstance(source, Mapping) and "data" in source:
         source = {**source, "data": with_arrays_as_files(source["data"])}
     document = read_document(source)
@@ -49,7 +49,7 @@ def load_space(source: SpaceSource, assignments: Iterable[str] = ()) -> Space:
 
 
 def completed(space: Space, default_model: str) -> Settings:
-    """The settings with every default written out. Which model is the default depends on the data."""
+    """Return the settings with every default written out. The default model depends on the data."""
     task = task_named(space.settings.task)
     settings = with_defaults(space.settings, task, default_model)
     with located(space.document):

@@ -1,1 +1,1 @@
-"""The epoch loop. It knows no backend, no task, no model class and no way to compress."""
+"""The epoch loop, which is independent of the backend, the task, the model and the compression method."""

@@ -1,4 +1,4 @@
-"""What a checkpoint holds, and the way from one to its model."""
+"""Save and read checkpoints, and restore a winner's model from one."""
 
 import io
 from dataclasses import asdict, dataclass, fields
@@ -26,7 +26,7 @@ class Position:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """It is saved as one flat mapping of tensors and plain values, which loads with weights_only=True."""
+    """A trial's state, saved as a flat mapping of tensors and plain values for weights_only=True."""
 
     model: ModelState
     optimizer: list[dict[str, Any]]  # the state of each trainable parameter, or the state dicts of a user's
@@ -36,14 +36,8 @@ class Checkpoint:
     manager: ManagerState
 
     def to_bytes(self) -> bytes:
-        training = {
-            "optimizer": self.optimizer,
-            "scaler": self.scaler,
-            "compression": self.compression,
-            "position": asdict(self.position),
-            "manager": self.manager,
-        }
-        content = vars(self.model) | training | {"format_version": FORMAT_VERSION}
+        content = vars(self.model) | {name: value for name, value in vars(self).items() if name != "model"}
+        content |= {"position": asdict(self.position), "format_version": FORMAT_VERSION}
         return to_bytes(map_tensors(content, Tensor.cpu))
 
     @classmethod

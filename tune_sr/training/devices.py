@@ -1,4 +1,4 @@
-"""Where a worker computes."""
+"""Choose and set up the CPU or GPU on which a worker trains."""
 
 import ctypes
 import gc
@@ -30,14 +30,14 @@ def claim(resources: Resources) -> torch.device:
 
 
 def begin_on(device: torch.device, training: Training) -> None:
-    """Left to itself, torch would use TF32 for convolutions and not for matrix products."""
+    """Set a trial's GPU precision. By default, torch uses TF32 for convolutions but not for products."""
     if device.type == "cuda":
         torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = training.precision == "tf32"
         torch.cuda.reset_peak_memory_stats(device)
 
 
 def release_memory() -> bool:
-    """After a failed trial. False if every CUDA call now fails, as it does after a device-side assert."""
+    """Free a failed trial's GPU memory. Return False if CUDA is broken, as after a device-side assert."""
     if torch.cuda.is_initialized():
         gc.collect()  # a traceback's cycles hold the trial's tensors
         try:
@@ -49,7 +49,7 @@ def release_memory() -> bool:
 
 
 def _keep_freed_memory() -> None:
-    """glibc would hand each step's activations back to the kernel, and fault them in again."""
+    """Stop glibc from returning each step's activations to the kernel, only to fault them in again."""
     if platform.libc_ver()[0] == "glibc":
         libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
         libc.mallopt(mmap_threshold, 32 * 2**20)

@@ -1,11 +1,10 @@
-"""Passes over a split that leave the model as it is."""
-
-from collections.abc import Iterable
+"""Evaluate a model, or measure its gradients, without changing it."""
 
 import numpy as np
 import torch
 
 from tune_sr.compression.method import Gradients
+from tune_sr.data.loading.events import Images
 from tune_sr.data.splitting.splits import Split
 from tune_sr.models.losses import ModelWithLoss, PerEvent
 from tune_sr.support import heartbeat
@@ -20,9 +19,9 @@ _FEWEST_GRADIENT_EVENTS = 128
 def evaluate(
     evaluator: ModelWithLoss, split: Split, batch_size: int, group: ProcessGroup = ALONE
 ) -> PerEvent:
-    """All events in order. Workers take whole batches, so none is padded or counted twice."""
+    """Return the values of all events, in order. Workers share whole batches, so none counts twice."""
     evaluator.eval()
-    chunks = list(split.chunks(most=4 * batch_size))  # without gradients, these take no more room
+    chunks = list(split.chunks(most=4 * batch_size))  # without gradients, larger batches fit
     first = len(chunks) * group.rank // group.world_size
     last = len(chunks) * (group.rank + 1) // group.world_size
     mine = chunks[first:last]
@@ -34,28 +33,29 @@ def evaluate(
             if name not in events:
                 events[name] = np.empty((sum(map(len, mine)), *values.shape[1:]), values.dtype)
             events[name][positions - mine[0][0]] = values
-    events = _joined(group.all_gather(events))
-    return events if split.groups is None or not events else events | {"group": split.groups}
-
-
-def _joined(pieces: Iterable[PerEvent]) -> PerEvent:
-    found = [piece for piece in pieces if piece]
-    if not found:
+    pieces = [piece for piece in group.all_gather(events) if piece]
+    if not pieces:
         return {}
-    return {name: np.concatenate([piece[name] for piece in found]) for name in found[0]}
+    events = {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+    return events if split.groups is None else events | {"group": split.groups}
+
+
+def sample_inputs(split: Split, events: int, seed: int = 0) -> Images:
+    """Return the inputs of at most this many events, always the same ones."""
+    sample = split.sample(events)
+    with seeded(seed):  # a Dataset may draw its events
+        return sample.take(next(sample.chunks()))[0]
 
 
 @torch.enable_grad()
 def loss_gradients(trainee: ModelWithLoss, train: Split, batch_size: int, seed: int = 0) -> Gradients:
-    """Of the mean loss on a few batches that the seed chooses, in eval mode. A frozen parameter's is zero."""
+    """Return the mean loss's gradients on a few seeded batches, in eval mode. Frozen ones are zero."""
     parameters = dict(trainee.model.named_parameters())
     sums = {name: torch.zeros_like(parameter) for name, parameter in parameters.items()}
     trainable = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
     count = min(len(train), max(_FEWEST_GRADIENT_EVENTS, _GRADIENT_BATCHES * batch_size))
-    sample, was_training = (
-        np.random.default_rng(seed).choice(len(train), count, replace=False),
-        trainee.training,
-    )
+    sample = np.random.default_rng(seed).choice(len(train), count, replace=False)
+    was_training = trainee.training
     trainee.eval()
     # cuDNN's recurrent layers have no backward pass in eval mode.
     with seeded(seed), torch.backends.cudnn.flags(enabled=False):

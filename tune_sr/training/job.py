@@ -1,4 +1,4 @@
-"""What a trial is told, and what it answers. A backend's coordinator imports this, but not torch."""
+"""The messages between the driver and a trial. This module must not import torch: coordinators use it."""
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
@@ -12,8 +12,6 @@ from tune_sr.support.json_values import Json
 if TYPE_CHECKING:
     from tune_sr.compression.method import MethodFactory
     from tune_sr.compression.state import ModelState
-
-_SHOWN_AS = {"widths": "quantization"}
 
 
 @dataclass(frozen=True)
@@ -36,12 +34,13 @@ class Job:
     widths: Widths | None = None  # None for a trial in float
 
     def config(self) -> Json:
-        """As plain values, which a backend may show to others."""
-        sections: Json = {"trial": self.number, "model": self.model, "seed": self.seed}
-        for name in ("training", "widths", "resume"):
-            if (section := getattr(self, name)) is not None:
-                sections[_SHOWN_AS.get(name, name)] = section.model_dump(mode="json", exclude_unset=True)
-        return sections
+        """Return the job as plain values, which Tune passes to the worker and shows to callbacks."""
+        config: Json = {"trial": self.number, "model": self.model, "seed": self.seed}
+        sections = {"training": self.training, "quantization": self.widths, "resume": self.resume}
+        for name, section in sections.items():
+            if section is not None:
+                config[name] = section.model_dump(mode="json", exclude_unset=True)
+        return config
 
     @classmethod
     def from_config(cls, config: Json) -> "Job":
@@ -68,7 +67,7 @@ class TensorHistogram(NamedTuple):
 
 @dataclass
 class Report:
-    """One stretch of a trial: an epoch, or the samples up to a snapshot."""
+    """The outcome of training to the end of an epoch, or to a snapshot within one."""
 
     status: Status = Status.RUNNING
     reason: str | None = None

@@ -15,9 +15,9 @@ State = list[dict[str, Any]]
 
 
 class ScheduledOptimizer:
-    """One of torch's, or several that share the parameters out. The schedule scales each group's own rate."""
+    """Wraps one or more of torch's optimisers. The schedule scales each group's own learning rate."""
 
-    # whether one weight's gradient may move another, so that a pruned one must have none
+    # If one weight's gradient may move another weight, pruned weights' gradients must be zeroed first.
     couples_weights = True
 
     def __init__(self, parts: Sequence[Any], parameters: Sequence[Tensor], lr: float) -> None:
@@ -34,7 +34,7 @@ class ScheduledOptimizer:
             group["lr"] = lr * factor
 
     def densify_gradients(self) -> None:
-        """An embedding may give a sparse gradient, which clipping and most optimisers refuse."""
+        """Make an embedding's sparse gradient dense, since clipping and most optimisers refuse it."""
         for parameter in self.parameters:
             if parameter.grad is not None and parameter.grad.is_sparse:
                 parameter.grad = parameter.grad.to_dense()
@@ -54,7 +54,7 @@ class ScheduledOptimizer:
 
 
 class _BuiltIn(ScheduledOptimizer):
-    """Its state is by parameter, and so the same however they are grouped."""
+    """A built-in optimiser. Its state is saved by parameter, and so does not depend on their grouping."""
 
     couples_weights = False
 
@@ -127,7 +127,7 @@ def _can_be_fused(parameter: Tensor) -> bool:
 def _arguments(
     make: Callable[..., Any], settings: spec.UserOptimizer, training: spec.Training, code: Code
 ) -> dict[str, Any]:
-    """Its keyword arguments. The rate and the decay come from `training`."""
+    """Return the keyword arguments of a user's optimiser. `training` gives the rate and the decay."""
     declared = inspect.signature(make).parameters
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in declared.values())
     own = with_objects(settings.model_extra or {}, code)
@@ -153,7 +153,7 @@ def _sparsify_gradients(parameters: Sequence[Tensor]) -> None:
 
 
 def _plain(value: Any) -> Any:
-    """In the types that a checkpoint can be read back with."""
+    """Convert an optimiser's state to the types that a checkpoint can be read back with."""
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if type(value) in (list, tuple):

@@ -1,4 +1,4 @@
-"""The workers of one trial."""
+"""Communication between the data-parallel workers of one trial."""
 
 import warnings
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class ProcessGroup:
-    """With a world size above one, torch.distributed must be initialised."""
+    """The workers of one trial. With more than one, torch.distributed must be initialised."""
 
     rank: int = 0
     world_size: int = 1
@@ -27,7 +27,7 @@ class ProcessGroup:
         return values
 
     def first(self, value: T) -> T:
-        """The first worker's, for all."""
+        """Return the first worker's value on every worker."""
         return self.all_gather(value)[0]
 
     def mean(self, values: Tensor) -> Tensor:

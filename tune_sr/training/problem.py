@@ -1,4 +1,4 @@
-"""All that a search is about. Only the study and the workers see it whole; they hand on its parts."""
+"""The settings, data and code of a search. Code outside the study and the workers gets only parts of it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -18,14 +18,14 @@ from tune_sr.tasks.scorer import Scorer
 
 @dataclass(frozen=True)
 class Problem:
-    """It holds no events and no imported code, so that it can be sent to the workers."""
+    """A problem holds no events and no imported code, so that it can be sent to the workers."""
 
     settings: Settings
     summary: DataSummary
     code: UserCode
     source: SplitSource
     scratch: str | None = None  # a folder on the driver's node that lasts as long as the launch
-    safe_draws: int | None = None  # of `some_draws`, if not all can be tried in the driver
+    safe_draws: int | None = None  # how many of `some_draws` the driver may build; None for all
 
     @property
     def task(self) -> Task:
@@ -36,7 +36,7 @@ class Problem:
         return self.task.model_factory(self.settings, self.summary, self.code.load)
 
     def some_models(self) -> Iterator[nn.Module]:
-        """For the checks ahead of training."""
+        """Yield a few models from the space, for the checks before training."""
         return self.models.some(self.settings.model, self.safe_draws)
 
     @property
@@ -47,7 +47,7 @@ class Problem:
         return self.source.open(self.summary)
 
     def sharing(self, splits: Splits) -> Splits:
-        """The same splits, which on the driver's node pass their prepared batches from worker to worker."""
+        """Return splits whose prepared batches are shared between the workers on the driver's node."""
         if self.scratch is None or not Path(self.scratch).is_dir():
             return splits
         named = splits._asdict().items()

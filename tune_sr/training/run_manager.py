@@ -1,4 +1,4 @@
-"""The metric reporter."""
+"""Collect a training loop's metrics into one row for each epoch."""
 
 import math
 import time
@@ -110,7 +110,7 @@ class RunManager:
             sums[key] = sums.get(key, 0) + (amount if samples else 0)
 
     def _state(self) -> ManagerState:
-        """Plain values from which `_restore` goes on with an epoch. The rows are on record elsewhere."""
+        """Return the plain values with which `_restore` resumes an epoch. Rows are stored elsewhere."""
         return {"sums": self._sums, "seconds": time.perf_counter() - self._epoch_start}
 
     def _restore(self, state: ManagerState) -> None:

@@ -1,4 +1,4 @@
-"""The learning rate along a trial."""
+"""Learning-rate schedules."""
 
 import math
 

@@ -43,7 +43,7 @@ class Stepper:
             )
 
     def step(self, train: Split, positions: np.ndarray, lr: float, flip: int = 0) -> BatchLoss:
-        """`positions` is the global batch. Returns the sums over this worker's share of it."""
+        """Train on the global batch `positions`, and return the sums over this worker's share of it."""
         heartbeat.beat()
         mine = positions[self._group.rank :: self._group.world_size]
         # A worker without events still takes part, with weight zero: the others wait for its gradients.
@@ -66,7 +66,7 @@ class Stepper:
         return sums if len(mine) else map_tensors(sums, torch.zeros_like)
 
     def _backward(self, batch: Any, events: int, weight: float) -> BatchLoss:
-        """Leaves the gradients as the optimiser is to see them."""
+        """Compute the loss, and leave the gradients masked and clipped for the optimiser."""
         precision, parameters = self._training.precision, self.optimizer.parameters
         autocast = torch.autocast(self._device, _MIXED.get(precision), enabled=precision in _MIXED)
         statistics = _running_statistics(self.trainee) if events < 2 else nullcontext()
@@ -88,7 +88,7 @@ class Stepper:
 
 @contextmanager
 def _running_statistics(model: nn.Module) -> Iterator[None]:
-    """One event has no batch statistics."""
+    """Make batch normalisation use its running statistics, since one event has no batch statistics."""
     norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training]
     for norm in norms:
         norm.eval()

@@ -22,13 +22,13 @@ from tune_sr.data.splitting.splits import Split, Splits
 from tune_sr.models.losses import BatchLoss, PerEvent
 from tune_sr.models.trained_loss import keep_trained_loss, own_losses
 from tune_sr.store.records import EpochRow, Status
-from tune_sr.support.generators import seed_everything, seeded
+from tune_sr.support.generators import seed_everything
 from tune_sr.support.nested import map_tensors
 from tune_sr.support.seeds import derive
 from tune_sr.tasks.scorer import Scorer
 from tune_sr.training.checkpoint import Checkpoint, Position
 from tune_sr.training.devices import describe
-from tune_sr.training.evaluation import evaluate, loss_gradients
+from tune_sr.training.evaluation import evaluate, loss_gradients, sample_inputs
 from tune_sr.training.job import Job, Report, Snapshot
 from tune_sr.training.parallel import ProcessGroup
 from tune_sr.training.run_manager import RunManager
@@ -55,13 +55,8 @@ class Trial:
         loader: Loader,
         group: ProcessGroup,
     ) -> None:
-        self.job, self.compressed, self.scorer, self.splits, self.group = (
-            job,
-            compressed,
-            scorer,
-            splits,
-            group,
-        )
+        self.job, self.compressed, self.scorer = job, compressed, scorer
+        self.splits, self.group = splits, group
         self.batch_size = job.training.global_batch(group.world_size)
         self.device, self._loader = loader.device, loader
         model = compressed.model.to(self.device)
@@ -112,7 +107,7 @@ class Trial:
         )
 
     def resume(self, checkpoint: Checkpoint) -> None:
-        """The trial must have been made with this checkpoint's model."""
+        """Restore the training state. The trial must have been built with this checkpoint's model."""
         self.stepper.optimizer.load(checkpoint.optimizer)
         self.stepper.scaler.load_state_dict(checkpoint.scaler)
         for method in self.methods:
@@ -121,7 +116,7 @@ class Trial:
         self.manager._restore(checkpoint.manager)
 
     def _train_until(self, stop: int) -> float:
-        """Returns the mean loss of the last few steps."""
+        """Train up to sample `stop` of the epoch, and return the mean loss of the last few steps."""
         started, at, events = time.perf_counter(), self.position, len(self.splits.train)
         generator = np.random.default_rng(derive(self.job.seed, at.epoch))
         order = generator.permutation(events)
@@ -201,13 +196,11 @@ class Trial:
         return row
 
     def _sample(self) -> Images:
-        sample = self.splits.train.sample(_SAMPLE_EVENTS)
-        with seeded(0):  # a Dataset may draw its events
-            inputs = sample.take(next(sample.chunks()))[0]
+        inputs = sample_inputs(self.splits.train, _SAMPLE_EVENTS)
         return map_tensors(inputs, lambda tensor: tensor.to(self.device))
 
     def _gradients(self) -> Gradients:
-        """The first worker's, for all: their running statistics differ, and their masks must not."""
+        """Return the first worker's gradients on all: running statistics differ, but masks must not."""
         share = max(1, self.batch_size // self.group.world_size)
         seed = derive(self.job.seed, self.position.epoch, self.position.samples, "gradients")
         measured = loss_gradients(self.trainee, self.splits.train, share, seed)

@@ -21,6 +21,6 @@ class TrialLog:
         self._lines.append(device)
 
     def take(self) -> str:
-        """All that was written since the last call."""
+        """Return the text written since the last call."""
         lines, self._lines = self._lines, []
         return "".join(f"{line}\n" for line in lines)

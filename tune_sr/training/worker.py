@@ -44,7 +44,7 @@ class WorkerData:
 def set_up(problem: Problem) -> WorkerData:
     resources = problem.settings.resources
     loader = Loader(claim(resources), gpu_share=min(resources.gpus, 1))
-    importlib.import_module("torch._dynamo")  # the first optimiser would, in seconds of a trial's silence
+    importlib.import_module("torch._dynamo")  # else the first optimiser imports it, which looks like a stall
     for name in problem.code.bundles:
         if name not in problem.settings.search.callbacks:  # these run in the driver alone
             problem.code.load(name)
@@ -54,7 +54,7 @@ def set_up(problem: Problem) -> WorkerData:
 def begin_trial(
     problem: Problem, node: WorkerData, start: Start, job: Job, group: ProcessGroup = ALONE
 ) -> Trial:
-    """At its start, or where its checkpoint left off."""
+    """Build a job's trial, at its start or at the position of its checkpoint."""
     begin_on(node.loader.device, job.training)
     with heartbeat.excused():
         checkpoint = read_checkpoint(start.experiment.run, job.resume) if job.resume else None
@@ -76,14 +76,14 @@ def begin_trial(
 
 
 class UnusableDevice(RuntimeError):
-    """This worker must make way for another process."""
+    """Raised by a worker that has lost its GPU, so that another process replaces it."""
 
 
 class Worker:
     def __init__(
         self, problem: Problem, start: Start, group: ProcessGroup = ALONE, output: TextIO | None = None
     ) -> None:
-        """What trials print passes through `output`, on its way to their logs."""
+        """`output` collects what the trials print, which goes into their logs."""
         self._problem, self._start, self._group = problem, start, group
         self._output = output or io.StringIO()
         self._node: WorkerData | None = None
@@ -91,7 +91,7 @@ class Worker:
         self._is_usable = True
 
     def advance(self, job: Job) -> Report:
-        """The next stretch of this job, with its checkpoint saved."""
+        """Train a job to its next epoch or snapshot, save its checkpoint, and return the report."""
         if not self._is_usable:
             raise UnusableDevice("an error in the trial before left this process without its GPU")
         started, output = time.perf_counter(), self._output
@@ -136,7 +136,7 @@ class Worker:
         return report
 
     def _failure(self, error: BaseException) -> Report:
-        """A node that could not be set up would fail every trial that it was given."""
+        """Report an error. It is fatal if it would fail every trial, like a full disk or a failed setup."""
         disk_is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
         fatal = disk_is_full or isinstance(error, SearchError) or self._node is None
         if isinstance(error, InputError | SearchError):
@@ -145,7 +145,7 @@ class Worker:
 
 
 def _is_from_ray(error: SystemExit) -> bool:
-    """That is how Ray's handler of SIGTERM ends a worker, whose trial must go on elsewhere."""
+    """Return whether Ray's SIGTERM handler raised this, in which case the trial resumes elsewhere."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     return frame.f_globals.get("__name__", "").startswith("ray.")
 

@@ -1,1 +1,1 @@
-"""Trials as Ray Tune experiments. The only package that imports Ray."""
+"""Run trials as Ray Tune experiments. This is the only package that imports Ray."""

@@ -1,4 +1,4 @@
-"""Ray for the length of one launch. It starts with the first experiment that has work."""
+"""The Ray backend of one launch. Ray starts with the first experiment that has work."""
 
 import logging
 import os
@@ -36,7 +36,7 @@ class RayBackend(Backend):
         self._callbacks: Json = {}
 
     def __enter__(self) -> Self:
-        """The fork server's imports run beside the driver's."""
+        """Start the fork server now, so that its imports run at the same time as the driver's."""
         if self._own:
             self._forks = self.enter_context(fork_server(self._resources))
         return self
@@ -72,7 +72,7 @@ class RayBackend(Backend):
             else:
                 self.enter_context(cluster.joined(self._address, options))
             if threading.current_thread() is threading.main_thread():
-                signal.signal(signal.SIGTERM, handler)  # Ray has put in its own, which exits with 15
+                signal.signal(signal.SIGTERM, handler)  # Ray has installed its own, which exits with 15
         cluster.check_resources(resources)
         self.callback(self._run.unstage)
         if not self._own:

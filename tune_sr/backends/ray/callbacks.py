@@ -1,4 +1,4 @@
-"""Users' Tune callbacks."""
+"""Create and call users' Tune callbacks."""
 
 import traceback
 from functools import partial, partialmethod
@@ -11,11 +11,12 @@ from tune_sr.errors import InputError, SearchError
 from tune_sr.store.records import Status
 from tune_sr.training.problem import Problem
 
+_BROKEN = (Status.DIVERGED, Status.FAILED)
 _HOOKS = [name for name in vars(tune.Callback) if name.startswith("on_") or name == "setup"]
 
 
 def make_callbacks(problem: Problem) -> dict[str, tune.Callback]:
-    """By their names in the space. A callable may return one, or a list."""
+    """Return the callbacks by their names in the space. A callable may return one, or a list."""
     made = {}
     for name in problem.settings.search.callbacks:
         given: Any = problem.code.load(name)
@@ -34,9 +35,9 @@ def make_callbacks(problem: Problem) -> dict[str, tune.Callback]:
 
 
 class Relay(tune.Callback):
-    """Passes each hook on. A trial that diverged or raised ends as an error, though its worker lives on.
+    """Passes each hook on to users' callbacks, to which a diverged or failed trial ends as an error.
 
-    Tune would swallow the errors of some hooks, so `guarded` gets them all.
+    Tune would swallow the errors of some hooks, so they all run through `guarded`.
     """
 
     def __init__(self, callbacks: dict[str, tune.Callback], guarded: Any) -> None:
@@ -47,10 +48,7 @@ class Relay(tune.Callback):
 
     def relay(self, hook: str, **info: Any) -> None:
         info.get("result", {}).pop(REPORT, None)
-        if hook == "on_trial_complete" and info["trial"].last_result.get("status") in (
-            Status.DIVERGED,
-            Status.FAILED,
-        ):
+        if hook == "on_trial_complete" and info["trial"].last_result.get("status") in _BROKEN:
             hook = "on_trial_error"
         for name, callback in self._callbacks.items():
             self._guarded(partial(_call, name, getattr(callback, hook), info))

@@ -1,4 +1,4 @@
-"""Join a cluster, and find out early what would otherwise be a hang."""
+"""Join a Ray cluster, and detect early the faults that would otherwise make a search hang."""
 
 import json
 import os
@@ -60,7 +60,7 @@ def joined(address: str, options: Json) -> Iterator[None]:
 
 
 def _check_reachable(address: str) -> None:
-    """Ray itself would go on trying for minutes."""
+    """Refuse an address at which no Ray answers. Ray itself would keep trying for minutes."""
     if address == "auto":
         return
     try:
@@ -85,7 +85,7 @@ def _check_reachable(address: str) -> None:
 
 
 def requested(problem: "Problem") -> Resources:
-    """A worker trains on one GPU. It is given more only if the user's code is there to use them."""
+    """Return the resources to ask for. A worker gets over one GPU only if user code could use them."""
     resources = problem.settings.resources
     is_wasted = resources.gpus > 1 and not problem.code.bundles
     return resources.model_copy(update={"gpus": 1}) if is_wasted else resources
@@ -98,7 +98,7 @@ def _slots(node: Json, resources: Resources) -> int:
 
 
 class Capacity:
-    """How many trials may run now. It follows the nodes as they come and go."""
+    """Returns how many trials may run now, as nodes join and leave."""
 
     def __init__(self, resources: Resources, limit: int | None) -> None:
         self._resources, self._limit = resources, limit
@@ -121,15 +121,14 @@ def check_resources(resources: Resources) -> None:
             f"{n['Resources'].get('CPU', 0):g} CPUs and {n['Resources'].get('GPU', 0):g} GPUs" for n in nodes
         }
         raise InputError(
-            f"resources: a trial needs {resources.workers} × (cpus: {resources.cpus:g}, gpus: "
-            f"{resources.gpus:g}), "
-            f"but the {len(nodes)} node(s) have {'; '.join(sorted(offers))}. "
+            f"resources: a trial needs {resources.workers} × (cpus: {resources.cpus:g}, "
+            f"gpus: {resources.gpus:g}), but the {len(nodes)} node(s) have {'; '.join(sorted(offers))}. "
             "Ask for less (fractions are allowed), or set resources.autoscaling: true to wait for nodes."
         )
 
 
 def check_storage(run: Run, token: str, resources: Resources) -> None:
-    """Every node that can take a trial must see this launch's lock."""
+    """Refuse a run folder unless every node that can take a trial sees this launch's lock in it."""
     variables = credentials(run)
 
     def token_seen() -> str:

@@ -1,4 +1,4 @@
-"""What a worker process is given, and what it is called."""
+"""The context that a worker process is given, and the name of its node."""
 
 import os
 import pickle

@@ -1,4 +1,4 @@
-"""The driver's S3 settings, for nodes that have none of their own."""
+"""Pass the driver's S3 settings to nodes that have none of their own."""
 
 import os
 

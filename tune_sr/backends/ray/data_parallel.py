@@ -1,4 +1,4 @@
-"""One trial on several workers, joined by torch.distributed."""
+"""Train one trial on several workers, joined by torch.distributed."""
 
 import os
 import re
@@ -22,11 +22,11 @@ _PEER_GONE = re.compile(
 
 class Gpus(NamedTuple):
     visible: list[str]
-    own: int  # among those
+    own: int  # an index into `visible`
 
 
 def shared_gpus(members: list[tuple[str, list[str]]]) -> list[Gpus]:
-    """From each member's node and GPUs. NCCL joins those on one node directly only if they see each other."""
+    """Let the members on a node see each other's GPUs, which NCCL needs to connect them directly."""
     found = []
     for node, own in members:
         visible = sorted({gpu for other, gpus in members if other == node for gpu in gpus})
@@ -40,11 +40,11 @@ class _Member:
         self._recorder = Recorder(context.scratch)
 
     def place(self) -> tuple[Whereabouts, list[str]]:
-        """With the GPUs that Ray has given it."""
+        """Return where this member runs, and the GPUs that Ray has given it."""
         return self._recorder.whereabouts, os.environ.get(_VISIBLE, "").split(",")
 
     def listen(self) -> tuple[str, int]:
-        """Open the meeting point, on this node's Ray address alone."""
+        """Open the rendezvous socket, on this node's Ray address only."""
         family = socket.AF_INET6 if ":" in self._address else socket.AF_INET
         self._socket = socket.create_server((self._address, 0), family=family)
         return self._address, self._socket.getsockname()[1]
@@ -80,7 +80,7 @@ class _Member:
 
 
 class DataParallelWorkers:
-    """Stands in for a Worker. Its members live in the trial's placement group."""
+    """Acts as one `Worker`, whose members are actors in the trial's placement group."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
@@ -88,7 +88,7 @@ class DataParallelWorkers:
         self._whereabouts: list[Whereabouts] = []
 
     def whereabouts(self) -> list[Whereabouts]:
-        """Call it before each job."""
+        """Return where the members run, and start them if needed. Call it before each job."""
         if not self._members:
             self._assemble()
         return self._whereabouts

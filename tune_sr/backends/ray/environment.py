@@ -22,17 +22,17 @@ PRIVATE_RAY = {
 
 
 def environment(variables: Variables) -> AbstractContextManager[None]:
-    """For native code and child processes too. Enter it before Ray starts."""
+    """Set variables for native code and child processes too. Enter this before Ray starts."""
     return _changed(variables, _set)
 
 
 def room_for_ray() -> AbstractContextManager[None]:
-    """`ray.init` sets this variable once its threads run. It has to exist by then."""
+    """Create the variable that `ray.init` would otherwise add while its threads run."""
     return environment({"PYTHONBREAKPOINT": os.environ.get("PYTHONBREAKPOINT", "")})
 
 
 def python_environment(variables: Variables) -> AbstractContextManager[None]:
-    """For readers of `os.environ` alone, and therefore safe while Ray runs."""
+    """Set variables in `os.environ` only, which is safe while Ray runs."""
     return _changed(variables, _set_in_python)
 
 

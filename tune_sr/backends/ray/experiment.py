@@ -44,7 +44,7 @@ _QUIET = {
 
 
 class _Bridge:
-    """What Tune's three hooks share. Tune swallows errors in some of them, so one is kept for `check`."""
+    """The state that Tune's three hooks share. Tune swallows some errors, so `check` raises them."""
 
     def __init__(self, ledger: Ledger, capacity: Callable[[], int], keep_going: Callable[[], None]) -> None:
         self.ledger, self.capacity, self._keep_going = ledger, capacity, keep_going
@@ -89,10 +89,10 @@ class _LedgerSearcher(Searcher):
         return {key: value for key, value in place.items() if value or key == "round"} | job.config()
 
     def on_trial_complete(self, trial_id: str, result: Json | None = None, error: bool = False) -> None:
-        """The scheduler has recorded it already."""
+        """Do nothing: the scheduler has recorded the result."""
 
     def save(self, checkpoint_path: str) -> None:
-        """The store holds all that there is to save."""
+        """Do nothing: the run's records hold all of the state."""
 
 
 class _LedgerScheduler(FIFOScheduler):
@@ -115,7 +115,7 @@ class _LedgerScheduler(FIFOScheduler):
 
 
 def _cause(error: BaseException | None) -> str | None:
-    """Of a worker that is simply gone, Ray has paragraphs of guesses."""
+    """Describe why a worker died. Return None where Ray has only guesses."""
     error = getattr(error, "cause", None) or error
     if isinstance(error, OutOfMemoryError):
         return "Ray killed it, since its node was short of memory"
@@ -125,7 +125,7 @@ def _cause(error: BaseException | None) -> str | None:
 
 
 class _Silent(tune.ProgressReporter):
-    """In a notebook, Tune draws a table of its own whatever the verbosity."""
+    """Suppresses the table that Tune draws in a notebook, whatever the verbosity."""
 
     def should_report(self, trials: Any, done: bool = False) -> bool:
         return False
@@ -142,7 +142,7 @@ class _Checker(tune.Callback):
         return tune.Callback, ()
 
     def on_step_begin(self, iteration: int, trials: list[Any], **info: Any) -> None:
-        """Tune has put in a handler of its own."""
+        """Restore our SIGUSR1 handler, which Tune has replaced with its own."""
         if (
             not iteration
             and callable(self._on_usr1)
@@ -158,7 +158,7 @@ class _Checker(tune.Callback):
 def run_trials(
     problem: Problem, ledger: Ledger, keep_going: Callable[[], None], callbacks: dict[str, tune.Callback]
 ) -> None:
-    """One Tuner's worth of the ledger's work. `keep_going` is called often, and may raise to end it."""
+    """Run the ledger's trials in one Tuner. `keep_going` is called often, and may raise to end it."""
     resources = requested(problem)
     capacity = Capacity(resources, problem.settings.search.concurrency)
     run, name = ledger.plan.experiment.run, ledger.plan.experiment.name

@@ -1,4 +1,4 @@
-"""A Ray of our own: on loopback only, contacting nothing, and leaving nothing behind."""
+"""Start a private Ray, which listens on loopback only, contacts nothing and leaves nothing behind."""
 
 import os
 import secrets
@@ -20,9 +20,9 @@ _ONLY_TOKEN = secrets.token_hex(32)
 
 
 def private_variables() -> dict[str, str]:
-    """Given a token, Ray writes none to ~/.ray.
+    """Return the variables of a private Ray. They include a token, so Ray writes none to ~/.ray.
 
-    Where it cannot forget one, a process keeps to its first, and to the mode in which Ray was imported.
+    If this Ray cannot forget a token, a process keeps its first one, and the mode in which Ray was imported.
     """
     if private.can_forget_token():
         return PRIVATE_RAY | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
@@ -51,7 +51,7 @@ def _forking_workers(forks: dict[str, str]) -> Iterator[None]:
 
 @contextmanager
 def local_ray(gpus: bool, options: Json, forks: dict[str, str]) -> Iterator[None]:
-    """`forks` comes from `fork_server`."""
+    """Run a private Ray within this context. `forks` comes from `fork_server`."""
     owned = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
     me = psutil.Process()
     others = set(me.children(recursive=True))
@@ -79,7 +79,7 @@ def local_ray(gpus: bool, options: Json, forks: dict[str, str]) -> Iterator[None
 
 
 def _shut_down(started: set[psutil.Process]) -> None:
-    """Ray's workers and agents would outlive its own shutdown by seconds."""
+    """Shut Ray down and kill its workers and agents, which would otherwise outlive it by seconds."""
     processes = set(started)
     for process in started:
         with suppress(psutil.NoSuchProcess):

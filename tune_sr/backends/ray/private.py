@@ -22,7 +22,7 @@ _CONSTANTS, _CORE, _NODE = "ray._private.ray_constants", "ray._raylet", "ray._pr
 
 
 def _find(module: str, *names: str) -> Any:
-    """None where this version of Ray lacks it."""
+    """Return an attribute of a Ray module, or None if this version of Ray lacks it."""
     try:
         found = importlib.import_module(module)
     except ImportError:
@@ -38,7 +38,7 @@ def _replaced(owner: Any, name: str, value: object) -> AbstractContextManager[No
 
 @contextmanager
 def contacting_nothing(folder: str) -> Iterator[Json]:
-    """Ray's dashboard process asks cloud metadata addresses even when it is switched off, so never start it.
+    """Start no dashboard process, which queries cloud metadata addresses even when it is switched off.
 
     There is no public switch for that. The constant keeps the node on loopback in programs that imported Ray
     before its variable was set. Yields further options for `ray.init`.
@@ -60,7 +60,10 @@ def contacting_nothing(folder: str) -> Iterator[Json]:
 
 @contextmanager
 def _on_a_known_provider(folder: str) -> Iterator[Json]:
-    """The dashboard asks nobody where its home holds a cluster's configuration. Workers get the real home."""
+    """Give the dashboard a home with a cluster configuration, so that it queries no metadata address.
+
+    The workers get the real home.
+    """
     Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     real = {"HOME": os.path.expanduser("~")}
     with environment({"HOME": folder, "PYTHONUSERBASE": site.getuserbase()}):
@@ -69,48 +72,48 @@ def _on_a_known_provider(folder: str) -> Iterator[Json]:
 
 @contextmanager
 def without_monitors() -> Iterator[None]:
-    """The autoscaler and the relay of logs each import Ray for nothing. `ray.init` cannot leave them out."""
+    """Skip the autoscaler and the log monitor, which import Ray for nothing. `ray.init` has no switch."""
     node = _find(_NODE, "Node")
     with _replaced(node, "start_monitor", do_nothing), _replaced(node, "start_log_monitor", do_nothing):
         yield
 
 
 def without_uv_hook() -> AbstractContextManager[None]:
-    """Under `uv run`, Ray would upload the working folder, and refuses one of over 512 MiB.
+    """Stop Ray from uploading the working folder under `uv run`, which fails above 512 MiB.
 
-    Workers need no upload: they run their node's own Python. Ray reads the public variable only on import.
-    A user who has set it gets what it says.
+    Workers need no upload: they run their node's own Python. Ray reads the public variable only on import. If
+    the user has set that variable, it applies.
     """
     name = "RAY_ENABLE_UV_RUN_RUNTIME_ENV"
     return nullcontext() if name in os.environ else _replaced(_find(_CONSTANTS), name, False)
 
 
 def without_notices() -> AbstractContextManager[None]:
-    """Ray prints paragraphs of guesses for each worker that dies, whatever `log_to_driver` says."""
+    """Stop Ray from printing paragraphs of guesses for each dead worker, whatever `log_to_driver` says."""
     return _replaced(_find("ray._private.worker"), "_worker_logs_enabled", False)
 
 
 def worker_script() -> Path | None:
-    """What a node runs to start a worker, and we too whenever one cannot be forked. Without it, none is."""
+    """Return Ray's script for starting a worker, the fallback when a fork fails. None disables forking."""
     node, name = _find(_NODE, "__file__"), _find(_CONSTANTS, "SETUP_WORKER_FILENAME")
     script = Path(node).with_name("workers") / name if node and name else None
     return script if script and script.exists() else None
 
 
 def can_fork() -> bool:
-    """Older versions read a worker's job on import, so a process forked after that would have none."""
+    """Return whether workers can be forked. Older Rays read a worker's job on import, before the fork."""
     return tuple(map(int, ray.__version__.split(".")[:2])) >= (2, 61) and _can_read_settings()
 
 
 def starting_workers_with(script: Path) -> AbstractContextManager[None]:
-    """Ray's public hooks run inside a worker, after the imports that forking is meant to save."""
+    """Make Ray start workers with this script. Its public hooks run after the imports that we save."""
     return _replaced(_find(_CONSTANTS), "SETUP_WORKER_FILENAME", str(script))
 
 
 def plain_worker_variables(serialized_context: str) -> dict[str, str] | None:
-    """A worker's environment variables, or None if its runtime environment may ask for more than those.
+    """Return a worker's environment variables, or None if its runtime environment may ask for more.
 
-    The fork server stands in for Ray's worker script, and so must read the argument that Ray gives that.
+    The fork server replaces Ray's worker script, and so must read the argument that Ray gives that script.
     """
     kind = _find("ray._private.runtime_env.context", "RuntimeEnvContext")
     if kind is None:
@@ -124,7 +127,7 @@ def _can_read_settings() -> bool:
 
 
 def read_settings() -> None:
-    """Ray reads its variables on import, such as whether to use a token. This has it read them anew."""
+    """Make Ray read its variables again, such as whether to use a token. It reads them only on import."""
     _find(_CORE, "Config").initialize("")
 
 
@@ -133,7 +136,7 @@ def can_forget_token() -> bool:
 
 
 def forget_token() -> None:
-    """Ray reads its token once in a process, and the next search may need another."""
+    """Clear the token that Ray caches once in a process, since the next search may need another."""
     if can_forget_token():
         read_settings()
         _find(_CORE, "AuthenticationTokenLoader").instance().reset_cache()

@@ -1,6 +1,6 @@
-"""What a worker leaves on its node for when it cannot speak: its pulse, its last output and its stack.
+"""Keep a worker's heartbeat, last output and stack in files, to be read when it is stuck or dead.
 
-`look`, `end` and `examine` run in another process on that node.
+`look`, `end` and `examine` run in another process on the worker's node.
 """
 
 import faulthandler
@@ -46,10 +46,10 @@ class Whereabouts(Record):
 
 
 class Recorder:
-    """One for each worker process. It takes over the standard output and error, also those of native code."""
+    """Redirects a worker process's standard output and error to a file, including native code's."""
 
     def __init__(self, scratch: str | None) -> None:
-        """`scratch` is used where this node has it. Elsewhere a worker clears up after those before it."""
+        """Use `scratch` if this node has it. Else use a temporary folder, and delete abandoned ones."""
         parent = Path(scratch if scratch and os.path.isdir(scratch) else tempfile.gettempdir())
         _remove_abandoned(parent)
         folder = Path(tempfile.mkdtemp(prefix=f"tune_sr-worker-{os.getpid()}-", dir=parent))
@@ -58,7 +58,7 @@ class Recorder:
         )
         for descriptor in (1, 2):
             os.dup2(self.output.fileno(), descriptor)
-        faulthandler.disable()  # Ray's handlers were put in after Python's, and would come first
+        faulthandler.disable()  # Ray's handlers were installed after Python's, and would come first
         faulthandler.enable(self.output)
         faulthandler.register(_SHOW_STACK, self.output)
         heartbeat.beat_into(folder / "heartbeat")
@@ -71,12 +71,12 @@ class Recorder:
 
 
 def note_name(trial_id: str) -> str:
-    """Of the run's file that lists a running trial's Whereabouts."""
+    """Return the name of the run's file that lists a running trial's workers."""
     return f"staging/workers/{trial_id}.json"
 
 
 def look(worker: Whereabouts, patience: float) -> WorkerDiagnostics | None:
-    """With its stack, if it has stalled for `patience` seconds. None if it has ended."""
+    """Measure a worker's stall, with its stack after `patience` seconds. Return None if it has ended."""
     process = live_process(worker.process, worker.started)
     if process is None:
         return None
@@ -97,7 +97,7 @@ def end(worker: Whereabouts) -> None:
 
 
 def examine(worker: Whereabouts) -> WorkerDiagnostics:
-    """Of a worker that has died. Its files are removed."""
+    """Return the diagnostics of a dead worker, and delete its files."""
     text = _output_tail(worker)
     shutil.rmtree(worker.folder, ignore_errors=True)
     printed, stack = _split(text)
@@ -124,7 +124,7 @@ def _output_tail(worker: Whereabouts) -> str:
 
 
 def _split(text: str) -> tuple[str, str]:
-    """What was printed, and the trial's thread in the latest of Python's dumps, in a traceback's order."""
+    """Split output into printed text and the trial's stack in the latest dump, ordered as a traceback."""
     dump = _DUMP.search(text)
     printed = text[: dump.start() if dump else None][-_LAST_OUTPUT:]
     ours = [frames for frames in _THREAD.findall(text) if _OUR_FRAME.search(frames)]

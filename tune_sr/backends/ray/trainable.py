@@ -1,4 +1,4 @@
-"""The Tune Trainable. One step is one epoch, or the stretch up to a snapshot."""
+"""The Tune Trainable. One step trains to the end of an epoch, or to a snapshot."""
 
 import pickle
 
@@ -16,10 +16,7 @@ from tune_sr.training.job import Job, Report
 
 
 class EpochTrainable(tune.Trainable):
-    """Its config holds a job's values, and its results the named metrics.
-
-    Checkpoints are the store's business.
-    """
+    """Its config is a job's values, and its results are the metrics. Tune handles no checkpoints."""
 
     def setup(self, config: Json, context: Context | None = None) -> None:
         assert context is not None
@@ -72,10 +69,10 @@ class _OneWorker:
 
 
 def _named(report: Report) -> Json:
-    """Tune's loggers take `timesteps_total` for the step, which a resumed trial does not count from 1."""
+    """Return a report's metrics. Tune's loggers use `timesteps_total`, which a resume must not reset."""
     named: Json = {"status": report.status.value}
     if report.row:
         return named | report.row.flat() | {"timesteps_total": report.row.epoch}
-    return named | (
-        {"samples": report.snapshot.samples, "recent_loss": report.snapshot.loss} if report.snapshot else {}
-    )
+    if report.snapshot:
+        return named | {"samples": report.snapshot.samples, "recent_loss": report.snapshot.loss}
+    return named

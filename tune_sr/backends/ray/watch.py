@@ -1,6 +1,6 @@
-"""The driver's eye on the workers that do not report. It looks through tasks on their nodes.
+"""Find the workers that have stalled or died, through tasks that run on their nodes.
 
-Tune does not say where a trial runs, so each leaves that in the run's storage as it starts.
+Tune does not say where a trial runs, so each trial writes that to the run's storage as it starts.
 """
 
 import os
@@ -30,12 +30,12 @@ T = TypeVar("T")
 @dataclass
 class _Running:
     number: int
-    progressed: float = field(default_factory=time.monotonic)  # the latest that is known of
+    progressed: float = field(default_factory=time.monotonic)  # the latest known progress
     killed_as: WorkerDiagnostics | None = None
 
 
 class Watch:
-    """The running trials, by Tune's ids."""
+    """Tracks the running trials, by Tune's trial ids."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._supervisor, self._run = Supervisor(ledger), ledger.plan.experiment.run
@@ -49,7 +49,7 @@ class Watch:
         self._running[trial_id] = _Running(number)
 
     def reported(self, trial_id: str) -> int:
-        """Returns its number."""
+        """Note a trial's progress, and return its number."""
         self._running[trial_id].progressed = time.monotonic()
         return self._running[trial_id].number
 
@@ -58,7 +58,7 @@ class Watch:
         self._run.files.remove(recorder.note_name(trial_id))
 
     def died(self, trial_id: str, cause: str | None) -> None:
-        """`cause` is what Ray knows."""
+        """Tell the supervisor of a dead worker. `cause` is Ray's explanation, if it has one."""
         if trial_id not in self._running:
             return
         trial = self._running[trial_id]
@@ -80,7 +80,7 @@ class Watch:
         self._looked = time.monotonic()
 
     def _look_at(self, trial: _Running, workers: list[Whereabouts], patience: float) -> None:
-        """Of several workers, the one that fell silent first holds up the rest."""
+        """Kill a trial's workers if it has stalled too long. The longest stall holds up the others."""
         all_diagnostics = [_on_its_node(recorder.look, worker, patience) for worker in workers]
         seen = max(filter(None, all_diagnostics), key=lambda one: one.stalled, default=WorkerDiagnostics())
         trial.progressed = time.monotonic() - seen.stalled
@@ -91,12 +91,12 @@ class Watch:
 
 
 def _workers(run: Run, trial_id: str) -> list[Whereabouts]:
-    """None, while it waits for its place."""
+    """Return a trial's workers, or an empty list while it waits for resources."""
     return [Whereabouts(**one) for one in run.files.read_json(recorder.note_name(trial_id)) or []]
 
 
 def _on_its_node(action: Callable[..., T], worker: Whereabouts, *arguments: Any) -> T | None:
-    """None if the node does not answer."""
+    """Call `action` on a worker's node. Return None if the node does not answer."""
     try:
         if worker.node == ray.get_runtime_context().get_node_id() and os.path.isdir(worker.folder):
             return action(worker, *arguments)

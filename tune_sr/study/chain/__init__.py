@@ -1,1 +1,1 @@
-"""The chain of rounds: what each aims at, what it starts from, and how its winner is measured."""
+"""The chain of pruning rounds: the goal of each, its starting network, and the measurement of its winner."""

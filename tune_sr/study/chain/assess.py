@@ -1,4 +1,4 @@
-"""Measure a trial's costs, and a winner once it has been chosen. Its scores on test events steer nothing."""
+"""Measure a trial's costs, and a winner's scores. Test events are scored only after the winner is chosen."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -44,7 +44,7 @@ from tune_sr.training.evaluation import evaluate
 Resamples = Mapping[str, np.ndarray]  # by metric
 
 _KEPT_INPUTS = 8  # validation events that stay with a run, to check its exports on
-_BENCH_EVENTS = 1000  # and for the test bench of a quantised winner, as far as they fit in so many cells
+_BENCH_EVENTS = 1000  # those for a quantised winner's test bench, if they fit in _BENCH_CELLS
 _BENCH_CELLS = 2**19
 
 
@@ -56,7 +56,7 @@ class Assessor:
     splits: Splits
 
     def winner(self, plan: Plan, record: TrialRecord, dense: Winner | None) -> Winner:
-        """Saves the experiment's pictures too. `dense` is None for the dense round itself."""
+        """Measure a winner, and save its pictures. `dense` is None for the dense round itself."""
         experiment, pruning = plan.experiment, self.settings.pruning
         row = self.scorer.search_metric.best_epoch(record.epochs)
         checkpoint = record.checkpoint(row.epoch) if row else None
@@ -87,16 +87,15 @@ class Assessor:
     def costs(
         self, experiment: Experiment, record: TrialRecord, checkpoint: CheckpointFile, names: Sequence[str]
     ) -> Metrics:
-        """These costs of one checkpoint."""
+        """Return the named costs of one checkpoint."""
         counted = self._counted(experiment, record, checkpoint)[1]
-        return {name: counted.cost(name) for name in names} | self._measured(
-            Winner(experiment, counted), names
-        )
+        measured = self._measured(Winner(experiment, counted), names)
+        return {name: counted.cost(name) for name in names} | measured
 
     def _counted(
         self, experiment: Experiment, record: TrialRecord, checkpoint: CheckpointFile
     ) -> tuple[nn.Module, Result]:
-        """A checkpoint's model, and a result that holds its sizes but no scores yet."""
+        """Return a checkpoint's model, and a result that holds its sizes but no scores yet."""
         state, validation = read_checkpoint(experiment.run, checkpoint).model, self.splits.validation
         compressed = self.models.restore(record.config.model, state)
         model = compressed.deployed()
@@ -121,7 +120,7 @@ class Assessor:
         )
 
     def _measured(self, winner: Winner, names: Iterable[str]) -> Metrics:
-        """Those of the costs that take an export."""
+        """Return those of the named costs that are measured on an export: bytes and latencies."""
         wanted = [name for name in names if name not in COUNTED_COSTS]
         if not wanted:
             return {}
@@ -132,7 +131,7 @@ class Assessor:
         return {name: getattr(cost, name) for name in wanted}
 
     def baseline(self, name: str, winner: Winner) -> Baseline | None:
-        """With this winner's loss."""
+        """Score the task's baseline with this winner's loss function. Return None if there is none."""
         config, trained = winner.result.config, load_winner(self.models, winner).model
         with seeded(self.settings.seed):
             model = self.scorer.baseline_beside(trained, self.splits.train)
@@ -147,7 +146,7 @@ class Assessor:
     def _scores(
         self, model: nn.Module, config: Config, val: Metrics, dense: Winner | None = None
     ) -> tuple[Scores, Resamples]:
-        """With the resamples of the observables. With no test events, the details are from validation."""
+        """Return the scores and the observables' resamples. Without test events, details use validation."""
         scorer, test, training = self.scorer, self.splits.test, Training.model_validate(config.training)
         evaluator = scorer.thorough_evaluator(model, training, Loader())
         batch_size = training.global_batch(self.settings.resources.workers)

@@ -1,6 +1,6 @@
-"""What the next round aims at. That follows from the winners so far alone, so a resume repeats it.
+"""Choose the next round's goal. It follows from the winners so far alone, so a resume repeats it.
 
-`sparsity: auto` counts in octaves: how often a round halves the size of round 0.
+`sparsity: auto` measures its steps in octaves: a round at n octaves has 2**-n of the size of round 0.
 """
 
 import math
@@ -18,11 +18,11 @@ from tune_sr.tasks.metric import Metric
 _LARGE_STEP = 2.0  # while a round uses under half of the loss in quality that is allowed
 _SMALL_STEP = 1.0
 _FINEST_STEP = 0.25
-_STEP_TO_A_BUDGET = 3.0  # at most; the last one lands on it
+_STEP_TO_A_BUDGET = 3.0  # the largest step; the last one lands on the budget
 _WELL_WITHIN = 0.8  # of a budget: a round below this leaves enough room for another try
-_MOST_TRIES = 2  # at that room
-_MARGIN = 0.95  # of a limit that is not met by counting
-_LEAST_GAIN = 0.97  # a step that leaves more of a cost is not worth another
+_MOST_TRIES = 2  # further rounds that try to use that room
+_MARGIN = 0.95  # the share of a limit to aim at, where a cost cannot be predicted exactly
+_LEAST_GAIN = 0.97  # pruning ends if a step leaves more than this share of the cost
 
 
 @dataclass(frozen=True)
@@ -52,13 +52,13 @@ class Goals:
         return NextRound(self.listed(len(chain), chain[0]) if len(chain) <= self.settings.rounds else None)
 
     def listed(self, round_: int, dense: Winner) -> Goal:
-        """Unless their limit is stated, the same share of the bit operations stays as of the weights."""
+        """Return a listed round's goal. By default, its bit operations shrink as its weights do."""
         sparsity = self.settings.sparsity_of(round_)
         bops = self.settings.bops_of(round_) or _dense_bops(dense) * (1 - sparsity)
         return Goal(parent=round_ - 1 if round_ else None, share=1 - sparsity, sparsity=sparsity, bops=bops)
 
     def smaller_step(self, goal: Goal, chain: Sequence[Winner]) -> NextRound:
-        """For one that is out of reach: half as far."""
+        """Return a goal half as far from its parent as one that was out of reach."""
         assert goal.parent is not None
         step = (-math.log2(goal.share) - self._octaves(chain[goal.parent])) / 2
         if step < _FINEST_STEP:
@@ -66,7 +66,7 @@ class Goals:
         return self._from(chain[goal.parent], step, chain)
 
     def _octaves(self, winner: Winner) -> float:
-        """Whole units overshoot the aim, and initial weights may have come sparse."""
+        """Return the octaves that a winner has reached. Whole units or sparse weights may overshoot."""
         result = winner.result
         share = result.goal.share if result.goal else 1.0
         if result.bops is None or self.settings.pruning.structured:
@@ -74,15 +74,19 @@ class Goals:
         return -math.log2(max(share, 1e-12))
 
     def _from(self, parent: Winner, step: float, chain: Sequence[Winner]) -> NextRound:
+        """Return the goal that lies `step` octaves beyond a parent."""
         share = 2 ** -(self._octaves(parent) + step)
-        is_by_bits = _learns(parent) and set(self.settings.search.budget) == {"bops"}
+        is_by_bits = _learns_widths(parent) and set(self.settings.search.budget) == {"bops"}
         sparsity, bops = 0.0 if is_by_bits else 1 - share, _dense_bops(chain[0]) * share
         return NextRound(Goal(parent=parent.experiment.round, share=share, sparsity=sparsity, bops=bops))
 
     def _to_the_tolerance(self, chain: Sequence[Winner], bar: QualityBar) -> NextRound:
+        """Step on from the sparsest round within the tolerance, or bisect once one has failed."""
         good = max(filter(bar.passes, chain), key=self._octaves)
         beyond = [
-            _aimed(one) - self._octaves(good) for one in chain if self._octaves(one) > self._octaves(good)
+            _aimed_octaves(one) - self._octaves(good)
+            for one in chain
+            if self._octaves(one) > self._octaves(good)
         ]
         if not beyond:
             return self._from(good, _LARGE_STEP if bar.passes(good, allowance=0.5) else _SMALL_STEP, chain)
@@ -94,7 +98,7 @@ class Goals:
         return excess(self.settings.search.budget, winner.result.cost)
 
     def _to_the_budget(self, chain: Sequence[Winner]) -> NextRound:
-        """A cost is taken to fall as a power of the size, with the exponent of the last step."""
+        """Step towards the budget, assuming that a cost falls as a power of the network's size."""
         fitting = [one for one in chain if self._excess(one) <= 1]
         best = min(fitting, key=self._octaves, default=None)
         denser = [one for one in chain if best is None or self._octaves(one) < self._octaves(best)]
@@ -104,7 +108,7 @@ class Goals:
             if over and self._excess(best) < _WELL_WITHIN and tries < _MOST_TRIES:
                 room = math.log2(_MARGIN / max(self._excess(best), 1e-9)) / self._exponent(over, best)
                 step = max(_FINEST_STEP / 2, self._octaves(best) - room - self._octaves(over))
-                if step < _aimed(best) - self._octaves(over) - _FINEST_STEP / 2:
+                if step < _aimed_octaves(best) - self._octaves(over) - _FINEST_STEP / 2:
                     return self._from(over, step, chain)
             return _end(f"Round {best.experiment.round} is within the budget")
         assert over is not None
@@ -119,6 +123,7 @@ class Goals:
         return self._from(over, left / math.ceil(left / _STEP_TO_A_BUDGET), chain)
 
     def _exponent(self, denser: Winner, sparser: Winner) -> float:
+        """Estimate the power of the size with which the cost fell between two winners."""
         octaves = self._octaves(sparser) - self._octaves(denser)
         if octaves <= 0 or not self._excess(sparser):
             return 1.0
@@ -133,7 +138,7 @@ class Goals:
             spared = sum(result.layers[layer][0] for layer in result.unprunable or {})
             if name == "nonzero_weights" and spared < limit and result.bops is None:
                 steps.append(math.log2((cost - spared) / (math.floor(limit) - spared or 0.5)))
-            elif name == "bops" and result.goal and not result.goal.sparsity and _learns(winner):
+            elif name == "bops" and result.goal and not result.goal.sparsity and _learns_widths(winner):
                 steps.append(math.log2((result.goal.bops or cost) / limit) + 1e-9)
             else:
                 steps.append(
@@ -146,12 +151,12 @@ def _end(cause: str) -> NextRound:
     return NextRound(reason=f"{cause}, so pruning ends here.")
 
 
-def _learns(winner: Winner) -> bool:
+def _learns_widths(winner: Winner) -> bool:
     widths = winner.result.config.widths
     return bool(widths and widths.is_learned)
 
 
-def _aimed(winner: Winner) -> float:
+def _aimed_octaves(winner: Winner) -> float:
     return -math.log2(winner.result.goal.share) if winner.result.goal else 0.0
 
 

@@ -18,16 +18,14 @@ _USUAL_KEYS = ("state_dict", "model_state_dict", "model")
 _WRAPPERS = ("_orig_mod", "module")  # of torch.compile, and of DataParallel and its kin
 
 _EXTRA_STATE = "_extra_state"  # what a module saves beside its tensors, of any type
-_COUNTERS = (
-    "num_batches_tracked",
-    "n_averaged",
-)  # of batch normalisation and AveragedModel; either side may lack them
+# The file or the model may lack the counters of batch normalisation and of AveragedModel.
+_COUNTERS = ("num_batches_tracked", "n_averaged")
 
 Weights = dict[str, Tensor]
 
 
 def initial_state(settings: InitialWeights | None, model: nn.Module) -> ModelState | None:
-    """Under the names that `model` has. Raises InputError unless the weights fit it."""
+    """Return the initial weights under the model's names. Raise InputError unless they fit it."""
     if settings is None:
         return None
     weights = _fitted(settings, model) if settings.file else dict(model.state_dict())
@@ -57,7 +55,7 @@ def _fitted(settings: InitialWeights, model: nn.Module) -> Weights:
 
 
 def _flat(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """A nested key is one more prefix."""
+    """Yield the tensors of nested mappings, under their keys joined with dots."""
     if isinstance(value, Tensor) and name:
         yield name, value.detach()
     elif name.endswith(_EXTRA_STATE):
@@ -68,7 +66,7 @@ def _flat(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _with_masks_applied(tensors: Weights) -> Weights:
-    """torch.nn.utils.prune keeps NAME_orig and NAME_mask in place of a weight."""
+    """Multiply out the NAME_orig and NAME_mask that torch.nn.utils.prune keeps in place of a weight."""
     for name in [key.removesuffix("_orig") for key in tensors if key.endswith("_orig")]:
         if f"{name}_mask" in tensors:
             tensors[name] = tensors.pop(f"{name}_orig") * tensors.pop(f"{name}_mask")
@@ -76,13 +74,13 @@ def _with_masks_applied(tensors: Weights) -> Weights:
 
 
 def _unwrapped(names: Mapping[str, Any]) -> dict[str, str]:
-    """From each name without its wrappers to the name itself, unless that would make two alike."""
+    """Map each name without its wrappers to the name itself, unless two would then be equal."""
     plain = {".".join(part for part in name.split(".") if part not in _WRAPPERS): name for name in names}
     return plain if len(plain) == len(names) else {name: name for name in names}
 
 
 def _prefixes(names: Mapping[str, Any], endings: Mapping[str, Any]) -> Counter[str]:
-    """For each prefix: how many names are that prefix and one of the endings."""
+    """Count, for each prefix, the names that consist of that prefix and one of the endings."""
     counts = Counter[str]()
     for name in names:
         starts = [0, *(place + 1 for place, letter in enumerate(name) if letter == ".")]
@@ -91,7 +89,7 @@ def _prefixes(names: Mapping[str, Any], endings: Mapping[str, Any]) -> Counter[s
 
 
 def _renamed(tensors: Weights, wanted: Weights, settings: InitialWeights) -> Weights:
-    """The file's names lose the prefix of a wrapper, or gain that of the model's part that they are for."""
+    """Rename the file's tensors to match the model, by removing or adding the prefix that fits best."""
     in_file, in_model = _unwrapped(tensors), _unwrapped(wanted)
     ways = {(prefix, ""): count for prefix, count in _prefixes(in_file, in_model).items()}
     ways |= {("", prefix): count for prefix, count in _prefixes(in_model, in_file).items()}

@@ -1,7 +1,4 @@
-"""The plan of each round and control, from the winners before it.
-
-A *chain* is the winners that a round descends from, the dense one first.
-"""
+"""Plan each round from its chain: the winners that it descends from, with the dense one first."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,11 +21,10 @@ from tune_sr.store.records import Config, Goal
 from tune_sr.store.run import Experiment, Winner
 from tune_sr.study.chain.initial_weights import initial_state
 from tune_sr.study.search.plan import Plan
-from tune_sr.support.generators import seeded
 from tune_sr.support.json_values import Json
 from tune_sr.tasks.scorer import Scorer
 from tune_sr.training.checkpoint import load_winner, read_checkpoint
-from tune_sr.training.evaluation import loss_gradients
+from tune_sr.training.evaluation import loss_gradients, sample_inputs
 from tune_sr.training.job import Start
 
 _CHECKED_EVENTS = 16  # on which a cut is checked
@@ -44,6 +40,7 @@ class Planner:
     safe_draws: int | None = None  # as in Problem
 
     def plan(self, experiment: Experiment, chain: list[Winner], goal: Goal) -> Plan:
+        """Plan the dense round if the chain is empty, and else a round that prunes its last winner."""
         if not chain:
             trials, tree = trial_count(self.settings, 0), search_tree(self.settings, 0)
             return Plan(self.first_start(experiment), trials, tree)
@@ -54,7 +51,7 @@ class Planner:
             if last.result.goal
             else self.settings.sparsity_of(last.experiment.round)
         )
-        if goal.sparsity > before:  # a round may only take bits away
+        if goal.sparsity > before:  # otherwise the round reduces only the bit widths
             keep = self.weights_to_keep(goal.sparsity, dense.result.config)
             probe = self.probe(last.result.config, experiment.title)
             start, methods = carryover.next_round(start, keep, pruning, probe)
@@ -72,7 +69,7 @@ class Planner:
         epochs: int | None,
         methods: tuple[MethodFactory, ...] = KEEP_MASKS,
     ) -> Plan:
-        """A search of all but the model's values, which tries the previous winner's first."""
+        """Plan a search with a fixed model, which tries the previous winner's hyperparameters first."""
         pruning = self.settings.pruning
         return Plan(
             Start(experiment, start.state() if start else None, methods, goal.bops),
@@ -85,6 +82,7 @@ class Planner:
         )
 
     def first_start(self, experiment: Experiment) -> Start:
+        """Return the dense round's start: fresh weights, or `search.initial_weights`."""
         state = self._initial_state()
         return Start(experiment, state, KEEP_MASKS if state and state.masks else ())
 
@@ -104,6 +102,7 @@ class Planner:
         return total - round(sparsity * total)
 
     def probe(self, config: Config, title: str) -> Probe:
+        """Return the events and the gradients with which pruning scores weights and checks a cut."""
         training = Training.model_validate(config.training)
         workers = self.settings.resources.workers
 
@@ -111,13 +110,11 @@ class Planner:
             trainee = self.scorer.trainee(model, training, Loader()).eval()
             return loss_gradients(trainee, self.train, max(1, training.global_batch(workers) // workers))
 
-        sample = self.train.sample(_CHECKED_EVENTS)
-        with seeded(self.settings.seed):  # a Dataset may draw its events
-            events = sample.take(next(sample.chunks()))[0]
+        events = sample_inputs(self.train, _CHECKED_EVENTS, self.settings.seed)
         return Probe(events, gradients, lambda text: self.note(f"{title}: {text}"), self.scorer.code)
 
     def dense_weights(self, dense: Winner) -> nn.Module:
-        """The dense winner's weights: for weight_rewind, those of the stated epoch."""
+        """Return the dense winner's model. For weight_rewind, it has the weights of the rewind epoch."""
         result, values = dense.result, dense.result.config.model
         if self.settings.pruning.carryover != "weight_rewind":
             return load_winner(self.models, dense).model

@@ -1,4 +1,4 @@
-"""The sequence of rounds: prune, search, measure, and skip what is done."""
+"""Run the rounds and their controls in order: prune, search, measure, and skip what is done."""
 
 from collections.abc import Callable
 
@@ -51,7 +51,7 @@ class Rounds:
                     self._winner(control, lineage(chain, number), goal)
 
     def _chain(self, replicate: int, first: list[Winner]) -> list[Winner]:
-        """Further replicates take the steps that `auto` chose for the first, so that they can be compared."""
+        """Run one replicate's rounds. With `auto`, it repeats the first one's goals, to be comparable."""
         chain: list[Winner] = []
         while True:
             step = self._goals.next(chain, self._run.baseline())
@@ -76,17 +76,18 @@ class Rounds:
         return True
 
     def _winner(self, experiment: Experiment, chain: list[Winner], goal: Goal) -> Winner:
+        """Return an experiment's stored winner, or search for it if it is missing or out of date."""
         winner = experiment.winner()
-        if winner is None or not self._stands(winner):
+        if winner is None or not self._is_current(winner):
             if experiment.control:
                 plan = CONTROLS[experiment.control](Comparison(self._planner, experiment, chain, goal))
             else:
                 plan = self._planner.plan(experiment, chain, goal)
             winner = self._search(plan, chain)
-        self._tidy(winner)  # also for an old one: the last launch may have died before it did
+        self._tidy(winner)  # also for a stored winner: the last launch may have died before this
         return winner
 
-    def _stands(self, winner: Winner) -> bool:
+    def _is_current(self, winner: Winner) -> bool:
         wanted = trial_count(self._settings, winner.experiment.round)
         return winner.result.trials == wanted and winner.is_intact()
 
@@ -105,7 +106,7 @@ class Rounds:
         return winner
 
     def _ranking(self, experiment: Experiment) -> Ranking:
-        """A limit counts among trials where no later round could meet it."""
+        """Return an experiment's ranking. It applies only the limits that no later round could meet."""
         search, pruning = self._settings.search, self._settings.pruning
         limits = search.budget
         if self._settings.rounds:
@@ -132,7 +133,7 @@ class Rounds:
         )
 
     def _tidy(self, winner: Winner) -> None:
-        """Remove the checkpoints that are not to be kept, and those that never got on record."""
+        """Delete the checkpoints that are not to be kept, and those that no record lists."""
         experiment, keeping = winner.experiment, self._settings.checkpoints
         records = experiment.trials()
         if keeping.keep == "winners" and not keeping.every_epoch:

@@ -39,7 +39,7 @@ _STAND_INS: list[Any] = [(_Placeholder, name) for name in _PASSED_OVER] + [
 
 
 def read_weights(path: str) -> Any:
-    """A safetensors file, or what `torch.save` wrote."""
+    """Return the content of a safetensors file, or of a file that `torch.save` wrote."""
     with Path(path).open("rb") as file:
         is_safetensors = file.read(9)[8:] == b"{"  # its JSON header follows that header's length
     try:

@@ -1,6 +1,6 @@
-"""Try a user's models in a process of their own, before the driver builds and runs them for its checks.
+"""Try a user's models in a child process, before the driver builds and runs them for its checks.
 
-One that hangs, crashes or exits there would do the same to the driver. It is left to its trials.
+A model that hangs, crashes or exits would do the same to the driver, so only its trials run it.
 """
 
 import faulthandler
@@ -25,34 +25,34 @@ _SECONDS_TO_BUILD = 300.0  # it may download its weights
 
 
 def safe_draws(models: ModelFactory, settings: Settings) -> int | None:
-    """How many of `some_draws` came back, with an error or without. None for all."""
+    """Return how many of `some_draws` return or raise before one hangs or crashes. None means all."""
     drawn = some_draws(settings.model)
     if sys.platform != "linux" or not any(is_code(values["name"]) for values in drawn):
         return None
     timeout = settings.search.trial_timeout or _SECONDS_TO_BUILD
     limits = (max(timeout, _SECONDS_TO_RUN), min(timeout, _SECONDS_TO_RUN))
-    heard, told = os.pipe()
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of forks beside threads
+    reader, writer = os.pipe()
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # about forking with threads
         child = os.fork()
     if not child:
-        _rehearse(models, drawn, told)
-    os.close(told)
+        _try_in_child(models, drawn, writer)
+    os.close(writer)
     try:
         for count in range(len(drawn)):
-            if not all(select.select([heard], [], [], limit)[0] and os.read(heard, 1) for limit in limits):
+            if not all(select.select([reader], [], [], limit)[0] and os.read(reader, 1) for limit in limits):
                 return count
         return None
     finally:
-        os.close(heard)
+        os.close(reader)
         with suppress(ProcessLookupError, ChildProcessError):
             os.kill(child, signal.SIGKILL)
             os.waitpid(child, 0)
 
 
-def _rehearse(models: ModelFactory, drawn: list[Json], told: int) -> NoReturn:
-    """It writes a byte once a model is built, and another once it has run."""
+def _try_in_child(models: ModelFactory, drawn: list[Json], writer: int) -> NoReturn:
+    """Build and run each model in the child, and write a byte to the pipe after each of the two steps."""
     try:
-        torch.set_num_threads(1)  # the others did not come along
+        torch.set_num_threads(1)  # torch's other threads do not survive a fork
         sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115
         faulthandler.disable()
         for descriptor in (1, 2):
@@ -61,11 +61,11 @@ def _rehearse(models: ModelFactory, drawn: list[Json], told: int) -> NoReturn:
             model = None
             with suppress(Exception):
                 model = models.construct(values)
-            os.write(told, b".")
+            os.write(writer, b".")
             with suppress(Exception):
                 if model is not None:
                     models.try_out(model)
                     training_only(model, models.example)
-            os.write(told, b".")
+            os.write(writer, b".")
     finally:
         os._exit(0)

@@ -21,7 +21,7 @@ _AXES = {ROWS: -2, COLUMNS: -1}
 _RADIUS = re.compile(r"(.*[^a-z])?(r|rho)|.*(radius|radial|depth|layer).*|(?-i:.*[a-z]R(ho)?)", re.IGNORECASE)
 _FEWEST_EVENTS, _MOST_EVENTS, _MOST_CELLS = 100, 2000, 2**26  # in the sample that is tested
 _ROUNDING = 1e-5
-_MOST_NUMBERS = 100  # of each event, that are tested for a link to the side on which its energy lies
+_MOST_NUMBERS = 100  # of an event's targets and single numbers, to test for a link to the mirror's sign
 _SIGNIFICANT = 5.5  # standard deviations; thousands of differences are tested
 
 
@@ -70,7 +70,7 @@ def _flips_key(settings: Settings) -> Key | None:
 
 
 def _not_an_image(inputs: Layout, data: Data) -> str | None:
-    """Return a branch that a mirror would scramble. Single numbers may stand beside images, and stay."""
+    """Return a branch that a mirror would scramble, if any. Single numbers beside images are allowed."""
     for name, shape, size in zip(inputs.names, inputs.shapes, inputs.sizes, strict=True):
         if size > 1 and (len(shape) < 2 or (data.inputs and padded_length(data.inputs, name))):
             return name

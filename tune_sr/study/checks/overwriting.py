@@ -13,7 +13,7 @@ _SPACE = "space.yaml"
 
 
 def refuse_for_new_run(run: Run, space: Space, code: UserCode, *, force: bool) -> None:
-    """--force covers only the files for people: any other that is in the way would be taken for a record."""
+    """Refuse a folder with files in the way. --force covers only those that cannot pass for records."""
     names = run.in_the_way()
     _refuse_inputs(run, space, code, names)
     can_be_forced = all(readable.NAMES.fullmatch(name) or name == LOG for name in names)

@@ -9,17 +9,18 @@ from torch import Tensor, nn
 
 from tune_sr.compression.state import BUILD_SEED, CompressedModel, ModelState
 from tune_sr.data.loading.batches import Loader
+from tune_sr.data.loading.events import Images
 from tune_sr.data.splitting.splits import Split, Splits
 from tune_sr.errors import InputError
 from tune_sr.models.factory import ModelFactory
 from tune_sr.spec.base import is_code
 from tune_sr.spec.training import Training
 from tune_sr.store.records import Config
-from tune_sr.study.checks.repeatable import give_same_outputs, require_repeatable, some_inputs
+from tune_sr.study.checks.repeatable import CHECKED_EVENTS, give_same_outputs, require_repeatable
 from tune_sr.support.generators import seeded
 from tune_sr.support.nested import map_tensors
 from tune_sr.tasks.scorer import Scorer, takes_weights
-from tune_sr.training.evaluation import evaluate
+from tune_sr.training.evaluation import evaluate, sample_inputs
 from tune_sr.training.problem import Problem
 
 _EVENTS = 32
@@ -28,14 +29,14 @@ _EVENTS = 32
 def check_own_code(
     problem: Problem, splits: Splits, config: Config, trainings: Iterable[Training], start: ModelState | None
 ) -> None:
-    """`config` is the middle of the space, `trainings` its corners, and `start` holds the initial weights."""
+    """Check the middle of the space (`config`), its corners (`trainings`) and the initial weights."""
     models, scorer, weights = problem.models, problem.scorer, problem.settings.search.initial_weights
-    inputs = some_inputs(splits.train)
+    inputs = sample_inputs(splits.train, CHECKED_EVENTS)
     for model in problem.some_models():
         if BUILD_SEED in vars(model):
             require_repeatable(model, inputs)
     if start and weights and weights.file and not weights.skip and is_code(config.model["name"]):
-        _require_whole_weights(models, config, start, splits.train)
+        _require_whole_weights(models, config, start, inputs)
     with seeded(problem.settings.seed):
         for name, training in {one.loss: one for one in trainings}.items():
             if name and is_code(name) and not name.startswith("torch.nn"):  # torch's own have no parameters
@@ -44,11 +45,11 @@ def check_own_code(
             _require_weighted_metric(scorer, models, config, splits.validation)
 
 
-def _require_whole_weights(models: ModelFactory, config: Config, start: ModelState, train: Split) -> None:
-    """Weights that were trained beside a random tensor mean nothing beside another."""
+def _require_whole_weights(models: ModelFactory, config: Config, start: ModelState, inputs: Images) -> None:
+    """Refuse initial weights for a model that also draws random tensors, which the file lacks."""
     try:
         first, second = (CompressedModel.restore(models.build(config.model, seed), start) for seed in (1, 2))
-        is_whole = give_same_outputs(first.model, second.model, some_inputs(train))
+        is_whole = give_same_outputs(first.model, second.model, inputs)
     except Exception:  # its trials will report the error
         return
     if not is_whole:
@@ -60,7 +61,7 @@ def _require_whole_weights(models: ModelFactory, config: Config, start: ModelSta
 
 
 def _require_no_stray_parameters(scorer: Scorer, model: nn.Module, training: Training, train: Split) -> None:
-    """Find the tensors that the loss would learn, and that no optimiser can be given."""
+    """Refuse a loss function with learnable tensors that the optimiser would not be given."""
     model.register_forward_hook(lambda _, inputs, output: map_tensors(output, Tensor.detach))
     try:
         trainee = scorer.trainee(model, training, Loader()).eval()

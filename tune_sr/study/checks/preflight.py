@@ -1,4 +1,4 @@
-"""Try on round 0's starting weights what would otherwise show only after it has trained."""
+"""Try out round 0's starting network, to find faults that would otherwise show only after training."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -38,7 +38,7 @@ _MANY_ZEROS = 0.1  # of the prunable weights
 
 @dataclass
 class Preflight:
-    """Of the trial in the middle of the space."""
+    """The outcome of trying the trial in the middle of the space."""
 
     start: Start
     config: Config
@@ -47,7 +47,7 @@ class Preflight:
 
 
 def preflight(problem: Problem, splits: Splits, *, is_first_launch: bool = True) -> Preflight:
-    """Raises InputError if the first cut cannot be made."""
+    """Run the checks and collect their warnings. Raise InputError for what could not be trained or cut."""
     settings, pruning, notes = problem.settings, problem.settings.pruning, list[str]()
     planner = Planner(
         settings, problem.models, problem.scorer, splits.train, notes.append, problem.safe_draws
@@ -91,10 +91,7 @@ def preflight(problem: Problem, splits: Splits, *, is_first_launch: bool = True)
 
 @contextmanager
 def preparing_batches(problem: Problem, splits: Splits, config: Config) -> Iterator[None]:
-    """On a thread, while the backend starts.
-
-    Whatever goes wrong here, the trials meet it too, and report it.
-    """
+    """Prepare the batches on a thread while the backend starts. The trials will report any error."""
     shared = problem.sharing(splits)
     with ThreadPoolExecutor(1) as thread:
         with suppress(Exception):
@@ -149,7 +146,7 @@ def _trainings(settings: Settings) -> Iterator[Training]:
 
 
 def _check_training(problem: Problem, model: nn.Module) -> None:
-    """Wrong arguments would fail every trial that draws them."""
+    """Refuse wrong class weights or optimiser arguments, which would fail every trial that draws them."""
     for training in _trainings(problem.settings):
         if training.class_weights is not None:
             problem.scorer.evaluator(model, training, Loader())
@@ -161,7 +158,7 @@ def _check_training(problem: Problem, model: nn.Module) -> None:
 
 
 def _runs(dense: CompressedModel, problem: Problem) -> bool:
-    """A model that raises is for its trials to report, with their tracebacks."""
+    """Return whether the model runs. If it raises, its trials report that with their tracebacks."""
     try:
         problem.models.try_out(dense.model)
     except Exception:
@@ -186,7 +183,7 @@ def _last_cut(planner: Planner, dense: CompressedModel, config: Config) -> list[
 
 
 def _zeros(dense: CompressedModel, settings: Settings) -> list[str]:
-    """A layer of zeros alone was initialised so, and is meant to grow."""
+    """Warn of zeros in the initial weights. An all-zero layer does not count: it is meant to grow."""
     pruning = settings.pruning
     weights = to_prune(dense.model, pruning).values()
     partly = [weight for weight in weights if weight.any()]

@@ -1,4 +1,4 @@
-"""From a space to a problem: everything that can be refused before Ray starts."""
+"""Turn a space into a `Problem`, and refuse all that can be refused before Ray starts."""
 
 import json
 from dataclasses import replace
@@ -34,7 +34,7 @@ from tune_sr.training.problem import Problem
 def prepare(
     space: Space, data: OpenData, code: UserCode, summary: DataSummary | None = None
 ) -> tuple[Problem, Splits]:
-    """`summary` is that of the run that is being resumed."""
+    """Split the data and check the space against it. A resumed run passes its stored `summary`."""
     settings, task = space.settings, task_named(space.settings.task)
     _check_criterion(space)
     check_arguments(space, code)
@@ -47,7 +47,7 @@ def prepare(
         data.refuse_random_datasets()
         with seeded(settings.seed):
             splits, summary = _first_splits(source, settings, task)
-        summary = _as_the_weights_need(summary, space, task)
+        summary = _with_scaling_of_weights(summary, space, task)
     else:
         splits = source.open(summary)
     check_flips(space, summary)
@@ -74,8 +74,8 @@ def _first_splits(source: SplitSource, settings: Settings, task: Task) -> tuple[
     return splits, replace(summary, fitted=summary.fitted | {"examines_models": [1.0]})
 
 
-def _as_the_weights_need(summary: DataSummary, space: Space, task: Task) -> DataSummary:
-    """Initial weights that we have exported say how their targets were scaled."""
+def _with_scaling_of_weights(summary: DataSummary, space: Space, task: Task) -> DataSummary:
+    """Take the targets' scaling from the initial weights, if tune_sr exported them with it."""
     weights = space.settings.search.initial_weights
     if (
         not (task.weights_need and weights and weights.file)

@@ -11,6 +11,7 @@ from tune_sr.compression.layers import untransformed_copy
 from tune_sr.compression.parts import deployed_parameters
 from tune_sr.compression.state import BUILD_SEED
 from tune_sr.data.loading.batches import Loader
+from tune_sr.data.loading.events import Images
 from tune_sr.data.splitting.splits import Split
 from tune_sr.errors import InputError, listing
 from tune_sr.models.losses import PerEvent
@@ -19,10 +20,10 @@ from tune_sr.spec.base import is_code
 from tune_sr.spec.training import Training
 from tune_sr.store.records import Metrics
 from tune_sr.store.run import Winner
-from tune_sr.study.checks.repeatable import require_repeatable, some_inputs
+from tune_sr.study.checks.repeatable import CHECKED_EVENTS, require_repeatable
 from tune_sr.support.generators import seeded
 from tune_sr.tasks.scorer import Scorer
-from tune_sr.training.evaluation import evaluate
+from tune_sr.training.evaluation import evaluate, sample_inputs
 
 # Of the events' mean absolute loss. In fixed point, a last digit can move a value by a whole step.
 _TOLERANCE, _QUANTISED_TOLERANCE = 1e-3, 2e-2
@@ -36,9 +37,10 @@ def verify_winner(winner: Winner, model: nn.Module, recorded: Metrics, scorer: S
     result, resources = winner.result, scorer.settings.resources
     training, is_quantised = Training.model_validate(result.config.training), result.bops is not None
     if BUILD_SEED in vars(model):
-        _require_training_parts_unused(model, split)
-        if not is_quantised:  # trained weights can show what the first ones hid
-            require_repeatable(model, some_inputs(split))
+        inputs = sample_inputs(split, CHECKED_EVENTS)
+        _require_training_parts_unused(model, inputs)
+        if not is_quantised:  # trained weights can show a fault that the initial ones hid
+            require_repeatable(model, inputs)
 
     def scored(network: nn.Module) -> PerEvent:
         evaluator = scorer.evaluator(network, training, Loader()).for_means()
@@ -88,10 +90,10 @@ def _agree(found: Metrics, recorded: Metrics) -> bool:
     )
 
 
-def _require_training_parts_unused(model: nn.Module, split: Split) -> None:
-    """The parts that only training uses were found on made-up events, before any training."""
+def _require_training_parts_unused(model: nn.Module, inputs: Images) -> None:
+    """Refuse a model that now uses, in eval mode, parameters that were found to be for training only."""
     uncounted = dict(model.named_parameters()).keys() - deployed_parameters(model).keys()
-    if uncounted and (used := uncounted & used_parameters(untransformed_copy(model), some_inputs(split))[0]):
+    if uncounted and (used := uncounted & used_parameters(untransformed_copy(model), inputs)[0]):
         raise InputError(
             f"model: the trained model uses {listing(sorted(used))} in eval mode, which it did not when it "
             "was built, so they were neither pruned nor counted. Call the same layers in eval mode "

@@ -9,22 +9,14 @@ from torch import Tensor, nn
 from tune_sr.compression.layers import untransformed_copy
 from tune_sr.compression.structured.wiring import run_on_copy
 from tune_sr.data.loading.events import Images, each, flatten
-from tune_sr.data.splitting.splits import Split
 from tune_sr.errors import InputError
 from tune_sr.support.generators import seeded
 
-_EVENTS, _TRIED_APART = 24, 8
+CHECKED_EVENTS, _TRIED_APART = 24, 8
 _FEWEST_CALLS, _MOST_CALLS = 3, 200  # a model may draw only now and then
 _SECONDS = 0.2  # for the calls beyond the fewest
 _ROUNDING = 1e-5  # of the largest output
-_TIPPED = 1 / 8  # the share of the events in which a last digit may tip a choice, such as a tie in a sort
-
-
-def some_inputs(split: Split) -> Images:
-    """Return the inputs of a few events, always the same ones."""
-    sample = split.sample(_EVENTS)
-    with seeded(0):  # a Dataset may draw its events
-        return sample.take(next(sample.chunks()))[0]
+_TIED_SHARE = 1 / 8  # of the events, in which rounding may change a choice, such as a tie in a sort
 
 
 def require_repeatable(model: nn.Module, inputs: Images) -> None:
@@ -33,7 +25,7 @@ def require_repeatable(model: nn.Module, inputs: Images) -> None:
     A model that raises passes: its trials report the error, with the traceback.
     """
     try:
-        probe = _awakened(model)
+        probe = _without_zero_parameters(model)
         _outputs(probe, inputs)  # the first call may set up constants
         fault = _randomness(probe, inputs) or _mixing(probe, inputs)
     except Exception:
@@ -48,7 +40,7 @@ def give_same_outputs(first: nn.Module, second: nn.Module, inputs: Images) -> bo
 
 
 @torch.no_grad()
-def _awakened(model: nn.Module) -> nn.Module:
+def _without_zero_parameters(model: nn.Module) -> nn.Module:
     """Return a copy in eval mode with no parameter that is all zero, since that could hide what it scales."""
     probe = untransformed_copy(model).eval()
     with seeded(0):
@@ -95,8 +87,8 @@ def _mixing(model: nn.Module, inputs: Images) -> str | None:
 
     wanted = _outputs(model, inputs)[:tried]
     among_copies = torch.stack([outputs([place] * events)[place] for place in range(tried)])
-    in_reverse = outputs(list(reversed(range(tried)))).flip(0)  # another size is rounded otherwise
-    if max(_differing(wanted, among_copies, 1e-3), _differing(wanted, in_reverse, 1e-2)) <= _TIPPED:
+    in_reverse = outputs(list(reversed(range(tried)))).flip(0)  # another batch size rounds differently
+    if max(_differing(wanted, among_copies, 1e-3), _differing(wanted, in_reverse, 1e-2)) <= _TIED_SHARE:
         return None
     return (
         "in eval mode, an event's outputs differ with the other events in its batch, so its scores would "

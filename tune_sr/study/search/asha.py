@@ -1,4 +1,4 @@
-"""Asynchronous successive halving, decided from the recorded epochs."""
+"""Early stopping by asynchronous successive halving (ASHA), decided from the recorded epochs."""
 
 import math
 from collections.abc import Iterable
@@ -13,6 +13,7 @@ _FEWEST_AT_RUNG = 3  # one rival's lucky start must not end a trial
 
 
 def rungs(asha: Asha, epochs: int) -> list[int]:
+    """Return the epochs after which trials are compared."""
     if asha.name == "none":
         return []
     grace = asha.grace or max(2, math.ceil(epochs / 4))
@@ -21,7 +22,7 @@ def rungs(asha: Asha, epochs: int) -> list[int]:
 
 
 def falls_behind(record: TrialRecord, everyone: Iterable[TrialRecord], asha: Asha, ranking: Ranking) -> bool:
-    """Whether a trial that has just ended an epoch should stop. `everyone` includes it."""
+    """Return whether a trial that has just ended an epoch should stop. `everyone` includes it."""
     epoch = len(record.epochs)
     if epoch not in rungs(asha, record.config.epochs):
         return False

@@ -1,4 +1,4 @@
-"""The driver's book of one experiment. It alone writes trial records, each before anything acts on it."""
+"""Hand out an experiment's trials and record their reports. Each record is saved before it is acted on."""
 
 import time
 from collections import defaultdict
@@ -18,11 +18,13 @@ from tune_sr.training.job import Job, Report
 
 BUDGET_SPENT = "the time budget was spent"
 
-Measure = Callable[[Experiment, TrialRecord, CheckpointFile, Sequence[str]], Metrics]  # the named costs
+Measure = Callable[
+    [Experiment, TrialRecord, CheckpointFile, Sequence[str]], Metrics
+]  # measures the named costs
 
 
 class Observer(Protocol):
-    """Is told what the ledger has recorded. It decides nothing."""
+    """Receives what the ledger has recorded, to show or log it. It decides nothing."""
 
     def experiment_started(self, plan: Plan, records: list[TrialRecord]) -> None: ...
 
@@ -70,7 +72,7 @@ class Ledger:
         observer.experiment_started(plan, list(self.records.values()))
 
     def next_job(self) -> Job | None:
-        """An interrupted trial if there is one, else a new one. None once all have been handed out."""
+        """Return an interrupted trial's job, or else a new trial's. Return None if none can start now."""
         if self._waiting:
             record = self.records[self._waiting.pop(0)]
         elif self._wants_more():
@@ -82,7 +84,7 @@ class Ledger:
         return self.plan.job(record, self.settings.seed)
 
     def has_work(self) -> bool:
-        """Call it while no trial runs."""
+        """Return whether a trial is left to run, or a damaged winner to retrain. No trial may be running."""
         winner = None if self._waiting else self.winner()
         if winner and not self._retention.is_intact(winner, len(winner.epochs)):
             if winner.number in self._retrained:
@@ -95,7 +97,7 @@ class Ledger:
         return bool(self._waiting) or self._wants_more()
 
     def record(self, number: int, report: Report) -> bool:
-        """Record a report, and say whether the trial goes on."""
+        """Record a report, and return whether the trial goes on."""
         if report.fatal:
             where = f" (on node {report.node})" if report.node else ""
             raise SearchError(f"{report.reason}{where}\n{report.traceback or ''}".rstrip())
@@ -138,7 +140,7 @@ class Ledger:
         return None
 
     def could_win(self, record: TrialRecord) -> bool:
-        """If it stopped now."""
+        """Return whether a trial could be the winner if it stopped now."""
         return len(record.epochs) >= self._rewind_epoch and bool(self._ranking.best_epoch(record))
 
     def start_clock(self, seconds_ago: float) -> None:
@@ -146,7 +148,7 @@ class Ledger:
         self.started = self.started or time.monotonic() - seconds_ago
 
     def _clock(self) -> float:
-        """The experiment's running time, over all launches."""
+        """Return the experiment's running time in seconds, over all launches."""
         return self._spent + (0 if self.started is None else time.monotonic() - self.started)
 
     def out_of_time(self) -> bool:
@@ -158,12 +160,12 @@ class Ledger:
         return is_due and not self.awaits_scouts()
 
     def awaits_scouts(self) -> bool:
-        """Whether a last trial is to come, once the running ones have ended."""
+        """Return whether the last, full-length trial must wait for the short ones that still run."""
         is_last = self.plan.scout_epochs is not None and len(self.records) == self.plan.trials - 1
         return is_last and any(record.status == Status.RUNNING for record in self.records.values())
 
     def _measure_costs(self, record: TrialRecord, report: Report) -> None:
-        """After its first epoch, so that it can be ranked while it runs, and once more for its best."""
+        """Measure costs after a trial's first epoch, to rank it while it runs, and again at its end."""
         if self._measure is None or not self._ranking.needed_costs:
             return
         epoch = self._ranking.best_epoch(record) if record.status.succeeded else None
@@ -173,7 +175,7 @@ class Ledger:
             record.costs = self._measure(self._experiment, record, checkpoint, self._ranking.needed_costs)
 
     def reopen(self, record: TrialRecord) -> None:
-        """Queue a trial to go on from its latest sound checkpoint, or from its start."""
+        """Queue a trial to resume from its latest intact checkpoint, or from its start."""
         checkpoints, before = record.checkpoints, len(record.checkpoints)
         while checkpoints and not self._retention.can_resume(record, checkpoints[-1]):
             checkpoints.pop()

@@ -1,4 +1,4 @@
-"""What one experiment searches."""
+"""The plan of one experiment: its starting network, its search space and its number of trials."""
 
 from dataclasses import dataclass, field
 
@@ -17,7 +17,7 @@ class Plan:
     tree: Json  # the values to search, with their distributions
     first: Config | None = None  # the values to try first
     fine_tune_factor: float | None = None  # if set, the learning rate is constant, at this multiple
-    scout_epochs: int | None = None  # of each trial but the last
+    scout_epochs: int | None = None  # if set, each trial but the last trains for at most this many epochs
     goal: Goal = field(default_factory=Goal)
 
     @property
@@ -25,7 +25,7 @@ class Plan:
         return self.start.experiment
 
     def job(self, record: TrialRecord, seed: int) -> Job:
-        """For a trial to go on from its latest checkpoint. `seed` is the space's."""
+        """Return the job that continues a trial from its latest checkpoint. `seed` is the space's."""
         training = Training.model_validate(record.config.training)
         if self.fine_tune_factor is not None:
             slow = training.lr * self.fine_tune_factor
@@ -41,7 +41,7 @@ class Plan:
 
 
 def config_at(tree: Json, point: Point) -> Config:
-    """Where the point is silent, it takes the first option or the middle of a range."""
+    """Return the values at a point. A key that it lacks takes its first option, or its range's middle."""
     values = values_at(tree, point)
     return Config(
         model=values["model"],

@@ -1,4 +1,4 @@
-"""The one order of trials, which the sampler, early stopping and the choice of the winner all follow."""
+"""Rank trials. The sampler, early stopping and the choice of the winner all follow this one order."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,18 +24,19 @@ class Ranking:
 
     @property
     def needed_costs(self) -> list[str]:
-        """Those that each record must hold."""
+        """Return the names of the costs that must be measured for each trial."""
         return list(dict.fromkeys([*self._costs, *self._limits]))
 
     def best_epoch(self, record: TrialRecord, until: int | None = None) -> int | None:
-        """The epoch whose checkpoint stands for the trial, had it trained for `until` epochs."""
+        """Return a trial's best epoch among its first `until`, or None if none of them may win."""
         best = self._metric.best_epoch(record.epochs[:until])
         return best.epoch if best else None
 
     def standings(self, records: Sequence[TrialRecord], epoch: int) -> np.ndarray:
-        """How these trials stood after this epoch. Until one of a trial's epochs may win, the latest counts.
+        """Return each trial's standing after this epoch. Lower is better.
 
-        With costs, a trial is only behind those that are better and cost no more. So being large is no help.
+        A trial with no epoch that may win counts by its latest. With costs, a trial is behind only those that
+        are better and cost no more, so that being large does not help.
         """
         rows = [
             self._metric.best_epoch(record.epochs[:epoch]) or record.epochs[epoch - 1] for record in records
@@ -54,11 +55,11 @@ class Ranking:
         return np.nan_to_num(costs, nan=1e300)
 
     def _excess(self, record: TrialRecord) -> float:
-        """1 for any trial within the limits."""
+        """Return the factor by which a trial exceeds the limits, or 1 if it is within them."""
         return max(1.0, excess(self._limits, lambda name: record.costs.get(name, math.nan)))
 
     def score(self, record: TrialRecord) -> float | None:
-        """None for a trial that cannot win."""
+        """Return the score of a trial's best epoch, or None if the trial cannot win."""
         if not record.status.succeeded:
             return None
         if record.number not in self._scores:
@@ -67,9 +68,10 @@ class Ranking:
         return self._scores[record.number]
 
     def for_sampler(self, records: Sequence[TrialRecord], seed: int) -> list[float | None]:
-        """Lower is better. With costs these are places, under limits that the seed draws along the front.
+        """Return the value that the sampler minimises, for each trial.
 
-        So one suggestion looks for the best small network, and the next for the best large one.
+        With costs, these are ranks under limits that the seed draws along the Pareto front. So one suggestion
+        looks for the best small network, and the next for the best large one.
         """
         scored = [record for record in records if self.score(record) is not None]
         if not (self.needed_costs and scored):
@@ -85,7 +87,7 @@ class Ranking:
         return [places.get(record.number) for record in records]
 
     def forget(self, record: TrialRecord) -> None:
-        """The trial runs again."""
+        """Drop the cached score of a trial that runs again."""
         self._scores.pop(record.number, None)
 
     def winner(self, records: Iterable[TrialRecord]) -> TrialRecord | None:

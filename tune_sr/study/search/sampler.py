@@ -1,4 +1,4 @@
-"""Optuna's suggestions, as a function of the recorded trials alone. So there is no state to lose."""
+"""Draw trials with Optuna, as a function of the recorded trials alone, so that a resume loses no state."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -23,7 +23,7 @@ _BEST, _LATEST = 15, 60
 
 
 class Observation(NamedTuple):
-    """A trial that has been handed out."""
+    """An earlier trial, as the sampler sees it."""
 
     record: TrialRecord
     score: float | None  # to minimise; None for one that runs, or cannot win
@@ -61,10 +61,7 @@ def _next_point(
 
 
 def _frozen(seen: Observation, known: dict[str, BaseDistribution]) -> FrozenTrial:
-    """TPE ranks pruned trials behind complete ones, and those without a value last.
-
-    It avoids running ones.
-    """
+    """Convert a trial for TPE. It avoids running ones, and ranks pruned ones low and unscored ones last."""
     record, score = seen.record, seen.score
     drawn: Json = {"params": record.point, "distributions": {name: known[name] for name in record.point}}
     if record.status == Status.RUNNING:
@@ -76,12 +73,12 @@ def _frozen(seen: Observation, known: dict[str, BaseDistribution]) -> FrozenTria
 
 
 def _startup_trials(tree: Any) -> int:
-    """Optuna's own ten would be the whole of a small round."""
+    """Return how many trials must end before TPE begins. Optuna's ten could be a whole round."""
     return max(3, min(10, 2 * len(list(dist.walk(tree)))))
 
 
 def _startup_point(tree: Any, number: int, history: Sequence[Observation], seed: int) -> dist.Point:
-    """Until enough trials have ended for TPE: a point of the one Sobol sequence that `seed` scrambles."""
+    """Return a point of a scrambled Sobol sequence, or nothing once enough trials have ended for TPE."""
     found = list(dist.walk(tree))
     if not found or sum(seen.record.status != Status.RUNNING for seen in history) >= _startup_trials(tree):
         return {}
@@ -98,7 +95,7 @@ def _drawn_at(found: dist.Distribution, fraction: float) -> float:
 
 
 def _fixed_part(tree: Any, number: int, first: Config | None, sampler: str) -> dist.Point:
-    """What is settled before the sampler is asked: its grid point, and all of the first trial."""
+    """Return the values that the sampler does not choose: the grid point, and all of the first trial."""
     everything = sampler == "grid"
     size = dist.grid_size(tree, everything)
     opening = dist.point_near(tree, first.model_dump()) if first else {}
@@ -120,7 +117,7 @@ def _agrees(point: dist.Point, other: dist.Point) -> bool:
 def suggest(
     tree: Any, fixed: dist.Point, history: Sequence[Observation], sampler: str, seed: int
 ) -> dist.Point:
-    """A point with just the active distributions."""
+    """Return the next point to try. It holds only the distributions that its choices make active."""
     known = {found.name: optuna_distribution(found) for found in dist.walk(tree)}
     with quiet_optuna():
         if sampler == "tpe":

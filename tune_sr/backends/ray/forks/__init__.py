@@ -30,7 +30,7 @@ serve(int(sys.argv[2]))"""
 
 @contextmanager
 def fork_server(resources: Resources) -> Iterator[dict[str, str]]:
-    """Yields the variables that lead Ray's node to the server. They are empty where forking is not safe."""
+    """Start the server, and yield the variables that lead Ray to it: none where forking is unsafe."""
     if sys.platform != "linux" or resources.gpus:
         yield {}
         return

@@ -1,4 +1,4 @@
-"""What Ray's node runs in place of its worker script. It imports nothing slow."""
+"""Ask the fork server for a worker. Ray runs this in place of its own script, so it imports nothing slow."""
 
 import json
 import os

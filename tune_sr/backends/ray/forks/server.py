@@ -22,7 +22,7 @@ _PRELOADED = (
 
 
 def serve(descriptor: int) -> None:
-    """Returns when the driver's end of the standard input closes."""
+    """Fork a worker for each request, until the driver closes the standard input."""
     if not private.can_fork():
         return
     for name in _PRELOADED:
