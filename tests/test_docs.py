@@ -8,9 +8,11 @@ import sys
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import uproot
-from helpers import FORMS, ROOT, command
+from c_programs import needs
+from helpers import ROOT, command
 
 import tune_sr
 from tune_sr.study.schema import space_schema
@@ -19,10 +21,50 @@ from tune_sr.tasks import TASKS, task_named
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def test_links_lead_somewhere():
-    for page in PAGES:
-        for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), (page.name, target)
+def code_blocks(page):
+    """Return the language and the text of each fenced block."""
+    return re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def file_name(block):
+    """Return the file that a block's first line names in a comment, if there is one."""
+    found = re.match(r"(?:#|//) (\w+\.(?:py|yaml|cpp))\n", block)
+    return found and found[1]
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors(page):
+    """Return the anchors that GitHub makes of the page's headings."""
+    headings = re.findall(r"^#+ (.+)", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_to_files_and_headings_that_exist():
+    broken = []
+    for page in [*PAGES, ROOT / "CHANGELOG.md"]:
+        for link in re.findall(r"\]\((?!http)([^)]+)\)", prose(page)):
+            path, _, anchor = link.partition("#")
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.name}: {link}")
+    assert broken == []
+
+
+@pytest.mark.parametrize("name", ["space", "data", "tables", "splits", "showers", "own-code"])
+def test_the_example_spaces_pass_check(name, run_cli, tmp_path):
+    for folder in ("search_spaces", "tests/data", "tune_sr/sample"):
+        (tmp_path / folder).parent.mkdir(exist_ok=True)
+        (tmp_path / folder).symlink_to(ROOT / folder)
+    for _, block in code_blocks(ROOT / f"docs/{name}.md"):
+        if file := file_name(block):
+            (tmp_path / file).write_text(block)
+    spaces = sorted(tmp_path.glob("*.yaml"))
+    assert spaces
+    for space in spaces:
+        assert "ready for `search`" in run_cli("check", space)
 
 
 def test_every_key_of_the_space_is_documented():
@@ -44,19 +86,32 @@ def test_the_run_manager_example_runs():
 
 
 @pytest.mark.ray
-def test_the_tutorial_takes_a_newcomer_to_a_result(tmp_path):
-    shutil.copy(FORMS / "clean_lr.root", tmp_path / "coarse.root")
-    shutil.copy(FORMS / "clean_hr.root", tmp_path / "fine.root")
+def test_the_tutorial_takes_a_newcomer_from_root_files_to_cpp(tmp_path):
+    needs("gcc", "g++")
+    shutil.copytree(ROOT / "tune_sr/sample", tmp_path / "tune_sr/sample")
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    for kind, body in re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL):
-        if name := re.match(r"# (\w+\.(py|yaml))\n", body):
-            (tmp_path / name[1]).write_text(body)
-        elif kind in ("sh", "python"):
-            runner = ["bash", "-e"] if kind == "sh" else [sys.executable]
-            subprocess.run([*runner, "-c", body], cwd=tmp_path, env=env, check=True, timeout=600)
-    assert tune_sr.load(tmp_path / "runs/mine").rounds["sparsity"].round(2).tolist() == [0, 0.5, 0.8]
-    assert uproot.open(tmp_path / "predicted.root")["EventTree"].num_entries == 40
-    assert (tmp_path / "model.onnx").stat().st_size > 1000
+    folder, printed = tmp_path / "tutorial", ""
+    for language, block in code_blocks(ROOT / "docs/tutorial.md"):
+        if file := file_name(block):
+            (folder / file).write_text(block)
+        elif language in ("sh", "python"):
+            runner = ["bash", "-e"] if language == "sh" else [sys.executable]
+            cwd = folder if folder.exists() else tmp_path  # the first block makes the folder and enters it
+            printed += subprocess.check_output(
+                [*runner, "-c", block], cwd=cwd, env=env, text=True, timeout=600
+            )
+
+    assert tune_sr.load(folder / "runs/space").rounds["sparsity"].round(3).tolist() == [0, 0.5, 0.75, 0.875]
+    predicted = uproot.open(folder / "predicted.root")["EventTree"]
+    assert predicted.num_entries == 1500
+    from_cpp = dict(re.findall(r"^(total energy|hottest cell): (\S+) MeV$", printed, re.MULTILINE))
+    coarse = np.fromfile(folder / "event.bin", np.float32)
+    fine = predicted["cell_Energy"].array(entry_stop=1, library="np")
+    assert float(from_cpp["total energy"]) == pytest.approx(coarse.sum(), rel=1e-4)
+    assert float(from_cpp["hottest cell"]) == pytest.approx(fine.max(), rel=1e-4)
+
+    assert tune_sr.load(folder / "runs/mine").rounds["sparsity"].round(2).tolist() == [0, 0.5]
+    assert (folder / "model.onnx").stat().st_size > 1000
 
 
 @pytest.mark.ray
