@@ -1,7 +1,5 @@
 """A run trains, counts and hands out a user's model as its author meant, or refuses it."""
 
-import shutil
-
 import numpy as np
 import pytest
 import torch
@@ -225,17 +223,6 @@ def test_a_teacher_and_an_auxiliary_head_are_neither_pruned_nor_counted(tmp_path
 def test_an_expert_that_few_events_reach_is_counted(tmp_path):
     space = space_of(tmp_path, "Experts")
     assert "rare.weight" in deployed_parameters(problem_of(space).models.build(space["model"]))
-
-
-def test_a_run_that_began_by_counting_its_teacher_goes_on_so(tmp_path):
-    space = space_of(tmp_path, "Taught", pruning=ONE_ROUND)
-    with pytest.raises(Interrupted):
-        search_serially(space, tmp_path / "run", stop_after=0)
-    header = tmp_path / "run/run.json"
-    header.write_text(header.read_text().replace("examines_models", "unknown"))
-    shutil.rmtree(tmp_path / "run/experiments", ignore_errors=True)
-    rounds = search_serially(space, tmp_path / "run").rounds
-    assert rounds["nonzero_weights"][0] == STUDENT_WEIGHTS + 16 * 3 + 36 * 400 + 400 * 3
 
 
 @pytest.mark.ray

@@ -81,8 +81,7 @@ def test_real_noisy_showers_have_a_sound_baseline_and_no_copied_layer():
     problem = problem_of(showers(data={"inputs": str(FORMS / "noisy_lr.root")}))
     test, summary = problem.open_splits().test, problem.summary
     assert misplaced_energy(EvenSplit(summary), test) < 0.33 and copied_layers(summary) == []
-    earlier = replace(summary, fitted={})
-    assert misplaced_energy(EvenSplit(earlier), test) > 1.2 and copied_layers(earlier) == [1]
+    assert misplaced_energy(EvenSplit(replace(summary, fitted={})), test) > 1.2  # without the thresholds
 
 
 @pytest.mark.parametrize("form", ["clean", "upsampled"])

@@ -32,11 +32,11 @@ def matches(name: str, pattern: str) -> bool:
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 
-def _is_weight(module: nn.Module, name: str, *, recurrent: bool) -> bool:
+def _is_weight(module: nn.Module, name: str) -> bool:
     if isinstance(module, nn.MultiheadAttention):
         return name in _PROJECTIONS
     if isinstance(module, nn.RNNBase | nn.RNNCellBase):
-        return recurrent and _RECURRENT.fullmatch(name) is not None
+        return _RECURRENT.fullmatch(name) is not None
     return isinstance(module, LAYERS) and name == "weight"
 
 
@@ -45,7 +45,7 @@ def to_prune(model: nn.Module, pruning: Pruning) -> dict[str, nn.Parameter]:
 
     Frozen weights are spared, unless they are all that there is to prune.
     """
-    weights, frozen = prunable(model, pruning.exclude, recurrent=pruning.recurrent), frozen_ids(model)
+    weights, frozen = prunable(model, pruning.exclude), frozen_ids(model)
     return {name: weight for name, weight in weights.items() if id(weight) not in frozen} or weights
 
 
@@ -55,14 +55,12 @@ def spared(model: nn.Module, pruning: Pruning) -> dict[str, int]:
     return {name: matrix.numel() for name, matrix in matrices(model).items() if name not in pruned}
 
 
-def prunable(
-    model: nn.Module, exclude: Sequence[str] | None = None, *, recurrent: bool = True
-) -> dict[str, nn.Parameter]:
+def prunable(model: nn.Module, exclude: Sequence[str] | None = None) -> dict[str, nn.Parameter]:
     """Return the prunable weights by name. A tied one appears once, unless any of its names is excluded."""
     wanted: set[int] = set()
     for module in model.modules():
         own = module.named_parameters(recurse=False)
-        wanted |= {id(value) for name, value in own if _is_weight(module, name, recurrent=recurrent)}
+        wanted |= {id(value) for name, value in own if _is_weight(module, name)}
     for name, value in model.named_parameters(remove_duplicate=False):
         if any(matches(name, pattern) for pattern in exclude or ()):
             wanted.discard(id(value))

@@ -15,7 +15,6 @@ from tune_sr.compression.state import BUILD_SEED, CompressedModel, ModelState
 from tune_sr.data.loading.calling import Calling, call, candidates, typed
 from tune_sr.data.loading.events import Images, flatten
 from tune_sr.errors import InputError
-from tune_sr.models.losses import examines_models
 from tune_sr.models.settings import BuiltIns, ModelContext, ModelSettings, UserModelSettings, model_settings
 from tune_sr.models.training_only import training_only
 from tune_sr.spec.base import is_built_module
@@ -53,7 +52,7 @@ class ModelFactory:
     def build(self, values: Json, seed: int = 0) -> nn.Module:
         """Return a model with fresh weights. `values` is a drawn `model` section."""
         model = self.construct(values, seed)
-        if BUILD_SEED in vars(model) and examines_models(self.context.summary):
+        if BUILD_SEED in vars(model):
             with suppress(Exception):  # a model that raises is for its trials to report
                 names = training_only(model, self.example)
                 mark_training_only(model, {id(model.get_parameter(name)) for name in names})
@@ -90,9 +89,8 @@ class ModelFactory:
                     f"{settings.name} returned {type(model).__name__}. It must return an nn.Module."
                 )
             vars(model)[BUILD_SEED] = seed
-            if examines_models(self.context.summary):
-                mark_eval_modes(model)
-                mark_frozen(model)
+            mark_eval_modes(model)
+            mark_frozen(model)
             with seeded(seed):
                 self._attach_calling(model)
             if any(map(nn.parameter.is_lazy, model.state_dict(keep_vars=True).values())):

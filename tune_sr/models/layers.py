@@ -156,7 +156,7 @@ class ClampedStandardiseEach(StandardiseEach):
 def standardiser(
     transform: str, summary: DataSummary, *, each: bool = False
 ) -> Standardise | StandardiseEach:
-    """Return the layer that standardises the inputs. The models of a run that has no `scales` clamp none."""
+    """Return the layer that standardises the inputs. It clamps them if the summary has `scales`."""
     if each:
         return (ClampedStandardiseEach if summary.scales else StandardiseEach)(transform, summary.inputs.size)
     return (ClampedStandardise if summary.scales else Standardise)(transform, summary)

@@ -17,15 +17,7 @@ from tune_sr.data.loading.events import Images, flatten
 from tune_sr.data.splitting.splits import Split
 from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.errors import InputError
-from tune_sr.models.losses import (
-    CellLoss,
-    EventLoss,
-    ModelWithLoss,
-    PerEvent,
-    examines_models,
-    mean_of,
-    weights_of,
-)
+from tune_sr.models.losses import CellLoss, EventLoss, ModelWithLoss, PerEvent, mean_of, weights_of
 from tune_sr.models.trained_loss import make_trainable
 from tune_sr.spec.base import is_code
 from tune_sr.spec.settings import Settings
@@ -168,7 +160,7 @@ class Scorer(ABC):
         values = torch.as_tensor(self.own_metric(*arguments)).double()
         if values.shape[:1] == (len(outputs),):
             return mean_of(values.reshape(len(outputs), -1).mean(1).numpy(), weights)
-        if weights is not None and examines_models(self.summary):
+        if weights is not None:
             raise InputError(
                 "search.metric: the events have weights, which your metric does not count. "
                 "Give it an argument named 'weights', or let it return one value for each event."
@@ -193,6 +185,6 @@ class Scorer(ABC):
                 loss = loss()
             elif isinstance(loss, nn.Module):
                 loss = copy.deepcopy(loss)
-        if isinstance(loss, nn.Module) and examines_models(self.summary):
+        if isinstance(loss, nn.Module):
             make_trainable(loss, training.loss, model)
         return loss

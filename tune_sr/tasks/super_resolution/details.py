@@ -1,8 +1,5 @@
 """The stored summary of a model's showers, for the tables and the report."""
 
-import math
-
-from tune_sr.data.layout import blocks
 from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.store.records import Metrics
 from tune_sr.support.json_values import Measured, Record
@@ -33,10 +30,10 @@ PEAK_DISTANCES = (2, 3, 4, 5, 7, 10)  # in cells: where each bin starts. The las
 QUANTILES = (0.025, 0.16, 0.5, 0.84, 0.975)
 ROUNDING = 1e-4  # the share of the energy by which two images may differ and count as the same
 
-# Keys of `DataSummary.fitted`. A run may lack any of them.
+# Keys of `DataSummary.fitted`.
 COPIED = "copied"
 LAYER_ENERGIES = "layer_energies"  # present if the classifier sees each layer's energy
-NOISE_ABOVE, NOISE_BELOW = "noise_above", "noise_below"  # the baseline's thresholds in each coarse layer
+NOISE_ABOVE, NOISE_BELOW = "noise_above", "noise_below"  # the baseline's thresholds, if the inputs are noisy
 
 
 class ModelAndTruth(Record):
@@ -48,9 +45,7 @@ class Histogram(ModelAndTruth):
     """A histogram of the model and of the truth. The outer bins include the overflows."""
 
     edges: list[Measured]
-    outside: tuple[Measured, Measured] | None = (
-        None  # the model's, below and above; format 1 did not keep them
-    )
+    outside: tuple[Measured, Measured] | None = None  # the model's under- and overflow, if they were counted
     truth_outside: tuple[Measured, Measured] = (0, 0)
     variances: ModelAndTruth | None = None  # of each bin, without the overflows
 
@@ -71,13 +66,6 @@ class ShowerDetails(Record):
 
 
 def copied_layers(summary: DataSummary) -> list[int]:
-    """Return the fine layers, counted from 0, whose values the inputs hold already; none, if all are such.
-
-    A run that did not compare the values takes every layer whose grid is the same.
-    """
-    if COPIED in summary.fitted:
-        copied = [int(layer) for layer in summary.fitted[COPIED]]
-    else:
-        sizes = blocks(summary.inputs, summary.targets) or []
-        copied = [layer for layer, block in enumerate(sizes) if math.prod(block) == 1]
+    """Return the fine layers, counted from 0, that the inputs already hold. If all are, return none."""
+    copied = [int(layer) for layer in summary.fitted[COPIED]]
     return copied if len(copied) < len(summary.targets.total.layers) else []
