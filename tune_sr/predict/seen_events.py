@@ -1,23 +1,19 @@
 """Find the events of new files that were among a run's training or validation data."""
 
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
-from tune_sr.data.selection.pairs import Pair, open_pairs
+from tune_sr.data.selection.pairs import Pair
 from tune_sr.data.splitting.draw import TRAIN, VALIDATION
 from tune_sr.data.splitting.groups import grouped
-from tune_sr.data.splitting.identities import Identities, identities_of
-from tune_sr.data.splitting.record import UNUSED, from_arrays
+from tune_sr.data.splitting.identities import identities_of
+from tune_sr.data.splitting.record import from_arrays
 from tune_sr.errors import InputError
 from tune_sr.results.split import entries_by_split
 from tune_sr.results.stored import StoredRun
-from tune_sr.spec.data import sample_key
-from tune_sr.spec.document import dotted
+from tune_sr.store.migrations import rehashed_events
 from tune_sr.support.archives import unpacked
-
-_SIDES = ("inputs", "targets")
 
 
 @dataclass(frozen=True)
@@ -34,14 +30,12 @@ def seen_by(stored: StoredRun, new: Pair) -> Seen:
     record = stored.run.split()
     sets, uses = from_arrays(unpacked(record) if record else {})
     if not sets:
-        sets, uses = _read_again(stored, new)
+        sets, uses = rehashed_events(stored.header, stored.task.roles, entries_by_split(stored), new)
     groups = grouped(sets | {"new": identities_of(new, stored.settings.data, stored.task.roles)}).groups
-    trained, validated = (
-        np.isin(
-            groups["new"], np.concatenate([groups["new"][:0], *(groups[n][uses[n] == split] for n in sets)])
-        )
-        for split in (TRAIN, VALIDATION)
-    )
+    trained, validated = np.zeros((2, len(groups["new"])), bool)
+    for name in sets:
+        trained |= np.isin(groups["new"], groups[name][uses[name] == TRAIN])
+        validated |= np.isin(groups["new"], groups[name][uses[name] == VALIDATION])
     unseen = np.flatnonzero(~(trained | validated))
     if not len(unseen):
         raise InputError(
@@ -49,22 +43,3 @@ def seen_by(stored: StoredRun, new: Pair) -> Seen:
             "winners by the rest, so none can be scored. Name files with other events."
         )
     return Seen(unseen, groups["new"], int(trained.sum()), int((validated & ~trained).sum()), "main" in sets)
-
-
-def _read_again(stored: StoredRun, new: Pair) -> tuple[dict[str, Identities], dict[str, np.ndarray]]:
-    """Hash the events of a run from before format 3, from its own files or from equal new ones."""
-    data, roles, candidates = stored.settings.data, stored.task.roles, [new]
-    with suppress(InputError, OSError):
-        candidates += open_pairs(data, roles).values()
-    sets, uses, entries = {}, {}, entries_by_split(stored)
-    for name in data.by_split():
-        wanted = [stored.header.digests.get(f"{dotted(sample_key(name))}.{side}") for side in _SIDES]
-        for pair in (one for one in candidates if [one.inputs.digest, one.targets.digest] == wanted):
-            kept = np.arange(len(pair.inputs)) if pair.kept is None else np.flatnonzero(pair.kept.column)
-            own = identities_of(pair, data, roles)
-            sets[name] = replace(own, rows=None, kept=own.examples())
-            uses[name] = np.full(len(kept), UNUSED)
-            for number, split in enumerate(entries):
-                if name == (split if split in data.by_split() else "main"):
-                    uses[name][np.isin(kept, entries[split])] = number
-    return sets, uses

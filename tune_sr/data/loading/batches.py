@@ -107,8 +107,8 @@ def _share(tensors: list[Tensor], folder: Path) -> None:
 
 
 def mirrors_of(summary: DataSummary) -> int:
-    """Return the bits of the axes that a run may mirror. A run that did not record them mirrors both."""
-    return int(summary.fitted.get("mirrors", [ROWS | COLUMNS])[0])
+    """Return the bits of the axes that a run may mirror."""
+    return int(summary.fitted["mirrors"][0])
 
 
 def mirrored(images: Images, flip: int) -> Images:

@@ -24,7 +24,7 @@ def as_arrays(sets: Mapping[str, Identities], uses: Mapping[str, np.ndarray]) ->
 
 
 def from_arrays(arrays: Mapping[str, np.ndarray]) -> tuple[dict[str, Identities], dict[str, np.ndarray]]:
-    """Undo `as_arrays`. The record of a run before format 3 gives empty mappings."""
+    """Undo `as_arrays`. Arrays without hashes give empty mappings."""
     sets, uses = {}, {}
     for name in (name for name in _SETS if f"{name}_hashes" in arrays):
         numbers, kept = None, None
