@@ -14,7 +14,7 @@ from tune_sr.compression.parts import frozen_ids
 from tune_sr.compression.state import CompressedModel, Cut
 from tune_sr.compression.structured.cutting import UnsoundCut, checked_cut, cut_masks, remove
 from tune_sr.compression.structured.layouts import by_channel
-from tune_sr.compression.structured.units import Group, Units, find_units
+from tune_sr.compression.structured.units import ModelUnits, UnitGroup, find_units
 from tune_sr.compression.structured.wiring import OUTPUT
 from tune_sr.compression.weights import OutOfReach, prunable
 from tune_sr.data.loading.events import Images, each
@@ -61,7 +61,7 @@ def cut_to(
     return CompressedModel(smaller, masks, [*compressed.cuts, cut])
 
 
-def _obstacles(model: nn.Module, units: Units, scores: Mapping[str, Tensor]) -> dict[str, str]:
+def _obstacles(model: nn.Module, units: ModelUnits, scores: Mapping[str, Tensor]) -> dict[str, str]:
     frozen, found = frozen_ids(model), {}
     spared = dict.fromkeys(prunable(model).keys() - scores.keys(), "excluded")
     for name, value in model.named_parameters():
@@ -81,7 +81,9 @@ def _explained(whole: Mapping[str, str]) -> list[str]:
     return [f"{name} stays whole: {why}." for name, why in whole.items() if why != OUTPUT]
 
 
-def _steps(group: Group, units: Units, scores: Mapping[str, Tensor], pruning: Pruning) -> list[_Step]:
+def _steps(
+    group: UnitGroup, units: ModelUnits, scores: Mapping[str, Tensor], pruning: Pruning
+) -> list[_Step]:
     """Return a group's steps, weakest first. Each leaves a width divisible by `pruning.multiple_of`."""
     squares = torch.zeros(units.count, dtype=torch.float64)
     for one in group.members:
@@ -102,7 +104,11 @@ def _steps(group: Group, units: Units, scores: Mapping[str, Tensor], pruning: Pr
 
 
 def _weakest(
-    steps: Sequence[_Step], units: Units, scores: Mapping[str, Tensor], keep: int, whole: Mapping[str, str]
+    steps: Sequence[_Step],
+    units: ModelUnits,
+    scores: Mapping[str, Tensor],
+    keep: int,
+    whole: Mapping[str, str],
 ) -> Cut:
     def cut_of(count: int) -> Cut:
         cut: Cut = {}
@@ -125,7 +131,7 @@ def _weakest(
     return cut_of(count)
 
 
-def _weights_left(units: Units, removed: Tensor, weights: Mapping[str, Tensor]) -> int:
+def _weights_left(units: ModelUnits, removed: Tensor, weights: Mapping[str, Tensor]) -> int:
     left = {name: weight.numel() for name, weight in weights.items()}
     for one in units.channels:
         kept = int((~removed[one.units]).sum())
@@ -135,7 +141,7 @@ def _weights_left(units: Units, removed: Tensor, weights: Mapping[str, Tensor]) 
     return sum(left.values())
 
 
-def _failing(model: nn.Module, units: Units, cut: Cut, events: Images, cause: str) -> dict[str, str]:
+def _failing(model: nn.Module, units: ModelUnits, cut: Cut, events: Images, cause: str) -> dict[str, str]:
     """Return the groups that make a cut unsound, with the reasons, by adding one group at a time."""
     if not cut:
         raise InputError(f"pruning.structured: no cut can be checked, since even with none {cause}.")

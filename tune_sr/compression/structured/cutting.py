@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from tune_sr.compression.state import Masks
 from tune_sr.compression.structured.layouts import by_channel
-from tune_sr.compression.structured.units import Channels, Units
+from tune_sr.compression.structured.units import Channels, ModelUnits
 from tune_sr.compression.structured.wiring import run_on_copy, use_branches
 from tune_sr.data.loading.events import Images
 
@@ -25,7 +25,7 @@ class UnsoundCut(Exception):
     """A cut changes what the model computes. The message says how."""
 
 
-def _affected(units: Units, removed: Tensor) -> Iterator[tuple[Channels, Tensor]]:
+def _affected(units: ModelUnits, removed: Tensor) -> Iterator[tuple[Channels, Tensor]]:
     """Yield each side of a layer that loses channels, with a flag for each channel that is removed."""
     return ((one, removed[one.units]) for one in units.channels if removed[one.units].any())
 
@@ -36,7 +36,7 @@ def _without(tensor: Tensor, channels: Channels, gone: Tensor, axis: int) -> Ten
 
 
 @torch.no_grad()
-def remove(model: nn.Module, units: Units, removed: Tensor) -> None:
+def remove(model: nn.Module, units: ModelUnits, removed: Tensor) -> None:
     """Remove units from the model in place. `removed` has a flag for each unit."""
     for channels, gone in _affected(units, removed):
         layer, side = model.get_submodule(channels.layer), channels.side
@@ -50,7 +50,7 @@ def remove(model: nn.Module, units: Units, removed: Tensor) -> None:
             setattr(layer, layout.blocks_attribute, layout.blocks * left // side.width)
 
 
-def cut_masks(masks: Masks, units: Units, removed: Tensor) -> Masks:
+def cut_masks(masks: Masks, units: ModelUnits, removed: Tensor) -> Masks:
     masks = dict(masks)
     for channels, gone in _affected(units, removed):
         for name, axis in channels.tensors():
@@ -59,7 +59,7 @@ def cut_masks(masks: Masks, units: Units, removed: Tensor) -> Masks:
     return masks
 
 
-def checked_cut(model: nn.Module, units: Units, removed: Tensor, events: Images) -> nn.Module:
+def checked_cut(model: nn.Module, units: ModelUnits, removed: Tensor, events: Images) -> nn.Module:
     """Return a smaller copy in eval mode. Raise UnsoundCut if it gives wrong outputs on these events."""
     larger, smaller = copy.deepcopy(model).eval(), copy.deepcopy(model).eval()
     _switch_off(larger, units, removed)
@@ -71,7 +71,7 @@ def checked_cut(model: nn.Module, units: Units, removed: Tensor, events: Images)
 
 
 @torch.no_grad()
-def _switch_off(model: nn.Module, units: Units, removed: Tensor) -> None:
+def _switch_off(model: nn.Module, units: ModelUnits, removed: Tensor) -> None:
     for channels, gone in _affected(units, removed):
         for name, axis in channels.side.tensors:
             if channels.is_output and name != "running_var":
@@ -80,7 +80,7 @@ def _switch_off(model: nn.Module, units: Units, removed: Tensor) -> None:
 
 
 def _fold_constants(
-    larger: nn.Module, target: nn.Module, units: Units, removed: Tensor, events: Images
+    larger: nn.Module, target: nn.Module, units: ModelUnits, removed: Tensor, events: Images
 ) -> None:
     constants: dict[str, Tensor] = {}
 

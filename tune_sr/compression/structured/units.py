@@ -31,7 +31,7 @@ class Channels:
 
 
 @dataclass(frozen=True)
-class Group:
+class UnitGroup:
     name: str  # of its first layer, by whose output channels a cut is recorded
     units: Tensor
     unit_of_channel: Tensor  # for that layer
@@ -43,11 +43,11 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Units:
+class ModelUnits:
     layers: Mapping[str, ChannelLayout]
     channels: tuple[Channels, ...]
     count: int  # of unit numbers
-    groups: tuple[Group, ...]
+    groups: tuple[UnitGroup, ...]
 
     def removed_by(self, cut: Cut) -> Tensor:
         """Return a flag for each unit, which says whether the cut removes it."""
@@ -58,7 +58,7 @@ class Units:
         return removed
 
 
-def find_units(model: nn.Module, example: Images) -> Units:
+def find_units(model: nn.Module, example: Images) -> ModelUnits:
     traced = copy.deepcopy(model)
     traced = traced.traceable() if isinstance(traced, CompressionAware) else traced
     layers = {name: known for name, layer in traced.named_modules() if (known := layout_of(layer))}
@@ -75,7 +75,7 @@ def find_units(model: nn.Module, example: Images) -> Units:
             pairs.append((whole.flatten(), whole[:, :1].expand_as(whole).flatten()))
     unit_of = _components(sum(widths), pairs)
     channels = tuple(Channels(*key, side, unit_of[numbers[key]]) for key, side in sides.items())
-    return Units(layers, channels, sum(widths), tuple(_groups(model, layers, channels, wiring)))
+    return ModelUnits(layers, channels, sum(widths), tuple(_groups(model, layers, channels, wiring)))
 
 
 def _components(count: int, pairs: list[tuple[Tensor, Tensor]]) -> Tensor:
@@ -94,7 +94,7 @@ def _components(count: int, pairs: list[tuple[Tensor, Tensor]]) -> Tensor:
 
 def _groups(
     model: nn.Module, layers: Mapping[str, ChannelLayout], channels: tuple[Channels, ...], wiring: Wiring
-) -> Iterator[Group]:
+) -> Iterator[UnitGroup]:
     makers = {one.layer: one for one in channels if one.is_output and not layers[one.layer].blocks}
     makers_of_unit = defaultdict(list)
     for name, one in makers.items():
@@ -112,7 +112,7 @@ def _groups(
             members = tuple(one for one in channels if torch.isin(one.units, units).any())
             obstacle = _obstacle(model, members, len(units), wiring)
             obstacle = obstacle or _unseen_reader(layers, members, wiring)
-            yield Group(first, units, makers[first].units, members, obstacle)
+            yield UnitGroup(first, units, makers[first].units, members, obstacle)
 
 
 def _unseen_reader(

@@ -7,6 +7,7 @@ longer and a shorter part. Until a cell is fine, its energy is kept at its ancho
 
 import functools
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -21,17 +22,16 @@ _MOST_LAYER_MARKS = 6
 _PLUS = {-2: (-1, 0), -1: (0, -1), 0: (0, 0), 1: (0, 1), 2: (1, 0)}
 
 
-class Place(NamedTuple):
+class Offset(NamedTuple):
     """A position relative to a cell's first half, in units of that half. The second half has `along` 1."""
 
     along: int
     across: float
     aside: int = 0  # layers
 
-    def mirrored(self, along: bool, across: bool) -> "Place":
-        return Place(
-            1 - self.along if along else self.along, -self.across if across else self.across, self.aside
-        )
+    def mirrored(self, along: bool, across: bool) -> "Offset":
+        flipped = 1 - self.along if along else self.along
+        return Offset(flipped, -self.across if across else self.across, self.aside)
 
     def offsets(self, axis: int) -> tuple[int, float, float]:
         """Return the offset in layers, rows and columns. A cut between layers sees eight cells around it."""
@@ -44,16 +44,12 @@ class Place(NamedTuple):
         return self.along, np.sign(self.across), np.sign(self.across) * self.aside
 
 
+# The neighbours that the network sees: those in the cell's own layer, and those in the two adjacent ones.
 WINDOW = (
-    *(
-        Place(along, across)
-        for along in range(-2, 4)
-        for across in range(-2, 3)
-        if across or along not in (0, 1)
-    ),
-    *(Place(along, across, aside) for aside in (-1, 1) for along in range(-1, 3) for across in (-0.25, 0.25)),
+    *(Offset(a, b) for a, b in product(range(-2, 4), range(-2, 3)) if (a, b) not in ((0, 0), (1, 0))),
+    *(Offset(along, across, aside) for aside, along, across in product((-1, 1), range(-1, 3), (-0.25, 0.25))),
 )
-_SECOND = Place(1, 0)
+_SECOND = Offset(1, 0)
 
 
 class AxisTable(NamedTuple):
@@ -118,9 +114,8 @@ class SplitsGeometry:
         planes = []
         for layer, (rows, columns) in enumerate(layers):
             _, down, across = self.blocks[layer // depth]
-            planes.append(
-                (_edges(rows, down, halvings_left[ROWS]), _edges(columns, across, halvings_left[COLUMNS]))
-            )
+            row_edges = _edges(rows, down, halvings_left[ROWS])
+            planes.append((row_edges, _edges(columns, across, halvings_left[COLUMNS])))
         return _Grid(_edges(len(layers), depth, halvings_left[LAYERS]), planes)
 
     def anchors(self, grid: _Grid) -> np.ndarray:
@@ -140,12 +135,13 @@ def levels_of(geometry: SplitsGeometry) -> list[Level]:
     for number, axis in enumerate(axes):
         before = geometry.grid(left)
         left[axis] -= 1
-        levels.append(_Cut(geometry, axis, before, geometry.grid(left), np.eye(len(axes))[number]).level())
+        builder = _LevelBuilder(geometry, axis, before, geometry.grid(left), np.eye(len(axes))[number])
+        levels.append(builder.level())
     return levels
 
 
 @dataclass(frozen=True)
-class _Cut:
+class _LevelBuilder:
     """Computes the tables of one level."""
 
     geometry: SplitsGeometry
@@ -203,7 +199,7 @@ class _Cut:
             marks=np.column_stack([shared, parities, *([] if is_even else [2 * shares - 1])]),
         )
 
-    def _addresses(self, layer: int, axis: int, place: Place) -> np.ndarray:
+    def _addresses(self, layer: int, axis: int, place: Offset) -> np.ndarray:
         """Return what each row, or each column, adds to the anchor of the cell at this place."""
         fine, offsets, after = self.geometry.fine, place.offsets(self.axis), self.after
         starts, own = self.before.planes[layer][axis - 1][:-1], after.planes[layer][axis - 1]

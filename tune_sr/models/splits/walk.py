@@ -49,7 +49,7 @@ class _Buffers(nn.Module):
         return self.get_buffer(name).index_select(0, index)
 
 
-class _Level(nn.Module):
+class _LevelTables(nn.Module):
     def __init__(self, level: Level) -> None:
         super().__init__()
         self.rows, self.columns = _Buffers(**level.rows._asdict()), _Buffers(**level.columns._asdict())
@@ -82,7 +82,7 @@ class Walk(nn.Module):
         self._faintest = summary.faintest
         self._range = math.log(summary.brightest / summary.faintest) + _ABOVE_THE_BRIGHTEST
         levels = levels_of(geometry)
-        self.levels = nn.ModuleList(map(_Level, levels))
+        self.levels = nn.ModuleList(map(_LevelTables, levels))
         self.features = len(WINDOW) + levels[0].rows.marks.shape[1] + _OF_CELL_AND_LAYER + _OF_MIRRORS
         sizes, turns = np.array(geometry.fine.layers), [(a, b) for a in (False, True) for b in (False, True)]
         self.tables = _Buffers(
@@ -108,7 +108,7 @@ class Walk(nn.Module):
         state, counts_at_first = start.flatten(), None
         no_sums = start.new_zeros(start.shape[0] * layers, dtype=self.tables.get_buffer("sides").dtype)
         for number, level in enumerate(self.levels):
-            assert isinstance(level, _Level)
+            assert isinstance(level, _LevelTables)
             cells, counts_at_first = self._nonzero_cells(state, no_sums, counts_at_first)
             cells = cells._replace(
                 row=level.rows.at("slots", cells.row), column=level.columns.at("slots", cells.column)
@@ -154,10 +154,10 @@ class Walk(nn.Module):
         stacked = torch.stack(features, dim=1).clamp(0, 1)
         return _NonzeroCells(anchor, event, rows, columns, energy, stacked), counts_at_first
 
-    def _second(self, level: _Level, cells: _NonzeroCells) -> Tensor:
+    def _second(self, level: _LevelTables, cells: _NonzeroCells) -> Tensor:
         return level.at("second", cells.row, cells.column) + cells.event * self.stride
 
-    def _halvings(self, number: int, level: _Level, cells: _NonzeroCells, state: Tensor) -> Halvings:
+    def _halvings(self, number: int, level: _LevelTables, cells: _NonzeroCells, state: Tensor) -> Halvings:
         """Compute a pass's features. Windows are mirrored to put the brighter sides first, by symmetry."""
         sides, slots = self.tables.get_buffer("sides"), (cells.row, cells.column)
         window = level.at("window", *slots).clamp(max=self.stride - 1) + (cells.event * self.stride)[:, None]

@@ -6,7 +6,7 @@ from tune_sr.support.json_values import Measured, Record
 METRICS = ("mae", "rmse", "relative_error", "response", "resolution")
 
 
-class Bin(Record):
+class ResponseBin(Record):
     """A bin of events with similar true values."""
 
     truth: Measured  # the mean true value
@@ -18,7 +18,7 @@ class Bin(Record):
 class TargetDetails(Record):
     metrics: Metrics
     is_relative: bool  # whether all true values are positive, so that ratios mean something
-    bins: list[Bin]
+    bins: list[ResponseBin]
 
 
 class RegressionDetails(Record):

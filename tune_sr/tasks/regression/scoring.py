@@ -22,7 +22,7 @@ from tune_sr.models.losses import (
     weights_of,
 )
 from tune_sr.spec.training import Training
-from tune_sr.tasks.regression.details import METRICS, Bin, RegressionDetails, TargetDetails
+from tune_sr.tasks.regression.details import METRICS, RegressionDetails, ResponseBin, TargetDetails
 from tune_sr.tasks.regression.scaling import Scaling
 from tune_sr.tasks.scorer import ConstantModel, Scorer
 
@@ -104,7 +104,9 @@ def _target_details(predicted: np.ndarray, truth: np.ndarray, weights: np.ndarra
         own = np.ones(inside.sum()) if weights is None else weights[inside]
         mean, effective = mean_of(values, weights, inside), float(own.sum() ** 2 / max(own @ own, 1e-300))
         spread = _root_mean_square(values - mean, weights, inside)
-        bins.append(Bin(truth=mean_of(truth, weights, inside), mean=mean, spread=spread, events=effective))
+        bins.append(
+            ResponseBin(truth=mean_of(truth, weights, inside), mean=mean, spread=spread, events=effective)
+        )
     metrics = {name: measured(name, predicted, truth, weights) for name in METRICS}
     return TargetDetails(metrics=metrics, is_relative=is_relative, bins=bins)
 
