@@ -24,10 +24,7 @@ class RunManager:
     """
 
     def __init__(
-        self,
-        metric: str = "val_loss",
-        mode: str = "min",
-        report: Callable[[Row], object] | None = None,
+        self, metric: str = "val_loss", mode: str = "min", report: Callable[[Row], object] | None = None
     ) -> None:
         if mode not in ("min", "max"):
             raise ValueError(f"mode must be 'min' or 'max', not {mode!r}")

@@ -16,7 +16,6 @@ from tune_sr.export.costs import measure_costs, timing_batch
 from tune_sr.export.operations import multiply_accumulates
 from tune_sr.export.trained import load_trained
 from tune_sr.models.factory import ModelFactory
-from tune_sr.models.losses import examines_models
 from tune_sr.models.trained_loss import share_trained_loss
 from tune_sr.results.intervals import central
 from tune_sr.results.stored import StoredRun
@@ -64,11 +63,8 @@ class Assessor:
         model, counted = self._counted(experiment, record, checkpoint)
         unpruned = self.models.build(dense.result.config.model) if dense else model
         total = size(to_prune(unpruned, pruning).values())
-        if examines_models(self.scorer.summary):
-            with seeded(self.settings.seed):
-                verify_winner(
-                    Winner(experiment, counted), model, row.val, self.scorer, self.splits.validation
-                )
+        with seeded(self.settings.seed):
+            verify_winner(Winner(experiment, counted), model, row.val, self.scorer, self.splits.validation)
         with seeded(self.settings.seed):
             experiment.save_pictures(self._pictures(model, with_bench=counted.bops is not None))
             scores, resamples = self._scores(model, record.config, row.val, dense)
@@ -178,7 +174,7 @@ class Assessor:
 
 
 def _resamples_of(winner: Winner) -> Resamples:
-    """A winner of format 1 has none."""
+    """Return a winner's stored resamples. One whose task has no observables has none."""
     content = winner.experiment.resamples()
     return unpacked(content) if content else {}
 

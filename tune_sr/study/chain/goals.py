@@ -49,13 +49,13 @@ class Goals:
             return self._to_the_tolerance(chain, bar)
         if pruning.stop_outside_tolerance and not bar.passes(chain[-1]):
             return _end(f"Round {len(chain) - 1} is outside the tolerance")
-        return NextRound(self.listed(len(chain), chain[0]) if len(chain) <= self.settings.rounds else None)
+        return self._listed(len(chain), chain[0]) if len(chain) <= self.settings.rounds else NextRound()
 
-    def listed(self, round_: int, dense: Winner) -> Goal:
+    def _listed(self, round_: int, dense: Winner) -> NextRound:
         """Return a listed round's goal. By default, its bit operations shrink as its weights do."""
         sparsity = self.settings.sparsity_of(round_)
         bops = self.settings.bops_of(round_) or _dense_bops(dense) * (1 - sparsity)
-        return Goal(parent=round_ - 1 if round_ else None, share=1 - sparsity, sparsity=sparsity, bops=bops)
+        return NextRound(Goal(parent=round_ - 1, share=1 - sparsity, sparsity=sparsity, bops=bops))
 
     def smaller_step(self, goal: Goal, chain: Sequence[Winner]) -> NextRound:
         """Return a goal half as far from its parent as one that was out of reach."""
@@ -67,8 +67,7 @@ class Goals:
 
     def _octaves(self, winner: Winner) -> float:
         """Return the octaves that a winner has reached. Whole units or sparse weights may overshoot."""
-        result = winner.result
-        share = result.goal.share if result.goal else 1.0
+        result, share = winner.result, winner.result.goal.share
         if result.bops is None or self.settings.pruning.structured:
             share = min(share, 1 - result.sparsity)
         return -math.log2(max(share, 1e-12))
@@ -138,7 +137,7 @@ class Goals:
             spared = sum(result.layers[layer][0] for layer in result.unprunable or {})
             if name == "nonzero_weights" and spared < limit and result.bops is None:
                 steps.append(math.log2((cost - spared) / (math.floor(limit) - spared or 0.5)))
-            elif name == "bops" and result.goal and not result.goal.sparsity and _learns_widths(winner):
+            elif name == "bops" and not result.goal.sparsity and _learns_widths(winner):
                 steps.append(math.log2((result.goal.bops or cost) / limit) + 1e-9)
             else:
                 steps.append(
@@ -157,7 +156,7 @@ def _learns_widths(winner: Winner) -> bool:
 
 
 def _aimed_octaves(winner: Winner) -> float:
-    return -math.log2(winner.result.goal.share) if winner.result.goal else 0.0
+    return -math.log2(winner.result.goal.share)
 
 
 def _dense_bops(dense: Winner) -> float:

@@ -1,7 +1,6 @@
 """Plan each round from its chain: the winners that it descends from, with the dense one first."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from torch import nn
 
@@ -13,8 +12,6 @@ from tune_sr.compression.weights import size, to_prune
 from tune_sr.data.loading.batches import Loader
 from tune_sr.data.splitting.splits import Split
 from tune_sr.errors import InputError
-from tune_sr.models.factory import ModelFactory
-from tune_sr.spec.settings import Settings
 from tune_sr.spec.space import search_tree, trial_count
 from tune_sr.spec.training import Training
 from tune_sr.store.records import Config, Goal
@@ -22,22 +19,19 @@ from tune_sr.store.run import Experiment, Winner
 from tune_sr.study.chain.initial_weights import initial_state
 from tune_sr.study.search.plan import Plan
 from tune_sr.support.json_values import Json
-from tune_sr.tasks.scorer import Scorer
 from tune_sr.training.checkpoint import load_winner, read_checkpoint
 from tune_sr.training.evaluation import loss_gradients, sample_inputs
 from tune_sr.training.job import Start
+from tune_sr.training.problem import Problem
 
 _CHECKED_EVENTS = 16  # on which a cut is checked
 
 
-@dataclass(frozen=True)
 class Planner:
-    settings: Settings
-    models: ModelFactory
-    scorer: Scorer
-    train: Split
-    note: Callable[[str], None]  # gets what the log should say about a cut
-    safe_draws: int | None = None  # as in Problem
+    def __init__(self, problem: Problem, train: Split, note: Callable[[str], None]) -> None:
+        """`note` receives what the log should say about a cut."""
+        self.settings, self.models, self.scorer = problem.settings, problem.models, problem.scorer
+        self._train, self._note, self._safe_draws = train, note, problem.safe_draws
 
     def plan(self, experiment: Experiment, chain: list[Winner], goal: Goal) -> Plan:
         """Plan the dense round if the chain is empty, and else a round that prunes its last winner."""
@@ -46,12 +40,7 @@ class Planner:
             return Plan(self.first_start(experiment), trials, tree)
         dense, last, pruning = chain[0], chain[-1], self.settings.pruning
         start, methods = load_winner(self.models, last), KEEP_MASKS
-        before = (
-            last.result.goal.sparsity
-            if last.result.goal
-            else self.settings.sparsity_of(last.experiment.round)
-        )
-        if goal.sparsity > before:  # otherwise the round reduces only the bit widths
+        if goal.sparsity > last.result.goal.sparsity:  # otherwise the round reduces only the bit widths
             keep = self.weights_to_keep(goal.sparsity, dense.result.config)
             probe = self.probe(last.result.config, experiment.title)
             start, methods = carryover.next_round(start, keep, pruning, probe)
@@ -88,12 +77,12 @@ class Planner:
 
     def _initial_state(self) -> ModelState | None:
         settings = self.settings.search.initial_weights
-        if settings and self.safe_draws == 0:
+        if settings and self._safe_draws == 0:
             raise InputError(
                 "the model hangs or ends its process when it is built or first run, so "
                 "search.initial_weights cannot be loaded. A search without them shows the cause."
             )
-        model = next(self.models.some(self.settings.model, self.safe_draws), None) if settings else None
+        model = next(self.models.some(self.settings.model, self._safe_draws), None) if settings else None
         return None if model is None else initial_state(settings, model)
 
     def weights_to_keep(self, sparsity: float, dense: Config) -> int:
@@ -108,10 +97,10 @@ class Planner:
 
         def gradients(model: nn.Module) -> Gradients:
             trainee = self.scorer.trainee(model, training, Loader()).eval()
-            return loss_gradients(trainee, self.train, max(1, training.global_batch(workers) // workers))
+            return loss_gradients(trainee, self._train, max(1, training.global_batch(workers) // workers))
 
-        events = sample_inputs(self.train, _CHECKED_EVENTS, self.settings.seed)
-        return Probe(events, gradients, lambda text: self.note(f"{title}: {text}"), self.scorer.code)
+        events = sample_inputs(self._train, _CHECKED_EVENTS, self.settings.seed)
+        return Probe(events, gradients, lambda text: self._note(f"{title}: {text}"), self.scorer.code)
 
     def dense_weights(self, dense: Winner) -> nn.Module:
         """Return the dense winner's model. For weight_rewind, it has the weights of the rewind epoch."""

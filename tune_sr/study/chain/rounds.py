@@ -30,12 +30,9 @@ class Rounds:
     ) -> None:
         self._settings, self._run = problem.settings, run
         self._journal, self._run_trials = journal, run_trials
-        models, scorer = problem.models, problem.scorer
-        self._planner = Planner(
-            self._settings, models, scorer, splits.train, journal.note, problem.safe_draws
-        )
-        self._assessor = Assessor(self._settings, models, scorer, splits)
-        self._metric = scorer.search_metric
+        self._planner = Planner(problem, splits.train, journal.note)
+        self._assessor = Assessor(problem.settings, self._planner.models, self._planner.scorer, splits)
+        self._metric = self._planner.scorer.search_metric
         self._goals = Goals(problem.settings, self._metric)
         self._baseline_name = problem.task.baseline_name
 
@@ -47,8 +44,7 @@ class Rounds:
             for number in range(1, len(chain)):
                 for kind in self._settings.controls.of_round(number):
                     control = Experiment(self._run, number, replicate, kind, after=chain[number].result.trial)
-                    goal = chain[number].result.goal or self._goals.listed(number, chain[0])
-                    self._winner(control, lineage(chain, number), goal)
+                    self._winner(control, lineage(chain, number), chain[number].result.goal)
 
     def _chain(self, replicate: int, first: list[Winner]) -> list[Winner]:
         """Run one replicate's rounds. With `auto`, it repeats the first one's goals, to be comparable."""
@@ -56,7 +52,7 @@ class Rounds:
         while True:
             step = self._goals.next(chain, self._run.baseline())
             if first and self._settings.pruning.is_auto:
-                step = NextRound(first[len(chain)].result.goal or Goal() if len(chain) < len(first) else None)
+                step = NextRound(first[len(chain)].result.goal if len(chain) < len(first) else None)
             while step.goal and not self._add_round(replicate, chain, step.goal):
                 step = self._goals.smaller_step(step.goal, chain)
             if step.goal is None:

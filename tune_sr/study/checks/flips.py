@@ -40,9 +40,9 @@ def with_mirrors(summary: DataSummary, train: Split, data: Data, roles: Roles) -
 
 
 def check_flips(space: Space, summary: DataSummary) -> None:
-    """Refuse `training.flips` for inputs that are not images. A run from before this check may go on."""
+    """Refuse `training.flips` for inputs that are not images."""
     key, branch = _flips_key(space.settings), _not_an_image(summary.inputs, space.settings.data)
-    if key and branch and "mirrors" in summary.fitted:
+    if key and branch:
         raise space.document.error(
             key,
             f"mirrors images, and the input {branch} is not one. Remove 'flips', "

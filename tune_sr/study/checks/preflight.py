@@ -15,7 +15,6 @@ from tune_sr.compression.weights import matrices, nonzero, size, spared, to_prun
 from tune_sr.data.loading.batches import Loader
 from tune_sr.data.splitting.splits import Splits
 from tune_sr.errors import InputError
-from tune_sr.models.losses import examines_models
 from tune_sr.results.overview import unprunable_caution
 from tune_sr.spec.base import is_code
 from tune_sr.spec.distributions import extremes, values_at
@@ -49,9 +48,7 @@ class Preflight:
 def preflight(problem: Problem, splits: Splits, *, is_first_launch: bool = True) -> Preflight:
     """Run the checks and collect their warnings. Raise InputError for what could not be trained or cut."""
     settings, pruning, notes = problem.settings, problem.settings.pruning, list[str]()
-    planner = Planner(
-        settings, problem.models, problem.scorer, splits.train, notes.append, problem.safe_draws
-    )
+    planner = Planner(problem, splits.train, notes.append)
     plan = planner.plan(Experiment(Run("."), 0), [], Goal())  # nothing is written to it
     found = Preflight(plan.start, config_at(plan.tree, {}), _about_data(problem, splits))
     found.warnings += _about_gpus(problem) + _about_unsafe_models(problem)
@@ -73,15 +70,10 @@ def preflight(problem: Problem, splits: Splits, *, is_first_launch: bool = True)
     found.warnings += problem.scorer.examine(
         problem.models.build(found.config.model).eval(), problem.models.example()
     )
-    if examines_models(problem.summary):
-        check_own_code(problem, splits, found.config, _trainings(settings), plan.start.state)
+    check_own_code(problem, splits, found.config, _trainings(settings), plan.start.state)
     if pruning.levels() and is_code(pruning.criterion):  # so that it fails now, if it is to fail
-        weight_scores(
-            dense.model,
-            pruning,
-            partial(planner.probe(found.config, "").gradients, dense.model),
-            problem.code.load,
-        )
+        gradients = partial(planner.probe(found.config, "").gradients, dense.model)
+        weight_scores(dense.model, pruning, gradients, problem.code.load)
     if pruning.levels() and pruning.structured and not pruning.is_auto:
         found.first_cut = _cut(planner, dense, found.config, 1)
         found.warnings += notes
@@ -193,11 +185,7 @@ def _zeros(dense: CompressedModel, settings: Settings) -> list[str]:
             f"{sparsity:.0%} of the initial weights are zeros, which training will fill in again. "
             "To keep them, set search.initial_weights.keep_zeros: true."
         ]
-    if (
-        dense.masks
-        and not (pruning.structured or pruning.is_auto)
-        and pruning.levels()
-        and pruning.levels()[0] < sparsity
-    ):
+    levels = [] if pruning.structured or pruning.is_auto else pruning.levels()
+    if dense.masks and levels and levels[0] < sparsity:
         return [f"the initial weights are {sparsity:.1%} sparse already, so round 1 has none to remove."]
     return []
