@@ -16,7 +16,6 @@ from tune_sr.compression.parts import restore_eval_modes
 from tune_sr.data.loading.batches import Loader
 from tune_sr.data.loading.events import Batch, flatten
 from tune_sr.data.splitting.splits import Split
-from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.errors import InputError
 from tune_sr.support.nested import map_tensors, tensors_in
 
@@ -25,11 +24,6 @@ from tune_sr.support.nested import map_tensors, tensors_in
 PerEvent = dict[str, np.ndarray]
 
 _HALVES = (torch.float16, torch.bfloat16)
-
-
-def examines_models(summary: DataSummary) -> bool:
-    """Return False for a run from before frozen parts, teachers and a loss's parameters were recognised."""
-    return "examines_models" in summary.fitted
 
 
 class BatchLoss(NamedTuple):
