@@ -70,8 +70,7 @@ def _first_splits(source: SplitSource, settings: Settings, task: Task) -> tuple[
         swaps = swaps_for_rare_classes(of_groups, groups[used], Split(main, used).all_labels())
     splits = draw_splits(samples, settings.data, settings.seed, swaps)
     summary = task.survey(splits, replace(survey(splits, settings.data), swaps=swaps, grouped=True), settings)
-    summary = with_mirrors(summary, splits.train, settings.data, task.roles)
-    return splits, replace(summary, fitted=summary.fitted | {"examines_models": [1.0]})
+    return splits, with_mirrors(summary, splits.train, settings.data, task.roles)
 
 
 def _with_scaling_of_weights(summary: DataSummary, space: Space, task: Task) -> DataSummary:
