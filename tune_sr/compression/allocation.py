@@ -1,4 +1,4 @@
-"""How the layers share the weights or units that are kept: `pruning.method`."""
+"""Divide the kept weights or units among the layers, as `pruning.method` says."""
 
 import torch
 from torch import Tensor

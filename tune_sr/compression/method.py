@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Progress:
-    """Where a step starts and ends, as fractions of the trial's training."""
+    """The start and the end of a step, as fractions of the trial's training."""
 
     start: float
     end: float

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 class SplitsSettings(ModelSettings):
-    """Halves each lit cell again and again, and draws how its energy is divided."""
+    """Halves each nonzero cell repeatedly, and samples how its energy is divided each time."""
 
     name: Literal["splits"] = "splits"
     width: Count = 48
