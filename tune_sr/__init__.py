@@ -63,7 +63,7 @@ def load(run: _Path, *, trust_code: bool = False) -> "Results":
 
 
 def dataset(space: _Path | Mapping[str, Any]) -> "Events":
-    """All events of `data.inputs` and `data.targets` in file order, as a torch Dataset of raw tensors.
+    """Return all events of `data.inputs` and `data.targets` in file order, as a Dataset of raw tensors.
 
     Args:
         space: A YAML file, or a mapping with the same keys.

@@ -12,7 +12,7 @@ PLACEHOLDER = "hidden"  # what stands for a URL's user name or query
 
 _SCHEME = r"(?P<scheme>\b[a-z][a-z0-9]{0,15}://)"
 _USER = r"(?:(?P<user>[^/?\s]*|[^/?:\[\s]*:(?!\d*/)[^\s@]*)@)?"  # a password may hold slashes, unlike a port
-# In a sentence a URL ends at a space or a quote. One that stands alone may hold those.
+# Inside a sentence, a URL ends at a space or a quote. A URL that is a whole string may contain those.
 URL = re.compile(
     rf"""{_SCHEME}{_USER}(?P<place>[^?\s'"]*)(?:\?(?P<query>[^\s'"]*[^\s'".,:;)]))?""", re.IGNORECASE
 )
@@ -41,12 +41,12 @@ class SearchError(_Worded, RuntimeError):
 
 
 def is_full(error: OSError) -> bool:
-    """Whether a disk takes no more: it is full, over its quota, or read-only."""
+    """Return whether the error says that a disk is full, over its quota, or read-only."""
     return error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS)
 
 
 def suggest(name: object, valid: Iterable[str]) -> str:
-    """A sentence with the nearest valid name, if one is near, and one with all of them."""
+    """Return advice on an unknown name: the nearest valid name, if one is near, and the list of all."""
     names = list(valid)
     lowered = {known.lower(): known for known in names}
     near = difflib.get_close_matches(str(name).lower(), lowered, n=1, cutoff=0.5)

@@ -21,7 +21,10 @@ from helpers import (
 from store_runs import OWN, TABLES, extended, logits
 
 import tune_sr
+from tune_sr.spec.data import SplitFractions
 from tune_sr.spec.settings import Settings
+from tune_sr.store.run import Run
+from tune_sr.tasks.defaults import with_defaults
 from tune_sr.store.records import FORMAT_VERSION
 
 FOLDER = ROOT / "tests/data/stored_runs"
@@ -75,9 +78,8 @@ def test_it_resumes_and_extends_as_its_own_release_would_have(space):
     assert len(search_serially(space, "run").rounds) == 2
     results = search_serially(extended(space), "run")
     pd.testing.assert_frame_equal(results.epochs[recorded.columns][: len(recorded)], recorded)
-    if (
-        "quantization" in space
-    ):  # another processor's last digit changes a rounding, and all training after it
+    # Another processor's last digit changes a rounding, and all the quantised training after it.
+    if "quantization" in space:
         assert len(results.rounds) == 3
         return
     # Adam turns the rounding noise in the gradient of a bias before a normalisation into whole steps.
@@ -141,3 +143,44 @@ def test_a_run_from_before_any_setting_existed_resumes(tmp_path):
         search_serially(merged(space, {"training": {"warmup": 0.5}}), tmp_path / "run")
     resumed, unbroken = (search_serially(space, tmp_path / name) for name in ("run", "unbroken"))
     assert resumed.epochs["val_loss"].equals(unbroken.epochs["val_loss"])
+
+
+def test_an_old_run_goes_on_by_todays_rules(tmp_path, monkeypatch):
+    """Format 1 gave a control one round's epochs, and recommended by the tolerance alone."""
+    monkeypatch.chdir(tmp_path)
+    space = unpack(FOLDER / "format_1/controls_and_replicates.tar.gz", tmp_path)
+    assert Run("run").header().space.pruning.kept_gain == 0
+    results = search_serially(merged(extended(space), {"controls": {"rounds": [1, 2]}}), "run")
+    assert Run("run").header().space.pruning.kept_gain == 0.9
+    reinit = results.controls.query("control == 'reinit' and replicate == 0")["cumulative_epochs"]
+    assert reinit.tolist() == [results.rounds["cumulative_epochs"][n] for n in (0, 2)]
+
+
+def test_a_changed_default_refuses_no_resume_and_leaves_the_run_as_it_was(tmp_path, monkeypatch):
+    space = blobs(tmp_path, model={"name": "mlp"}, pruning={"sparsity": [0.5]})
+    with pytest.raises(Interrupted):
+        search_serially(space, tmp_path / "run", stop_after=3)
+    unbroken = search_serially(space, tmp_path / "unbroken")
+
+    def with_other_defaults(settings, *arguments):
+        model, training = {"dropout": 0.3} | settings.model, {"warmup": 0.4} | settings.training
+        data = settings.data.model_copy(update={"split": SplitFractions(test=0.3)})
+        changed = settings.model_copy(update={"model": model, "training": training, "data": data})
+        return with_defaults(changed, *arguments) if "warmup" not in settings.training else settings
+
+    monkeypatch.setattr("tune_sr.study.space.with_defaults", with_other_defaults)
+    resumed = search_serially(space, tmp_path / "run")
+    assert resumed.epochs["val_loss"].equals(unbroken.epochs["val_loss"])
+    assert search_serially(space, tmp_path / "new").rounds["training.warmup"][0] == 0.4
+
+
+def test_a_key_that_the_user_takes_out_is_a_change(tmp_path):
+    search_serially(blobs(tmp_path, training={"warmup": 0.2}), tmp_path / "run")
+    with pytest.raises(tune_sr.InputError, match=r"training\.warmup \(was 0\.2, is 0\.03\)"):
+        search_serially(blobs(tmp_path), tmp_path / "run")
+
+
+@pytest.mark.parametrize(("section", "key"), [("pruning", "recurrent"), ("controls", "epochs")])
+def test_a_removed_key_is_refused_with_what_holds_now(section, key, tmp_path):
+    with pytest.raises(tune_sr.InputError, match=rf"{section}\.{key}: this key no longer exists"):
+        search_serially(blobs(tmp_path, **{section: {key: False}}), tmp_path / "run")

@@ -231,19 +231,18 @@ def test_check_and_the_table_say_how_much_cannot_be_pruned(tmp_path, run_cli):
         assert "79.3% of the weights (10,000 of 12,603) cannot be pruned" in " ".join(printed.split())
 
 
-def test_a_run_of_format_1_goes_on_with_its_recurrent_weights_whole(tmp_path):
-    def model_space(**pruning):
-        model = f"{__file__}:with_linear_head"
-        return blobs(tmp_path, model=model, search={"trials": 1}, pruning={"trials": 1} | pruning)
+def test_a_run_that_spared_its_recurrent_weights_goes_on_to_prune_them(tmp_path):
+    def model_space(*sparsity):
+        pruning = {"trials": 1, "sparsity": list(sparsity)}
+        return blobs(tmp_path, model=f"{__file__}:with_linear_head", search={"trials": 1}, pruning=pruning)
 
-    search_serially(model_space(sparsity=[0.5], recurrent=False), tmp_path / "new")
-    shutil.copytree(tmp_path / "new", tmp_path / "old")
-    header = json.loads((tmp_path / "old/run.json").read_text())
-    del header["space"]["pruning"]["recurrent"]
-    (tmp_path / "old/run.json").write_text(json.dumps(header | {"format_version": 1}))
-    search_serially(model_space(sparsity=[0.5, 0.75]), tmp_path / "old")
-    model = tune_sr.load(tmp_path / "old").model(2)
-    assert model[0].rnn.weight_hh_l0.all() and model[1].weight.count_nonzero() == 2
+    search_serially(model_space(0.5), tmp_path / "run")
+    header = json.loads((tmp_path / "run/run.json").read_text())
+    header["space"]["pruning"]["recurrent"] = False
+    (tmp_path / "run/run.json").write_text(json.dumps(header | {"format_version": 2}))
+    results = search_serially(model_space(0.5, 0.75), tmp_path / "run")
+    assert not results.model(2)[0].rnn.weight_hh_l0.all()
+    assert results.rounds["sparsity"][2] == pytest.approx(0.75, abs=0.01)
 
 
 def with_linear_head():

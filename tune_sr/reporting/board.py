@@ -1,4 +1,4 @@
-"""TensorBoard logs. They follow the records, so a resume neither drops nor repeats an epoch.
+"""Write TensorBoard logs from the trial records, so that a resume neither drops nor repeats an epoch.
 
 A TensorBoard that is open reads a folder's files in the order of their names, and never goes back. So a
 trial has one file that grows, and each launch gives it another, with a later name.
@@ -36,8 +36,8 @@ class Board:
     def catch_up(self, experiment: Experiment, record: TrialRecord, report: Report | None = None) -> None:
         """Add the epochs that the trial's curves lack, and what else the report holds."""
         folder = f"tensorboard/{experiment.name}/trial_{record.number}"
-        with self._as_a_log():
-            name, logged = self._trials.get(folder) or self._take_up(folder)
+        with self._warning_on_failure():
+            name, logged = self._trials.get(folder) or self._open_segment(folder)
             rows = [row for row in record.epochs[max(logged, 0) :] if row.epoch > logged]
             if not (rows or report):
                 return
@@ -52,8 +52,8 @@ class Board:
             self._logs.append(name, bytes(content))
             self._trials[folder] = name, rows[-1].epoch if rows else logged
 
-    def _take_up(self, folder: str) -> tuple[str, int]:
-        """A new file's name, and the last epoch in the earlier ones: −1 for none."""
+    def _open_segment(self, folder: str) -> tuple[str, int]:
+        """Return a name for this launch's event file, and the last epoch in the earlier files, or −1."""
         names = [name for name in self._files.names(folder) if name.startswith(_FILE)]
         logged = -1
         if names:
@@ -77,7 +77,7 @@ class Board:
         if experiment.control:
             folder += f".{experiment.control}"
         content = bytearray()
-        with self._as_a_log():
+        with self._warning_on_failure():
             with _writing(content) as writer:
                 _add_scalars(writer, "Rounds/", quality | sizes, experiment.round)
                 _add_scalars(writer, "Sparsity_per_mille/", quality, round(1000 * result.sparsity))
@@ -88,7 +88,7 @@ class Board:
         self._trials.clear()
 
     @contextmanager
-    def _as_a_log(self) -> Iterator[None]:
+    def _warning_on_failure(self) -> Iterator[None]:
         try:
             yield
         except (StorageError, OSError) as error:
@@ -97,7 +97,7 @@ class Board:
 
 @contextmanager
 def _writing(content: bytearray) -> Iterator["SummaryWriter"]:
-    """What is written ends up in `content`: the run's storage need not be a folder."""
+    """Yield a writer whose events are appended to `content`, since a run need not be a local folder."""
     from torch.utils.tensorboard import SummaryWriter
 
     with scratch_folder() as folder:
@@ -114,14 +114,14 @@ def _add_scalars(writer: "SummaryWriter", prefix: str, values: Mapping[str, floa
 
 
 def _add_epoch(writer: "SummaryWriter", row: EpochRow) -> None:
-    """The learning rate comes last, and so marks an epoch that is whole."""
+    """Log an epoch's metrics. The learning rate comes last, and so marks a completely logged epoch."""
     values = row.metrics() | {"lr": row.lr}
     tags = {name: _TAGS.get(name, f"Plots/{name[0].upper()}{name[1:]}") for name in values}
     _add_scalars(writer, "", {tags[name]: value for name, value in values.items()}, row.epoch)
 
 
 def _add_hyperparameters(writer: "SummaryWriter", experiment: Experiment, record: TrialRecord) -> None:
-    """Not by `add_hparams`, which would fix the whole table's columns to those of one trial."""
+    """Log a trial's hyperparameters. `add_hparams` would fix the table's columns to those of one trial."""
     from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
     values = {"round": experiment.round} | hyperparameters(record.config)

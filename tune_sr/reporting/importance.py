@@ -1,4 +1,4 @@
-"""Which hyperparameters mattered in a round."""
+"""Estimate which hyperparameters mattered in a round."""
 
 import optuna
 import pandas as pd
@@ -25,7 +25,7 @@ def _distribution(values: pd.Series) -> BaseDistribution:
 
 
 def importances(trials: pd.DataFrame, metric: Metric) -> dict[str, float]:
-    """PED-ANOVA shares that sum to one; none for too few trials, or where only one value was searched."""
+    """Return PED-ANOVA importances that sum to one, or none with too few trials or hyperparameters."""
     column = f"val_{metric.name}"
     scored = trials[trials[column].notna()]
     known = {name: _distribution(scored[name]) for name in varied(scored) if scored[name].notna().all()}

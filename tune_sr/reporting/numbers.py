@@ -1,4 +1,4 @@
-"""A figure's numbers, read off what was drawn. So they cannot differ from it."""
+"""Extract a figure's numbers from its Matplotlib artists, so that they cannot differ from what is drawn."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +14,7 @@ from tune_sr.support.plot_style import Panel
 
 
 def numbers_of(panel: Panel) -> pd.DataFrame:
-    """A row for each point or bin: `series`, `x` and `y`, the ends of their bars, and the axes' labels."""
+    """Return a row for each point or bin: `series`, `x`, `y`, their error bars and the axes' labels."""
     if panel.numbers is not None:
         return panel.numbers
     tables = []
@@ -40,32 +40,24 @@ def _drawn(axes: Axes) -> Iterator[tuple[str | None, Json]]:
     with_bars = set()
     for container in axes.containers:
         if isinstance(container, ErrorbarContainer):
-            with_bars.add(container.lines[0])
-            yield (
-                _name(container) or _name(container.lines[0]),
-                _points(container.lines[0]) | _bars(container),
-            )
+            markers = container.lines[0]
+            with_bars.add(markers)
+            yield _name(container) or _name(markers), _points(markers) | _bars(container)
         elif isinstance(container, BarContainer):
-            middles = [bar.get_center() for bar in container]
-            x, y = np.transpose(middles)
-            is_level = container.orientation == "horizontal"
-            yield (
-                _name(container),
-                {"x": container.datavalues if is_level else x, "y": y if is_level else container.datavalues},
-            )
+            x, y = np.transpose([bar.get_center() for bar in container])
+            value_axis = "x" if container.orientation == "horizontal" else "y"
+            yield _name(container), {"x": x, "y": y} | {value_axis: container.datavalues}
     for line in axes.lines:
         if line not in with_bars and line.get_transform() == axes.transData:
             yield _name(line), _points(line)
-        elif line not in with_bars:  # a level across the whole axes
+        elif line not in with_bars:  # a horizontal or vertical line across the whole axes
             axis = "x" if line.get_transform() == axes.get_xaxis_transform() else "y"
             yield _name(line), {axis: _points(line)[axis][:1]}
     for patch in axes.patches:
         if isinstance(patch, StepPatch):
             values, edges, _ = patch.get_data()
-            yield (
-                _name(patch),
-                {"x": (edges[1:] + edges[:-1]) / 2, "y": values, "x_low": edges[:-1], "x_high": edges[1:]},
-            )
+            low, high = edges[:-1], edges[1:]
+            yield _name(patch), {"x": (low + high) / 2, "y": values, "x_low": low, "x_high": high}
 
 
 def _points(line: Any) -> Json:

@@ -1,4 +1,4 @@
-"""Quality against cost, for one run or for several."""
+"""Plot quality against cost, for one run or for several."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -33,7 +33,7 @@ def metric_label(stored: StoredRun, split: str) -> str:
 
 
 def quality(runs: Sequence[Tables]) -> Iterator[Panel]:
-    """Of the runs with a complete round, those are drawn that share the first one's metric."""
+    """Plot quality against each cost, for the runs with a complete round and the first one's metric."""
     labels = names([tables.stored for tables in runs])
     begun = [(label, tables) for label, tables in zip(labels, runs, strict=True) if len(tables.rounds)]
     if not begun:
@@ -45,9 +45,7 @@ def quality(runs: Sequence[Tables]) -> Iterator[Panel]:
     y = f"test_{metric}" if is_tested else f"val_{metric}"
     y_label = metric_label(first.stored, "test" if is_tested else "validation")
     is_quantized = any(one.result.config.widths for one in first.stored.chain()[1:])
-    for x, x_label in (
-        reversed(_COSTS.items()) if is_quantized else _COSTS.items()
-    ):  # the first leads the report
+    for x, x_label in reversed(_COSTS.items()) if is_quantized else _COSTS.items():  # the main figure first
         if all(tables.rounds[x].isna().all() for _, tables in drawn):
             continue
         about = "bit operations, an estimate of hardware cost" if x == "bops" else "nonzero weights"
@@ -72,7 +70,7 @@ def quality(runs: Sequence[Tables]) -> Iterator[Panel]:
 
 
 def fronts(tables: Tables) -> Iterator[Panel]:
-    """All trials, against each cost among the objectives."""
+    """Plot all trials and each round's Pareto front against each cost among the objectives."""
     stored, y = tables.stored, f"val_{tables.stored.metric.name}"
     for x in stored.settings.search.costs:
         trials = tables.trials.dropna(subset=[x, y]).sort_values(x)
@@ -136,56 +134,33 @@ def drawn_rounds(tables: Tables) -> list[int]:
 
 
 def _numbered(tables: Tables) -> list[int]:
-    """The rounds that get their number beside them."""
+    """Return the rounds whose points are labelled with their number."""
     return tables.rounds["round"].tolist() if len(tables.rounds) <= _MOST_NUMBERED else drawn_rounds(tables)
 
 
 def _draw_run(axes: Axes, tables: Tables, x: str, y: str, number: int, label: str | None) -> None:
-    """Among several runs each has a label and one colour. A lone run has a colour for each control."""
+    """Draw a run's rounds and controls: in one colour if it has a label, else in one for each control."""
     chain, prefix = tables.replicates, f"{label}: " if label else ""
-    _points(
-        axes,
-        chain,
-        x,
-        y,
-        marker=MARKERS[number % len(MARKERS)],
-        linestyle="",
-        color=f"C{number}",
-        label=f"{prefix}pruning rounds",
-    )
+    colour, marker, line = f"C{number}", MARKERS[number % len(MARKERS)], LINES[number % len(LINES)]
+    _points(axes, chain, x, y, marker=marker, color=colour, label=f"{prefix}pruning rounds")
     places = chain.groupby("round")[[x, y, "parent"]].mean()
     for round_, place in places.iterrows():
         if pd.notna(place["parent"]):
-            axes.plot(
-                *places.loc[[place["parent"], round_], [x, y]].to_numpy().T,
-                color=f"C{number}",
-                linestyle=LINES[number % len(LINES)],
-            )
+            ends = places.loc[[place["parent"], round_], [x, y]].to_numpy().T
+            axes.plot(*ends, color=colour, linestyle=line)
         if label is None and place[[x, y]].notna().all() and round_ in _numbered(tables):
             axes.annotate(str(round_), (place[x], place[y]), (4, 4), textcoords="offset points", fontsize=7)
     if label is None and x in tables.stored.settings.search.budget:
         axes.axvline(tables.stored.settings.search.budget[x], color="black", linestyle=":", label="budget")
     for k, (kind, table) in enumerate(tables.controls.groupby("control")):
-        colour = f"C{number}" if label else f"C{k + 1}"
-        marker = _CONTROL_MARKERS[kind]
-        _points(
-            axes,
-            table,
-            x,
-            y,
-            marker=marker,
-            color=colour,
-            linestyle="",
-            markerfacecolor="none",
-            markersize=5,
-            label=f"{prefix}{kind}",
-        )
+        hollow = {"marker": _CONTROL_MARKERS[kind], "markerfacecolor": "none", "markersize": 5}
+        _points(axes, table, x, y, color=colour if label else f"C{k + 1}", label=f"{prefix}{kind}", **hollow)
     best = chain[chain["round"] == tables.stored.recommended()]
     axes.plot(best[x].mean(), best[y].mean(), "o", markersize=10, markerfacecolor="none", color="black")
 
 
 def _points(axes: Axes, table: pd.DataFrame, x: str, y: str, **style: Any) -> None:
-    """With replicates, their mean and spread; otherwise the bootstrap interval."""
+    """Draw a point for each round, with the spread of its replicates or else its bootstrap interval."""
     groups = table.dropna(subset=x).groupby("round")  # a round in float has no bit operations
     if not len(groups):
         return
@@ -196,4 +171,4 @@ def _points(axes: Axes, table: pd.DataFrame, x: str, y: str, **style: Any) -> No
         errors = np.maximum([middle - groups[f"{y}_low"].mean(), groups[f"{y}_high"].mean() - middle], 0)
     else:
         errors = None
-    axes.errorbar(groups[x].mean(), middle, errors, capsize=2, elinewidth=0.8, **style)
+    axes.errorbar(groups[x].mean(), middle, errors, linestyle="", capsize=2, elinewidth=0.8, **style)

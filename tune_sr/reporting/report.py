@@ -1,4 +1,4 @@
-"""The report: one HTML file that needs nothing else to open."""
+"""Render the report as one self-contained HTML file."""
 
 import base64
 import io
@@ -43,14 +43,14 @@ class _Drawing:
 
 @dataclass(frozen=True)
 class _Chapter:
-    """What the template shows of one run."""
+    """The part of the report that shows one run."""
 
     name: str
     stored: StoredRun
     answer: list[str]
     cautions: list[str]
     table: pd.DataFrame
-    sources: dict[str, str]  # the table in other languages
+    sources: dict[str, str]  # the table as Markdown and as LaTeX
     controls: pd.DataFrame
     sections: list[tuple[ReportSection, list[_Drawing]]]
     failures: list[tuple[str, TrialRecord]]  # with their experiments' titles
@@ -58,7 +58,7 @@ class _Chapter:
 
 
 def render(runs: Sequence[Tables], figures: Path | None = None, style: str | None = None) -> str:
-    """With `figures`, each one is also saved in that folder as a PDF, and its numbers as CSV."""
+    """Return the report's HTML. With `figures`, also save each figure in that folder as PDF and CSV."""
     stored = [tables.stored for tables in runs]
     chapters = []
     with (
@@ -81,7 +81,7 @@ def render(runs: Sequence[Tables], figures: Path | None = None, style: str | Non
 
 
 def _quiet_fonts() -> AbstractContextManager[None]:
-    """A style may name fonts that this machine lacks, and Matplotlib says so for every text."""
+    """Silence the warning that Matplotlib gives for every text if a style names a missing font."""
     return replaced(logging.getLogger("matplotlib.font_manager"), "disabled", True)
 
 

@@ -73,7 +73,7 @@ def _best_values(number: int, name: str, rounds: pd.DataFrame, trials: pd.DataFr
 
 
 def _importances(shares: pd.DataFrame, drawn: list[int]) -> Panel:
-    """`shares` has a row for each hyperparameter and a column for each round."""
+    """Plot the importances. `shares` has a row for each hyperparameter and a column for each round."""
     caption = "Importance of the hyperparameters (PED-ANOVA). With few trials it is a hint, no more."
     made, axes = panel("importances", caption, "importance [fraction]", "", left=1.25)
     for number in shares:
@@ -119,15 +119,8 @@ def _curves(tables: Tables, name: str, column: str, label: str, *, rising: bool)
         if number % 2:
             axes.axvspan(offset + 0.5, end + 0.5, color="#eeeeee", linewidth=0, zorder=0)
         if number % (1 + rounds // 11) == 0:
-            axes.text(
-                (offset + end + 1) / 2,
-                1,
-                str(number),
-                ha="center",
-                va="bottom",
-                fontsize=6,
-                transform=axes.get_xaxis_transform(),
-            )
+            middle, above = (offset + end + 1) / 2, axes.get_xaxis_transform()
+            axes.text(middle, 1, str(number), ha="center", va="bottom", fontsize=6, transform=above)
         offset = end
     low, high = epochs[column].quantile([0.1, 1] if rising else [0, 0.9])
     if low < high:

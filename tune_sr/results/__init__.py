@@ -1,1 +1,1 @@
-"""A stored run, as records and as tables. Opening it needs neither Ray nor torch."""
+"""Read a stored run as records and as tables, without Ray or torch."""

@@ -1,24 +1,18 @@
-"""What opens a report: which round to ship, what it costs and saves, and how sure that is."""
+"""Write the report's opening: which round to ship, what it costs and saves, and how sure that is."""
 
 import pandas as pd
 
 from tune_sr.results import speed
-from tune_sr.results.overview import dense_failure, metric_value, verdict
+from tune_sr.results.overview import against, dense_failure, featured_row, in_words, metric_value, verdict
 from tune_sr.results.tables import Tables
 
 
 def answer(tables: Tables) -> list[str]:
-    stored = tables.stored
     if tables.rounds.empty:
         return [verdict(tables)]
-    row = tables.rounds.iloc[stored.featured().experiment.round]
-    split = "test" if pd.notna(row[f"test_{stored.metric.name}"]) else "val"
-    return [
-        *dense_failure(stored),
-        _which(tables, row),
-        _costs_and_saves(tables, row, split),
-        _how_sure(tables, row, split),
-    ]
+    row, column = featured_row(tables)
+    sentences = [_which(tables, row), _costs_and_saves(tables, row, column), _how_sure(tables, row, column)]
+    return dense_failure(tables.stored) + sentences
 
 
 def _which(tables: Tables, row: pd.Series) -> str:
@@ -43,9 +37,8 @@ def _which(tables: Tables, row: pd.Series) -> str:
     return f"{lead}, the dense network, as no other is {margin} it{f' and {gain}' * bar.uses_baseline}."
 
 
-def _costs_and_saves(tables: Tables, row: pd.Series, split: str) -> str:
-    stored, dense = tables.stored, tables.rounds.iloc[0]
-    column = f"{split}_{stored.metric.name}"
+def _costs_and_saves(tables: Tables, row: pd.Series, column: str) -> str:
+    dense = tables.rounds.iloc[0]
     sizes = [f"{row['nonzero_weights']:,} nonzero weights"]
     if row["round"] and row["nonzero_weights"]:
         sizes[0] += f" ({dense['nonzero_weights'] / row['nonzero_weights']:.3g} times fewer)"
@@ -58,43 +51,29 @@ def _costs_and_saves(tables: Tables, row: pd.Series, split: str) -> str:
     if timed:
         gain = f" ({dense[timed] / row[timed]:.1f} times the dense speed)" if row["round"] else ""
         sizes.append(f"{speed.microseconds(row[timed])} µs for an event in {ways[timed]}{gain}")
-    others = [f"{metric_value(dense[column])} for the dense network"] if row["round"] else []
-    if stored.baseline and pd.notna(row[f"baseline_{column}"]):
-        others.append(f"{metric_value(row[f'baseline_{column}'])} for the {stored.baseline.name}")
-    quality = f"{'test' if split == 'test' else 'validation'} {stored.metric.name.replace('_', ' ')}"
-    against = f", against {' and '.join(others)}" if others else ""
-    return f"It takes {' and '.join(sizes)}, and its {quality} is {metric_value(row[column])}{against}."
+    quality = f"{in_words(column)} is {metric_value(row[column])}{against(tables, row, column)}"
+    return f"It takes {' and '.join(sizes)}, and its {quality}."
 
 
-def _how_sure(tables: Tables, row: pd.Series, split: str) -> str:
-    stored, column = tables.stored, f"test_{tables.stored.metric.name}"
-    if split != "test":
-        cause = (
-            "It is undefined on the test events"
-            if stored.summary.events["test"]
-            else "There are no test events"
-        )
+def _how_sure(tables: Tables, row: pd.Series, column: str) -> str:
+    events = tables.stored.summary.events["test"]
+    if column.startswith("val_"):
+        cause = "It is undefined on the test events" if events else "There are no test events"
         return f"{cause}, so this has no interval, and is too good by having been chosen on the same events."
     if pd.isna(row[f"{column}_low"]):
         return "The test events are too few for an interval."
-    events = f"On {stored.summary.events['test']:,} test events"
     if row["round"]:
-        low, high = row[f"{column}_diff_low"], row[f"{column}_diff_high"]
-        interval = (
-            f"the difference from the dense network lies between {metric_value(low, '+')} and "
-            f"{metric_value(high, '+')}"
-        )
+        low, high = (metric_value(row[f"{column}_diff_{end}"], "+") for end in ("low", "high"))
         longer = f"{row['cumulative_epochs']} epochs in all against {tables.rounds['cumulative_epochs'][0]}"
-        interval += f" (95%, paired), after {longer}"
+        interval = f"the difference from the dense network lies between {low} and {high} (95%, paired)"
+        interval += f", after {longer}"
     else:
-        interval = (
-            f"it lies between {metric_value(row[f'{column}_low'])} and "
-            f"{metric_value(row[f'{column}_high'])} (95%)"
-        )
+        low, high = (metric_value(row[f"{column}_{end}"]) for end in ("low", "high"))
+        interval = f"it lies between {low} and {high} (95%)"
     spread = row.get(f"{column}_std")
     luck = (
         "the luck of one training is not included"
         if pd.isna(spread)
         else f"{row['replicates']} trainings scatter by {metric_value(spread)}"
     )
-    return f"{events}, {interval}; {luck}."
+    return f"On {events:,} test events, {interval}; {luck}."

@@ -1,4 +1,4 @@
-"""Several runs side by side."""
+"""Find how several runs differ, and whether their numbers can be compared."""
 
 from collections.abc import Sequence
 from pathlib import PurePosixPath
@@ -8,14 +8,14 @@ from tune_sr.spec.flat import differing, flatten
 
 
 def names(runs: Sequence[StoredRun]) -> list[str]:
-    """The folders' names, or their whole locations where those would be equal."""
+    """Return the runs' folder names, or their whole locations if two names are equal."""
     locations = [stored.run.location for stored in runs]
     short = [PurePosixPath(location).name for location in locations]
     return short if len(set(short)) == len(short) else locations
 
 
 def differences(runs: Sequence[StoredRun]) -> list[str]:
-    """The settings in which the runs differ."""
+    """Return a line for each setting in which the runs differ."""
     flats = [flatten(stored.settings.model_dump(mode="json"), names=False) for stored in runs]
     lines = []
     for key in differing(flats):
@@ -25,7 +25,7 @@ def differences(runs: Sequence[StoredRun]) -> list[str]:
 
 
 def incomparable(runs: Sequence[StoredRun]) -> list[str]:
-    """Why the runs' numbers cannot be set side by side."""
+    """Return a warning for each reason why the runs' numbers cannot be compared."""
     checks: dict[str, Sequence[object]] = {
         "the data": [_data_identity(stored) for stored in runs],
         "the splits into training, validation and test events": [one.summary.split_digest for one in runs],
@@ -39,7 +39,7 @@ def incomparable(runs: Sequence[StoredRun]) -> list[str]:
 
 
 def _metric_identity(stored: StoredRun) -> tuple[str, object]:
-    """Rejections compare only at the same efficiency and for the same signal."""
+    """Return what defines the metric. For a rejection, that includes the efficiency and the signal class."""
     name = stored.metric.name
     return name, stored.settings.search.rejection if name == "rejection" else None
 

@@ -4,7 +4,7 @@ import numpy as np
 
 
 def central(resampled: np.ndarray) -> tuple[float, float]:
-    """The central 95% of the values that are defined."""
+    """Return the ends of the central 95% of the finite values."""
     defined = resampled[np.isfinite(resampled)]
     low, high = np.quantile(defined, [0.025, 0.975]).tolist() if len(defined) else (np.nan, np.nan)
     return low, high

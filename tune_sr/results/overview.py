@@ -1,4 +1,4 @@
-"""The rounds in words and in short tables, for the terminal and the report alike."""
+"""Summarise the rounds in sentences and short tables, for the terminal and the report."""
 
 from typing import Any
 
@@ -10,7 +10,6 @@ from tune_sr.results import speed
 from tune_sr.results.intervals import central
 from tune_sr.results.stored import StoredRun
 from tune_sr.results.tables import Tables
-from tune_sr.spec.settings import Settings
 
 _MANY_UNPRUNABLE = 0.1  # of all weights
 _LONGER = "† "
@@ -36,10 +35,8 @@ def with_interval(row: pd.Series, name: str, sign: str = "") -> str:
     return f"{value} [{low}, {high}]"
 
 
-def _round_line(
-    row: pd.Series, metric: str, mark: str, *, wide: bool, unprunable: bool, settings: Settings
-) -> dict[str, str]:
-    val, test = f"val_{metric}", f"test_{metric}"
+def _round_line(stored: StoredRun, row: pd.Series, mark: str, wide: bool, unprunable: bool) -> dict[str, str]:
+    settings, val, test = stored.settings, f"val_{stored.metric.name}", f"test_{stored.metric.name}"
     line = {
         "round": f"{row['round']}{'*' if row['recommended'] else ''}",
         **({"parent": number(row["parent"], ".0f")} if settings.pruning.is_auto else {}),
@@ -71,7 +68,7 @@ def _round_line(
 
 
 def _beats_dense_by_longer_training(tables: Tables) -> pd.Series:
-    """For each round: whether it is better than the dense one, and has trained for longer."""
+    """Return, for each round, whether it is better than the dense one and has also trained for longer."""
     rounds, metric = tables.rounds, tables.stored.metric
     if rounds.empty:
         return pd.Series(dtype=bool)
@@ -81,21 +78,12 @@ def _beats_dense_by_longer_training(tables: Tables) -> pd.Series:
 
 
 def rounds_table(tables: Tables, *, wide: bool) -> pd.DataFrame:
-    """Strings, under the baseline's row. The narrow form fits a terminal."""
+    """Return the baseline and the rounds as a table of strings. The narrow form fits a terminal."""
     metric, baseline = tables.stored.metric.name, tables.stored.baseline
     unprunable, longer = bool(_unprunable(tables)), _beats_dense_by_longer_training(tables)
     marks = [_LONGER if one else "" for one in longer]
-    lines = [
-        _round_line(
-            row,
-            metric,
-            marks[row["round"]],
-            wide=wide,
-            unprunable=unprunable,
-            settings=tables.stored.settings,
-        )
-        for _, row in tables.rounds.iterrows()
-    ]
+    rows = tables.rounds.iterrows()
+    lines = [_round_line(tables.stored, row, marks[row["round"]], wide, unprunable) for _, row in rows]
     if lines and baseline and pd.notna(baseline.val.get(metric)):
         line = dict.fromkeys(lines[0], "") | {"round": baseline.name, "nonzero weights": "0"}
         line[f"val_{metric}"] = metric_value(baseline.val.get(metric))
@@ -119,8 +107,24 @@ def controls_table(tables: Tables) -> pd.DataFrame:
     return pd.DataFrame(lines)
 
 
-def _recommended_row(tables: Tables) -> pd.Series:
-    return tables.rounds.iloc[tables.stored.featured().experiment.round]
+def featured_row(tables: Tables) -> tuple[pd.Series, str]:
+    """Return the featured round's row, and its metric's column: the test one if it has a value there."""
+    row, metric = tables.rounds.iloc[tables.stored.featured().experiment.round], tables.stored.metric.name
+    return row, f"test_{metric}" if pd.notna(row[f"test_{metric}"]) else f"val_{metric}"
+
+
+def in_words(column: str) -> str:
+    """Spell out a metric's column, so that val_roc_auc becomes "validation roc auc"."""
+    split, _, metric = column.partition("_")
+    return f"{'validation' if split == 'val' else split} {metric.replace('_', ' ')}"
+
+
+def against(tables: Tables, row: pd.Series, column: str) -> str:
+    """Return the clause that gives the dense round's and the baseline's values in a metric's column."""
+    others = [f"{metric_value(tables.rounds[column][0])} for the dense network"] if row["round"] else []
+    if tables.stored.baseline and pd.notna(row[f"baseline_{column}"]):
+        others.append(f"{metric_value(row[f'baseline_{column}'])} for the {tables.stored.baseline.name}")
+    return f", against {' and '.join(others)}" if others else ""
 
 
 def dense_failure(stored: StoredRun) -> list[str]:
@@ -143,33 +147,24 @@ def verdict(tables: Tables) -> str:
 def _recommendation(tables: Tables) -> str:
     if tables.stored.recommended() is None:
         return tables.stored.over_budget()
-    stored, best, dense = tables.stored, _recommended_row(tables), tables.rounds.iloc[0]
-    metric, words = stored.metric.name, stored.metric.name.replace("_", " ")
-    if pd.notna(best[f"test_{metric}"]):
-        column = f"test_{metric}"
-        value, low, high = (metric_value(best[column + end]) for end in ("", "_low", "_high"))
-        quality = f"test {words} {value}" + (f" (95% interval {low} to {high})" if low else "")
-    else:
-        column = f"val_{metric}"
-        quality = f"validation {words} {metric_value(best[column])}"
-    others = [f"{metric_value(dense[column])} for the dense network"] if best["round"] else []
-    if stored.baseline and pd.notna(best[f"baseline_{column}"]):
-        others.append(f"{metric_value(best[f'baseline_{column}'])} for the {stored.baseline.name}")
+    stored, (best, column) = tables.stored, featured_row(tables)
+    quality = f"{in_words(column)} {metric_value(best[column])}"
+    if low := metric_value(best.get(f"{column}_low")):
+        quality += f" (95% interval {low} to {metric_value(best[f'{column}_high'])})"
     size = f"{best['sparsity']:.1%} sparse" if best["round"] else "dense"
     if pd.notna(best["bops"]):
         size += f", an estimated {best['bops']:,.0f} bit operations"
-    against = f", against {' and '.join(others)}" if others else ""
     lead = "Recommended" if stored.finished else "Recommended so far"
     if stored.settings.search.budget:
         lead += " within the budget"
     return (
         f"{lead}: round {best['round']}, with {best['nonzero_weights']:,} nonzero weights ({size}) and "
-        f"{quality}{against}."
+        f"{quality}{against(tables, best, column)}."
     )
 
 
 def unprunable_caution(unprunable: dict[str, int], weights: int) -> list[str]:
-    """One line, if they are a large part of all weights."""
+    """Return a warning if the weights that cannot be pruned are a large part of all weights."""
     count = sum(unprunable.values())
     if not count or count < _MANY_UNPRUNABLE * weights:
         return []
@@ -188,7 +183,7 @@ def _unprunable(tables: Tables) -> list[str]:
 
 
 def _doubts(stored: StoredRun) -> list[str]:
-    """Return what speaks against the recommended round. Test events may cast doubt, but choose nothing."""
+    """Return warnings about the recommended round. They may use test events, since they choose nothing."""
     bar, best, baseline, found = stored.quality_bar(), stored.featured(), stored.baseline, []
     if baseline and not bar.has_no_gain(bar.dense):
         own, other = (

@@ -1,4 +1,4 @@
-"""What `tune_sr.load` and `tune_sr.search` return."""
+"""The object that `tune_sr.load` and `tune_sr.search` return."""
 
 import html
 from functools import cached_property
@@ -29,7 +29,6 @@ class Results:
         return f"<tune_sr results of {self._stored.run.location}>"
 
     def _repr_html_(self) -> str:
-        """For notebooks."""
         table = overview.rounds_table(self._tables, wide=True).to_html(index=False)
         lines = [overview.verdict(self._tables), *overview.cautions(self._tables)]
         return table + "".join(f"<p>{html.escape(line)}</p>" for line in lines)
@@ -68,15 +67,15 @@ class Results:
     def split(self) -> dict[str, np.ndarray]:
         """The entry numbers, in file order, of the `train`, `validation` and `test` events.
 
-        Entries that `data.cut` removes are counted, and are in none. A split with files of its own counts in
-        those.
+        Entries that `data.cut` removes keep their numbers, and are in no split. A split with files of its own
+        is numbered within those files.
         """
         return entries_by_split(self._stored)
 
     def model(self, round: int | None = None, *, control: str | None = None) -> "nn.Module":
-        """A round's winner: a plain module in eval mode, with its zeros in place.
+        """Return a round's winner as a plain module in eval mode, with its zeros in place.
 
-        A quantised one has its weights on their grids, and hooks that round what each layer reads.
+        A quantised winner has rounded weights, and hooks that round each layer's input.
 
         Args:
             round: Counted from 0, the dense network. By default the recommended round.
@@ -88,7 +87,7 @@ class Results:
         return load_winner(self._stored.models, winner).deployed()
 
     def study(self, round: int = 0) -> "optuna.Study":
-        """A round's trials, for Optuna's plots and importances. Changing it changes nothing in the run.
+        """Return a copy of a round's trials as an Optuna study, for Optuna's plots and importances.
 
         Args:
             round: Counted from 0, the dense network.
@@ -98,7 +97,7 @@ class Results:
         return study_of(self._stored, round)
 
     def space(self, round: int | None = None) -> dict[str, Any]:
-        """A winner's settings, as a space without distributions that `tune_sr.search` takes.
+        """Return a winner's settings as a space without distributions that `tune_sr.search` takes.
 
         `model` and `training` are the dense winner's, and `pruning.training` holds this round's values.
 

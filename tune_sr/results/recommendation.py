@@ -1,4 +1,4 @@
-"""Which round to recommend. The tables and the choice of the next round both ask here."""
+"""Decide which round to recommend. The tables and the choice of the next round share this rule."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""The measured latencies in words and in a short table."""
+"""Summarise the measured latencies in sentences and in a short table."""
 
 import pandas as pd
 
@@ -8,7 +8,7 @@ _NOTICEABLY_SLOWER = 1.1
 
 
 def ways(tables: Tables) -> dict[str, str]:
-    """The latency columns that hold numbers, each with the way in which it was run."""
+    """Return the latency columns that hold numbers, each with a title that names its runtime."""
     costs = tables.stored.costs
     if costs is None or tables.rounds.empty:
         return {}
@@ -32,7 +32,7 @@ def microseconds(value: float) -> str:
 
 
 def speed_table(tables: Tables, *, quartiles: bool) -> pd.DataFrame:
-    """Strings. It is empty until the rounds have been timed."""
+    """Return the latencies as a table of strings, which is empty until the rounds have been timed."""
     columns, lines = ways(tables), []
     if not columns:
         return pd.DataFrame()
@@ -72,7 +72,7 @@ def cautions(tables: Tables) -> list[str]:
 
 
 def _slower_than_dense(rounds: pd.DataFrame, column: str) -> list[str]:
-    """Beyond the noise: the quartiles must not overlap."""
+    """Return the rounds that are over 10% slower than the dense one, with quartiles that do not overlap."""
     dense = rounds.iloc[0]
     is_slower = rounds[column] > _NOTICEABLY_SLOWER * dense[column]
     is_apart = rounds[f"{column}_low"] > dense[f"{column}_high"]

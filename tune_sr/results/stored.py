@@ -1,4 +1,4 @@
-"""A run's records, each read when it is first asked for."""
+"""Open a stored run. Each record is read when it is first needed."""
 
 import math
 from functools import cached_property, partial
@@ -56,21 +56,21 @@ class StoredRun:
 
     @cached_property
     def models(self) -> "ModelFactory":
-        """This one needs torch, and runs the code that is stored in the run."""
+        """The factory of the run's models. It imports torch, and may run the user's stored code."""
         return self.task.model_factory(self.settings, self.summary, self.code.load)
 
     @cached_property
     def scorer(self) -> "Scorer":
-        """Likewise."""
+        """The task's losses and metrics. This imports torch, and may run the user's stored code."""
         return self.task.scorer(self.settings, self.summary, self.code.load)
 
     def chain(self, replicate: int = 0) -> list[Winner]:
-        """The winners of one replicate's rounds, in order."""
+        """Return the winners of one replicate's rounds, in order."""
         rounds = [winner for winner in self.winners if not winner.experiment.control]
         return [winner for winner in rounds if winner.experiment.replicate == replicate]
 
     def quality_bar(self, replicate: int = 0) -> QualityBar:
-        """Return what the rounds of a replicate are held to. Its dense round must be complete."""
+        """Return the quality that a replicate's rounds must keep. Its dense round must be complete."""
         return QualityBar(self.metric, self.settings.pruning, self.chain(replicate)[0], self.baseline)
 
     def recommended(self, replicate: int = 0) -> int | None:
@@ -87,7 +87,7 @@ class StoredRun:
         return self.chain()[number]
 
     def cost_named(self, winner: Winner, name: str) -> float:
-        """As the tables have it."""
+        """Return one of a winner's costs as the tables show it, preferring the latest measurement."""
         cost = self.cost(winner)
         return getattr(cost, name) if cost and name not in COUNTED_COSTS else winner.result.cost(name)
 
@@ -113,7 +113,7 @@ class StoredRun:
         return f"{cause} is round {nearest.experiment.round}, with {', '.join(parts)}."
 
     def winner(self, number: int | None = None, control: str | None = None) -> Winner:
-        """That of a round of the first replicate; by default the recommended one."""
+        """Return the winner of a round (by default the recommended one) or its control, in replicate 0."""
         chain = {winner.experiment.round: winner for winner in self.chain()}
         if not chain:
             raise InputError(f"{self.run.location} has no complete round yet. Let the search finish one.")
@@ -136,6 +136,6 @@ class StoredRun:
         return controls[control]
 
     def cost(self, winner: Winner) -> Cost | None:
-        """None until this very checkpoint has been measured."""
+        """Return the measured size and latency of a winner's checkpoint, or None until it is measured."""
         cost = self.costs.experiments.get(winner.experiment.name) if self.costs else None
         return cost if cost and cost.sha256 == winner.result.checkpoint.sha256 else None

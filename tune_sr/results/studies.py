@@ -1,4 +1,4 @@
-"""A round's trials as Optuna knows them, and a winner's settings as a space."""
+"""Convert a round's trials to an Optuna study, and a winner's settings to a space."""
 
 import json
 import math
@@ -64,7 +64,7 @@ def _trial(stored: StoredRun, record: TrialRecord, known: dict[str, dist.Distrib
         [curve[best.epoch], *(record.costs.get(name, math.nan) for name in costs)] if best else [math.nan]
     )
     has_values = record.status.succeeded and not any(map(math.isnan, values))
-    # Optuna's fronts leave out pruned trials, and ours do not.
+    # Optuna leaves stopped ("pruned") trials out of a Pareto front, so with costs they count as complete.
     if record.status.succeeded and (costs or not has_values):
         state = TrialState.COMPLETE if has_values else TrialState.PRUNED
     return create_trial(
@@ -78,14 +78,14 @@ def _trial(stored: StoredRun, record: TrialRecord, known: dict[str, dist.Distrib
 
 
 def _labels(choice: dist.Choice) -> list[Any]:
-    """The options themselves where Optuna takes them, and else their text."""
+    """Return a choice's options as unique labels that Optuna accepts: scalars, or else JSON text."""
     plain = [dist.values_at(option, {}) for option in choice.options]
     labels = [json.dumps(one) if isinstance(one, dict | list) else one for one in plain]
     return labels if len(set(labels)) == len(labels) else [f"{n}: {label}" for n, label in enumerate(labels)]
 
 
 def space_of(stored: StoredRun, winner: Winner) -> Json:
-    """One trial in each round that led to this winner. Round 0 has the dense winner's values."""
+    """Return a space with one trial in each round that led to this winner, from the dense winner's values."""
     rounds = lineage(stored.chain(), winner.experiment.round)
     space = stored.settings.model_dump(mode="json", exclude_defaults=True)
     search = {
@@ -110,7 +110,7 @@ def space_of(stored: StoredRun, winner: Winner) -> Json:
 
 
 def _with_code_located(values: Any, code: dict[str, Bundle]) -> Any:
-    """A name was relative to the space's file, and this space may be put anywhere."""
+    """Make the paths in code names absolute, so that the space can be saved anywhere."""
     if isinstance(values, dict):
         return {key: _with_code_located(item, code) for key, item in values.items()}
     bundle = code.get(values) if isinstance(values, str) else None

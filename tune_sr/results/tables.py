@@ -1,4 +1,4 @@
-"""From a run's records to pandas tables. docs/python.md lists the columns."""
+"""Build pandas tables from a run's records. docs/python.md lists the columns."""
 
 import json
 from functools import cached_property
@@ -10,7 +10,7 @@ from tune_sr.results.intervals import interval_columns
 from tune_sr.results.stored import StoredRun
 from tune_sr.results.text import to_csv
 from tune_sr.spec.settings import FROM_DENSE
-from tune_sr.store.records import Config, Cost, Metrics, Result, TrialRecord
+from tune_sr.store.records import Config, Cost, Result, TrialRecord
 from tune_sr.store.run import Winner, lineage, total_epochs
 from tune_sr.support.json_values import Json
 from tune_sr.support.limits import dominators
@@ -26,6 +26,8 @@ class Tables:
         self.stored = stored
         self._metric = stored.metric.name
         self._val, self._test = f"val_{self._metric}", f"test_{self._metric}"
+        progress = ("round", "trial", "status", "epochs", "best_epoch")
+        self._trial_columns = (*progress, self._val, "node", "seconds", "reason")
 
     @cached_property
     def rounds(self) -> pd.DataFrame:
@@ -62,7 +64,7 @@ class Tables:
         return table.assign(pareto=self._on_the_front(table))
 
     def _on_the_front(self, trials: pd.DataFrame) -> pd.Series:
-        """Within each round, among the trials that have ended with a value for every objective."""
+        """Mark each round's Pareto-optimal trials, among those that ended with every objective."""
         objectives = trials[[self._val, *self.stored.settings.search.costs]].astype(float)
         objectives[self._val] = objectives[self._val].map(self.stored.metric.score)
         front = pd.Series(False, trials.index)
@@ -90,16 +92,10 @@ class Tables:
         return leading(table, "round", "trial", "epoch", "train_loss", "val_loss", self._val, "train_seconds")
 
     def save(self) -> None:
-        """As CSV files in the run."""
-        tables = {"rounds": self.rounds, "trials": self.trials, "epochs": self.epochs}
-        if len(self.controls):
-            tables["controls"] = self.controls
-        if self.stored.settings.replicates > 1:
-            tables["replicates"] = self.replicates
-        if len(self.extra_trials):
-            tables["extra_trials"] = self.extra_trials
-        for name, table in tables.items():
-            self.stored.run.save_table(name, to_csv(table))
+        """Write the tables into the run as CSV files."""
+        names = ["rounds", "trials", "epochs"] + ["replicates"] * (self.stored.settings.replicates > 1)
+        for name in names + [name for name in ("controls", "extra_trials") if len(getattr(self, name))]:
+            self.stored.run.save_table(name, to_csv(getattr(self, name)))
 
     def _chain(self, replicate: int) -> pd.DataFrame:
         rows = [self._round_row(winner) for winner in self.stored.chain(replicate)]
@@ -145,18 +141,13 @@ class Tables:
         row |= {name: getattr(cost, name) if cost else result.measured.get(name, np.nan) for name in _COSTS}
         row |= {f"val_{name}": value for name, value in result.val.items()}
         if result.test:
-            tested = result.test | self.stored.task.further_metrics(result.details)
-            row |= {f"test_{name}": value for name, value in tested.items()}
-            row = self._with_intervals(row, result, self.stored.task.further_metrics(dense.details))
+            own, of_dense = (self.stored.task.further_metrics(one.details) for one in (result, dense))
+            row |= {f"test_{name}": value for name, value in (result.test | own).items()}
+            for name, interval in result.intervals.items():
+                if name != self._metric:
+                    row[f"test_{name}_diff"] = own[name] - of_dense.get(name, np.nan)
+                    row |= {f"test_{name}_{end}": value for end, value in interval}
         return row | self.stored.task.columns(self.stored.summary)
-
-    def _with_intervals(self, row: Cells, result: Result, of_dense: Metrics) -> Cells:
-        own = self.stored.task.further_metrics(result.details)
-        for name, interval in result.intervals.items():
-            if name != self._metric:
-                row[f"test_{name}_diff"] = own[name] - of_dense.get(name, np.nan)
-                row |= {f"test_{name}_{end}": value for end, value in interval}
-        return row
 
     def _cumulative_epochs(self, winner: Winner) -> int:
         experiment = winner.experiment
@@ -169,10 +160,6 @@ class Tables:
         difference = result.test.get(self._metric, np.nan) - other.test.get(self._metric, np.nan)
         paired = np.array(result.resampled, float) - np.array(other.resampled, float)
         return {name: difference} | interval_columns(name, paired)
-
-    @property
-    def _trial_columns(self) -> tuple[str, ...]:
-        return ("round", "trial", "status", "epochs", "best_epoch", self._val, "node", "seconds", "reason")
 
     def _trial_row(self, record: TrialRecord) -> Cells:
         # What a trial reached before it diverged or failed stays in `epochs`, and does not rank it.
@@ -191,7 +178,7 @@ class Tables:
 
 
 def leading(table: pd.DataFrame, *columns: str) -> pd.DataFrame:
-    """The table with these columns first, also when it has no rows."""
+    """Return the table with these columns first. They are added if it lacks them."""
     return table.reindex(columns=list(dict.fromkeys([*columns, *table.columns])))
 
 

@@ -1,4 +1,4 @@
-"""Tables as text. Whatever a user wrote stays text in each of these forms."""
+"""Format tables as CSV, plain text, Markdown or LaTeX, escaping whatever a user wrote."""
 
 import re
 from typing import Any
@@ -7,16 +7,10 @@ import pandas as pd
 
 from tune_sr.errors import printable
 
-_LATEX = {
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-}
-_LATEX |= {"|": r"\textbar{}", "±": r"$\pm$", "µ": r"$\mu$", "†": r"$\dagger$"} | {
-    char: f"\\{char}" for char in "&%$#_{}"
-}
+_LATEX = {char: f"\\{char}" for char in "&%$#_{}"}
+_LATEX |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"}
+_LATEX |= {"±": r"$\pm$", "µ": r"$\mu$", "†": r"$\dagger$"}
 
 
 def _not_a_formula(value: Any) -> Any:
@@ -27,12 +21,8 @@ def _not_a_formula(value: Any) -> Any:
 
 
 def to_csv(table: pd.DataFrame) -> str:
-    return (
-        table.astype(object)
-        .map(_not_a_formula)
-        .rename(columns=_not_a_formula)
-        .to_csv(index=False, lineterminator="\n")
-    )
+    escaped = table.astype(object).map(_not_a_formula).rename(columns=_not_a_formula)
+    return escaped.to_csv(index=False, lineterminator="\n")
 
 
 def _lines(table: pd.DataFrame) -> list[list[str]]:

@@ -1,1 +1,1 @@
-"""From YAML to typed settings and distributions. What depends on the task is checked in `study.space`."""
+"""Parse YAML into typed settings and distributions. Checks that need the task are in `study.space`."""

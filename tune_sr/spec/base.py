@@ -1,7 +1,7 @@
-"""What all settings share: unknown keys are refused, and pydantic's findings are put in users' words."""
+"""The base of all settings: refuse unknown keys, and reword pydantic's errors for users."""
 
 import re
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
@@ -32,22 +32,22 @@ Proper = Annotated[float, Field(gt=0, lt=1), _NUMBER]
 
 
 def fault(key: str, message: str) -> PydanticCustomError:
-    """An error, for a validator to raise, that points at one key of its section."""
+    """Return an error, for a validator to raise, that points at one key of its section."""
     return PydanticCustomError("at_key", "{message}", {"key": key, "message": message})
 
 
 def is_code(name: object) -> bool:
-    """Whether this names users' code: file.py:callable or package.module:callable."""
+    """Return whether a value names users' code: file.py:callable or package.module:callable."""
     return isinstance(name, str) and re.fullmatch(r".+:[^\W\d][\w.]*", name) is not None
 
 
 def is_object(name: object) -> bool:
-    """Whether this stands for an object that a Python caller has put into the space."""
+    """Return whether a name stands for an object that a Python caller has put into the space."""
     return isinstance(name, str) and name.startswith((OBJECT, "__main__:")) and is_code(name)
 
 
 def is_built_module(name: object) -> bool:
-    """Whether this stands for a network that a Python caller has given with its weights."""
+    """Return whether a name stands for a network that a Python caller has given with its weights."""
     return is_object(name) and str(name).endswith(MODULE)
 
 
@@ -59,14 +59,17 @@ def known_name(name: Any, valid: tuple[str, ...]) -> str:
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    removed_keys: ClassVar[dict[str, str]] = {}  # each with what holds now
 
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, values: Any) -> Any:
-        """Refuse an unknown key ahead of the missing key that it was meant to be. Null means the default."""
+        """Refuse unknown keys first, since a misspelt key also looks missing. Drop nulls, for the default."""
         if not isinstance(values, dict) or cls.model_config["extra"] == "allow":
             return values
         for name in values:
+            if name in cls.removed_keys:
+                raise fault(name, f"this key no longer exists, so delete it. {cls.removed_keys[name]}")
             if name not in cls.model_fields:
                 raise fault(name, f"unknown key. {suggest(name, cls.model_fields)}")
         return {name: value for name, value in values.items() if value is not None}
@@ -85,7 +88,7 @@ def validate(section: type[S], values: Any, key: Key = ()) -> S:
 
 
 def _written(item: Any, values: Any) -> Key:
-    """An error's location, without the labels that pydantic adds for the members of unions."""
+    """Return an error's key, without the labels that pydantic adds for the members of unions."""
     key: list[str | int] = []
     for part in item["loc"]:
         if (isinstance(values, dict) and part in values) or (isinstance(values, list) and type(part) is int):

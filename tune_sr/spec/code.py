@@ -1,4 +1,4 @@
-"""The places where a space names users' code."""
+"""Find the places where a space names users' code."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -45,7 +45,7 @@ def mentions(settings: Settings) -> Iterator[Mention]:
 
 
 def object_names(values: Any) -> Iterator[str]:
-    """Anywhere in these plain values, arguments included."""
+    """Yield the names of Python callers' objects anywhere in these nested values."""
     if is_object(values):
         yield values
     elif isinstance(values, dict | list):

@@ -81,7 +81,7 @@ class HitSettings(Section):
 
     @property
     def branches(self) -> list[str]:
-        """All that are read, the energies first."""
+        """The names of all branches that are read, the energies first."""
         stored = [name for name in self.indices or self.coordinates or [] if not self.is_computed(name)]
         return [self.value, *stored, *self.xyz]
 
@@ -106,7 +106,7 @@ class Source(Section):
     length: Count | dict[str, Count] | None = None
     """Lists of varying length are padded or cut to this: one length, or one for each name or pattern."""
     fill: Number = 0.0
-    """What they are padded with."""
+    """The value that short lists are padded with."""
     shape: Shape | list[Shape] | None = None
     """The shape of one event; with several branches, one shape for all or one for each."""
     hits: HitSettings | None = None
@@ -264,7 +264,7 @@ class Data(Sample):
         return self.unit
 
     def weight_of(self, sample: Sample) -> str | Literal[False] | Source | None:
-        """A sample that says nothing has the training events' setting."""
+        """Return a sample's `weight` setting, which defaults to that of the training events."""
         return self.weight if sample.weight is None else sample.weight
 
     @property
@@ -290,5 +290,5 @@ class Data(Sample):
 
 
 def sample_key(name: str) -> Key:
-    """Where a sample of `Data.by_split` stands in the space."""
+    """Return the key in the space of a sample that `Data.by_split` names."""
     return ("data",) if name == "main" else ("data", name)

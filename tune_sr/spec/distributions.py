@@ -44,7 +44,7 @@ class Range:
         return dotted(self.key)
 
     def at(self, fraction: float) -> float:
-        """The value that lies this far along the range."""
+        """Return the value that lies this fraction of the way along the range."""
         if self.log:
             return self.nearest(self.low * (self.high / self.low) ** fraction)
         return self.nearest(self.low + fraction * (self.high - self.low))
@@ -62,7 +62,7 @@ def is_distribution(value: Any) -> bool:
 
 
 def parse(value: Any, key: Key) -> Any:
-    """The same tree, with `Choice` and `Range` in place of their mappings."""
+    """Return the tree with a `Choice` or a `Range` in place of each mapping that describes one."""
     if isinstance(value, list):
         return [parse(item, (*key, n)) for n, item in enumerate(value)]
     if not isinstance(value, dict):
@@ -121,7 +121,7 @@ def _parse_range(kind: str, value: Json, key: Key) -> Range:
 
 
 def resolve(tree: Any, draw: Callable[[Distribution], Any]) -> Any:
-    """Plain values. `draw` is asked about just those distributions that the drawn options make active."""
+    """Replace each distribution by `draw`'s value. Those inside options that were not drawn are skipped."""
     if isinstance(tree, Choice):
         return resolve(tree.options[draw(tree)], draw)
     if isinstance(tree, Range):
@@ -134,7 +134,7 @@ def resolve(tree: Any, draw: Callable[[Distribution], Any]) -> Any:
 
 
 def values_at(tree: Any, point: Point) -> Any:
-    """Resolve at a point, taking the first option or the middle wherever the point is silent."""
+    """Return the values at a point. Distributions that it omits take their first option or their middle."""
     return resolve(tree, lambda d: point.get(d.name, 0 if isinstance(d, Choice) else d.at(0.5)))
 
 
@@ -154,7 +154,7 @@ def walk(tree: Any) -> Iterator[Distribution]:
 
 
 def extremes(tree: Any) -> Iterator[Point]:
-    """Points that between them reach every option, and both ends and the inside of every range."""
+    """Yield points that together reach every option, and both ends and the inside of every range."""
     if isinstance(tree, Range):
         yield from ({tree.name: tree.at(fraction)} for fraction in (0, 1, 1 / math.e))
     for index, child in enumerate(_children(tree)):
@@ -165,7 +165,7 @@ def extremes(tree: Any) -> Iterator[Point]:
 
 
 def written_key(tree: Any, point: Point, root: Key, inside: Key) -> Key:
-    """Where the value found at `inside` of `values_at(tree, point)` stands in the file."""
+    """Return the key in the file of the value that `values_at(tree, point)` has at the key `inside`."""
     key = root
     for part in (*inside, None):
         while isinstance(tree, Choice):
@@ -182,7 +182,7 @@ def written_key(tree: Any, point: Point, root: Key, inside: Key) -> Key:
 
 
 def grid_size(tree: Any, everything: bool) -> int:
-    """The number of grid points. With `everything`, choices and whole-number ranges are grids too."""
+    """Count the grid's points. With `everything`, choices and whole-number ranges are grids too."""
     if isinstance(tree, Range):
         return int(tree.high - tree.low) // tree.step + 1 if everything and tree.step else 1
     sizes = [grid_size(child, everything) for child in _children(tree)]
@@ -190,7 +190,7 @@ def grid_size(tree: Any, everything: bool) -> int:
 
 
 def grid_point(tree: Any, index: int, everything: bool) -> Point:
-    """Grid point number `index`, which is below `grid_size`."""
+    """Return grid point number `index`, which must be below `grid_size`."""
     if isinstance(tree, Range):
         return {tree.name: tree.low + index * tree.step} if everything and tree.step else {}
     if isinstance(tree, Choice) and (tree.grid or everything):
@@ -206,7 +206,7 @@ def grid_point(tree: Any, index: int, everything: bool) -> Point:
 
 
 def point_near(tree: Any, values: Any) -> Point:
-    """The point whose values come closest to these. It is silent where the tree offers nothing like them."""
+    """Return the point closest to these values. It omits the distributions that have no matching option."""
     if isinstance(tree, Range):
         return {tree.name: tree.nearest(values)} if isinstance(values, int | float) else {}
     if isinstance(tree, Choice):

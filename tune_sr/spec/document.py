@@ -25,7 +25,7 @@ MAX_BYTES = 1_000_000
 MAX_VALUES = 20_000
 MAX_DEPTH = 30
 OBJECT = "object:"  # what the name of a Python caller's object starts with
-MODULE = ".module"  # and what it ends with, if it is a network that is built already
+MODULE = ".module"  # the ending of such a name, if the object is a network that is already built
 _MOST_LISTED = 1000  # values of an array that becomes a list; a larger one stays an object
 
 Key = tuple[str | int, ...]
@@ -40,7 +40,7 @@ def dotted(key: Key) -> str:
 
 
 class Mistake(Exception):
-    """A fault at a key, raised by code that does not know the file. `Document.error` adds the place."""
+    """An error at a key, raised by code that does not know the file. `Document.error` adds the line."""
 
     def __init__(self, key: Key, message: str) -> None:
         super().__init__(message)
@@ -115,21 +115,15 @@ def read_document(source: str | os.PathLike[str] | Mapping[str, Any]) -> Documen
 
 
 def _plain(value: Any, objects: dict[str, object]) -> Any:
-    """A copy of a Python caller's space that holds only what YAML could hold.
-
-    Any other object gets a name.
-    """
+    """Copy a Python caller's space into plain values. Any other object is named, and put into `objects`."""
     if isinstance(value, Mapping):
         return {str(name): _plain(item, objects) for name, item in value.items()}
     if isinstance(value, list | tuple | range):
         return [_plain(item, objects) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if (
-        hasattr(value, "tolist")
-        and not callable(value)
-        and math.prod(getattr(value, "shape", ())) <= _MOST_LISTED
-    ):
+    is_array = hasattr(value, "tolist") and not callable(value)
+    if is_array and math.prod(getattr(value, "shape", ())) <= _MOST_LISTED:
         return value.tolist()
     if value is None or isinstance(value, str | int | float):
         return value
@@ -169,7 +163,7 @@ def _syntax_hints(error: MarkedYAMLError, text: str) -> str:
 
 
 class _YamlReader:
-    """Walks the parser's nodes itself: that gives lines, bounds aliases, and constructs no objects."""
+    """Builds values from YAML nodes itself, to record their lines, limit aliases and construct no objects."""
 
     def __init__(self, label: str, folder: Path) -> None:
         self.label, self.folder = label, folder
@@ -198,9 +192,9 @@ class _YamlReader:
         return None if node is None else self._value(node, (), 0)
 
     def _refuse_too_much(self, content: bytes | str) -> None:
-        """While it is being read: the nodes of a whole file can take half a minute to make."""
+        """Refuse a huge or deeply nested file while scanning it, since building its nodes can take 30 s."""
         values = 0.0
-        shares = [1.0]  # of a value, for each item of the open collections: a key is none
+        shares = [1.0]  # what an item counts in each open collection: a key and its value count a half each
         for event in YAML(typ="safe", pure=True).parse(content):
             if isinstance(event, NodeEvent):
                 values += shares[-1]

@@ -1,4 +1,4 @@
-"""Nested settings as dotted keys."""
+"""Flatten nested settings into dotted keys, and compare them."""
 
 from collections.abc import Sequence
 
@@ -7,7 +7,7 @@ from tune_sr.support.json_values import Json
 
 
 def flatten(values: Json, prefix: str = "", *, names: bool = True) -> Json:
-    """With `names`, `optimizer: {name: sgd}` fills the same column as `optimizer: adam`."""
+    """Return values by dotted key. With `names`, `optimizer: {name: sgd}` counts as `optimizer: sgd`."""
     flat: Json = {}
     for key, value in values.items():
         if isinstance(value, dict) and not is_distribution(value):

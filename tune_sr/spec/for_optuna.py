@@ -1,4 +1,4 @@
-"""Our distributions as Optuna's."""
+"""Convert our distributions to Optuna's."""
 
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 
@@ -6,7 +6,7 @@ from tune_sr.spec import distributions as dist
 
 
 def optuna_distribution(found: dist.Distribution) -> BaseDistribution:
-    """A choice is among the numbers of its options, as in a point."""
+    """Return Optuna's form of a distribution. A choice is among its options' indices, as in a point."""
     if isinstance(found, dist.Choice):
         return CategoricalDistribution(range(len(found.options)))
     if found.step:

@@ -10,21 +10,18 @@ from tune_sr.support import remote
 
 
 def natural(text: str) -> list[str | int]:
-    """A sort key that puts hr_10 after hr_9."""
+    """Return a sort key that puts hr_10 after hr_9."""
     return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"(\d+)", text))]
 
 
 def expand(patterns: list[str], folder: Path) -> list[str]:
-    """Absolute paths and URLs, in the order of the list and in natural order within a glob."""
+    """Return absolute paths and URLs, in the order of the list and in natural order within a glob."""
     files: list[str] = []
     for pattern in patterns:
-        found = (
-            sorted(remote.matching(pattern), key=natural)
-            if remote.is_url(pattern)
-            else _local(pattern, folder)
-        )
+        is_url = remote.is_url(pattern)
+        found = sorted(remote.matching(pattern), key=natural) if is_url else _local(pattern, folder)
         if not found:
-            where = "" if remote.is_url(pattern) else f" (looked in {folder})"
+            where = "" if is_url else f" (looked in {folder})"
             raise InputError(f"no file matches '{pattern}'{where}. Correct the path.")
         files += found
     seen: set[str] = set()

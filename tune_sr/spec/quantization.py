@@ -35,21 +35,21 @@ Width = Annotated[int | Literal["learned"], BeforeValidator(_width)]
 
 class LayerWidths(Section):
     bits: Width | None = None
-    """Of this layer's weights and of what it reads."""
+    """The width of this layer's weights and of its input."""
     weights: Width | None = None
     activations: Width | None = None
-    """Of what this layer reads."""
+    """The width of this layer's input."""
 
 
 class Widths(Section):
-    """One trial's, in bits with the sign."""
+    """One trial's bit widths, each including the sign bit."""
 
     bits: Annotated[int | Literal["learned", "float"], BeforeValidator(_width_or_float)] = 8
-    """Of whatever the other keys leave open. `float` leaves the whole round unquantised."""
+    """The width of all that no other key sets. `float` leaves the whole round unquantised."""
     weights: Width | None = None
     activations: Width | None = None
     inputs: Width | None = None
-    """Of what the first layer reads. Default: that of the activations."""
+    """The width of the first layer's input. Default: that of the activations."""
     layers: dict[
         str,
         Annotated[LayerWidths, BeforeValidator(bits_shorthand, json_schema_input_type=LayerWidths | Width)],
@@ -58,19 +58,14 @@ class Widths(Section):
 
     @property
     def is_learned(self) -> bool:
-        """Whether any width is."""
+        """Whether any width is learned."""
         own = [width for layer in self.layers.values() for _, width in layer]
-        return self.bits != FLOAT and LEARNED in (
-            self.bits,
-            self.weights,
-            self.activations,
-            self.inputs,
-            *own,
-        )
+        widths = (self.bits, self.weights, self.activations, self.inputs, *own)
+        return self.bits != FLOAT and LEARNED in widths
 
 
 class Quantization(Section):
-    """The keys of `Widths`. In place of a width stands a distribution, or a list with one for each round."""
+    """The keys of `Widths`, where a width may also be a distribution, or a list with one for each round."""
 
     bits: Any = 8
     weights: Any = None
@@ -86,7 +81,7 @@ class Quantization(Section):
     ) = None
     """With learned widths: the most bit operations of each round after the first, or null for no limit."""
     target: Literal["hls4ml"] | None = None
-    """Refuse, before any training, a model that this export would."""
+    """Refuse, before any training, a model that this export target cannot write."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -103,11 +98,11 @@ class Quantization(Section):
 
     @property
     def rounds(self) -> int:
-        """Those after round 0 that it has values for."""
+        """The number of rounds after round 0 that this section has values for."""
         return max([len(self.bops or []), *(length - 1 for length in _lengths(self._widths))])
 
     def of_round(self, number: int) -> Json:
-        """The keys of `Widths`, which may hold distributions."""
+        """Return one round's keys of `Widths`. Their values may still be distributions."""
         return _of_round(self._widths, number)
 
 
@@ -122,7 +117,7 @@ def _lengths(value: Any) -> list[int]:
 
 
 def _of_round(value: Any, number: int) -> Any:
-    """A list's last width holds for the rounds after it."""
+    """Pick one round's entry from each list. A list's last entry holds for all later rounds."""
     if _is_section(value):
         return {key: _of_round(item, number) for key, item in value.items()}
     return value[min(number, len(value) - 1)] if isinstance(value, list) else value

@@ -1,7 +1,7 @@
 """Settings of a whole search."""
 
 from itertools import pairwise
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -25,11 +25,8 @@ from tune_sr.support.json_values import Json
 
 Mode = Literal["min", "max"]
 Control = Literal["dense_longer", "one_shot", "random_mask", "reinit", "narrow"]
-FROM_DENSE = (
-    "one_shot",
-    "random_mask",
-)  # the controls that start from the dense winner, and so have had its epochs
-# Columns of the tables. The first are counted, and the others measured on an export.
+FROM_DENSE = ("one_shot", "random_mask")  # the controls that start from the dense winner's weights
+# The cost columns of the tables. COUNTED_COSTS come from the model, and the others are measured on an export.
 COUNTED_COSTS = ("nonzero_weights", "parameters", "macs_dense", "macs_effective", "bops")
 COSTS = (
     *COUNTED_COSTS,
@@ -56,10 +53,7 @@ class InitialWeights(Section):
     """Trained weights, from which round 0 starts."""
 
     file: str | None = None
-    """A state dict, a checkpoint that holds one, or a safetensors file.
-
-    Without it, the model's own weights.
-    """
+    """A state dict, a checkpoint that holds one, or a safetensors file. Default: the model's own weights."""
     prefix: str | None = None
     """What the names in the file start with. Needed only if it holds several models."""
     skip: Annotated[list[str], BeforeValidator(as_list, json_schema_input_type=str | list[str])] = Field(
@@ -81,7 +75,7 @@ def _file_shorthand(value: Any) -> Any:
 
 
 class Rejection(Section):
-    """One over the share of the other classes that passes, where this much of the signal does."""
+    """Background rejection: one over the fraction of background that passes, at a signal efficiency."""
 
     efficiency: Proper = 0.9
     signal: int | str | None = None
@@ -146,7 +140,7 @@ class Search(Section):
 
     @property
     def costs(self) -> list[str]:
-        """Those among the objectives."""
+        """The objectives after the first, which are all costs."""
         return self.objectives[1:]
 
     @property
@@ -184,8 +178,6 @@ class Pruning(Section):
     """With `structured`: the widths that are left are multiples of this."""
     exclude: Names | None = None
     """Layers to leave whole, by name or by pattern."""
-    recurrent: bool = True
-    """Prune the weights of RNN, LSTM and GRU layers too."""
     carryover: Literal["lr_rewind", "weight_rewind", "fine_tune"] = "lr_rewind"
     rewind_epoch: Whole = 1
     """For weight_rewind: the dense winner's epoch to go back to. 0 is its initialisation."""
@@ -207,6 +199,7 @@ class Pruning(Section):
     """The share of the dense winner's gain over the baseline that a recommended round keeps. 0 ignores it."""
     stop_outside_tolerance: bool = False
     """Start no round after one that misses `tolerance` or `kept_gain`."""
+    removed_keys: ClassVar = {"recurrent": "Recurrent weights are pruned, unless 'exclude' names their layer"}
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -235,10 +228,7 @@ class Pruning(Section):
         return self.sparsity == AUTO
 
     def levels(self) -> list[float]:
-        """Those of `auto` are not known ahead.
-
-        One stands for them all, in what is checked before training.
-        """
+        """Return each round's sparsity. `auto` gives one placeholder, for the checks before training."""
         if isinstance(self.sparsity, str):
             return [0.5]
         return self.sparsity or [1 - (1 - self.amount) ** n for n in range(1, (self.rounds or 0) + 1)]
@@ -248,17 +238,10 @@ class Controls(Section):
     kinds: list[Control] = Field(default_factory=list)
     rounds: list[Count] | None = None
     """The rounds that get controls. Default: all."""
-
-    epochs: Literal["lineage", "round"] = "lineage"
-    """`lineage` gives each control as much training in all as its round has had.
-
-    `round` gives it one round's.
-    """
+    removed_keys: ClassVar = {"epochs": "A control always gets as many epochs in all as its round"}
 
     def of_round(self, number: int) -> list[Control]:
-        if self.rounds and number not in self.rounds:
-            return []
-        return self.kinds
+        return [] if self.rounds and number not in self.rounds else self.kinds
 
 
 class Resources(Section):
@@ -280,7 +263,7 @@ class Resources(Section):
 
 class Checkpoints(Section):
     keep: Literal["winners", "all"] = "winners"
-    """Whose checkpoints stay once a round is complete."""
+    """The trials whose checkpoints are kept once a round is complete."""
     every_epoch: bool = False
     """Keep every epoch's checkpoint, of every trial."""
     every_samples: Count | None = None
@@ -354,14 +337,14 @@ class Settings(Section):
 
     @property
     def rounds(self) -> int:
-        """Those after round 0."""
+        """The number of rounds after round 0."""
         return max(len(self.pruning.levels()), self.quantization.rounds if self.quantization else 0)
 
     def sparsity_of(self, round_: int) -> float:
-        """The last level holds for the rounds that only `quantization` asks for."""
+        """Return a round's sparsity. The last level holds for any further rounds of `quantization`."""
         return [0.0, *self.pruning.levels()[:round_]][-1]
 
     def bops_of(self, round_: int) -> float | None:
-        """The stated limit, likewise."""
+        """Return a round's stated limit on bit operations. The last limit holds for any further rounds."""
         limits = (self.quantization.bops or [])[:round_] if self.quantization else []
         return limits[-1] if limits else None

@@ -1,4 +1,4 @@
-"""A space, and what its rounds search."""
+"""A parsed search space, and the distributions and numbers of trials of its rounds."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -27,7 +27,7 @@ class Space:
 
 
 class Draw(NamedTuple):
-    """Plain values of a section. `locate` turns a key within them into the key that stands in the file."""
+    """One draw of a section's values. `locate` maps a key within them to its key in the file."""
 
     values: Any
     locate: Callable[[Key], Key]
@@ -43,7 +43,7 @@ def located(document: Document) -> Iterator[None]:
 
 
 def search_tree(settings: Settings, round_: int, epochs: int | None = None) -> Json:
-    """What a round searches: everything in round 0, and all but the model after it."""
+    """Return the parsed sections that a round searches. Only round 0 searches the model."""
     sections = {"model": settings.model, "training": settings.training}
     if round_:
         changes = without_nulls(settings.pruning.training)
@@ -72,12 +72,12 @@ def trial_count(settings: Settings, round_: int) -> int:
 
 
 def trial_counts(settings: Settings) -> list[int]:
-    """The trials of each round: all that may grow between launches."""
+    """Return the number of trials in each round."""
     return [trial_count(settings, number) for number in range(settings.rounds + 1)]
 
 
 def draws(section: Any, root: Key) -> Iterator[Draw]:
-    """Draws that between them reach every option and every bound."""
+    """Yield draws of a section that together reach every option and every bound."""
     tree = dist.parse(section, root)
     if sum(1 for _ in dist.walk(tree)) > MAX_DISTRIBUTIONS:
         raise Mistake(root, f"holds more than {MAX_DISTRIBUTIONS} distributions. Search fewer values.")

@@ -29,10 +29,7 @@ class Optimizer(Section):
 
 
 class UserOptimizer(Section):
-    """One of torch.optim's, as in torch.optim:RMSprop, or your own.
-
-    The other keys are its keyword arguments.
-    """
+    """Any optimiser, such as torch.optim:RMSprop or your own. The other keys are its keyword arguments."""
 
     model_config = ConfigDict(extra="allow")
     name: str
@@ -86,6 +83,6 @@ class Training(Section):
 
 
 def with_numbers(values: Json) -> Json:
-    """Drawn training values, with the numbers in their own types however they were written: 1e2 epochs."""
+    """Return drawn training values with each number in its declared type, so that 1e2 epochs is 100."""
     training = Training.model_validate(values)
     return values | {key: value for key, value in training if isinstance(value, int | float)}

@@ -24,18 +24,18 @@ from tune_sr.support.urls import usable
 
 Code = Callable[[str], Callable[..., Any]]  # from a name in the space to what it names
 
-# For each module name, the folder and the digest of the file that last supplied it.
+# The folder and the digest of the file that each module name was last imported from.
 _owners: dict[str, tuple[str, str]] = {}
 
 
 @dataclass(frozen=True)
 class Bundle:
-    """A module and the neighbours that it imports. An installed module has no root and no files."""
+    """A user's module and the local files that it imports. An installed module has no root and no files."""
 
     module: str
     root: str | None = None
     files: dict[str, str] = field(default_factory=dict)  # path below the root -> SHA-256
-    # For a pickled object: what stays the same when it is made again, and the Python that can read it.
+    # A pickled object has a hash from store.fingerprint, and the Python version that can read it.
     fingerprint: str | None = None
     python: str | None = None
 
@@ -75,7 +75,7 @@ def find(name: str, folder: Path) -> Bundle:
 
 
 def load(name: str, bundle: Bundle, root: Path | None) -> Callable[..., Any]:
-    """Import from `root`. An error in the user's code passes through as it is."""
+    """Import the named callable from `root`. An error in the user's code propagates unchanged."""
     module = _import(bundle, root) if root else _import_installed(bundle.module)
     attribute = name.rpartition(":")[2]
     try:
@@ -98,7 +98,7 @@ def with_objects(arguments: Any, code: Code) -> Any:
 
 
 def unexpected_argument(function: Callable[..., Any], arguments: Json) -> tuple[str, str] | None:
-    """The key that keeps `function(**arguments)` from being called, and why."""
+    """Return the key that makes `function(**arguments)` fail and the reason, or None if the call fits."""
     try:
         signature = inspect.signature(function)
     except (TypeError, ValueError):
@@ -127,7 +127,7 @@ def _module_files(module: str, root: Path) -> list[Path]:
 
 
 def _imported(path: Path, roots: list[Path]) -> Iterator[Path]:
-    """The files below the roots that this one may import, also inside functions."""
+    """Yield the files below the roots that `path` may import, also inside its functions."""
     try:
         nodes = list(ast.walk(ast.parse(path.read_bytes())))
     except (SyntaxError, ValueError):
@@ -202,7 +202,7 @@ def _import(bundle: Bundle, root: Path) -> ModuleType:
 
 
 def _drop_bytecode(source: Path) -> None:
-    """Python trusts it by the source's size and second, which an edit or a copy may leave as they were."""
+    """Delete cached bytecode. Python checks only the source's size and time, which an edit may keep."""
     with suppress(OSError):
         Path(importlib.util.cache_from_source(source)).unlink()
 

@@ -1,1 +1,1 @@
-"""The run folder. Nothing outside this package knows its layout, which docs/run-folder.md describes."""
+"""Read and write the run folder. Only this package knows its layout, which docs/run-folder.md describes."""

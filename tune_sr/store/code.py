@@ -1,4 +1,4 @@
-"""A run's user code. It runs from where it was written if it is unchanged, and else from the run's copy."""
+"""Load the user's code: from its original place if it is unchanged there, and else from the run's copy."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -22,13 +22,11 @@ from tune_sr.support.urls import learn
 
 @dataclass(frozen=True)
 class UserCode:
-    """Loads code without asking whose it is. What a run's record names goes through `store.trust`."""
+    """Loads code without any check of trust. Code that a stored run names must go through `store.trust`."""
 
     bundles: dict[str, usercode.Bundle]  # by the name in the space
     run: Run | None = None
-    urls: dict[str, str] = field(
-        default_factory=dict, repr=False
-    )  # of the space, for workers that call the code
+    urls: dict[str, str] = field(default_factory=dict, repr=False)  # with their tokens, for the workers
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -67,7 +65,7 @@ class UserCode:
 def find_code(
     space: Space, stored: Mapping[str, usercode.Bundle] | None = None
 ) -> dict[str, usercode.Bundle]:
-    """`stored` is the trusted code of a run that is being resumed. It has the pickled objects."""
+    """Locate all code that a space names. `stored` supplies the trusted, pickled objects of a resumed run."""
     names = dict.fromkeys(object_names(space.settings.model_dump()))
     bundles = {name: _object(name, space, (stored or {}).get(name)) for name in names}
     for mention in mentions(space.settings):
@@ -95,7 +93,7 @@ def _object(name: str, space: Space, stored: usercode.Bundle | None) -> usercode
             f"{name} stands for an object of a script or a notebook, and this process has none of that name. "
             "Pass the object to tune_sr.search there, or write file.py:callable."
         )
-    # Only a search needs the data's objects, and it is given their tokens anew. A model must load alone.
+    # URL tokens are hidden only in the data's objects: each search supplies them, but a model loads alone.
     urls = space.document.urls if name in object_names(space.settings.data.model_dump()) else None
     bundle = stored if value is None else objects.bundle_object(name, value, urls)
     assert bundle is not None

@@ -1,4 +1,4 @@
-"""Whole files below one root, and their form on a file system."""
+"""The interface to a run's storage, and its implementation for a local folder."""
 
 import json
 import os
@@ -22,43 +22,43 @@ class StorageError(SearchError):
 
 
 class Files(ABC):
-    """Names are relative, with forward slashes. A reader sees a file whole, or not at all."""
+    """The files below one root. Names are relative, with forward slashes, and every write is atomic."""
 
     location: str
-    is_remote = False  # then an append rewrites the file, and nothing can be locked
+    is_remote = False  # on a remote storage, an append rewrites the file and nothing can be locked
 
     @abstractmethod
     def read(self, name: str) -> bytes | None:
-        """None if there is no such file."""
+        """Return the file's content, or None if it does not exist."""
 
     @abstractmethod
     def write(self, name: str, content: bytes) -> None: ...
 
     @abstractmethod
     def names(self, folder: str) -> list[str]:
-        """What is directly inside; nothing if there is no such folder."""
+        """List the folder's files and subfolders. A missing folder gives an empty list."""
 
     @abstractmethod
     def remove(self, name: str) -> None:
-        """If it is there."""
+        """Delete the file if it exists."""
 
     @abstractmethod
     def remove_folder(self, name: str) -> None:
-        """Likewise."""
+        """Delete the folder if it exists."""
 
     @abstractmethod
     def upload(self, source: Path, name: str) -> None: ...
 
     @abstractmethod
     def download(self, name: str, target: Path) -> None:
-        """A target that cannot be written raises OSError."""
+        """Copy a file to a local path. Raise OSError if that path cannot be written."""
 
     @abstractmethod
     def append(self, name: str, content: bytes) -> None:
-        """All of it or nothing. One process at a time may append to a file."""
+        """Append all of the content or none. Only one process at a time may append to a file."""
 
     def without_retries(self) -> "Files":
-        """The same files, for what must not wait for an outage to end."""
+        """Return a view of these files that fails at once during an outage, where this one would wait."""
         return self
 
     def read_json(self, name: str) -> Any:
@@ -102,7 +102,7 @@ class Files(ABC):
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """A temporary path, which takes the place of `path` if the block ends well."""
+    """Yield a temporary path, and rename it to `path` if the block raises no error."""
     temporary = path.with_name(f".{uuid.uuid4().hex[:12]}.tmp")
     try:
         yield temporary

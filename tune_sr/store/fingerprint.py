@@ -1,7 +1,4 @@
-"""A digest of what an object is and does.
-
-Unlike its pickle, it is the same when a script or a cell runs again.
-"""
+"""Hash an object's code and state. Unlike a pickle, the hash stays the same when a script runs again."""
 
 import dis
 import functools
@@ -17,7 +14,7 @@ from typing import Any
 import numpy as np
 
 _INSTALLED = tuple(sysconfig.get_path(kind) for kind in ("stdlib", "purelib", "platlib"))
-# What Python and pickle note in a class, and what says only where it was written.
+# Class attributes that are bookkeeping of Python or pickle, or that only say where the class was defined.
 _INCIDENTAL = {
     *("__dict__", "__weakref__", "__module__", "__doc__", "__firstlineno__", "__slotnames__", "_abc_impl"),
     *("__annotations__", "__dataclass_fields__", "__dataclass_params__", "__parameters__", "__orig_bases__"),
@@ -29,7 +26,7 @@ _WRAPPERS = (staticmethod, classmethod, property, functools.cached_property, CAC
 
 
 def is_users(module: object) -> bool:
-    """Whether other processes may lack it: a script, a notebook, or a file that is not installed."""
+    """Return whether a module is a script, a notebook or an uninstalled file, which workers may lack."""
     name, file = getattr(module, "__name__", ""), getattr(module, "__file__", None)
     if name == "__main__":
         return True
@@ -40,7 +37,7 @@ def is_users(module: object) -> bool:
 
 def fingerprint(value: object) -> str:
     digest, waiting = hashlib.sha256(), [value]
-    seen: dict[int, tuple[int, object]] = {}  # holding each, so that no id is used twice
+    seen: dict[int, tuple[int, object]] = {}  # keeps each object alive, so that no id is reused
     while waiting:
         item = waiting.pop()
         if isinstance(item, bytes | memoryview):
@@ -50,7 +47,7 @@ def fingerprint(value: object) -> str:
         elif id(item) in seen:
             waiting.append(f"as {seen[id(item)][0]}")
         else:
-            if not isinstance(item, tuple | frozenset):  # which equal constants are shared is up to Python
+            if not isinstance(item, tuple | frozenset):  # Python may or may not share equal constants
                 seen[id(item)] = len(seen), item
             parts = list(_parts(item))
             waiting += [*parts, len(parts), type(item).__name__]
@@ -70,17 +67,15 @@ def _parts(item: Any) -> Iterator[object]:
     elif torch and isinstance(item, torch.Tensor):
         if not torch.nn.parameter.is_lazy(item):
             flat = item.detach().cpu().to_dense().flatten().contiguous()
-            yield from (
-                str(item.dtype),
-                tuple(item.shape),
-                item.requires_grad,
-                flat.view(torch.uint8).numpy(),
-            )
+            yield from (str(item.dtype), tuple(item.shape), item.requires_grad)
+            yield flat.view(torch.uint8).numpy()
     elif isinstance(item, np.ndarray) and not item.dtype.hasobject:
         yield from (item.dtype.str, item.shape, np.ascontiguousarray(item).reshape(-1).view(np.uint8).data)
     elif isinstance(item, dict):
         for key, value in item.items():
-            if isinstance(key, str) and key.startswith("_tune_sr_in_eval"):  # older runs stored no such mark
+            if isinstance(key, str) and key.startswith(
+                "_tune_sr_in_eval"
+            ):  # our own mark, not the user's state
                 continue
             yield from (None if _is_hook_table(item) else key, value)
     elif isinstance(item, list | tuple):
@@ -92,7 +87,7 @@ def _parts(item: Any) -> Iterator[object]:
 
 
 def _is_hook_table(table: dict[Any, Any]) -> bool:
-    """torch numbers a module's hooks with a counter of the whole process."""
+    """Recognise a module's hooks, whose keys come from a process-wide counter and must not be hashed."""
     key, value = next(iter(table.items()))
     return isinstance(key, int) and callable(value)
 
@@ -111,7 +106,7 @@ def _definition(item: Any) -> Iterator[object]:
 
 
 def _names(code: types.CodeType) -> Iterator[str]:
-    """The globals that it reads. An attribute of the same name as one is none."""
+    """Yield the names of the globals that the code reads. Unlike co_names, this leaves out attributes."""
     yield from (
         step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")
     )
@@ -121,12 +116,12 @@ def _names(code: types.CodeType) -> Iterator[str]:
 
 
 def _state(item: Any) -> Iterator[object]:
-    """What it wraps, or what pickle would keep of it."""
+    """Yield what a wrapper or a closure cell holds, or else the state that pickle would store."""
     if isinstance(item, _WRAPPERS):
         yield [getattr(item, name, None) for name in ("__wrapped__", "fget", "func")]
         return
     if isinstance(item, types.CellType):
-        with suppress(ValueError):  # it is empty
+        with suppress(ValueError):  # the cell is empty
             yield item.cell_contents
         return
     try:

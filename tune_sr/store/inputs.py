@@ -1,4 +1,4 @@
-"""The files that a search reads. No command replaces them, even with --force."""
+"""Recognise the files that a search reads, which no command may replace, even with --force."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,13 +14,13 @@ from tune_sr.store.run import Run
 
 
 def files_read(settings: Settings, code: Mapping[str, Bundle]) -> list[str]:
-    """Return the code's files, and every text of the settings, since any may name a file."""
+    """Return the code's files, and every string in the settings, since any of them may name a file."""
     sources = [os.path.join(one.root, name) for one in code.values() if one.root for name in one.files]
     return [*_texts(settings.model_dump(mode="json")), *sources]
 
 
 def is_among(path: Path, files: Iterable[str]) -> bool:
-    """Return whether `path` is one of these files, under any name or link, or holds values of one of them."""
+    """Return whether `path` is one of these files, under any name, or a file that one of them links to."""
     for file in files:
         with suppress(OSError, ValueError):
             if path.samefile(file) or any(map(path.samefile, linked_files(file))):

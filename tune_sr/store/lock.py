@@ -1,4 +1,4 @@
-"""One launch at a time. The lock is a lease that its holder renews."""
+"""Allow one launch at a time on a run. The lock is a lease that its holder keeps renewing."""
 
 import os
 import socket
@@ -31,7 +31,7 @@ def _is_here(other: LockHolder) -> bool:
 
 
 def release_dead(run: Run, process: int) -> None:
-    """Remove the lock, if this process, which has been killed, holds it."""
+    """Remove the lock if it is held by `process`, which the caller has killed."""
     files = run.files.without_retries()  # a batch system gives a job seconds to end
     other = holder(files)
     if other and _is_here(other) and other.pid == process:
@@ -61,7 +61,7 @@ def _refuse_if_live(run: Run) -> None:
 
 
 def _same_place(first: str, second: str) -> bool:
-    """False for the lock that came along in a copy of a live run."""
+    """Return whether two locations are one run. A copy of a live run has its lock, but is another run."""
     return first == second or (
         os.path.exists(first) and os.path.exists(second) and os.path.samefile(first, second)
     )
@@ -93,7 +93,7 @@ class Lease:
         files.write_record(LOCK, me)
 
     def _renew(self, files: Files) -> None:
-        """`files` must not wait for an outage: a write that came late could displace the next holder."""
+        """Keep renewing the lease. `files` must not retry, or a late write could displace the next holder."""
         while not self._lost and not self._ended.wait(LEASE_SECONDS / 6):
             with suppress(StorageError):  # the search's own next write reports it
                 self._lost = not self._is_mine(files)

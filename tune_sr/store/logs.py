@@ -1,4 +1,4 @@
-"""Files that grow, and are for people. One that cannot be written never ends a search, nor holds it up."""
+"""Append to a run's log files. A log that cannot be written never ends or delays a search."""
 
 import time
 from collections.abc import Callable
@@ -20,7 +20,7 @@ class _Log:
 
 
 class Logs:
-    """What could not be written is tried again with the next piece, and in `flush`."""
+    """Buffers what could not be written, and tries it again at the next append and in `flush`."""
 
     def __init__(self, files: Files, warn: Callable[[str], None] = lambda text: None) -> None:
         self._files, self._warn = files.without_retries(), warn
@@ -38,7 +38,7 @@ class Logs:
             self._write(name, log)
 
     def flush(self) -> None:
-        """It stops at the first failure on a remote storage, where each may take a while."""
+        """Write all that is buffered. On a remote storage, where failures are slow, stop at the first."""
         for name, log in self._logs.items():
             if log.waiting and not self._write(name, log) and self._files.is_remote:
                 return

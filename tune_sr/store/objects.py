@@ -1,4 +1,4 @@
-"""Objects from a Python caller's space, pickled so that other processes and nodes can use them."""
+"""Pickle the objects in a Python caller's space, so that other processes and nodes can use them."""
 
 import copy
 import functools
@@ -23,7 +23,7 @@ _FILE = "object.pickle"
 _PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 _MOST_REMEMBERED = 16
 
-# What this process has supplied, by fingerprint. So a run's models are of the caller's own classes.
+# The objects that this process has supplied, by fingerprint, so that loaded models have the caller's classes.
 _supplied: OrderedDict[str, object] = OrderedDict()
 
 
@@ -49,9 +49,8 @@ def bundle_object(name: str, value: object, urls: HiddenUrls | None = None) -> B
         raise
     except (pickle.PicklingError, TypeError, RuntimeError, ValueError, AttributeError) as error:
         raise InputError(
-            f"{name} cannot be sent to the workers ({error}). Keep open files, "
-            "locks and the like out of it and "
-            "out of the globals that it uses, or give a function that makes it."
+            f"{name} cannot be sent to the workers ({error}). Keep open files, locks and the like out of it "
+            "and out of the globals that it uses, or give a function that makes it."
         ) from None
     if callable(value):
         _supplied[mark] = value
@@ -61,7 +60,7 @@ def bundle_object(name: str, value: object, urls: HiddenUrls | None = None) -> B
 
 
 def _plain_copy(module: Any) -> Any:
-    """On the CPU and without its wrappers and torch's own masks. The caller's module is left as it is."""
+    """Copy a module to the CPU, without its compile or parallel wrappers and torch's pruning masks."""
     from torch import Tensor, nn
     from torch.nn.utils import prune
 
@@ -89,7 +88,7 @@ def _plain_copy(module: Any) -> Any:
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """cloudpickle stores a cached function by its name alone, and fails on a cached property."""
+        """Pickle cached functions and cached properties by value, which cloudpickle cannot do."""
         if isinstance(value, CACHED_FUNCTION) and is_users(sys.modules.get(value.__module__)):
             return _cached, (value.__wrapped__, value.cache_parameters())
         if isinstance(value, functools.cached_property):
@@ -113,7 +112,7 @@ def _cached(function: Any, parameters: dict[str, Any]) -> Any:
 
 
 def _dump(value: object, path: Path, urls: HiddenUrls | None) -> None:
-    """The user's own modules go by value, as cloudpickle does by itself for a script or a notebook."""
+    """Pickle an object, with the user's own modules by value, as cloudpickle does for a script."""
     registered = cloudpickle.list_registry_pickle_by_value()
     with ExitStack() as stack, path.open("wb") as file:
         for name, module in list(sys.modules.items()):
@@ -125,7 +124,7 @@ def _dump(value: object, path: Path, urls: HiddenUrls | None) -> None:
 
 
 def supplied(bundle: Bundle) -> Any:
-    """The caller's own object, if this process supplied it and it has not changed since. Else None."""
+    """Return the caller's own object if this process supplied it and it is unchanged, and else None."""
     value = _supplied.get(bundle.fingerprint or "")
     return value if value is not None and fingerprint(value) == bundle.fingerprint else None
 
@@ -144,7 +143,7 @@ class _Unpickler(pickle.Unpickler):
         return usable(text)
 
     def find_class(self, module: str, name: str) -> Any:
-        """cloudpickle would find a class again by an id, and overwrite the methods of the caller's own."""
+        """Build each class anew. cloudpickle would reuse the caller's class and overwrite its methods."""
         found = super().find_class(module, name)
         if (module.partition(".")[0], name) != ("cloudpickle", "_make_skeleton_class"):
             return found
@@ -153,6 +152,6 @@ class _Unpickler(pickle.Unpickler):
 
 @functools.lru_cache(_MOST_REMEMBERED)
 def _load(path: Path, mark: str | None) -> Any:
-    """The path holds the digest of its content, and the fingerprint changes with a hidden token too."""
+    """Unpickle a file once. The fingerprint `mark` joins the cache key, since a hidden token changes it."""
     with path.open("rb") as file:
         return _Unpickler(file).load()

@@ -1,7 +1,7 @@
-"""This user's private record of the files that their commands wrote, and the code that their searches stored.
+"""Keep a private record of the files that this user's commands wrote, and the code that they stored.
 
-It lies outside the runs, since a run that comes from someone else can claim anything. It is kept twice: the
-cache may be deleted, and the home folder of a batch job or a container may be read-only or short-lived.
+The record lies outside the runs, since someone else's run can claim anything. It is kept twice: the cache
+may be deleted, and the home folder of a batch job or a container may be read-only or short-lived.
 """
 
 import hashlib

@@ -1,6 +1,6 @@
-"""A run's files for people: its space, its tables and its report.
+"""Write a run's human-readable files: its space, its tables and its report.
 
-They are written again as the search goes on, so the run lists their digests, by which an edit is noticed.
+These are rewritten as the search goes on. The run lists their digests, so that a user's edit is noticed.
 """
 
 import hashlib
@@ -14,7 +14,7 @@ NAMES = re.compile(r"space\.yaml|report\.html|(rounds|trials|epochs|controls|rep
 
 
 def write(files: Files, name: str, content: bytes) -> None:
-    """List the new digest beside the earlier ones first, so that a crash does not look like an edit."""
+    """Write a file. Its digest is listed first, so that a crash in between does not look like an edit."""
     listed = files.read_json(_DIGESTS)
     digests = listed or {one: [_digest(files.read(one))] for one in _present(files)}
     if not listed or _digest(content) not in digests.get(name, []):
@@ -23,7 +23,7 @@ def write(files: Files, name: str, content: bytes) -> None:
 
 
 def refuse_edited(files: Files, only: str | None = None, but: str | None = None) -> None:
-    """Raise InputError if one of these files was edited. A run of an earlier release lists no digests."""
+    """Raise InputError if one of these files was edited. Without a list of digests, nothing is refused."""
     if not (digests := files.read_json(_DIGESTS)):
         return
     names = [name for name in _present(files) if only in (None, name) and name != but]

@@ -1,4 +1,4 @@
-"""What a run holds, apart from its checkpoints. docs/run-folder.md says where each record is kept."""
+"""The JSON records of a run. docs/run-folder.md says where each one is kept."""
 
 import math
 from enum import StrEnum
@@ -20,14 +20,14 @@ Metrics = dict[str, Measured]
 
 
 class Header(Record):
-    """What a run was started with."""
+    """The settings, the data and the code that a run was started with."""
 
     model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
     space: Settings
     summary: DataSummary = Field(validation_alias="facts", serialization_alias="facts")
     digests: dict[str, str]  # of the files' content, by their key in the space
-    trees: dict[str, str]  # that the inputs and the targets were read from
+    trees: dict[str, str]  # the names of the trees that the inputs and the targets were read from
     code: dict[str, Bundle]
     versions: dict[str, str]
     written: Json = Field(default_factory=dict)  # the part of `space` that the user wrote; see Space.written
@@ -59,7 +59,7 @@ class Config(Record):
 
     @property
     def widths(self) -> Widths | None:
-        """None for a trial in float."""
+        """The bit widths, or None for a trial that is not quantised."""
         widths = Widths.model_validate(self.quantization)
         return widths if self.quantization and widths.bits != FLOAT else None
 
@@ -75,11 +75,11 @@ class CheckpointFile(Record):
     file: str  # relative to the run
     sha256: str
     epoch: int  # completed epochs
-    samples: int = 0  # into the next epoch, for a snapshot
+    samples: int = 0  # for a snapshot inside an epoch, the samples of that epoch that are done
 
 
 class EpochRow(Record):
-    """It is stored flat, with `train_` or `val_` before each metric's name."""
+    """One epoch's metrics and times. The row is stored flat, with `train_` or `val_` before each metric."""
 
     epoch: int
     train: Metrics
@@ -90,7 +90,7 @@ class EpochRow(Record):
     train_seconds: float
     val_seconds: float
     epoch_seconds: float
-    bops: float | None = None  # if it is quantised
+    bops: float | None = None  # None unless the model is quantised
 
     @model_validator(mode="before")
     @classmethod
@@ -130,13 +130,13 @@ class TrialRecord(Record):
     clock: float = 0.0  # the experiment's running time at this trial's latest report
     epochs: list[EpochRow] = Field(default_factory=list)
     checkpoints: list[CheckpointFile] = Field(default_factory=list)  # oldest first
-    # Those that the trial is ranked by: of its first epoch while it runs, and then of its best.
+    # The costs that the trial is ranked by: those of its first epoch while it runs, and then of its best.
     costs: Metrics = Field(default_factory=dict)
-    parts: int = Field(default=0)  # the TrialParts that precede it on the storage
+    parts: int = 0  # the number of TrialPart files that hold its earlier epochs
 
     @property
     def trained_epochs(self) -> int:
-        """A trial that only evaluates its weights has one row, of epoch 0."""
+        """The epochs done so far. A trial that only evaluates its weights has one row, for epoch 0."""
         return self.epochs[-1].epoch if self.epochs else 0
 
     def checkpoint(self, epoch: int) -> CheckpointFile | None:
@@ -160,7 +160,7 @@ class Interval(Record):
 
 
 class Scores(Record):
-    """How well one model does."""
+    """One model's metrics on the validation and test events."""
 
     val: Metrics
     test: Metrics  # empty without test events
@@ -174,27 +174,27 @@ class Baseline(Scores):
 
 
 class Goal(Record):
-    """What a round aims at."""
+    """The size that a round aims at, and the round that it starts from."""
 
     parent: int | None = None  # the round whose winner it starts from
-    share: float = 1.0  # of round 0's size that is to stay: of its weights, or else of its bit operations
+    share: float = 1.0  # the fraction of round 0's weights, or else of its bit operations, that is to stay
     sparsity: float = 0.0
-    bops: float | None = None  # the limit for learned widths
+    bops: float | None = None  # the limit on bit operations, for learned widths
 
 
 class Result(Scores):
-    """An experiment's winner, and what was measured of it."""
+    """An experiment's best trial and epoch, with its scores and sizes."""
 
     trial: int
     epoch: int
-    trials: int  # that it was chosen from
+    trials: int  # the number of trials that it was chosen from
     config: Config
     checkpoint: CheckpointFile
     rewind_checkpoint: CheckpointFile | None
     sparsity: float
     nonzero_weights: int
     parameters: int
-    layers: dict[str, tuple[int, int]]  # the nonzero weights and all weights of each
+    layers: dict[str, tuple[int, int]]  # each layer's number of nonzero weights, and of all weights
     macs_dense: float
     macs_effective: float
     # The size of each matrix that pruning leaves alone, or None if they were not counted.
@@ -205,7 +205,7 @@ class Result(Scores):
     measured: Metrics = Field(default_factory=dict)  # the bytes and latencies that steered `sparsity: auto`
 
     def cost(self, name: str) -> float:
-        """NaN if it has none, or none was measured."""
+        """Return a cost by its column's name, or NaN if it does not apply or was not measured."""
         value = getattr(self, name) if name in COUNTED_COSTS else self.measured.get(name)
         return math.nan if value is None else value
 
@@ -235,7 +235,7 @@ class Costs(Record):
     batch: int
     repeats: int
     experiments: dict[str, Cost]
-    why_no_c: str | None = None  # if a winner's C export was not timed
+    why_no_c: str | None = None  # the reason, if a winner's C export was not timed
 
 
 class LockHolder(Record):

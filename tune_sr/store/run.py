@@ -1,4 +1,4 @@
-"""A run and its experiments."""
+"""Read and write a run and its experiments."""
 
 import hashlib
 import os
@@ -79,7 +79,7 @@ class Run:
         return to_yaml(header.space.model_dump(mode="json", exclude_none=True)) if header else ""
 
     def in_the_way(self) -> list[str]:
-        """What a new run would overwrite here."""
+        """Return the files and folders that a new run would overwrite here."""
         return [name for name in self.files.names("") if _TOP_LEVEL.fullmatch(name)]
 
     def baseline(self) -> Baseline | None:
@@ -101,7 +101,7 @@ class Run:
         self.files.write("split.npz", content)
 
     def finished_trials(self) -> list[int] | None:
-        """The trials of each round, if all work is done."""
+        """Return each round's number of trials if the search is finished, and else None."""
         return self.files.read_json("finished.json")
 
     def mark_finished(self, trials: list[int]) -> None:
@@ -143,7 +143,7 @@ class Run:
         self.files.remove_folder("staging")
 
     def read_checkpoint(self, checkpoint: CheckpointFile) -> bytes | None:
-        """None if it is missing or damaged."""
+        """Return a checkpoint's bytes, or None if the file is missing or damaged."""
         content = self.files.read(checkpoint.file)
         return content if content and hashlib.sha256(content).hexdigest() == checkpoint.sha256 else None
 
@@ -153,7 +153,7 @@ class Run:
         return sorted(parsed, key=lambda one: (one.replicate, one.round, one.control or ""))
 
     def winners(self) -> list["Winner"]:
-        """Those of the complete experiments, less the controls of winners that have since been beaten."""
+        """Return the complete experiments' winners, without the controls of a superseded round winner."""
         winners: list[Winner] = []
         best_trials = {}
         for experiment in self.experiments():  # a round comes before its controls
@@ -171,7 +171,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Experiment:
-    """One Tune experiment: a round, or a control that answers a round's winner (trial number `after`)."""
+    """One Tune experiment: a round, or a control for the round's winning trial, whose number is `after`."""
 
     run: Run
     round: int
@@ -181,7 +181,7 @@ class Experiment:
 
     @property
     def is_main(self) -> bool:
-        """Whether it is a round of the first replicate."""
+        """Whether this is a round of the first replicate, and not a control."""
         return not self.replicate and not self.control
 
     @property
@@ -217,14 +217,14 @@ class Experiment:
         trial_files.write(self.run.files, self._trial_stem(record.number), record)
 
     def save_progress(self, record: TrialRecord, *, every_epoch: bool) -> None:
-        """For a trial that has only gone on since it was last saved."""
+        """Save a running trial that has only gained epochs since it was last saved."""
         trial_files.write_latest(self.run.files, self._trial_stem(record.number), record, every_epoch)
 
     def trial_log(self, number: int) -> str:
         return self._path(f"logs/trial_{number:04}.txt")
 
     def winner(self) -> "Winner | None":
-        """An experiment is complete once it has one."""
+        """Return the winner, or None until the experiment is complete."""
         upgrade = partial(migrations.upgraded_result, round_=self.round, read_header=self.run.header)
         result = self.run.files.read_record(self._path("result.json"), Result, upgrade)
         return Winner(self, result) if result else None
@@ -245,7 +245,7 @@ class Experiment:
         self.run.files.write(self._path("resamples.npz"), content)
 
     def save_checkpoint(self, number: int, epoch: int, samples: int, content: bytes) -> CheckpointFile:
-        """Every write has a name of its own, so a worker that outlived its launch can harm nothing."""
+        """Write a checkpoint under a unique name, so that a worker that outlives its launch harms nothing."""
         name = self._path(f"checkpoints/trial_{number:04}.epoch_{epoch}.{uuid.uuid4().hex[:8]}.pt")
         self.run.files.write(name, content)
         return CheckpointFile(
@@ -265,7 +265,7 @@ def total_epochs(winners: Sequence["Winner"]) -> int:
 
 
 def lineage(chain: Sequence["Winner"], round_: int | None) -> list["Winner"]:
-    """The rounds that this one descends from, the dense one first, and then itself."""
+    """Return a round's ancestors, the dense round first, followed by the round itself."""
     return [] if round_ is None else [*lineage(chain, chain[round_].parent), chain[round_]]
 
 

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 class S3Files(Files):
-    """Credentials come from the environment or the AWS files alone, so that no URI or log can hold them."""
+    """Takes credentials only from the environment or the AWS files, so that no URI or log can hold them."""
 
     is_remote = True
 
@@ -89,7 +89,7 @@ class S3Files(Files):
         )
 
     def append(self, name: str, content: bytes) -> None:
-        """The file is read before the first one alone."""
+        """Rewrite the file with the content added. Only the first append reads it; later ones use a copy."""
         before = self._appended[name] if name in self._appended else self.read(name) or b""
         try:
             self.write(name, before + content)
@@ -100,7 +100,7 @@ class S3Files(Files):
                 self._appended.popitem(last=False)
 
     def _listing(self, folder: str, **options: str) -> list[str]:
-        """Whole keys."""
+        """Return the full S3 keys in a folder."""
 
         def pages() -> list[Any]:
             paginator = self._s3.get_paginator("list_objects_v2")
@@ -116,7 +116,7 @@ class S3Files(Files):
         return f"{self._key(folder)}/".lstrip("/")
 
     def names(self, folder: str) -> list[str]:
-        """Some clients leave an empty object that stands for the folder itself."""
+        """List a folder, without the empty object that some clients leave to stand for the folder itself."""
         keys = self._listing(folder, Delimiter="/")
         return sorted({key.removeprefix(self._inside(folder)).rstrip("/") for key in keys} - {""})
 

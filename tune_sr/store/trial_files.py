@@ -1,7 +1,7 @@
-"""A trial's record on the storage.
+"""Read and write a trial's record.
 
-It is saved after every epoch. So that this takes the same room each time, a running trial's earlier epochs
-are set aside in parts, each written once. A trial that has ended is one file again.
+The record is saved after every epoch. To keep that write small, a running trial's earlier epochs are moved
+into part files, each written once. A trial that has ended is one file again.
 """
 
 from tune_sr.errors import redacted
@@ -24,7 +24,7 @@ def read(files: Files, stem: str) -> TrialRecord | None:
     epochs, checkpoints = list[EpochRow](), list[CheckpointFile]()
     for number in range(record.parts):
         part = files.read_record(_part_name(stem, number), TrialPart)
-        if part is None:  # it has ended meanwhile; or else it goes on from what is whole
+        if part is None:  # the trial has just ended, or else the part is lost and it resumes before that
             again = files.read_record(f"{stem}.json", TrialRecord)
             if again != record:
                 return read(files, stem)
@@ -37,7 +37,7 @@ def read(files: Files, stem: str) -> TrialRecord | None:
 
 
 def _redact(record: TrialRecord) -> None:
-    """An error of the user's code may repeat a URL's token."""
+    """Hide the URL tokens that an error in the user's code may have repeated."""
     record.reason = record.reason and redacted(record.reason)
     record.traceback = record.traceback and redacted(record.traceback)
 
@@ -51,7 +51,7 @@ def write(files: Files, stem: str, record: TrialRecord) -> None:
 
 
 def write_latest(files: Files, stem: str, record: TrialRecord, every_epoch: bool) -> None:
-    """With `every_epoch`, an epoch's checkpoint stays for good, and is set aside with it."""
+    """Save a running trial. With `every_epoch`, checkpoints are permanent and move into the parts too."""
 
     def is_aside(checkpoint: CheckpointFile) -> bool:
         return every_epoch and not checkpoint.samples and checkpoint.epoch <= record.parts * PART_EPOCHS

@@ -1,6 +1,6 @@
-"""Whether the code that a run names may run. Nothing that the run's record claims counts as evidence.
+"""Decide whether the code that a stored run names may be executed. The run's own claims are no evidence.
 
-It may if this user's own search stored it, if their own files hold the same code, or if they say so.
+Code is trusted if this user's own search stored it, if their own files hold it, or with --trust-code.
 """
 
 import inspect
@@ -36,21 +36,16 @@ def remember_as_own(bundles: Mapping[str, Bundle]) -> None:
         own.remember(*_fact(name, bundle))
 
 
-def _own(bundles: Mapping[str, Bundle]) -> dict[str, Bundle]:
-    """Return those that a search of this user has stored."""
-    facts = {name: _fact(name, bundle) for name, bundle in bundles.items()}
-    return {
-        name: bundles[name]
-        for name, fact in facts.items()
-        if fact in _stored_here or own.is_remembered(*fact)
-    }
+def _is_own(name: str, bundle: Bundle) -> bool:
+    """Return whether a search of this user has stored this code."""
+    return _fact(name, bundle) in _stored_here or own.is_remembered(*_fact(name, bundle))
 
 
 def resumable_code(space: Space, stored: "StoredCode") -> dict[str, Bundle]:
-    """Return the stored code that a search may take over. It refuses if the space needs any other."""
+    """Return the stored code that a search may take over. Raise InputError if it needs untrusted code."""
     if stored.trust_code:
         return stored.bundles
-    trusted = _own(stored.bundles)
+    trusted = {name: bundle for name, bundle in stored.bundles.items() if _is_own(name, bundle)}
     for name in object_names(space.settings.model_dump()):
         if name in stored.bundles and name not in trusted and given_object(name, space) is None:
             raise _refusal(name, stored.run)
@@ -82,7 +77,7 @@ class StoredCode:
         if name not in self.bundles:
             raise InputError(f"{self.run.location} is damaged: a record names {name}, and run.json does not.")
         bundle = self.bundles[name]
-        if self.trust_code or _own({name: bundle}):
+        if self.trust_code or _is_own(name, bundle):
             return UserCode(self.bundles, self.run).load(name)
         if _HARMLESS.fullmatch(name):
             return UserCode({name: Bundle(name.partition(":")[0])}).load(name)
@@ -93,7 +88,7 @@ class StoredCode:
 
 
 def _fact(name: str, bundle: Bundle) -> tuple[str, str]:
-    """The name and the folder count too, since other callables and other neighbours would run other code."""
+    """Identify a piece of code. Its name and folder count too, since they decide what is executed."""
     return f"code {name}", repr(bundle)
 
 
@@ -118,7 +113,7 @@ def _names_its_file(bundle: Bundle) -> bool:
 
 
 def _is_own_file(path: Path) -> bool:
-    """It belongs to the user, lies where they work, and is no part of a run, the cache or a library."""
+    """Return whether a file is the user's, lies where they work, and is in no run, cache or library."""
     places = (".", os.path.expanduser("~"), *os.environ.get("PYTHONPATH", "").split(os.pathsep))
     with suppress(OSError):
         return (
