@@ -23,9 +23,9 @@ from store_runs import OWN, TABLES, extended, logits
 import tune_sr
 from tune_sr.spec.data import SplitFractions
 from tune_sr.spec.settings import Settings
+from tune_sr.store.records import FORMAT_VERSION
 from tune_sr.store.run import Run
 from tune_sr.tasks.defaults import with_defaults
-from tune_sr.store.records import FORMAT_VERSION
 
 FOLDER = ROOT / "tests/data/stored_runs"
 SHOWERS = FOLDER / "format_1/showers.tar.gz"  # it has no expected values beside it

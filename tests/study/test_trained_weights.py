@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import shutil
 from collections import defaultdict
 
 import numpy as np
@@ -14,7 +13,6 @@ from helpers import blobs, search_serially, write_space
 from torch import nn
 from torch.nn.utils import prune as torch_prune
 
-import tune_sr
 from tune_sr import InputError
 from tune_sr.export.operations import multiply_accumulates
 from tune_sr.spec.settings import InitialWeights
