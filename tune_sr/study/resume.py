@@ -131,7 +131,7 @@ def refuse_changes(
 
 def _free_keys(old: Settings, new: Settings) -> tuple[str, ...]:
     """Return the prefixes of the keys that may differ from the run's. _changed_rounds checks the rounds."""
-    free = (*_FREE, *_EXTENDABLE)
+    free: tuple[str, ...] = (*_FREE, *_EXTENDABLE)
     if new.replicates >= old.replicates:
         free += ("replicates",)
     if not old.controls.kinds or _has_all_controls(new, old):
