@@ -105,7 +105,7 @@ def test_imbalanced_classes_are_judged_by_their_ranking(counts, weights, wanted)
     assert problem_of(classes_of(counts, weights)).scorer.search_metric.name == wanted
 
 
-@pytest.mark.parametrize("counts", [[3920, 80], [3700, 200, 100]], ids=str)
+@pytest.mark.parametrize("counts", [[3880, 120], [3700, 200, 100]], ids=str)
 def test_auto_ends_on_a_network_that_still_finds_the_rare_classes(tmp_path, counts):
     space = classes_of(counts, pruning={"sparsity": "auto"})
     results, (inputs, labels) = search_serially(space, tmp_path / "run"), space["data"].values()
@@ -201,3 +201,21 @@ def test_epochs_count_as_trained_and_controls_get_as_many(tmp_path, monkeypatch)
     assert controls["training.epochs"].to_dict() == {"dense_longer": 6, "one_shot": 2}
     assert controls["cumulative_epochs"].to_dict() == {"dense_longer": 4, "one_shot": 6}
     assert "Some controls have trained for fewer epochs" in results._repr_html_()
+
+
+def test_the_verdict_opens_with_a_gain_that_is_only_chance(tmp_path, run_cli):
+    generator = np.random.default_rng(0)
+    data = {"inputs": generator.normal(size=(600, 8)).astype(np.float32), "targets": np.arange(600) % 2}
+    space = {"task": "classification", "data": data, "training": {"epochs": 6, "lr": 0.03}}
+    dense = search_serially(space | {"search": {"trials": 2}}, tmp_path / "run").rounds.iloc[0]
+    assert dense["val_accuracy"] > dense["baseline_val_accuracy"]
+    opening = "The dense network does not beat the baseline"
+    assert f"\n\n{opening}" in run_cli("compare", tmp_path / "run")
+
+
+@pytest.mark.parametrize(("kept_gain", "wanted"), [(0.9, [True, False]), (0, [False, True])])
+def test_a_handful_of_signal_events_cannot_vouch_for_a_pruned_round(tmp_path, run_cli, kept_gain, wanted):
+    pruning = {"sparsity": [0.1], "tolerance": 1, "kept_gain": kept_gain}
+    rounds = search_serially(classes_of([960, 40], pruning=pruning), tmp_path / "run").rounds
+    assert rounds["recommended"].tolist() == wanted
+    assert ("data.split.validation" in run_cli("compare", tmp_path / "run")) == wanted[0]

@@ -3,7 +3,8 @@
 import pandas as pd
 
 from tune_sr.results import speed
-from tune_sr.results.overview import dense_failure, metric_value, verdict
+from tune_sr.results.overview import baseline_failure, metric_value, verdict
+from tune_sr.results.recommendation import TOO_FEW_EVENTS
 from tune_sr.results.tables import Tables
 
 
@@ -14,7 +15,7 @@ def answer(tables: Tables) -> list[str]:
     row = tables.rounds.iloc[stored.featured().experiment.round]
     split = "test" if pd.notna(row[f"test_{stored.metric.name}"]) else "val"
     return [
-        *dense_failure(stored),
+        *baseline_failure(stored),
         _which(tables, row),
         _costs_and_saves(tables, row, split),
         _how_sure(tables, row, split),
@@ -31,6 +32,8 @@ def _which(tables: Tables, row: pd.Series) -> str:
         return f"{lead}, the dense network, as it has no gain for a smaller one to keep."
     if stored.settings.search.budget:
         return f"{lead}, the best within the budget on validation events."
+    if bar.has_too_few_events and len(tables.rounds) > 1:
+        return f"{lead}, the dense network, as {TOO_FEW_EVENTS}."
     margin = f"within {100 * pruning.tolerance:g}% of"
     gain = f"keeps {100 * pruning.kept_gain:g}% of its gain over the baseline"
     if stored.metric.has_blind_spot:

@@ -8,9 +8,11 @@ import pandas as pd
 from tune_sr.errors import listing
 from tune_sr.results import speed
 from tune_sr.results.intervals import central
+from tune_sr.results.recommendation import MORE_EVENTS, TOO_FEW_EVENTS
 from tune_sr.results.stored import StoredRun
 from tune_sr.results.tables import Tables
 from tune_sr.spec.settings import Settings
+from tune_sr.store.run import Winner
 
 _MANY_UNPRUNABLE = 0.1  # of all weights
 _LONGER = "† "
@@ -123,21 +125,42 @@ def _recommended_row(tables: Tables) -> pd.Series:
     return tables.rounds.iloc[tables.stored.featured().experiment.round]
 
 
-def dense_failure(stored: StoredRun) -> list[str]:
-    """Return the sentence that opens the verdict if even the dense round does not beat the baseline."""
-    bar = stored.quality_bar()
-    if not (stored.baseline and bar.has_no_gain(bar.dense)):
+def _is_within_chance(stored: StoredRun, winner: Winner) -> bool:
+    """Say whether the paired interval of a winner's gain over the baseline on test events reaches zero."""
+    assert stored.baseline is not None
+    own, other = (
+        np.array([stored.metric.score(value) for value in scores.resampled], float)
+        for scores in (winner.result, stored.baseline)
+    )
+    return central(other - own)[0] <= 0
+
+
+def baseline_failure(stored: StoredRun) -> list[str]:
+    """Return the sentence that opens the verdict if the network is not shown to beat the baseline.
+
+    Test events may cast this doubt, but they choose no round.
+    """
+    if not stored.baseline:
         return []
-    return [
-        f"The dense network is no better than the baseline, the {stored.baseline.name}, on validation events."
-    ]
+    bar, best = stored.quality_bar(), stored.featured()
+    baseline = f"the baseline, the {stored.baseline.name}"
+    if bar.has_no_gain(bar.dense):
+        return [f"The dense network is no better than {baseline}, on validation events."]
+    if stored.recommended() is None:
+        return []
+    if bar.has_no_gain(best):
+        return [f"The recommended round is no better than {baseline}, on validation events."]
+    if not _is_within_chance(stored, best):
+        return []
+    network = "dense network" if _is_within_chance(stored, bar.dense) else "recommended round"
+    return [f"The {network} does not beat {baseline}: on test events it is not significantly better."]
 
 
 def verdict(tables: Tables) -> str:
-    """Say which round to ship, after saying so if the dense network has not beaten the baseline."""
+    """Say which round to ship, after saying so if the network has not beaten the baseline."""
     if tables.rounds.empty:
         return "No round is complete yet."
-    return " ".join([*dense_failure(tables.stored), _recommendation(tables)])
+    return " ".join([*baseline_failure(tables.stored), _recommendation(tables)])
 
 
 def _recommendation(tables: Tables) -> str:
@@ -188,20 +211,11 @@ def _unprunable(tables: Tables) -> list[str]:
 
 
 def _doubts(stored: StoredRun) -> list[str]:
-    """Return what speaks against the recommended round. Test events may cast doubt, but choose nothing."""
-    bar, best, baseline, found = stored.quality_bar(), stored.featured(), stored.baseline, []
-    if baseline and not bar.has_no_gain(bar.dense):
-        own, other = (
-            np.array([stored.metric.score(value) for value in scores.resampled], float)
-            for scores in (best.result, baseline)
-        )
-        if bar.has_no_gain(best):
-            found.append(f"The recommended round is no better than the {baseline.name} on validation data.")
-        elif central(other - own)[0] <= 0:
-            found.append(
-                f"On test events, the recommended round is not significantly better than the {baseline.name}."
-            )
-    if stored.settings.search.budget and not (bar.only_dense_passes or bar.passes(best)):
+    """Return what speaks against the recommended round, or keeps a smaller one from being recommended."""
+    bar, best, found = stored.quality_bar(), stored.featured(), []
+    if bar.has_too_few_events and not stored.settings.search.budget and len(stored.chain()) > 1:
+        found.append(f"No pruned round is recommended, as {TOO_FEW_EVENTS}. {MORE_EVENTS}")
+    if stored.settings.search.budget and not (bar.only_dense_passes or bar.keeps_quality(best)):
         found.append(
             "It meets the budget, but is further behind the dense network than pruning.tolerance "
             "and pruning.kept_gain allow."

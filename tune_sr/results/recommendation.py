@@ -14,6 +14,9 @@ _LOSS = Metric("loss", "min")
 _LOSS_KEYS = ("loss", "class_weights", "huber_delta")  # the training settings that define the loss
 _LOSS_ALLOWANCE = 2.0  # a winner's epoch was not chosen by its loss, which is therefore noisier
 
+TOO_FEW_EVENTS = "the validation events hold too few of the rare classes to show what pruning loses"
+MORE_EVENTS = "Add events, or raise data.split.validation."
+
 
 @dataclass(frozen=True)
 class QualityBar:
@@ -49,13 +52,22 @@ class QualityBar:
         """Whether the dense round has no gain over the baseline that a later round could keep."""
         return self.uses_baseline and self.has_no_gain(self.dense)
 
+    @property
+    def has_too_few_events(self) -> bool:
+        """Whether the validation events cannot show that a round keeps the dense round's gain."""
+        return self.pruning.kept_gain > 0 and self.metric.rests_on_few_events
+
     def passes(self, winner: Winner, allowance: float = 1.0) -> bool:
+        """Say whether the validation events show that a winner is good enough to be recommended."""
+        if self.only_dense_passes or self.has_too_few_events:
+            return winner.experiment.round == 0
+        return self.keeps_quality(winner, allowance)
+
+    def keeps_quality(self, winner: Winner, allowance: float = 1.0) -> bool:
         """Say whether a winner is within the tolerance and keeps enough of the dense round's gain.
 
         `allowance` scales both losses that are allowed.
         """
-        if self.only_dense_passes:
-            return winner.experiment.round == 0
         tolerance = allowance * self.pruning.tolerance
         if not self.metric.is_within(tolerance, self._value(winner), self._value(self.dense)):
             return False

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tune_sr.compression.fixed_point.learning import GENEROUS_BOPS
-from tune_sr.results.recommendation import QualityBar
+from tune_sr.results.recommendation import MORE_EVENTS, TOO_FEW_EVENTS, QualityBar
 from tune_sr.spec.settings import COUNTED_COSTS, Settings
 from tune_sr.store.records import Baseline, Goal
 from tune_sr.store.run import Winner
@@ -40,6 +40,8 @@ class Goals:
         bar = QualityBar(self.metric, pruning, chain[0], baseline)
         if baseline and bar.only_dense_passes and (pruning.is_auto or pruning.stop_outside_tolerance):
             return f"The dense round is no better than the {baseline.name}, so pruning ends here."
+        if bar.has_too_few_events and (pruning.is_auto or pruning.stop_outside_tolerance):
+            return f"Pruning ends here, as {TOO_FEW_EVENTS}. {MORE_EVENTS}"
         if pruning.is_auto:
             return self._to_the_tolerance(chain, bar)
         if pruning.stop_outside_tolerance and not bar.passes(chain[-1]):

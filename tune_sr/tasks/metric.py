@@ -15,6 +15,7 @@ class Metric:
     ideal: float | None = None  # if it is best near this value
     ties_by_loss: bool = False  # whether the lower validation loss wins among equal values
     has_blind_spot: bool = False  # whether pruning can do harm that only the loss shows
+    rests_on_few_events: bool = False  # whether too few validation events decide it to compare rounds
 
     @property
     def sign(self) -> int:

@@ -34,6 +34,9 @@ if TYPE_CHECKING:
     from tune_sr.tasks.scorer import Scorer
 
 MAX_CLASSES = 10_000
+# Validation events outside the largest class. A network that misses a quarter of such events has a chance of
+# over 5% to find all of fewer than these.
+_FEWEST_RARE = 11
 
 
 class Classification(Task):
@@ -105,7 +108,9 @@ class Classification(Task):
         if summary is None or summary.fitted.get("imbalanced") != [1]:
             return metric
         if not settings.search.metric:
-            metric = Metric("roc_auc", "max", has_blind_spot=True)
+            counts = summary.fitted["validation_classes"]
+            are_few = sum(counts) - max(counts) < _FEWEST_RARE
+            metric = Metric("roc_auc", "max", has_blind_spot=True, rests_on_few_events=are_few)
         return replace(metric, ties_by_loss=True)
 
     def cautions(self, summary: DataSummary) -> list[str]:
