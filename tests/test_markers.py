@@ -176,6 +176,8 @@ def test_markers_among_targets_are_found_inside_their_range_and_honest_targets_p
         np.clip(momenta / 5000, -1, 1),
         generator.pareto(1, 100_000),
         generator.integers(-1, 40, 2000),
+        np.repeat([0.0, -1000], 100),
+        np.repeat([1.0, -100, -1000], 100),
     ):
         assert marker_among_targets(honest) is None
 

@@ -78,6 +78,8 @@ def marker_among_targets(values: np.ndarray) -> float | None:
     """
     distinct, counts = np.unique(values, return_counts=True)
     flags = find_markers(distinct, counts, certain=True)
+    if (~flags).sum() < 2:  # with no measurements beside it, a round number such as -1000 is a value too
+        flags &= ~np.isin(distinct, -(10.0 ** np.arange(1, 10)))
     usual = looks_like_marker(distinct) & (np.abs(distinct) >= 99)
     if (~usual).sum() >= _CONTINUOUS:
         is_unrounded = (counts[~usual] == 1).mean() > 0.9
