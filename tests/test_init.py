@@ -147,6 +147,13 @@ def test_lists_keep_the_items_of_every_class(init):
     assert init(write("t.root", events=branches))["inputs"]["length"] == {"track_*": 300, "jets": 20}
 
 
+def test_weights_that_cancel_are_not_chosen(init):
+    signs = np.where(np.arange(400) < 201, 1.0, -1.0)
+    assert "weight" not in init(write("even.root", Events=ntuple() | {"genWeight": signs}))
+    signs = np.where(np.arange(400) % 5, 1.0, -1.0)
+    assert init(write("nlo.root", Events=ntuple() | {"genWeight": signs}))["weight"] == "genWeight"
+
+
 def test_delphes_weights_are_lists_of_one(init):
     weights = ak.unflatten(np.append(np.linspace(-0.5, 2, 399), np.nan), 1)
     data = init(

@@ -172,13 +172,19 @@ def _by_collection(lengths: dict[str, int]) -> dict[str, int]:
     return short
 
 
-def event_weight(table: Table, cut: Cut) -> str | None:
+def event_weight(table: Table, cut: Cut, remarks: list[str]) -> str | None:
     """Return the branch with the events' weights, if there is one, and cut the events that lack theirs."""
     weight = names.main_weight(table.columns, table.left_out)
     if weight is None or "`" in weight:
         return None
     profile = profiles_of(table, [weight])[weight]
     is_single = all(length == 1 for _, length in profile.lengths)
+    if profile.cancels:
+        remarks.append(
+            f"All events count alike. {weight} is not used as their weight, since its negative values cancel "
+            "the positive ones, and no mean can be taken with such weights."
+        )
+        return None
     if profile.error or profile.total <= 0 or profile.exceeds_float32 or not is_single:
         return None
     if profile.missing is not None:

@@ -34,7 +34,7 @@ def for_samples(classes: samples.Samples, found: Discovery, say: Say) -> None:
     sources = {}
     for name, own in classes.items():
         own_cut = Cut(np.zeros(len(own), int))
-        further = {"weight": event_weight(own, own_cut), "cut": str(own_cut)}
+        further = {"weight": event_weight(own, own_cut, found.remarks), "cut": str(own_cut)}
         sources[name] = own.source | {key: value for key, value in further.items() if value}
     found.further["samples"] = sources
     found.remarks.append(f"The classes are the samples {listing(classes)}.")
@@ -68,7 +68,7 @@ def for_target(
     cut = Cut(answers.classes)
     if answers.condition:
         cut.require(answers.condition, answers.classes < 0)
-    weight = event_weight(table, cut)
+    weight = event_weight(table, cut, found.remarks)
     own = [image for image in pictures if image.table is table]
     found.inputs = _inputs(table, table, own, answers, cut, found, say, weight)
     source = answers.table.source | {"branch": answers.branches}

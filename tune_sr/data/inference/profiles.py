@@ -25,6 +25,8 @@ class Profile:
     low: float = np.inf  # of the finite values
     high: float = -np.inf
     total: float = 0.0
+    negative_total: float = 0.0  # the sum of the negative values, and that of their squares
+    negative_squares: float = 0.0
     missing: np.ndarray | None = None  # a flag for each event that holds NaN or infinity, if any does
     is_whole: bool = True
     is_too_precise: bool = False  # for float32
@@ -36,6 +38,11 @@ class Profile:
     @property
     def exceeds_float32(self) -> bool:
         return max(-self.low, self.high) > _LARGEST
+
+    @property
+    def cancels(self) -> bool:
+        """Whether negative values cancel most of the sum, so that one split may sum below zero."""
+        return self.total < min(-self.negative_total, 10 * self.negative_squares**0.5)
 
     @property
     def is_sound(self) -> bool:
@@ -62,6 +69,9 @@ class Profile:
             self.low, self.high = min(self.low, float(values.min())), max(self.high, float(values.max()))
             with np.errstate(over="ignore"):
                 self.total += float(values.sum(dtype=np.float64))
+                negative = values[values < 0].astype(np.float64)
+                self.negative_total += float(negative.sum())
+                self.negative_squares += float(np.square(negative).sum())
             self.is_whole = self.is_whole and (values.dtype.kind != "f" or not (values % 1).any())
 
     def _add_lists(self, data: Ragged, classes: np.ndarray) -> None:
