@@ -259,3 +259,45 @@ def test_images_are_the_same_in_every_format(run_cli, tmp_path):
     np.testing.assert_array_equal(ak.from_parquet(tmp_path / "out.parquet")["cell_Energy"].to_numpy(), wanted)
     with h5py.File(tmp_path / "out.h5") as file:
         np.testing.assert_array_equal(file["cell_Energy"][:], wanted)
+
+
+@pytest.mark.parametrize(
+    ("seen", "count", "width", "is_selection"),
+    [(2400, 3000, 2, True), (48, 60, 1, False), (2400, 5, 1, False)],
+)
+def test_another_unit_is_told_after_a_cut_and_from_few_events(seen, count, width, is_selection):
+    generator, refused = np.random.default_rng(0), []
+    for _ in range(50):
+        training, values = (
+            magnitude(generator.lognormal(9, width, seen)),
+            generator.lognormal(9, width, count),
+        )
+        assert not magnitude(values).is_far_from(training, is_selection=is_selection)
+        refused += [
+            magnitude(values * by).is_far_from(training, is_selection=is_selection) for by in (1e-3, 1e3)
+        ]
+    assert np.mean(refused) > 0.95
+
+
+def test_a_column_of_an_array_and_a_target_in_another_unit_are_refused(run_cli, tmp_path):
+    def events(seed, pt_unit=1, target_unit=1):
+        generator = np.random.default_rng(seed)
+        pt, eta, count = (
+            generator.exponential(3e3, 400),
+            generator.normal(size=400),
+            generator.poisson(40, 400),
+        )
+        path = tmp_path / f"{seed}.npz"
+        np.savez(path, cells=np.float32([pt / pt_unit, eta, count]).T, energy=pt * np.cosh(eta) / target_unit)
+        return str(path)
+
+    path, run = events(0), tmp_path / "run"
+    data = {"inputs": {"files": path, "branch": "cells"}, "targets": {"files": path, "branch": "energy"}}
+    search_serially(
+        {"task": "regression", "data": data, "training": {"epochs": 1}, "search": {"trials": 1}}, run
+    )
+    assert "Scored on 400" in run_cli("evaluate", run, "--input", events(1))
+    assert "values of cells[0] " in run_cli("evaluate", run, "--input", events(2, pt_unit=1e3), status=2)
+    in_gev = events(3, target_unit=1e3)
+    assert "values of energy " in run_cli("evaluate", run, "--input", in_gev, status=2)
+    assert "Scored on 400" in run_cli("evaluate", run, "--input", in_gev, "--any-scale")

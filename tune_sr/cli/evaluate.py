@@ -11,7 +11,7 @@ import pandas as pd
 from tune_sr.errors import InputError, listing, printable
 from tune_sr.export.evaluation import evaluation_table
 from tune_sr.export.new_files import NewEvents, NewFiles, open_events, sample_in
-from tune_sr.export.scale_check import refuse_other_scales
+from tune_sr.export.scale_check import refuse_other_scales, refuse_other_target_scales
 from tune_sr.results import text
 from tune_sr.results.overview import metric_value, with_interval
 from tune_sr.results.stored import StoredRun
@@ -37,6 +37,8 @@ def main(arguments: Namespace) -> None:
     for paths, tree in () if arguments.any_scale else sources:  # before the cut, which is in the run's unit
         refuse_other_scales(stored, paths, tree)
     new = open_events(stored, sample, arguments.bin)
+    if not arguments.any_scale:
+        refuse_other_target_scales(stored, new.split)
     bounds = None if new.binned is None else list(pairwise(arguments.edges or [])) or _bounds(new.binned)
     table = evaluation_table(stored, winners, new, bounds)
     if table.empty:

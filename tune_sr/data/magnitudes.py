@@ -1,4 +1,4 @@
-"""How large each input branch is, so that a file in another unit can be told from an honest one."""
+"""How large each branch is, so that a file in another unit can be told from an honest one."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,6 +18,11 @@ _FEW_EVENTS = 10  # fewer may all come from the tail of the training distributio
 _KNOWN_TAILS = 100  # training events, from which on their extremes tell how far the tails reach
 _FEWEST_SEEN = 8  # training events that can show a scale
 _GAP = 10  # a factor between those few and nearly all new events
+_HANDFUL = 3  # new events, whose median hardly ever lies in a training tail by chance
+_FAR_TAIL = 30  # a factor for an extreme value, which scatters more than a quantile
+_KNOWN_SHAPE = 20  # training events that can show how wide the distribution is
+_SAME_SHAPE = 5  # a factor between the widths of two samples of one distribution
+_MOST_COLUMNS = 100  # of an array whose columns are compared one by one
 
 
 @dataclass(frozen=True)
@@ -55,27 +60,53 @@ class Magnitude:
         """
         _, low, median, high, largest = self.quantiles
         least_seen, low_seen, median_seen, high_seen, largest_seen = training.quantiles
+        is_above = median > max(_FAR * median_seen, 3 * training.class_medians[1])
+        is_below = median < min(median_seen / _FAR, training.class_medians[0] / 3)
         if self.events < _FEW_EVENTS:
             if training.events < _KNOWN_TAILS or is_selection:
                 return False
+            if self.events >= _HANDFUL and (
+                (is_above and median > high_seen and high > _FAR_TAIL * high_seen)
+                or (is_below and median < low_seen and low < low_seen / _FAR_TAIL)
+            ):
+                return True
             return median > _FAR * largest_seen or median < least_seen / _FAR
-        if training.events < _KNOWN_TAILS:  # they may lack a whole class, so only a wide gap is proof
+        has_same_shape = (
+            training.events >= _KNOWN_SHAPE
+            and 1 / _SAME_SHAPE < (high / median) / (high_seen / median_seen) < _SAME_SHAPE
+        )
+        if training.events < _KNOWN_TAILS and not has_same_shape:
+            # They may lack a whole class, so only a wide gap is proof.
             is_apart = low > _GAP * largest_seen or high < least_seen / _GAP
             if training.events < _FEWEST_SEEN or not is_apart:
                 return False
-        if median > max(_FAR * median_seen, 3 * training.class_medians[1]) and high > _FAR * high_seen:
+        if is_above and high > _FAR * high_seen:
             return not is_selection or low > median_seen
-        if median < min(median_seen / _FAR, training.class_medians[0] / 3) and low < low_seen / _FAR:
-            return not is_selection or largest < median_seen
+        if is_below and low < low_seen / _FAR:
+            has_moved_whole = has_same_shape and largest < largest_seen / _FAR_TAIL
+            return not is_selection or largest < median_seen or has_moved_whole
         return False
 
 
-def by_branch(hits: "Hits", layout: Layout) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield the events and the values of each branch's nonzero cells."""
+def by_branch(hits: "Hits", layout: Layout) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """Yield the name of each branch, and the events and the values of its nonzero cells.
+
+    A short flat array may hold several quantities, so each of its columns follows it, named like `cells[0]`.
+    """
     branch = np.searchsorted(np.cumsum(layout.sizes), hits.cell, side="right")
     order = np.argsort(branch, kind="stable")
-    for start, stop in pairwise(np.searchsorted(branch[order], np.arange(len(layout.sizes) + 1))):
-        yield hits.event[order[start:stop]], hits.value[order[start:stop]]
+    bounds = pairwise(np.searchsorted(branch[order], np.arange(len(layout.sizes) + 1)))
+    first = 0
+    for name, shape, size, (start, stop) in zip(
+        layout.names, layout.shapes, layout.sizes, bounds, strict=True
+    ):
+        events, cells, values = (part[order[start:stop]] for part in hits)
+        yield name, events, values
+        if len(shape) == 1 and 1 < size <= _MOST_COLUMNS:
+            for column in range(size):
+                is_own = cells == first + column
+                yield f"{name}[{column}]", events[is_own], values[is_own]
+        first += size
 
 
 def markers_of(values: np.ndarray) -> list[float]:
@@ -95,8 +126,10 @@ def peaks_of(
 
 def magnitudes(hits: "Hits", layout: Layout, classes: np.ndarray | None = None) -> dict[str, Magnitude]:
     """Measure each branch that has a measured value in these events. `classes` has a label for each event."""
-    found = {}
-    for name, (events, values) in zip(layout.names, by_branch(hits, layout), strict=True):
+    found, count = {}, hits.event.max(initial=0) + 1
+    for name, events, values in by_branch(hits, layout):
+        if name not in layout.names and 2 * len(events) < count:
+            continue  # a column that is mostly empty is rather a cell of an image than a quantity
         markers = markers_of(values)
         present, peaks = peaks_of(events, values, markers)
         if len(present):

@@ -35,6 +35,7 @@ class DataSummary:
     # The scale that all inputs share, by transform. Without it, models clamp no input and use `moments`.
     scales: dict[str, Scale] = field(default_factory=dict)
     magnitudes: dict[str, Magnitude] | None = None  # of the input branches, by name
+    target_magnitudes: dict[str, Magnitude] | None = None
     # The rest is for the task to fill in.
     classes: list[int] = field(default_factory=list)  # the sorted label codes
     mismatch: float | None = None  # Σ|input − sum of its fine cells| / Σ|target|, if the grids nest

@@ -24,7 +24,7 @@ def survey(splits: Splits, settings: Data) -> DataSummary:
     """Summarise the inputs and the targets from a sample of the training events."""
     train = splits.train
     inputs, targets = train.events.layouts
-    sample, input_hits, target_hits = _sample_hits(train)
+    sample, input_hits, target_hits = sample_hits(train)
     if not len(input_hits.value):
         raise InputError(f"every cell of the training inputs {inputs} is zero. Check data.inputs.")
     example = train.take(np.array([0]))[0]
@@ -36,6 +36,7 @@ def survey(splits: Splits, settings: Data) -> DataSummary:
     lit = input_hits.value.astype(np.float64)
     logs = np.log(np.abs(lit))
     positive = target_hits.value[target_hits.value > 0]
+    classes = _classes(target_hits, len(sample), targets.size)
     return DataSummary(
         inputs=inputs,
         targets=targets,
@@ -51,13 +52,14 @@ def survey(splits: Splits, settings: Data) -> DataSummary:
         log_std=max(float(logs.std()), 0.1),
         moments=_moments(lit, cells, np.exp(logs.mean())),
         scales=scales,
-        magnitudes=magnitudes(input_hits, inputs, _classes(target_hits, len(sample), targets.size)),
+        magnitudes=magnitudes(input_hits, inputs, classes),
+        target_magnitudes=magnitudes(target_hits, targets, classes),
         faintest=float(positive.min()) if len(positive) else 1.0,
         brightest=float(positive.max()) if len(positive) else 1.0,
     )
 
 
-def _sample_hits(train: Split) -> tuple[Split, Hits, Hits]:
+def sample_hits(train: Split) -> tuple[Split, Hits, Hits]:
     """Return a sample of the events, and the nonzero cells of their inputs and of their targets."""
     sample = train.sample(_SURVEYED_EVENTS)
     inputs: list[Hits] = []
@@ -111,15 +113,6 @@ def _drowns_a_column(sample: Split, shared: Scale) -> bool:
             continue
         if transformed(measured - shared.origin, "log", shared.size).std() < _DROWNED * shared.spread:
             return True
-    return False
-    cells = flatten(sample.take(np.arange(min(len(sample), _COMPARED_EVENTS)))[0]).double().numpy()
-    for column in cells.T:
-        distinct, counts = np.unique(column, return_counts=True)
-        measured = np.repeat(distinct, counts * ~find_markers(distinct, counts))
-        if len(distinct) > 2 and measured.all():  # the rarely hit cells of an image vary little, and rightly
-            values = transformed(measured - shared.origin, "log", shared.size).clip(shared.low, shared.high)
-            if np.ptp(np.quantile(measured, [0.25, 0.75])) and values.std() < _DROWNED * shared.spread:
-                return True
     return False
 
 

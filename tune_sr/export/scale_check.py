@@ -1,4 +1,4 @@
-"""Refuse new files whose inputs are far from the training's in scale, as GeV is from MeV."""
+"""Refuse new files whose inputs or targets are far from the training's in scale, as GeV is from MeV."""
 
 import math
 from collections import defaultdict
@@ -8,6 +8,8 @@ import numpy as np
 
 from tune_sr.data.cache import Hits
 from tune_sr.data.magnitudes import Magnitude, by_branch, magnitudes, markers_of, peaks_of
+from tune_sr.data.splits import Split
+from tune_sr.data.survey import sample_hits
 from tune_sr.errors import InputError, listing
 from tune_sr.export.new_inputs import input_chunks
 from tune_sr.results.stored import StoredRun
@@ -34,14 +36,33 @@ def refuse_other_scales(stored: StoredRun, files: Iterable[str], tree: str | Non
                 break
         else:
             far = _far_branches(peaks, training, is_selection)
-        if far:
-            name, *others = far
-            also = f" So it is with {listing(others, 10)}." if others else ""
-            raise InputError(
-                f"{path}: the values of {name} are typically {far[name].median:.3g}, and were "
-                f"{training[name].median:.3g} in training.{also} If the unit differs, as GeV does from MeV, "
-                "convert the file. To go on with it as it is, add --any-scale."
-            )
+        _refuse(path, far, training)
+
+
+def refuse_other_target_scales(stored: StoredRun, events: Split) -> None:
+    """Raise InputError if the targets of these events, which pass the run's cut, are in another unit."""
+    training = stored.summary.target_magnitudes
+    if not training or stored.task.roles.targets == "labels" or not len(events):
+        return
+    found = magnitudes(sample_hits(events)[2], stored.summary.targets)
+    far = {
+        name: own
+        for name, own in found.items()
+        if name in training and own.is_far_from(training[name], is_selection=False)
+    }
+    _refuse("the targets", far, training)
+
+
+def _refuse(place: str, far: dict[str, Magnitude], training: dict[str, Magnitude]) -> None:
+    """Raise InputError if `far` has a branch. An array that is far as a whole stands for its columns."""
+    if names := [name for name in far if not (name.endswith("]") and name.rpartition("[")[0] in far)]:
+        name, *others = names
+        also = f" So it is with {listing(others, 10)}." if others else ""
+        raise InputError(
+            f"{place}: the values of {name} are typically {far[name].median:.3g}, and were "
+            f"{training[name].median:.3g} in training.{also} If the unit differs, as GeV does from MeV, "
+            "convert the file. To go on with it as it is, add --any-scale."
+        )
 
 
 def _training_magnitudes(stored: StoredRun) -> dict[str, Magnitude]:
@@ -61,7 +82,7 @@ def _peaks(
     for chunk in input_chunks(stored, path, tree):
         found = {}
         hits = Hits.of(chunk.read()[0])
-        for name, (events, values) in zip(layout.names, by_branch(hits, layout), strict=True):
+        for name, events, values in by_branch(hits, layout):
             if name in training:
                 peaks = peaks_of(events, values, [*training[name].markers, *markers_of(values)])[1]
                 if len(peaks):
