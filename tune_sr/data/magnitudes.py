@@ -119,7 +119,9 @@ def peaks_of(
     events: np.ndarray, values: np.ndarray, markers: Sequence[float]
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return the events that have a measured value in a branch, and the largest absolute value of each."""
-    measured = np.isfinite(values) & ~looks_like_marker(values) & ~np.isin(values, np.float32(markers))
+    measured = (
+        np.isfinite(values) & ~looks_like_marker(values) & ~np.isin(values, np.array(markers, np.float32))
+    )
     present, starts = np.unique(events[measured], return_index=True)
     return present, np.maximum.reduceat(np.abs(values[measured]).astype(np.float64), starts)
 

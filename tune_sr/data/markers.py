@@ -11,12 +11,13 @@ _NINES = [
     *(10**digits - 1 for digits in range(2, 13)),
     *((10**digits - 1) / 10**decimals for digits in range(3, 8) for decimals in range(1, digits - 1)),
 ]
-_USUAL = np.float32(
+_USUAL = np.array(
     [
         *(sign * size for size in (*_NINES, *_INTEGER_LIMITS) for sign in (-1, 1)),
         *(-(10.0**power) for power in range(1, 30)),
         -9,
-    ]
+    ],
+    np.float32,
 )
 _HUGE = 1e29
 
