@@ -11,12 +11,13 @@ _NINES = [
     *(10**digits - 1 for digits in range(2, 13)),
     *((10**digits - 1) / 10**decimals for digits in range(3, 8) for decimals in range(1, digits - 1)),
 ]
-_USUAL = np.float32(
+_USUAL = np.array(
     [
         *(sign * size for size in (*_NINES, *_INTEGER_LIMITS) for sign in (-1, 1)),
         *(-(10.0**power) for power in range(1, 30)),
         -9,
-    ]
+    ],
+    np.float32,
 )
 _HUGE = 1e29
 
@@ -78,6 +79,8 @@ def marker_among_targets(values: np.ndarray) -> float | None:
     """
     distinct, counts = np.unique(values, return_counts=True)
     flags = find_markers(distinct, counts, certain=True)
+    if (~flags).sum() < 2:  # with no measurements beside it, a round number such as -1000 is a value too
+        flags &= ~np.isin(distinct, -(10.0 ** np.arange(1, 10)))
     usual = looks_like_marker(distinct) & (np.abs(distinct) >= 99)
     if (~usual).sum() >= _CONTINUOUS:
         is_unrounded = (counts[~usual] == 1).mean() > 0.9
