@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 
 from tune_sr.cli.streams import forgiving, open_closed_streams
 from tune_sr.errors import InputError, SearchError, is_full, printable, redacted
+from tune_sr.export.targets import FORMATS
 from tune_sr.support.urls import hidden
 
 
@@ -104,7 +105,7 @@ def _parser() -> argparse.ArgumentParser:
         one.add_argument("--round", type=int, metavar="K", help="default: the recommended round")
     export.add_argument(
         "--format",
-        choices=("hls4ml", "qonnx"),
+        choices=FORMATS,
         help="for a quantised round; with hls4ml, the output is a folder",
     )
     export.add_argument("--part", help="for hls4ml: the FPGA; default: xcvu13p-flga2577-2-e")

@@ -26,7 +26,7 @@ def perceptron(widths: Sequence[int], kind: str, dropout: float = 0.0) -> nn.Seq
 
 def root(values: Tensor) -> Tensor:
     """The square root. At an exact zero torch's is several times slower, and its gradient is infinite."""
-    return (values if torch.jit.is_tracing() else values + 1e-24).sqrt()
+    return (values + 1e-24).sqrt()
 
 
 class Preparation(nn.Module):
@@ -95,10 +95,6 @@ class StandardiseEach(Preparation):
         spread = values.std(0, correction=0)
         self.mean.copy_(values.mean(0))
         self.inverse_spread.copy_(1 / spread.where(spread > 1e-6 * self.mean.abs(), 1))
-
-    def keep(self, used: Tensor) -> None:
-        for name, buffer in list(self.named_buffers()):
-            setattr(self, name, buffer[used])
 
     def _compressed(self, cells: Tensor) -> Tensor:
         if self.transform == "linear":

@@ -11,8 +11,7 @@ from tune_sr.data.decoding.chunks import CHUNK_CELLS
 from tune_sr.data.decoding.entry_range import EntryRange
 from tune_sr.data.decoding.hit_lists import Dropped, HitList
 from tune_sr.errors import InputError
-from tune_sr.export.graph import Graph
-from tune_sr.models.network import compacted
+from tune_sr.export.branches import BranchModel
 from tune_sr.models.noise import Noise
 from tune_sr.predict.copied_branches import CopiedBranches
 from tune_sr.predict.new_inputs import InputChunk, input_chunks
@@ -48,7 +47,7 @@ def predict(
         for path in files:
             yield from input_chunks(stored, path, tree)
 
-    graph = Graph(compacted(load_winner(stored.models, winner).deployed()), stored.task, stored.summary)
+    graph = BranchModel(load_winner(stored.models, winner).deployed(), stored.task, stored.summary)
     if graph.noise_size:
         _compute_in_double(graph)
     copied, noise = CopiedBranches(chunks(), keep), Noise(seed, graph.noise_size)
@@ -73,7 +72,7 @@ def predict(
     return tally
 
 
-def _compute_in_double(graph: Graph) -> None:
+def _compute_in_double(graph: BranchModel) -> None:
     """Run the model in float64, since float32's last digit varies with the batch size and can tip a draw.
 
     Quantised layers return float32, so each layer's input and output are converted.
@@ -84,7 +83,7 @@ def _compute_in_double(graph: Graph) -> None:
             layer.register_forward_hook(lambda _, inputs, output: output.double())
 
 
-def _predicted(graph: Graph, noise: Noise, cells: np.ndarray) -> Columns:
+def _predicted(graph: BranchModel, noise: Noise, cells: np.ndarray) -> Columns:
     """Return the predictions for (events, cells). Those of an event with a missing input are NaN."""
     undefined = ~np.isfinite(cells).all(1)
     cells = np.where(undefined[:, None], 0, cells)

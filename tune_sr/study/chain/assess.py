@@ -12,8 +12,7 @@ from tune_sr.compression.weights import matrices, nonzero, size, spared, to_prun
 from tune_sr.data.loading.batches import Loader
 from tune_sr.data.loading.events import flatten
 from tune_sr.data.splitting.splits import Splits
-from tune_sr.export.costs import measure_costs, timing_batch
-from tune_sr.export.operations import multiply_accumulates
+from tune_sr.export.costs import measure_costs, multiply_accumulates, timing_batch
 from tune_sr.export.trained import load_trained
 from tune_sr.models.factory import ModelFactory
 from tune_sr.models.trained_loss import share_trained_loss
