@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import re
+from collections import defaultdict
 
 from helpers import ROOT
 
@@ -20,24 +21,35 @@ def test_the_top_of_the_package_has_no_loose_modules():
     assert sorted(path.stem for path in PACKAGE.glob("*.py")) == ["__init__", "__main__", "errors"]
 
 
-def imports_outside_functions(node):
-    for child in ast.iter_child_nodes(node):
-        if isinstance(child, ast.Import):
-            yield from (alias.name for alias in child.names)
-        elif isinstance(child, ast.ImportFrom):
-            yield from (child.module, *(f"{child.module}.{alias.name}" for alias in child.names))
-        elif not isinstance(child, ast.FunctionDef):
-            yield from imports_outside_functions(child)
+def imports_of(name):
+    """Yield every import of a file, also under TYPE_CHECKING and inside functions.
+
+    The exception is a task's or a model's `__init__`, whose methods import its own parts to delay torch.
+    """
+    tree, is_lazy = ast.parse(SOURCES[name]), re.fullmatch(r"(tasks|models)/\w+/__init__\.py", name)
+    for node in tree.body if is_lazy else ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (node.module, *(f"{node.module}.{alias.name}" for alias in node.names))
 
 
 def test_no_modules_import_each_other_in_a_circle():
-    """Imports under TYPE_CHECKING count. Those inside functions, which delay loading torch, do not."""
     needs = {}
-    for name, source in SOURCES.items():
+    for name in SOURCES:
         module = f"tune_sr/{name}".removesuffix(".py").removesuffix("/__init__").replace("/", ".")
-        needs[module] = set(imports_outside_functions(ast.parse(source))) - {module}
+        needs[module] = set(imports_of(name)) - {module}
     order = list(graphlib.TopologicalSorter(needs).static_order())
     assert order.index("tune_sr.errors") < order.index("tune_sr.cli.main")
+
+
+def test_no_class_name_is_defined_twice():
+    files = defaultdict(list)
+    for name, source in SOURCES.items():
+        for node in ast.walk(ast.parse(source)):
+            if isinstance(node, ast.ClassDef):
+                files[node.name.lstrip("_")].append(name)
+    assert {name: where for name, where in files.items() if len(where) > 1} == {}
 
 
 def test_rays_private_calls_are_in_one_file_and_nothing_is_mocked():
