@@ -26,7 +26,7 @@ def perceptron(widths: Sequence[int], kind: str, dropout: float = 0.0) -> nn.Seq
 
 def root(values: Tensor) -> Tensor:
     """The square root. At an exact zero torch's is several times slower, and its gradient is infinite."""
-    return (values if torch.jit.is_tracing() else values + 1e-24).sqrt()
+    return (values + 1e-24).sqrt()
 
 
 class Preparation(nn.Module):
@@ -96,10 +96,6 @@ class StandardiseEach(Preparation):
         self.mean.copy_(values.mean(0))
         self.inverse_spread.copy_(1 / spread.where(spread > 1e-6 * self.mean.abs(), 1))
 
-    def keep(self, used: Tensor) -> None:
-        for name, buffer in list(self.named_buffers()):
-            setattr(self, name, buffer[used])
-
     def _compressed(self, cells: Tensor) -> Tensor:
         if self.transform == "linear":
             return cells
@@ -156,7 +152,7 @@ class ClampedStandardiseEach(StandardiseEach):
 def standardiser(
     transform: str, summary: DataSummary, *, each: bool = False
 ) -> Standardise | StandardiseEach:
-    """Return the layer that standardises the inputs. The models of a run that has no `scales` clamp none."""
+    """Return the layer that standardises the inputs. It clamps them if the summary has `scales`."""
     if each:
         return (ClampedStandardiseEach if summary.scales else StandardiseEach)(transform, summary.inputs.size)
     return (ClampedStandardise if summary.scales else Standardise)(transform, summary)

@@ -1,4 +1,4 @@
-"""The metric reporter."""
+"""Collect a training loop's metrics into one row for each epoch."""
 
 import math
 import time
@@ -24,10 +24,7 @@ class RunManager:
     """
 
     def __init__(
-        self,
-        metric: str = "val_loss",
-        mode: str = "min",
-        report: Callable[[Row], object] | None = None,
+        self, metric: str = "val_loss", mode: str = "min", report: Callable[[Row], object] | None = None
     ) -> None:
         if mode not in ("min", "max"):
             raise ValueError(f"mode must be 'min' or 'max', not {mode!r}")
@@ -110,7 +107,7 @@ class RunManager:
             sums[key] = sums.get(key, 0) + (amount if samples else 0)
 
     def _state(self) -> ManagerState:
-        """Plain values from which `_restore` goes on with an epoch. The rows are on record elsewhere."""
+        """Return the plain values with which `_restore` resumes an epoch. Rows are stored elsewhere."""
         return {"sums": self._sums, "seconds": time.perf_counter() - self._epoch_start}
 
     def _restore(self, state: ManagerState) -> None:

@@ -1,4 +1,4 @@
-"""Measure a trial's costs, and a winner once it has been chosen. Its scores on test events steer nothing."""
+"""Measure a trial's costs, and a winner's scores. Test events are scored only after the winner is chosen."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,11 +12,9 @@ from tune_sr.compression.weights import matrices, nonzero, size, spared, to_prun
 from tune_sr.data.loading.batches import Loader
 from tune_sr.data.loading.events import flatten
 from tune_sr.data.splitting.splits import Splits
-from tune_sr.export.costs import measure_costs, timing_batch
-from tune_sr.export.operations import multiply_accumulates
+from tune_sr.export.costs import measure_costs, multiply_accumulates, timing_batch
 from tune_sr.export.trained import load_trained
 from tune_sr.models.factory import ModelFactory
-from tune_sr.models.losses import examines_models
 from tune_sr.models.trained_loss import share_trained_loss
 from tune_sr.results.intervals import central
 from tune_sr.results.stored import StoredRun
@@ -44,7 +42,7 @@ from tune_sr.training.evaluation import evaluate
 Resamples = Mapping[str, np.ndarray]  # by metric
 
 _KEPT_INPUTS = 8  # validation events that stay with a run, to check its exports on
-_BENCH_EVENTS = 1000  # and for the test bench of a quantised winner, as far as they fit in so many cells
+_BENCH_EVENTS = 1000  # those for a quantised winner's test bench, if they fit in _BENCH_CELLS
 _BENCH_CELLS = 2**19
 
 
@@ -56,7 +54,7 @@ class Assessor:
     splits: Splits
 
     def winner(self, plan: Plan, record: TrialRecord, dense: Winner | None) -> Winner:
-        """Saves the experiment's pictures too. `dense` is None for the dense round itself."""
+        """Measure a winner, and save its pictures. `dense` is None for the dense round itself."""
         experiment, pruning = plan.experiment, self.settings.pruning
         row = self.scorer.search_metric.best_epoch(record.epochs)
         checkpoint = record.checkpoint(row.epoch) if row else None
@@ -64,11 +62,8 @@ class Assessor:
         model, counted = self._counted(experiment, record, checkpoint)
         unpruned = self.models.build(dense.result.config.model) if dense else model
         total = size(to_prune(unpruned, pruning).values())
-        if examines_models(self.scorer.summary):
-            with seeded(self.settings.seed):
-                verify_winner(
-                    Winner(experiment, counted), model, row.val, self.scorer, self.splits.validation
-                )
+        with seeded(self.settings.seed):
+            verify_winner(Winner(experiment, counted), model, row.val, self.scorer, self.splits.validation)
         with seeded(self.settings.seed):
             experiment.save_pictures(self._pictures(model, with_bench=counted.bops is not None))
             scores, resamples = self._scores(model, record.config, row.val, dense)
@@ -87,16 +82,15 @@ class Assessor:
     def costs(
         self, experiment: Experiment, record: TrialRecord, checkpoint: CheckpointFile, names: Sequence[str]
     ) -> Metrics:
-        """These costs of one checkpoint."""
+        """Return the named costs of one checkpoint."""
         counted = self._counted(experiment, record, checkpoint)[1]
-        return {name: counted.cost(name) for name in names} | self._measured(
-            Winner(experiment, counted), names
-        )
+        measured = self._measured(Winner(experiment, counted), names)
+        return {name: counted.cost(name) for name in names} | measured
 
     def _counted(
         self, experiment: Experiment, record: TrialRecord, checkpoint: CheckpointFile
     ) -> tuple[nn.Module, Result]:
-        """A checkpoint's model, and a result that holds its sizes but no scores yet."""
+        """Return a checkpoint's model, and a result that holds its sizes but no scores yet."""
         state, validation = read_checkpoint(experiment.run, checkpoint).model, self.splits.validation
         compressed = self.models.restore(record.config.model, state)
         model = compressed.deployed()
@@ -121,7 +115,7 @@ class Assessor:
         )
 
     def _measured(self, winner: Winner, names: Iterable[str]) -> Metrics:
-        """Those of the costs that take an export."""
+        """Return those of the named costs that are measured on an export: bytes and latencies."""
         wanted = [name for name in names if name not in COUNTED_COSTS]
         if not wanted:
             return {}
@@ -132,7 +126,7 @@ class Assessor:
         return {name: getattr(cost, name) for name in wanted}
 
     def baseline(self, name: str, winner: Winner) -> Baseline | None:
-        """With this winner's loss."""
+        """Score the task's baseline with this winner's loss function. Return None if there is none."""
         config, trained = winner.result.config, load_winner(self.models, winner).model
         with seeded(self.settings.seed):
             model = self.scorer.baseline_beside(trained, self.splits.train)
@@ -147,7 +141,7 @@ class Assessor:
     def _scores(
         self, model: nn.Module, config: Config, val: Metrics, dense: Winner | None = None
     ) -> tuple[Scores, Resamples]:
-        """With the resamples of the observables. With no test events, the details are from validation."""
+        """Return the scores and the observables' resamples. Without test events, details use validation."""
         scorer, test, training = self.scorer, self.splits.test, Training.model_validate(config.training)
         evaluator = scorer.thorough_evaluator(model, training, Loader())
         batch_size = training.global_batch(self.settings.resources.workers)
@@ -179,7 +173,7 @@ class Assessor:
 
 
 def _resamples_of(winner: Winner) -> Resamples:
-    """A winner of format 1 has none."""
+    """Return a winner's stored resamples. One whose task has no observables has none."""
     content = winner.experiment.resamples()
     return unpacked(content) if content else {}
 

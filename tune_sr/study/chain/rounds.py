@@ -1,4 +1,4 @@
-"""The sequence of rounds: prune, search, measure, and skip what is done."""
+"""Run the rounds and their controls in order: prune, search, measure, and skip what is done."""
 
 from collections.abc import Callable
 
@@ -30,12 +30,9 @@ class Rounds:
     ) -> None:
         self._settings, self._run = problem.settings, run
         self._journal, self._run_trials = journal, run_trials
-        models, scorer = problem.models, problem.scorer
-        self._planner = Planner(
-            self._settings, models, scorer, splits.train, journal.note, problem.safe_draws
-        )
-        self._assessor = Assessor(self._settings, models, scorer, splits)
-        self._metric = scorer.search_metric
+        self._planner = Planner(problem, splits.train, journal.note)
+        self._assessor = Assessor(problem.settings, self._planner.models, self._planner.scorer, splits)
+        self._metric = self._planner.scorer.search_metric
         self._goals = Goals(problem.settings, self._metric)
         self._baseline_name = problem.task.baseline_name
 
@@ -47,16 +44,15 @@ class Rounds:
             for number in range(1, len(chain)):
                 for kind in self._settings.controls.of_round(number):
                     control = Experiment(self._run, number, replicate, kind, after=chain[number].result.trial)
-                    goal = chain[number].result.goal or self._goals.listed(number, chain[0])
-                    self._winner(control, lineage(chain, number), goal)
+                    self._winner(control, lineage(chain, number), chain[number].result.goal)
 
     def _chain(self, replicate: int, first: list[Winner]) -> list[Winner]:
-        """Further replicates take the steps that `auto` chose for the first, so that they can be compared."""
+        """Run one replicate's rounds. With `auto`, it repeats the first one's goals, to be comparable."""
         chain: list[Winner] = []
         while True:
             step = self._goals.next(chain, self._run.baseline())
             if first and self._settings.pruning.is_auto:
-                step = NextRound(first[len(chain)].result.goal or Goal() if len(chain) < len(first) else None)
+                step = NextRound(first[len(chain)].result.goal if len(chain) < len(first) else None)
             while step.goal and not self._add_round(replicate, chain, step.goal):
                 step = self._goals.smaller_step(step.goal, chain)
             if step.goal is None:
@@ -76,17 +72,18 @@ class Rounds:
         return True
 
     def _winner(self, experiment: Experiment, chain: list[Winner], goal: Goal) -> Winner:
+        """Return an experiment's stored winner, or search for it if it is missing or out of date."""
         winner = experiment.winner()
-        if winner is None or not self._stands(winner):
+        if winner is None or not self._is_current(winner):
             if experiment.control:
                 plan = CONTROLS[experiment.control](Comparison(self._planner, experiment, chain, goal))
             else:
                 plan = self._planner.plan(experiment, chain, goal)
             winner = self._search(plan, chain)
-        self._tidy(winner)  # also for an old one: the last launch may have died before it did
+        self._tidy(winner)  # also for a stored winner: the last launch may have died before this
         return winner
 
-    def _stands(self, winner: Winner) -> bool:
+    def _is_current(self, winner: Winner) -> bool:
         wanted = trial_count(self._settings, winner.experiment.round)
         return winner.result.trials == wanted and winner.is_intact()
 
@@ -105,7 +102,7 @@ class Rounds:
         return winner
 
     def _ranking(self, experiment: Experiment) -> Ranking:
-        """A limit counts among trials where no later round could meet it."""
+        """Return an experiment's ranking. It applies only the limits that no later round could meet."""
         search, pruning = self._settings.search, self._settings.pruning
         limits = search.budget
         if self._settings.rounds:
@@ -132,7 +129,7 @@ class Rounds:
         )
 
     def _tidy(self, winner: Winner) -> None:
-        """Remove the checkpoints that are not to be kept, and those that never got on record."""
+        """Delete the checkpoints that are not to be kept, and those that no record lists."""
         experiment, keeping = winner.experiment, self._settings.checkpoints
         records = experiment.trials()
         if keeping.keep == "winners" and not keeping.every_epoch:

@@ -1,4 +1,4 @@
-"""Try on round 0's starting weights what would otherwise show only after it has trained."""
+"""Try out round 0's starting network, to find faults that would otherwise show only after training."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +15,6 @@ from tune_sr.compression.weights import matrices, nonzero, size, spared, to_prun
 from tune_sr.data.loading.batches import Loader
 from tune_sr.data.splitting.splits import Splits
 from tune_sr.errors import InputError
-from tune_sr.models.losses import examines_models
 from tune_sr.results.overview import unprunable_caution
 from tune_sr.spec.base import is_code
 from tune_sr.spec.distributions import extremes, values_at
@@ -38,7 +37,7 @@ _MANY_ZEROS = 0.1  # of the prunable weights
 
 @dataclass
 class Preflight:
-    """Of the trial in the middle of the space."""
+    """The outcome of trying the trial in the middle of the space."""
 
     start: Start
     config: Config
@@ -47,11 +46,9 @@ class Preflight:
 
 
 def preflight(problem: Problem, splits: Splits, *, is_first_launch: bool = True) -> Preflight:
-    """Raises InputError if the first cut cannot be made."""
+    """Run the checks and collect their warnings. Raise InputError for what could not be trained or cut."""
     settings, pruning, notes = problem.settings, problem.settings.pruning, list[str]()
-    planner = Planner(
-        settings, problem.models, problem.scorer, splits.train, notes.append, problem.safe_draws
-    )
+    planner = Planner(problem, splits.train, notes.append)
     plan = planner.plan(Experiment(Run("."), 0), [], Goal())  # nothing is written to it
     found = Preflight(plan.start, config_at(plan.tree, {}), _about_data(problem, splits))
     found.warnings += _about_gpus(problem) + _about_unsafe_models(problem)
@@ -73,15 +70,10 @@ def preflight(problem: Problem, splits: Splits, *, is_first_launch: bool = True)
     found.warnings += problem.scorer.examine(
         problem.models.build(found.config.model).eval(), problem.models.example()
     )
-    if examines_models(problem.summary):
-        check_own_code(problem, splits, found.config, _trainings(settings), plan.start.state)
+    check_own_code(problem, splits, found.config, _trainings(settings), plan.start.state)
     if pruning.levels() and is_code(pruning.criterion):  # so that it fails now, if it is to fail
-        weight_scores(
-            dense.model,
-            pruning,
-            partial(planner.probe(found.config, "").gradients, dense.model),
-            problem.code.load,
-        )
+        gradients = partial(planner.probe(found.config, "").gradients, dense.model)
+        weight_scores(dense.model, pruning, gradients, problem.code.load)
     if pruning.levels() and pruning.structured and not pruning.is_auto:
         found.first_cut = _cut(planner, dense, found.config, 1)
         found.warnings += notes
@@ -91,10 +83,7 @@ def preflight(problem: Problem, splits: Splits, *, is_first_launch: bool = True)
 
 @contextmanager
 def preparing_batches(problem: Problem, splits: Splits, config: Config) -> Iterator[None]:
-    """On a thread, while the backend starts.
-
-    Whatever goes wrong here, the trials meet it too, and report it.
-    """
+    """Prepare the batches on a thread while the backend starts. The trials will report any error."""
     shared = problem.sharing(splits)
     with ThreadPoolExecutor(1) as thread:
         with suppress(Exception):
@@ -149,7 +138,7 @@ def _trainings(settings: Settings) -> Iterator[Training]:
 
 
 def _check_training(problem: Problem, model: nn.Module) -> None:
-    """Wrong arguments would fail every trial that draws them."""
+    """Refuse wrong class weights or optimiser arguments, which would fail every trial that draws them."""
     for training in _trainings(problem.settings):
         if training.class_weights is not None:
             problem.scorer.evaluator(model, training, Loader())
@@ -161,7 +150,7 @@ def _check_training(problem: Problem, model: nn.Module) -> None:
 
 
 def _runs(dense: CompressedModel, problem: Problem) -> bool:
-    """A model that raises is for its trials to report, with their tracebacks."""
+    """Return whether the model runs. If it raises, its trials report that with their tracebacks."""
     try:
         problem.models.try_out(dense.model)
     except Exception:
@@ -186,7 +175,7 @@ def _last_cut(planner: Planner, dense: CompressedModel, config: Config) -> list[
 
 
 def _zeros(dense: CompressedModel, settings: Settings) -> list[str]:
-    """A layer of zeros alone was initialised so, and is meant to grow."""
+    """Warn of zeros in the initial weights. An all-zero layer does not count: it is meant to grow."""
     pruning = settings.pruning
     weights = to_prune(dense.model, pruning).values()
     partly = [weight for weight in weights if weight.any()]
@@ -196,11 +185,7 @@ def _zeros(dense: CompressedModel, settings: Settings) -> list[str]:
             f"{sparsity:.0%} of the initial weights are zeros, which training will fill in again. "
             "To keep them, set search.initial_weights.keep_zeros: true."
         ]
-    if (
-        dense.masks
-        and not (pruning.structured or pruning.is_auto)
-        and pruning.levels()
-        and pruning.levels()[0] < sparsity
-    ):
+    levels = [] if pruning.structured or pruning.is_auto else pruning.levels()
+    if dense.masks and levels and levels[0] < sparsity:
         return [f"the initial weights are {sparsity:.1%} sparse already, so round 1 has none to remove."]
     return []
