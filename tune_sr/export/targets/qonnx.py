@@ -45,7 +45,8 @@ def _rounding(w: OnnxWriter, values: str, *grid: str) -> str:
     elif w.node.called_as != "prepared" and not (kind.is_uniform and kind.bits.all()):
         values = _quant(w, values, kind)
         if (kind.bits != kind.bits.max().clamp(min=1)).any():  # hls4ml reads no Clip, so ReLUs saturate.
-            low, high, minus = w.node["low"].value, w.node["high"].value, w.constant(-torch.ones(1))
+            low, high = (w.node[bound].value.float() for bound in ("low", "high"))
+            minus = w.constant(-torch.ones(1))
             above_low = w("Relu", w("Add", values, w.constant(-low)))
             below_high = w("Relu", w("Add", w("Mul", above_low, minus), w.constant(high - low)))
             values = w("Add", w("Mul", below_high, minus), w.constant(high))
