@@ -182,10 +182,15 @@ def test_hls4mls_own_front_end_reads_the_qonnx_of_a_perceptron(learned, further,
     branches = {name: values[:500] for name, values in further.items()}
     session = onnxruntime.InferenceSession(tmp_path / "m.prepare.onnx")
     (prepared,) = session.run(None, {name: values[:, None] for name, values in branches.items()})
-    project = read_by_hls4ml(tmp_path / "m.onnx")
+    assert list(read_by_hls4ml(tmp_path / "m.onnx").get_layers())[-1].class_name == "Softmax"
+    # hls4ml's softmax is a table, so the logits are compared.
+    model = onnx.load(tmp_path / "m.onnx")
+    logits = model.graph.output[0].name = model.graph.node.pop().input[0]
+    model.graph.value_info.remove(next(entry for entry in model.graph.value_info if entry.name == logits))
+    onnx.save(model, tmp_path / "logits.onnx")
+    project = read_by_hls4ml(tmp_path / "logits.onnx")
     project.compile()
-    wanted = torch.tensor(returned(learned[1].model(1), branches)).softmax(1)
-    assert np.abs(project.predict(prepared) - wanted.numpy()).mean() < 0.02  # Its softmax is a table.
+    np.testing.assert_array_equal(project.predict(prepared), returned(learned[1].model(1), branches))
 
 
 def test_the_qonnx_of_a_model_that_prepares_nothing_takes_the_branches(run_cli, tmp_path):

@@ -45,11 +45,12 @@ def _rounding(w: OnnxWriter, values: str, *grid: str) -> str:
     elif w.node.called_as != "prepared" and not (kind.is_uniform and kind.bits.all()):
         values = _quant(w, values, kind)
         if (kind.bits != kind.bits.max().clamp(min=1)).any():  # hls4ml reads no Clip, so ReLUs saturate.
+            # The Quant between keeps hls4ml from fusing the two scalings, which it would get wrong.
+            widest = float(kind.last_bit.max() + kind.bits.max() + 1)
+            values = _quant(w, values, FixedType.spanning(widest, float(kind.last_bit.min())))
             low, high = (w.node[bound].value.float() for bound in ("low", "high"))
-            minus = w.constant(-torch.ones(1))
-            above_low = w("Relu", w("Add", values, w.constant(-low)))
-            below_high = w("Relu", w("Add", w("Mul", above_low, minus), w.constant(high - low)))
-            values = w("Add", w("Mul", below_high, minus), w.constant(high))
+            above_low, above_high = (w("Relu", w("Add", values, w.constant(-bound))) for bound in (low, high))
+            values = w("Add", w("Sub", above_low, above_high), w.constant(low))
     values = _quant(w, values, kind.enclosing())
     return w("Cast", values, to=w.element_type(w.dtype)) if is_double else values
 
