@@ -1,4 +1,4 @@
-"""`evaluate`."""
+"""Run `evaluate`: score a run's rounds on new events."""
 
 import sys
 from argparse import Namespace
@@ -62,7 +62,7 @@ def _files(arguments: Namespace) -> NewFiles:
 
 
 def _bounds(values: np.ndarray) -> list[tuple[float, float]]:
-    """A bin for each of a few values, and else bins of equal counts."""
+    """Return a bin for each value if there are few, and otherwise bins with equal numbers of events."""
     distinct = np.unique(values).tolist()
     if len(distinct) <= 2 * _BINS:
         return [(value, value) for value in distinct]

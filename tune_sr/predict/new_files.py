@@ -11,6 +11,7 @@ from tune_sr.data.decoding.chunks import distinct_texts, is_empty
 from tune_sr.data.loading.events import FileEvents
 from tune_sr.data.readers import open_file
 from tune_sr.data.readers.base import Tree
+from tune_sr.data.selection.identifiers import is_metadata
 from tune_sr.data.selection.pairs import Pair, open_pair
 from tune_sr.data.selection.request import Request
 from tune_sr.data.selection.shapes import padded_length
@@ -174,10 +175,6 @@ def request_like_the_runs(
     data, layout, roles = stored.settings.data, getattr(stored.summary, side), stored.task.roles
     usual = {name for key, name in stored.header.trees.items() if key == side or key.startswith("samples.")}
     present = sorted(name for name in usual if name and name in trees)
-    if len(present) > 1 and not tree:
-        raise InputError(
-            f"{path} has a tree for each of several classes: {listing(present)}. Choose one with --tree."
-        )
     own: Source | None = getattr(data, side)
     hits = own.hits if own else None
     branches = {name for one in trees.values() for name in one.columns if one.entries(name)}
@@ -192,5 +189,12 @@ def request_like_the_runs(
         length=lengths or None,
         fill=own.fill if own else 0,
     )
+    # If the tree that held all the run's events is there, it is read. A class's tree has no such priority.
+    if not tree and (data.targets is None or not present):
+        names = hits.branches if hits else source.branch or []
+        fitting = [key for key, one in trees.items() if not is_metadata(key) and all(map(one.named, names))]
+        choices = fitting if names and len(present) < 2 else present
+        if len(choices) > 1:
+            raise InputError(f"{path}: the trees {listing(choices)} hold the {side}. Choose one with --tree.")
     steps = centre_steps(data.inputs, data.targets) if roles.two_grids else ()
     return Request(source, getattr(roles, side), f"the run's data.{side}", centre_steps=steps)

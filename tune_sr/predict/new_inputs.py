@@ -10,19 +10,16 @@ from tune_sr.data.decoding.entry_range import EntryRange
 from tune_sr.data.decoding.hit_lists import Dropped
 from tune_sr.data.layout import parents
 from tune_sr.data.readers import open_file
-from tune_sr.data.readers.base import Tree
-from tune_sr.data.selection.identifiers import is_metadata
-from tune_sr.data.selection.request import Request, Selection
+from tune_sr.data.selection.request import Selection
 from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.data.storage.cache import Hits, block_sums
-from tune_sr.errors import InputError, listing
 from tune_sr.predict.new_files import holds, request_like_the_runs
 from tune_sr.results.stored import StoredRun
 
 
 @dataclass(frozen=True)
 class InputChunk:
-    """Some entries of a file. They can be read until the next chunk is asked for."""
+    """A range of a file's entries, which can be read only until the next chunk is asked for."""
 
     entries: EntryRange
     selection: Selection
@@ -46,20 +43,7 @@ def input_chunks(stored: StoredRun, path: str, tree: str | None = None) -> Itera
             return
         holds_fine = bool(inputs and inputs.coarsen and not holds(trees, summary.inputs.names))
         request = request_like_the_runs(stored, "targets" if holds_fine else "inputs", path, trees, tree)
-        if tree is None:
-            _require_one_tree(stored, request, path, trees)
         if is_empty(trees, request.source.tree):
             return
     for entries, selection in entry_ranges(replace(request, lenient=True), keep_empty_rows=True):
         yield InputChunk(entries, selection, summary, holds_fine)
-
-
-def _require_one_tree(stored: StoredRun, request: Request, path: str, trees: dict[str, Tree]) -> None:
-    """Ask for --tree if several trees hold the inputs, unless one of them is that of all the run's events."""
-    source = request.source
-    if source.tree and stored.settings.data.targets is not None:
-        return
-    names = source.hits.branches if source.hits else source.branch or []
-    fitting = [name for name, tree in trees.items() if not is_metadata(name) and all(map(tree.named, names))]
-    if names and len(fitting) > 1:
-        raise InputError(f"{path}: the trees {listing(fitting)} all hold the inputs. Choose one with --tree.")

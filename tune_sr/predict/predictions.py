@@ -47,11 +47,11 @@ def predict(
         for path in files:
             yield from input_chunks(stored, path, tree)
 
-    graph = BranchModel(load_winner(stored.models, winner).deployed(), stored.task, stored.summary)
-    if graph.noise_size:
-        _compute_in_double(graph)
-    copied, noise = CopiedBranches(chunks(), keep), Noise(seed, graph.noise_size)
-    tally = Tally(is_drawn=bool(graph.noise_size))
+    model = BranchModel(load_winner(stored.models, winner).deployed(), stored.task, stored.summary)
+    if model.noise_size:
+        _compute_in_double(model)
+    copied, noise = CopiedBranches(chunks(), keep), Noise(seed, model.noise_size)
+    tally = Tally(is_drawn=bool(model.noise_size))
     step = max(1, CHUNK_CELLS // (stored.summary.inputs.size + stored.summary.targets.size))
     with (
         output.open("w+b") as handle,
@@ -65,36 +65,36 @@ def predict(
             tally.dropped += dropped
             for start in range(0, len(cells), step):
                 rows = np.arange(len(cells)) // step == start // step
-                own = _predicted(graph, noise, cells[rows]) | _rows(centres, rows)
+                own = _predicted(model, noise, cells[rows]) | _rows(centres, rows)
                 append({_unused(name, beside): values for name, values in own.items()} | _rows(beside, rows))
         if not tally.events:
             raise InputError(f"--input: no events in {', '.join(files)}.")
     return tally
 
 
-def _compute_in_double(graph: BranchModel) -> None:
+def _compute_in_double(model: BranchModel) -> None:
     """Run the model in float64, since float32's last digit varies with the batch size and can tip a draw.
 
     Quantised layers return float32, so each layer's input and output are converted.
     """
-    for layer in graph.double().modules():
+    for layer in model.double().modules():
         if isinstance(layer, LAYERS):
             layer.register_forward_pre_hook(lambda _, inputs: inputs[0].double())
             layer.register_forward_hook(lambda _, inputs, output: output.double())
 
 
-def _predicted(graph: BranchModel, noise: Noise, cells: np.ndarray) -> Columns:
+def _predicted(model: BranchModel, noise: Noise, cells: np.ndarray) -> Columns:
     """Return the predictions for (events, cells). Those of an event with a missing input are NaN."""
     undefined = ~np.isfinite(cells).all(1)
     cells = np.where(undefined[:, None], 0, cells)
     batches = [
-        graph.run(graph.branches(cells[start : start + _BATCH_EVENTS], noise))
+        model.run(model.branches(cells[start : start + _BATCH_EVENTS], noise))
         for start in range(0, len(cells), _BATCH_EVENTS)
     ]
     outputs = [np.concatenate(parts) for parts in zip(*batches, strict=True)]
     for output in outputs:
         output[undefined] = np.nan
-    return dict(graph.task.predicted_branches(graph.summary, outputs))
+    return dict(model.task.predicted_branches(model.summary, outputs))
 
 
 def _centres(entries: EntryRange) -> Columns:

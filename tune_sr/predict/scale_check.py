@@ -66,7 +66,7 @@ def _refuse(place: str, far: dict[str, Magnitude], training: dict[str, Magnitude
 
 
 def _training_magnitudes(stored: StoredRun) -> dict[str, Magnitude]:
-    """Return those of the summary, or else those of the few validation events that the run has kept."""
+    """Return the summary's magnitudes, or else measure the few validation events that the run kept."""
     if stored.summary.magnitudes is not None:
         return stored.summary.magnitudes
     kept = [unpacked(pictures) for one in stored.chain() if (pictures := one.experiment.pictures())]

@@ -4,13 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tune_sr.data.decoding.precision import loses_differences
+from tune_sr.data.decoding.precision import FLOAT32_MAX, loses_differences
 from tune_sr.data.readers import reading
 from tune_sr.data.readers.base import Ragged, Tree
 from tune_sr.data.selection.request import Request
 from tune_sr.errors import InputError
-
-_LARGEST = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ class EntryRange:
             )
         if values.dtype.itemsize > 4 and values.dtype.kind == "f" and self.request.role == "features":
             # The largest double marks a missing value, as the largest float does.
-            values = np.where(np.isfinite(values), values.clip(-_LARGEST, _LARGEST), values)
+            values = np.where(np.isfinite(values), values.clip(-FLOAT32_MAX, FLOAT32_MAX), values)
         with np.errstate(over="ignore"):
             values = np.ascontiguousarray(values, np.float32)
         finite = np.isfinite(values).all(axis=1)

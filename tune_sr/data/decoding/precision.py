@@ -2,6 +2,7 @@
 
 import numpy as np
 
+FLOAT32_MAX = float(np.finfo(np.float32).max)
 _SAMPLED_EVENTS, _FEWEST_EVENTS, _MOST_COLUMNS = 1000, 16, 1024
 _FEW_LEVELS = 32
 _SMALLEST = 1e-30  # below which a float32 counts as zero, since its square and its scale would be

@@ -1,1 +1,1 @@
-"""What `init` guesses about files for which there is no space yet. `discover.py` puts the steps together."""
+"""Guess a space for data files, as `init` does. `discover.py` puts the steps together."""

@@ -15,7 +15,7 @@ from tune_sr.errors import InputError, listing
 
 @dataclass(frozen=True)
 class Options:
-    """What the user has said about the files."""
+    """The files that the user gave to `init`, and the options that describe them."""
 
     files: Sequence[str] = ()
     samples: Mapping[str, Sequence[str]] = field(default_factory=dict)  # each class's files
@@ -41,9 +41,7 @@ def discover(options: Options, say: Say) -> Discovery:
     tables = grouped(table for own in trees.values() for table in own)
     if not tables:
         raise InputError(f"no events in {listing(paths, 3)}.")
-    if (
-        len(tables) > 1 and not options.targets
-    ):  # Geant4 programs often write a tree of hits beside the events
+    if len(tables) > 1 and not options.targets:  # Geant4 programs often add a tree of hits
         tables = [table for table in tables if not rows_of_hits(table, None)] or tables
     classes = {
         name: samples.stated_sample(name, [table for path in own for table in trees[path]])
@@ -124,9 +122,8 @@ def _choices(tables: list[Table], pictures: Sequence[Image], options: Options) -
 def _note_on_arrays(table: Table, pictures: Sequence[Image], points: list[str]) -> str:
     """Say what the arrays are, for the user who expected them to be taken as images."""
     if len(pictures) > 1:
-        return (
-            f"--target also takes one of the images: {listing(dict.fromkeys(own.name for own in pictures))}."
-        )
+        offered = listing(dict.fromkeys(own.name for own in pictures))
+        return f"--target also takes one of the images: {offered}."
     if pictures:
         return f"{pictures[0].name} is a flat list. To use it as an image, write the space with its `shape`."
     lists = [name for name in table.features if None in table.columns[name].shape]

@@ -1,4 +1,4 @@
-"""What `init` has found in the files. Each task makes its proposal from this."""
+"""Describe what `init` has found in the files. Each task makes its proposal from this."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -18,16 +18,16 @@ CALO_CHALLENGE = {6480: ChallengeGrid([45, 16, 9], [5, 2, 1]), 40500: ChallengeG
 
 @dataclass(frozen=True)
 class ImageSet:
-    """One kind of image, and how to read it."""
+    """A kind of image in the files, with the source that reads it."""
 
     source: Json
     layout: Layout
-    lit: float  # the mean number of nonzero cells in an event
+    hit_cells: float  # the mean number of nonzero cells in an event
 
 
 @dataclass(frozen=True)
 class Target:
-    """What is to be predicted, other than an image."""
+    """The labels or the numbers that are to be predicted."""
 
     source: Json  # empty where `data.samples` gives the classes
     has_classes: bool

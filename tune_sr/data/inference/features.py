@@ -49,14 +49,8 @@ def table_inputs(
     if not lengths:
         return {"branch": chosen}
     cut_off = [name for name, length in lengths.items() if length < _longest(profiles[name])]
-    remarks.append(
-        "Lists are padded with zeros to their `length`."
-        + (
-            f" Under 1% of any class's events lose the last items of {listing(cut_off, 5)}."
-            if cut_off
-            else ""
-        )
-    )
+    loss = f" Under 1% of any class's events lose the last items of {listing(cut_off, 5)}." if cut_off else ""
+    remarks.append(f"Lists are padded with zeros to their `length`.{loss}")
     return {"branch": chosen, "length": _by_collection(lengths)}
 
 

@@ -101,7 +101,7 @@ def _collections(table: Table, has_target: bool) -> list[Collection]:
 
 
 def _is_cluster(collection: Collection, table: Table) -> bool:
-    """EDM4hep's reconstructed clusters have an energy and a position too."""
+    """Return whether these are EDM4hep's reconstructed clusters, which have energies and positions too."""
     return f"{collection.name}.iTheta" in table.columns
 
 

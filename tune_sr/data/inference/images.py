@@ -109,9 +109,7 @@ def _are_points(values: np.ndarray) -> bool:
         return False
     negative, sizes = np.mean(filled < 0, axis=0), np.abs(filled).mean(axis=0)
     fractional = (filled % 1 != 0).sum(axis=0) / np.maximum((filled != 0).sum(axis=0), 1)
-    differ = (negative.min() == 0 and negative.max() > 0.2) or (
-        fractional.min() == 0 and fractional.max() > 0.9
-    )
+    differ = any(own.min() == 0 and own.max() > most for own, most in ((negative, 0.2), (fractional, 0.9)))
     is_padded = len(filled) < 0.9 * len(values) * items and bool((filled != 0).all())
     is_narrow = columns <= 5 and items >= 2 * columns
     return differ or (is_narrow and (is_padded or not is_transposed or sizes.max() > 20 * sizes.min()))
@@ -120,11 +118,11 @@ def _are_points(values: np.ndarray) -> bool:
 def image_set(source: Json) -> ImageSet:
     """Decode the source's first events, for the image's layout and occupancy."""
     chunk = next(decode(_request(source)))
-    layout, lit = chunk.selection.layout, np.count_nonzero(chunk.values) / len(chunk.values)
+    layout, hit_cells = chunk.selection.layout, np.count_nonzero(chunk.values) / len(chunk.values)
     if layout.names == ("showers",) and len(layout.shapes[0]) == 1 and layout.size in CALO_CHALLENGE:
         source = source | {"shape": CALO_CHALLENGE[layout.size].shape}
         layout = Layout(layout.names, (tuple(source["shape"]),))
-    return ImageSet(source, layout, lit)
+    return ImageSet(source, layout, hit_cells)
 
 
 def _request(source: Json) -> Request:
@@ -136,7 +134,7 @@ def read_together(images: Sequence[Image], table: Table, say: Say) -> ImageSet:
     branches = [branch for image in images for branch in image.branches]
     is_short = len(images) == 1 and (images[0].name not in table.columns or branches == [images[0].name])
     found = image_set(table.source | {"branch": images[0].name if is_short else branches})
-    occupancy = found.lit / found.layout.size
+    occupancy = found.hit_cells / found.layout.size
     say(f"Images {found.layout} in {listing(map(relative, table.paths), 3)}: occupancy {occupancy:.1%}")
     return found
 
@@ -172,10 +170,10 @@ def _first_totals(images: ImageSet) -> np.ndarray:
 
 
 def fineness(images: ImageSet) -> tuple[int, bool, bool, float]:
-    """A sort key that puts inputs before their targets."""
+    """Return a sort key that puts inputs before their targets."""
     file_words = names.words(Path(images.source["files"][0]).stem).split()
     is_truth = bool(re.search(r"true|truth|target|clean|fine", images.layout.names[0], re.IGNORECASE))
-    return images.layout.size, is_truth, "lr" not in file_words, images.lit
+    return images.layout.size, is_truth, "lr" not in file_words, images.hit_cells
 
 
 def with_stated_target(images: Sequence[Image], stated: Sequence[str], say: Say) -> list[ImageSet]:

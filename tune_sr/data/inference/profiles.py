@@ -6,19 +6,18 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tune_sr.data.decoding.precision import loses_differences
+from tune_sr.data.decoding.precision import FLOAT32_MAX, loses_differences
 from tune_sr.data.inference.tables import Table, Window
 from tune_sr.data.readers.base import Ragged
 from tune_sr.errors import InputError
 
 _FIRST_STEP, _MOST_ENTRIES, _MOST_VALUES = 1000, 2**17, 2**24  # of a chunk
 _SAMPLED_EVENTS = 1000  # of each class
-_LARGEST = float(np.finfo(np.float32).max)
 
 
 @dataclass
 class Profile:
-    """One branch's values in all the files."""
+    """Statistics of one branch's values over all the files."""
 
     events: int
     error: InputError | None = None  # with which reading failed
@@ -37,16 +36,16 @@ class Profile:
 
     @property
     def exceeds_float32(self) -> bool:
-        return max(-self.low, self.high) > _LARGEST
+        return max(-self.low, self.high) > FLOAT32_MAX
 
     @property
     def cancels(self) -> bool:
-        """Whether negative values cancel most of the sum, so that one split may sum below zero."""
+        """Return whether negative values cancel most of the sum, so that a split may sum below zero."""
         return self.total < min(-self.negative_total, 10 * self.negative_squares**0.5)
 
     @property
     def is_sound(self) -> bool:
-        """Whether every value could be read, and is finite in float32."""
+        """Return whether every value could be read, and is finite in float32."""
         return not (self.error or self.missing is not None or self.exceeds_float32)
 
     def add(self, data: np.ndarray | Ragged, first: int, classes: np.ndarray, is_sampled: np.ndarray) -> None:

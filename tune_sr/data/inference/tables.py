@@ -31,7 +31,7 @@ _WINDOWS, _WINDOW_EVENTS = 16, 16
 
 
 class Part(NamedTuple):
-    """One tree of one file."""
+    """A tree in one file."""
 
     path: str
     tree: str
@@ -78,7 +78,7 @@ class Table:
 
     @cached_property
     def left_out(self) -> dict[str, str]:
-        """The reason for each column whose name shows that it is no input."""
+        """Return the reason to leave out each column whose name shows that it is no input."""
         return reasons_to_leave_out(self.columns)
 
     @cached_property
@@ -175,7 +175,7 @@ def tables_in(path: str, wanted: str | None, say: Say, remarks: list[str]) -> li
 
 
 def _table(path: str, name: str, tree: Tree) -> Table:
-    """Arrays in one group can differ in length. The length that holds the most values is the events'."""
+    """Describe a tree. If its arrays differ in length, use the length that holds the most values."""
     entries = {branch: tree.entries(branch) for branch in tree.columns}
     values: Counter[int] = Counter()
     for branch, column in tree.columns.items():
@@ -234,7 +234,7 @@ def are_alike(one: Table, other: Table) -> bool:
 
 
 def _measurements(table: Table) -> set[tuple[str, tuple[int | None, ...]]]:
-    """Flags do not count, since each period of data taking has its own triggers."""
+    """Return the inputs' names and shapes. Flags are skipped, since triggers change between periods."""
     names = [name for name in table.features if table.columns[name].kind != "flag"] or list(table.columns)
     return {(name, table.columns[name].shape) for name in names}
 

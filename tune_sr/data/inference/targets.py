@@ -21,7 +21,7 @@ _MOSTLY = 0.9  # of the events must flag one class, for branches to count as the
 
 @dataclass(frozen=True)
 class Answers:
-    """What the network is to return for each event of a table."""
+    """The labels or the numbers that the network is to predict for each event of a table."""
 
     table: Table
     branches: list[str]  # none where the classes are samples
@@ -42,7 +42,7 @@ def stated_answers(tables: Sequence[Table], targets: Sequence[str], has_classes:
         raise InputError(f"--target: there is no branch '{missing}'. {suggest(missing, every_branch)}")
 
     def preference(found: tuple[Table, list[str]]) -> tuple[int, int]:
-        """Both X.npy and y.npy have a branch `values`."""
+        """Return a sort key that puts the smallest branch first: X.npy and y.npy both have `values`."""
         shape = found[0].columns[found[1][0]].shape
         return math.prod(axis or MOST_NUMBERS for axis in shape), -len(found[0].features)
 
@@ -122,14 +122,11 @@ def _possible_targets(table: Table) -> list[str]:
         if table.left_out.get(name) in (None, names.TRUTH, names.TEXTS) and len(column.shape) < 2
     ]
 
-    def place(name: str) -> tuple[bool, bool, bool]:
-        return (
-            not table.columns[name].is_scalar,
-            names.is_count(name, table.columns),
-            name not in table.left_out,
-        )
+    def rank(name: str) -> tuple[bool, bool, bool]:
+        is_count = names.is_count(name, table.columns)
+        return not table.columns[name].is_scalar, is_count, name not in table.left_out
 
-    return sorted(possible, key=place)
+    return sorted(possible, key=rank)
 
 
 def class_flags(table: Table) -> list[str]:
@@ -167,9 +164,8 @@ def _examined(table: Table, branches: list[str], has_classes: bool | None) -> An
     if has_classes is not False and rows.shape[1] > 1 and is_flagged.mean() >= _MOSTLY:
         class_names = [str(place) for place in range(rows.shape[1])] if is_row else branches
         condition = f"{' + '.join(f'abs({term})' for term in terms)} == 1" if terms else ""
-        return Answers(
-            table, branches, np.where(is_flagged, rows.argmax(1), -1), class_names, None, condition
-        )
+        classes = np.where(is_flagged, rows.argmax(1), -1)
+        return Answers(table, branches, classes, class_names, None, condition)
     codes = np.unique(rows[is_finite])
     most = np.inf if has_classes else min(_MOST_CLASSES, len(rows) / 2)
     if has_classes is not False and rows.shape[1] == 1 and len(codes) <= most and not (codes % 1).any():
@@ -187,7 +183,7 @@ def _coded(
     table: Table, branches: list[str], labels: np.ndarray, is_valid: np.ndarray, condition: str
 ) -> Answers | None:
     codes = np.unique(labels[is_valid])
+    if len(codes) < 2:
+        return None
     classes = np.where(is_valid, np.searchsorted(codes, labels), -1)
-    return (
-        Answers(table, branches, classes, list(map(str, codes)), None, condition) if len(codes) > 1 else None
-    )
+    return Answers(table, branches, classes, list(map(str, codes)), None, condition)

@@ -1,1 +1,1 @@
-"""What is measured on the training events: their scales, their markers and their summary."""
+"""Measure the training events: their scales, their missing-value markers and their summary."""

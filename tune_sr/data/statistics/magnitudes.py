@@ -1,4 +1,4 @@
-"""How large each branch is, so that a file in another unit can be told from an honest one."""
+"""Measure how large each branch's values are, so that a file in another unit can be recognised."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What a run knows about its data without the files: enough to rebuild its models."""
+"""Summarise a run's data, so that its models can be rebuilt without the files."""
 
 from dataclasses import dataclass, field
 
@@ -11,16 +11,16 @@ CONSERVED_WITHIN = 0.01
 
 @dataclass(frozen=True)
 class DataSummary:
-    """Every fitted number here comes from the training split alone."""
+    """The shapes and the statistics of a run's data. Every fitted number is from the training split."""
 
     inputs: Layout
     targets: Layout
     events: dict[str, int]  # in each split
     split_digest: str
     input_dtype: str
-    occupancy: float  # the fraction of input cells that are lit
+    occupancy: float  # the fraction of input cells that are nonzero
     signed: bool  # whether inputs can be negative
-    log_mean: float  # of the lit input cells
+    log_mean: float  # of the nonzero input cells
     log_std: float
     moments: dict[str, list[float]]  # mean and spread of the inputs, after each transform
     faintest: float  # the smallest and the largest positive target cell
@@ -47,7 +47,7 @@ class DataSummary:
 
     @property
     def class_names(self) -> list[int | str]:
-        """The codes, or the texts that they stand for."""
+        """Return the classes' codes, or the texts that they stand for."""
         texts = self.targets.texts
         return [texts[code] if texts else code for code in self.classes]
 

@@ -33,8 +33,8 @@ def survey(splits: Splits, settings: Data) -> DataSummary:
     cells = len(sample) * inputs.size
     distinct, counts = _counted(input_hits.value, cells)
     scales = {transform: fit_scale(distinct, counts, transform) for transform in TRANSFORMS}
-    lit = input_hits.value.astype(np.float64)
-    logs = np.log(np.abs(lit))
+    nonzero = input_hits.value.astype(np.float64)
+    logs = np.log(np.abs(nonzero))
     positive = target_hits.value[target_hits.value > 0]
     classes = _classes(target_hits, len(sample), targets.size)
     return DataSummary(
@@ -46,11 +46,11 @@ def survey(splits: Splits, settings: Data) -> DataSummary:
         branch_dtypes=dtypes if len(set(dtypes)) > 1 else [],
         tabular=1 in inputs.sizes or is_padded or _drowns_a_column(sample, scales["log"]),
         mean_weight=_mean_weight(splits),
-        occupancy=len(lit) / cells,
-        signed=bool(lit.min() < 0),
+        occupancy=len(nonzero) / cells,
+        signed=bool(nonzero.min() < 0),
         log_mean=float(logs.mean()),
         log_std=max(float(logs.std()), 0.1),
-        moments=_moments(lit, cells, np.exp(logs.mean())),
+        moments=_moments(nonzero, cells, np.exp(logs.mean())),
         scales=scales,
         magnitudes=magnitudes(input_hits, inputs, classes),
         target_magnitudes=magnitudes(target_hits, targets, classes),
@@ -121,7 +121,7 @@ def _name(dtype: object) -> str:
 
 
 def _mean_weight(splits: Splits) -> float | None:
-    """Of the training events. A Dataset's is taken from a sample."""
+    """Return the training events' mean weight, if any. For a Dataset it is taken from a sample."""
     if not any(split.is_weighted for split in splits):
         return None
     means = []
@@ -129,19 +129,18 @@ def _mean_weight(splits: Splits) -> float | None:
         weights = (split if split.repeatable else split.sample(_SURVEYED_EVENTS)).all_weights()
         if len(weights) and not 0 < weights.sum() < np.inf:
             raise InputError(
-                f"data.weight: the weights of the {name} events sum to {weights.sum():.4g}, "
-                "so no mean can be "
-                "taken with them. The sum must be above zero."
+                f"data.weight: the weights of the {name} events sum to {weights.sum():.4g}, so no mean can "
+                "be taken with them. The sum must be above zero."
             )
         means.append(float(weights.sum()) / max(len(weights), 1))
     return means[0]
 
 
-def _moments(lit: np.ndarray, cells: int, typical: float) -> dict[str, list[float]]:
-    """The mean and the spread of all cells, the empty ones too, after each transform."""
+def _moments(nonzero: np.ndarray, cells: int, typical: float) -> dict[str, list[float]]:
+    """Return the mean and the spread of all cells, the empty ones too, after each transform."""
     moments = {}
     for name in TRANSFORMS:
-        values = transformed(lit, name, typical)
+        values = transformed(nonzero, name, typical)
         mean = float(values.sum() / cells)
         variance = max(np.square(values).sum() / cells - mean**2, 0)
         moments[name] = [mean, float(np.sqrt(variance)) or 1.0]
