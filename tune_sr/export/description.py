@@ -68,7 +68,7 @@ def describe(
 def _unit(role: str, data: Data) -> str | None:
     if role == "labels":
         return None
-    return data.stated_unit if role in ("features", "numbers") else data.cell_unit
+    return data.unit if role in ("features", "numbers") else data.cell_unit
 
 
 def _version() -> str:

@@ -258,11 +258,6 @@ class Data(Sample):
             raise fault("cut", "applies to files only. Leave the events out of the Dataset itself")
         return self
 
-    @property
-    def stated_unit(self) -> str | None:
-        """The unit of numbers that need not be energies: none, unless the space states it."""
-        return self.unit
-
     def weight_of(self, sample: Sample) -> str | Literal[False] | Source | None:
         """Return a sample's `weight` setting, which defaults to that of the training events."""
         return self.weight if sample.weight is None else sample.weight

@@ -89,7 +89,7 @@ class Regression(Task):
 
     def unit(self, metric: str, settings: Settings) -> str | None:
         if metric in ("mae", "rmse"):
-            return settings.data.stated_unit or "the target's unit"
+            return settings.data.unit or "the target's unit"
         return "ratio" if metric in METRICS else None
 
     def further_metrics(self, details: Json) -> Metrics:

@@ -18,7 +18,7 @@ def response_section(outcome: Outcome) -> ReportSection:
 
 def _panels(outcome: Outcome) -> Iterator[Panel]:
     targets = RegressionDetails.model_validate(outcome.rounds[0].details).targets
-    unit = f" [{outcome.settings.data.stated_unit}]" if outcome.settings.data.stated_unit else ""
+    unit = f" [{outcome.settings.data.unit}]" if outcome.settings.data.unit else ""
     for number, target in enumerate(list(targets)[:_MOST_TARGETS]):
         is_relative = targets[target].is_relative
         compared = "predicted / true" if is_relative else "predicted − true"
