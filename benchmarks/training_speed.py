@@ -86,7 +86,7 @@ def shares(out: Path) -> None:
     per_event = sum(2 * (3 * sum(own) - own[0]) * lit.mean() for own, lit in zip(sizes, counts, strict=False))
     used = found["tune_sr"] * per_event
     print(
-        "lit cells' arithmetic: "
+        "hit cells' arithmetic: "
         f"{used / 1e9:.1f} GFLOP/s, {used / flops:.0%} of a 1024³ product's {flops / 1e9:.1f}\n"
     )
 

@@ -24,8 +24,8 @@ from tune_sr.store.records import Header
 from tune_sr.support.json_values import Json
 
 if TYPE_CHECKING:
-    from tune_sr.data.selection.branches import Roles
     from tune_sr.data.selection.pairs import Pair
+    from tune_sr.data.selection.request import Roles
     from tune_sr.data.splitting.identities import Identities
 
 _SPLITS = ("train", "validation", "test")

@@ -35,7 +35,7 @@ class ProgressListener(Protocol):
 
 def describe_data(task: Task, summary: DataSummary) -> list[str]:
     counts = ", ".join(f"{count:,} {name}" for name, count in summary.events.items())
-    occupancy = "" if summary.tabular else f", {summary.occupancy:.1%} of the cells lit"
+    occupancy = "" if summary.tabular else f", {summary.occupancy:.1%} of the cells nonzero"
     return [
         f"Events:  {counts}",
         f"Inputs:  {summary.inputs}{occupancy}",

@@ -72,7 +72,7 @@ def guessed_answers(tables: Sequence[Table], has_classes: bool | None) -> list[A
     for candidates in ([pair for pair in named if names.is_plain_label(pair[1])], named):
         if found := [own for table, name in candidates if (own := _examined(table, [name], has_classes))]:
             return found
-    flags = [(table, own) for table in tables if (own := class_flags(table))]
+    flags = [(table, branches) for table in tables if (branches := class_flags(table))]
     return [answers for table, own in flags if (answers := _examined(table, own, True))]
 
 
@@ -170,7 +170,7 @@ def _examined(table: Table, branches: list[str], has_classes: bool | None) -> An
     most = np.inf if has_classes else min(_MOST_CLASSES, len(rows) / 2)
     if has_classes is not False and rows.shape[1] == 1 and len(codes) <= most and not (codes % 1).any():
         whole = np.where(is_finite, rows[:, 0], 0).astype(np.int64)
-        return _coded(table, branches, whole, is_finite, finite)
+        return _coded(table, branches, whole, np.asarray(is_finite), finite)
     conditions, is_valid = [] if is_finite.all() else [finite], is_finite
     for term, values in zip(terms, rows.astype(np.float32).T, strict=False):
         while is_valid.any() and (marker := marker_among_targets(values[is_valid])) is not None:

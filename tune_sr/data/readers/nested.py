@@ -46,7 +46,9 @@ class NestedTree(Tree):
             return _as_values(self.array(column, start, stop), described, fill)
         if None in described.shape:
             return Ragged(np.zeros(0), [np.zeros(0, np.int64) for _ in described.shape])
-        return np.zeros((0, *described.shape), str if described.kind == "text" else float)
+        return np.zeros(
+            [0, *(length or 0 for length in described.shape)], str if described.kind == "text" else float
+        )
 
 
 def _as_values(array: Any, column: Column, fill: float) -> np.ndarray | Ragged:

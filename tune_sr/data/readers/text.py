@@ -41,7 +41,7 @@ def open_text(file: BinaryIO, path: str, keep_empty_rows: bool) -> dict[str, Tre
     """Read a whole table. With `keep_empty_rows`, a row of empty cells is an event with missing values."""
     lines = io.TextIOWrapper(file, "utf-8-sig")
     try:
-        head, size = [], 0
+        head, size = list[str](), 0
         while (size < _SAMPLE_CHARACTERS or len(head) < _SAMPLE_LINES) and (line := lines.readline()):
             head.append(line)
             size += len(line)

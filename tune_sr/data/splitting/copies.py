@@ -76,7 +76,7 @@ def _are_beyond_chance(
     def expected_equals(entry: int) -> float:
         is_other = own[chosen] != own[entry]
         matches = (references == readable.rows(np.array([entry])))[is_other].sum(0)
-        return len(content) * np.prod(np.where(matches, matches / max(is_other.sum(), 1), rarest))
+        return len(content) * float(np.prod(np.where(matches, matches / max(is_other.sum(), 1), rarest)))
 
     if np.quantile([expected_equals(one) for one in generator.choice(flagged, _PROBES)], 0.1) < _UNLIKELY:
         return True

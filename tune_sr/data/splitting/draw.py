@@ -46,7 +46,7 @@ def swaps_for_rare_classes(
     pairs = np.sort(groups * len(codes) + classes)
     group, kind = np.divmod(pairs[np.diff(pairs, prepend=-1) > 0], len(codes))  # each class of each group
     splits, swaps = splits.copy(), []
-    used = np.flatnonzero(np.bincount(splits[group]))
+    used = np.flatnonzero(np.bincount(splits[group])).tolist()
 
     def counted() -> np.ndarray:
         return np.bincount(splits[group] * len(codes) + kind, minlength=3 * len(codes)).reshape(3, -1)
@@ -59,7 +59,7 @@ def swaps_for_rare_classes(
 
     counts = counted()
     for needy in used:
-        for rare in np.flatnonzero(counts[needy] == 0):
+        for rare in np.flatnonzero(counts[needy] == 0).tolist():
             # A split may give up its only group of the class to one that is served before it.
             spare = counts[:, rare] - (np.arange(3) < needy)
             giver = int(spare.argmax())

@@ -14,7 +14,7 @@ _SETS = ("main", "validation", "test")
 
 def as_arrays(sets: Mapping[str, Identities], uses: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Return the sets' identities as named arrays. `uses` has the number of each entry's split."""
-    arrays = {}
+    arrays: dict[str, np.ndarray] = {}
     for name, one in sets.items():
         arrays |= {f"{name}_hashes": one.hashes, f"{name}_splits": uses[name]}
         if one.numbers:

@@ -170,7 +170,7 @@ class SplitSource:
     def samples(self) -> dict[str, Events]:
         keys = dict(self.cache_keys)
         groups = [np.array(self._cached(key).column) for key in keys.pop(GROUPS, ())]
-        pairs = {name: Pair(*map(self._cached, own)) for name, own in keys.items()}
+        pairs = {name: Pair(*list[Any](map(self._cached, own))) for name, own in keys.items()}
         samples = open_samples(self.settings, self.seed, pairs, self.code)
         for column in groups:
             ends = np.cumsum([len(events) for events in samples.values()])

@@ -76,7 +76,7 @@ def _feature_sets(pairs: np.ndarray, energies: int) -> list[np.ndarray]:
     pairs = (pairs - pairs.mean((0, 1), np.float64)) / pairs.std((0, 1), np.float64).clip(1e-6)
     pairs = pairs.clip(-_FURTHEST, _FURTHEST).astype(np.float32)
     sets, of_layers = [[pairs, (pairs**2 - 1) / 2]], pairs[..., pairs.shape[2] - energies :]
-    if not np.allclose(*of_layers, atol=1e-3):
+    if not np.allclose(of_layers[0], of_layers[1], atol=1e-3):
         sets.append([of_layers])
     return [np.concatenate([*features, np.ones_like(pairs[..., :1])], axis=2) for features in sets]
 
