@@ -6,13 +6,10 @@ import logging
 import shlex
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 
 import jinja2
-import pandas as pd
 
 from tune_sr.reporting import search_figures
 from tune_sr.reporting.importance import FEWEST_TRIALS
@@ -20,10 +17,8 @@ from tune_sr.reporting.numbers import numbers_of
 from tune_sr.reporting.quality_figures import fronts, quality
 from tune_sr.results import comparison, overview, speed
 from tune_sr.results.answer import answer
-from tune_sr.results.stored import StoredRun
 from tune_sr.results.tables import Tables
 from tune_sr.results.text import to_csv, to_latex, to_markdown
-from tune_sr.store.records import TrialRecord
 from tune_sr.support.patching import replaced
 from tune_sr.support.plot_style import Panel, styled
 from tune_sr.tasks.figures import Outcome, ReportSection
@@ -35,35 +30,14 @@ _ABOUT_IMPORTANCES = (
 )
 
 
-@dataclass(frozen=True)
-class _Drawing:
-    caption: str
-    svg: str  # in base 64
-
-
-@dataclass(frozen=True)
-class _Chapter:
-    """The part of the report that shows one run."""
-
-    name: str
-    stored: StoredRun
-    answer: list[str]
-    cautions: list[str]
-    table: pd.DataFrame
-    sources: dict[str, str]  # the table as Markdown and as LaTeX
-    controls: pd.DataFrame
-    sections: list[tuple[ReportSection, list[_Drawing]]]
-    failures: list[tuple[str, TrialRecord]]  # with their experiments' titles
-    command: str
-
-
 def render(runs: Sequence[Tables], figures: Path | None = None, style: str | None = None) -> str:
     """Return the report's HTML. With `figures`, also save each figure in that folder as PDF and CSV."""
     stored = [tables.stored for tables in runs]
     chapters = []
     with (
         styled(style or stored[0].settings.plots.style),
-        _quiet_fonts(),
+        # Matplotlib would warn for every text if a style names a missing font.
+        replaced(logging.getLogger("matplotlib.font_manager"), "disabled", True),
         warnings.catch_warnings(action="ignore"),
     ):
         leading = _drawn(quality(runs), figures)
@@ -80,12 +54,7 @@ def render(runs: Sequence[Tables], figures: Path | None = None, style: str | Non
     )
 
 
-def _quiet_fonts() -> AbstractContextManager[None]:
-    """Silence the warning that Matplotlib gives for every text if a style names a missing font."""
-    return replaced(logging.getLogger("matplotlib.font_manager"), "disabled", True)
-
-
-def _drawn(panels: Iterable[Panel], figures: Path | None, prefix: str = "") -> list[_Drawing]:
+def _drawn(panels: Iterable[Panel], figures: Path | None, prefix: str = "") -> list[dict[str, str]]:
     drawings = []
     for panel in panels:
         svg = io.BytesIO()
@@ -93,37 +62,37 @@ def _drawn(panels: Iterable[Panel], figures: Path | None, prefix: str = "") -> l
         if figures:
             panel.figure.savefig(figures / f"{prefix}{panel.name}.pdf")
             (figures / f"{prefix}{panel.name}.csv").write_text(to_csv(numbers_of(panel)), encoding="utf-8")
-        drawings.append(_Drawing(panel.caption, base64.b64encode(svg.getvalue()).decode()))
+        drawings.append({"caption": panel.caption, "svg": base64.b64encode(svg.getvalue()).decode()})
     return drawings
 
 
-def _chapter(name: str, tables: Tables, figures: Path | None, prefix: str) -> _Chapter:
+def _chapter(name: str, tables: Tables, figures: Path | None, prefix: str) -> dict[str, object]:
+    """Return the values with which the template shows one run."""
     table, trials = overview.rounds_table(tables, wide=True), tables.stored.trials
-    return _Chapter(
-        name=name,
-        stored=tables.stored,
-        answer=answer(tables),
-        cautions=overview.cautions(tables),
-        table=table,
-        sources={"Markdown": to_markdown(table), "LaTeX": to_latex(table)} if len(table) else {},
-        controls=overview.controls_table(tables),
-        sections=[(section, _drawn(section.panels, figures, prefix)) for section in _sections(tables)],
-        failures=[(experiment.title, record) for experiment, record in trials if record.status.broken],
-        command=f"python -m tune_sr search space.yaml --out {shlex.quote(f'runs/{name}-again')}",
-    )
+    return {
+        "name": name,
+        "stored": tables.stored,
+        "answer": answer(tables),
+        "cautions": overview.cautions(tables),
+        "table": table,
+        "sources": {"Markdown": to_markdown(table), "LaTeX": to_latex(table)} if len(table) else {},
+        "controls": overview.controls_table(tables),
+        "sections": [(section, _drawn(section.panels, figures, prefix)) for section in _sections(tables)],
+        "failures": [(experiment.title, record) for experiment, record in trials if record.status.broken],
+        "command": f"python -m tune_sr search space.yaml --out {shlex.quote(f'runs/{name}-again')}",
+    }
 
 
 def _sections(tables: Tables) -> Iterator[ReportSection]:
-    times = speed.speed_table(tables, quartiles=True)
-    if tables.stored.costs and len(times):
-        method = f"On one thread: the median and the quartiles of {tables.stored.costs.repeats} turns."
+    stored, times = tables.stored, speed.speed_table(tables, quartiles=True)
+    if stored.costs and len(times):
+        method = f"On one thread: the median and the quartiles of {stored.costs.repeats} turns."
         yield ReportSection("Speed", (), f"{speed.caption(tables)}. {method}", times)
-    if tables.stored.settings.search.costs:
+    if stored.settings.search.costs:
         yield ReportSection("The front", fronts(tables))
     yield ReportSection("Sparsity by layer", search_figures.layers(tables))
     yield ReportSection("Hyperparameters", search_figures.hyperparameters(tables), _ABOUT_IMPORTANCES)
     yield ReportSection("Learning curves", search_figures.curves(tables))
-    stored = tables.stored
     if stored.chain():
         outcome = Outcome(
             settings=stored.settings,
