@@ -232,7 +232,7 @@ def test_resamples_of_uneven_groups_equal_the_metrics_of_their_events(tmp_path):
     scorer, events, _ = scored_even_split(tmp_path, fine, generator.uniform(0.1, 1, 120))
     events["group"] = generator.geometric(0.05, len(events["loss"]))
     names = ["centroid_error", "energy_resolution", "misplaced_energy_L2", "classifier_auc"]
-    found, contest = scorer.bootstrap(events, names), scorer._physics.contest(events)
+    found, contest = scorer.bootstrap(events, names), scorer.physics.contest(events)
     first = list(itertools.islice(draws(events), 5))
     assert len({len(indices) for indices in first}) > 1
     for number, indices in enumerate(first):

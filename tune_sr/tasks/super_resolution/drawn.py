@@ -1,7 +1,6 @@
 """The scorer of a generative model, which samples its showers and is trained by maximum likelihood."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -14,7 +13,6 @@ from tune_sr.models.network import Sampler
 from tune_sr.models.noise import Noise
 from tune_sr.spec.training import Training
 from tune_sr.tasks.super_resolution.details import ShowerDetails
-from tune_sr.tasks.super_resolution.physics import Physics
 from tune_sr.tasks.super_resolution.scoring import ImageScorer, ImagesWithLoss
 
 _MISPLACED = "misplaced_energy"
@@ -32,17 +30,9 @@ class _DrawnWithLoss(ImagesWithLoss):
 
     model: Sampler
 
-    def __init__(
-        self,
-        model: Sampler,
-        loader: Loader,
-        mean_weight: float | None,
-        own_metric: Callable[..., Any] | None,
-        physics: Physics,
-        seed: int,
-    ) -> None:
-        super().__init__(model, loader, mean_weight, None, own_metric, physics)
-        self._noise = Noise(seed, model.noise_size)
+    def __init__(self, model: Sampler, loader: Loader, scorer: ImageScorer) -> None:
+        super().__init__(model, loader, scorer.summary.mean_weight, None, scorer.own_metric, scorer.physics)
+        self._noise = Noise(scorer.settings.seed, model.noise_size)
 
     def _predict(self, batch: Batch) -> Images:
         return _drawn(self.model, batch.inputs, self._noise)
@@ -73,12 +63,9 @@ class DrawnScorer(ImageScorer):
         return self.thorough_evaluator(model, training, loader)
 
     def thorough_evaluator(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
-        mean_weight = self.summary.mean_weight
         if isinstance(model, Sampler):
-            return _DrawnWithLoss(
-                model, loader, mean_weight, self.own_metric, self._physics, self.settings.seed
-            )
-        return ImagesWithLoss(model, loader, mean_weight, None, self.own_metric, self._physics)
+            return _DrawnWithLoss(model, loader, self)
+        return ImagesWithLoss(model, loader, self.summary.mean_weight, None, self.own_metric, self.physics)
 
     @property
     def observables(self) -> Sequence[str]:

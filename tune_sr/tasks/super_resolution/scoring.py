@@ -113,7 +113,7 @@ class ImageScorer(Scorer):
         return self.settings.data.threshold or self.summary.faintest
 
     @cached_property
-    def _physics(self) -> Physics:
+    def physics(self) -> Physics:
         summary, data = self.summary, self.settings.data
         radii = () if data.cylinder is None else tuple(edges_of(data.cylinder).tolist())
         return Physics(
@@ -143,7 +143,7 @@ class ImageScorer(Scorer):
 
     def thorough_evaluator(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
         loss, mean_weight = self.residual_loss(training, model), self.summary.mean_weight
-        return ImagesWithLoss(model, loader, mean_weight, loss, self.own_metric, self._physics)
+        return ImagesWithLoss(model, loader, mean_weight, loss, self.own_metric, self.physics)
 
     def metric(self, name: str, events: PerEvent) -> float:
         weights = weights_of(events)
@@ -153,20 +153,20 @@ class ImageScorer(Scorer):
             factors = 1 if weights is None else weights
             error, total = (events["error"] * factors).sum(), (events["total"] * factors).sum()
             return float(error / (2 * total)) if total > 0 else np.nan
-        return self._physics.metric(name, events)
+        return self.physics.metric(name, events)
 
     @property
     def observables(self) -> Sequence[str]:
-        return self._physics.metrics
+        return self.physics.metrics
 
     def resampled(self, names: Sequence[str], events: PerEvent) -> dict[str, np.ndarray]:
-        quick = [name for name in names if name in self._physics.metrics and not self.is_own(name)]
+        quick = [name for name in names if name in self.physics.metrics and not self.is_own(name)]
         found = super().resampled([name for name in names if name not in quick], events)
-        found |= self._physics.resampled(quick, events, draws(events)) if quick else {}
+        found |= self.physics.resampled(quick, events, draws(events)) if quick else {}
         return {name: found[name] for name in names}
 
     def details(self, events: PerEvent) -> ShowerDetails:
-        return self._physics.details(events)
+        return self.physics.details(events)
 
     def pictures(self, model: nn.Module, inputs: Images, targets: Images) -> dict[str, np.ndarray]:
         count, predicted = self.settings.plots.events, call(model, inputs)
