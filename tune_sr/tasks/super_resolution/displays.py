@@ -28,9 +28,7 @@ def events_section(outcome: Outcome) -> ReportSection:
 
 
 def _panels(outcome: Outcome) -> Iterator[Panel]:
-    contents = {
-        series.label: outcome.pictures(series.round or 0) for series in outcome.series(baseline=False)
-    }
+    contents = {one.label: outcome.pictures(one.round or 0) for one in outcome.series(baseline=False)}
     kept = {label: unpacked(content) for label, content in contents.items() if content}
     if not kept:
         return

@@ -64,29 +64,24 @@ def displays(content: bytes | None, summary: DataSummary, plots: Plots) -> list[
     """Return the displays of a round's first validation events, whose stored arrays are in `content`."""
     if not content:
         return []
-    arrays = unpacked(content)
-    events = zip(arrays["inputs"], arrays["predicted"], arrays["truth"], strict=False)
-    return [_display(coarse, predicted, truth, summary, plots) for coarse, predicted, truth in events]
-
-
-def _display(
-    coarse: np.ndarray, predicted: np.ndarray, truth: np.ndarray, summary: DataSummary, plots: Plots
-) -> EventDisplay:
-    sides = {
-        "coarse": _layers(summary.inputs, coarse),
-        "predicted": _layers(summary.targets, predicted),
-        "true": _layers(summary.targets, truth),
-    }
-    energies = np.array([np.abs(layer).sum() for layer in sides["true"]])
-    shown = sorted(np.argsort(-energies, kind="stable")[:_MOST_LAYERS].tolist())
+    arrays, found = unpacked(content), []
     rows, columns = (min(max(axis), _MOST_PIXELS) for axis in zip(*summary.targets.layers, strict=True))
-    images = {}
-    for side, layers in sides.items():
-        covering = [layers[k * len(layers) // len(energies)][0] for k in shown]
-        images[side] = _strip(covering, rows, columns)
-    brightest = max(float(np.nanmax(image, initial=0)) for image in images.values())
-    norm = colour_scale(plots, brightest, max(summary.faintest, 1e-6 * brightest))
-    return EventDisplay(images, [k + 1 for k in shown], norm)
+    for coarse, predicted, truth in zip(arrays["inputs"], arrays["predicted"], arrays["truth"], strict=False):
+        sides = {
+            "coarse": _layers(summary.inputs, coarse),
+            "predicted": _layers(summary.targets, predicted),
+            "true": _layers(summary.targets, truth),
+        }
+        energies = np.array([np.abs(layer).sum() for layer in sides["true"]])
+        shown = sorted(np.argsort(-energies, kind="stable")[:_MOST_LAYERS].tolist())
+        images = {
+            side: _strip([layers[k * len(layers) // len(energies)][0] for k in shown], rows, columns)
+            for side, layers in sides.items()
+        }
+        brightest = max(float(np.nanmax(image, initial=0)) for image in images.values())
+        norm = colour_scale(plots, brightest, max(summary.faintest, 1e-6 * brightest))
+        found.append(EventDisplay(images, [k + 1 for k in shown], norm))
+    return found
 
 
 def board_images(content: bytes | None, summary: DataSummary, plots: Plots) -> list[BoardImage]:
