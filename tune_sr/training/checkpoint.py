@@ -43,16 +43,9 @@ class Checkpoint:
     @classmethod
     def from_bytes(cls, content: bytes) -> "Checkpoint":
         saved = upgraded_checkpoint(from_bytes(content))
-        return cls(
-            model=ModelState(
-                **{field.name: saved[field.name] for field in fields(ModelState) if field.name in saved}
-            ),
-            optimizer=saved["optimizer"],
-            scaler=saved["scaler"],
-            compression=saved["compression"],
-            position=Position(**saved["position"]),
-            manager=saved["manager"],
-        )
+        model = {field.name: saved[field.name] for field in fields(ModelState) if field.name in saved}
+        saved |= {"model": ModelState(**model), "position": Position(**saved["position"])}
+        return cls(**{field.name: saved[field.name] for field in fields(cls)})
 
 
 def to_bytes(value: object) -> bytes:
