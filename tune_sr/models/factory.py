@@ -131,10 +131,8 @@ class ModelFactory:
     def some(self, section: Json, most: int | None = None) -> Iterator[nn.Module]:
         """Yield the models of `some_draws`, or of the first `most` draws, skipping those that fail."""
         for values in some_draws(section)[:most]:
-            try:
+            with suppress(Exception):  # a trial that draws these values will record the error
                 yield self.build(values)
-            except Exception:  # a trial that draws these values will record the error
-                continue
 
     def restore(self, values: Json, state: ModelState) -> CompressedModel:
         """Rebuild a trained model from its state, in eval mode."""

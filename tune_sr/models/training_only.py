@@ -1,6 +1,7 @@
 """Find the parameters that a user's model does not use in eval mode, such as a teacher's."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -45,9 +46,7 @@ def used_parameters(model: nn.Module, inputs: Images, *, training: bool = False)
     """Run the model. Return the names of the parameters that it read, and whether it branched on values."""
     with _Uses() as uses:
         run_on_copy(use_branches(model, training=training), inputs)
-    scripted = [
-        one for one in model.modules() if isinstance(one, torch.jit.ScriptModule)
-    ]  # we cannot trace these
+    scripted = [one for one in model.modules() if isinstance(one, torch.jit.ScriptModule)]  # not traceable
     read = uses.read | {id(value) for one in scripted for value in one.parameters()}
     return {name for name, value in model.named_parameters() if id(value) in read}, uses.branches
 
@@ -76,10 +75,8 @@ def training_only(model: nn.Module, example: Callable[[int], Images]) -> set[str
     for seed in range(_PROBES if branches and unused else 0):
         with seeded(seed):
             inputs = each(example(_PROBED_EVENTS), _scattered)
-        try:
+        with suppress(Exception):  # the model may reject made-up inputs
             unused -= used_parameters(probe, inputs)[0]
-        except Exception:  # the model may reject made-up inputs
-            continue
     return unused
 
 

@@ -50,10 +50,8 @@ class Perceptron(BuiltInModel):
         for layer in self.net:
             if isinstance(layer, nn.Dropout):
                 layer.p = self._dropout * math.sqrt(kept)
-        self._patterns = {}
-        for name, mask in masks.items():
-            if float(mask.float().mean()) <= WORTH_IT:
-                self._patterns[name.split(".")[1]] = Pattern(mask)
+        thin = [name for name, mask in masks.items() if float(mask.float().mean()) <= WORTH_IT]
+        self._patterns = {name.split(".")[1]: Pattern(masks[name]) for name in thin}
 
     def forward(self, images: Images) -> Tensor:
         values = self.standardise(flatten(images))

@@ -52,8 +52,5 @@ class SparseProduct(torch.autograd.Function):
         grad, pattern = grads[0].contiguous(), context.pattern
         kept = torch.sparse.sampled_addmm(pattern.matrix, grad, values.t(), beta=0).values()
         gradient = weight.new_zeros(weight.numel()).scatter_(0, pattern.rows.places, kept).view_as(weight)
-        return (
-            gradient,
-            pattern.transposed.times(weight, grad) if context.needs_input_grad[1] else None,
-            None,
-        )
+        of_values = pattern.transposed.times(weight, grad) if context.needs_input_grad[1] else None
+        return gradient, of_values, None

@@ -42,9 +42,7 @@ class Shares(BuiltInModel):
         if self._parts > 1:
             by_part = [layer.reshape(cells.shape[0], self._parts, -1) for layer in fine]
             return self.fine.shaped(torch.cat(by_part, dim=2).flatten(1))
-        if (
-            len(self.fine.shapes) == 1 and len(self.fine.shapes[0]) == 3
-        ):  # This spares a runtime one large copy.
+        if len(self.fine.shapes) == 1 and len(self.fine.shapes[0]) == 3:  # spares a runtime one large copy
             depth, rows, columns = len(self.fine.layers) // len(fine), *self.fine.layers[0]
             return torch.cat([part.reshape(-1, depth, rows, columns) for part in fine], dim=1)
         return self.fine.shaped(torch.cat(fine, dim=1))

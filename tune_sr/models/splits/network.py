@@ -75,12 +75,8 @@ class SplitsNetwork(Sampler):
     def _losses(self, halvings: TrueHalvings) -> Tensor:
         outputs = self.net(halvings.features.float().mul_(_GAIN / _BYTE)).float()
         each, counts = self.mixture.nll(outputs, halvings.intervals), halvings.counts
-        return (
-            each.new_zeros(len(counts)).index_add(
-                0, torch.repeat_interleave(counts, output_size=len(each)), each
-            )
-            / self._hit_cells
-        )
+        events = torch.repeat_interleave(counts, output_size=len(each))
+        return each.new_zeros(len(counts)).index_add(0, events, each) / self._hit_cells
 
     def nll(self, targets: Tensor) -> Tensor:
         return self._losses(self.observe(targets))
