@@ -60,8 +60,7 @@ def cautions(tables: Tables) -> list[str]:
     costs, pruning, found = tables.stored.costs, tables.stored.settings.pruning, []
     columns = ways(tables)
     for column in [name for name in ("latency_us", "latency_c_us") if name in columns]:
-        slower = _slower_than_dense(tables.rounds, column)
-        if slower:
+        if slower := _slower_than_dense(tables.rounds, column):
             subject = f"Round {slower[0]} is" if len(slower) == 1 else f"Rounds {', '.join(slower)} are"
             found.append(f"{subject} slower than the dense round in {columns[column]}.")
     if found and pruning.structured and pruning.multiple_of == 1:

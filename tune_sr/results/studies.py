@@ -60,9 +60,8 @@ def _trial(stored: StoredRun, record: TrialRecord, known: dict[str, dist.Distrib
             params[name], distributions[name] = drawn, optuna_distribution(found)
     curve = {row.epoch: metric.sign * metric.score(row.val[metric.name]) for row in record.epochs}
     best, state = metric.best_epoch(record.epochs), _STATES.get(record.status, TrialState.FAIL)
-    values = (
-        [curve[best.epoch], *(record.costs.get(name, math.nan) for name in costs)] if best else [math.nan]
-    )
+    spent = [record.costs.get(name, math.nan) for name in costs]
+    values = [curve[best.epoch], *spent] if best else [math.nan]
     has_values = record.status.succeeded and not any(map(math.isnan, values))
     # Optuna leaves stopped ("pruned") trials out of a Pareto front, so with costs they count as complete.
     if record.status.succeeded and (costs or not has_values):

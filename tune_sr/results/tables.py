@@ -11,7 +11,7 @@ from tune_sr.results.stored import StoredRun
 from tune_sr.results.text import to_csv
 from tune_sr.spec.settings import FROM_DENSE
 from tune_sr.store.records import Config, Cost, Result, TrialRecord
-from tune_sr.store.run import Winner, lineage, total_epochs
+from tune_sr.store.run import Experiment, Winner, lineage, total_epochs
 from tune_sr.support.json_values import Json
 from tune_sr.support.limits import dominators
 
@@ -53,14 +53,9 @@ class Tables:
 
     @cached_property
     def trials(self) -> pd.DataFrame:
-        rows = [
-            {"round": experiment.round} | self._trial_row(record)
-            for experiment, record in self.stored.trials
-            if experiment.is_main
-        ]
-        table = leading(
-            pd.DataFrame(rows), *self._trial_columns, *self.stored.settings.search.costs, "pareto"
-        )
+        rows = [self._trial_row(one, record) for one, record in self.stored.trials if one.is_main]
+        costs = self.stored.settings.search.costs
+        table = leading(pd.DataFrame(rows), *self._trial_columns, *costs, "pareto")
         return table.assign(pareto=self._on_the_front(table))
 
     def _on_the_front(self, trials: pd.DataFrame) -> pd.Series:
@@ -74,11 +69,11 @@ class Tables:
 
     @cached_property
     def extra_trials(self) -> pd.DataFrame:
-        rows = []
-        for experiment, record in self.stored.trials:
-            if not experiment.is_main:
-                place = {"replicate": experiment.replicate, "control": experiment.control}
-                rows.append(place | {"round": experiment.round} | self._trial_row(record))
+        rows = [
+            {"replicate": one.replicate, "control": one.control} | self._trial_row(one, record)
+            for one, record in self.stored.trials
+            if not one.is_main
+        ]
         return leading(pd.DataFrame(rows), "replicate", "control", *self._trial_columns)
 
     @cached_property
@@ -161,10 +156,11 @@ class Tables:
         paired = np.array(result.resampled, float) - np.array(other.resampled, float)
         return {name: difference} | interval_columns(name, paired)
 
-    def _trial_row(self, record: TrialRecord) -> Cells:
+    def _trial_row(self, experiment: Experiment, record: TrialRecord) -> Cells:
         # What a trial reached before it diverged or failed stays in `epochs`, and does not rank it.
         best = None if record.status.broken else self.stored.metric.best_epoch(record.epochs)
         row: Cells = {
+            "round": experiment.round,
             "trial": record.number,
             "status": record.status.value,
             "epochs": record.trained_epochs,
@@ -183,7 +179,5 @@ def leading(table: pd.DataFrame, *columns: str) -> pd.DataFrame:
 
 
 def hyperparameters(config: Config) -> Json:
-    flat = config.flat()
-    return {
-        key: json.dumps(value) if isinstance(value, list | dict) else value for key, value in flat.items()
-    }
+    flat = config.flat().items()
+    return {key: json.dumps(value) if isinstance(value, list | dict) else value for key, value in flat}

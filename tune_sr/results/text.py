@@ -26,9 +26,8 @@ def to_csv(table: pd.DataFrame) -> str:
 
 
 def _lines(table: pd.DataFrame) -> list[list[str]]:
-    return [
-        [" ".join(printable(str(cell)).split()) for cell in row] for row in [table.columns, *table.to_numpy()]
-    ]
+    rows = [table.columns, *table.to_numpy()]
+    return [[" ".join(printable(str(cell)).split()) for cell in row] for row in rows]
 
 
 def to_plain(table: pd.DataFrame) -> str:
