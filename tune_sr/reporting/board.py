@@ -19,7 +19,7 @@ from tune_sr.store.records import EpochRow, TrialRecord
 from tune_sr.store.run import Experiment, Run, Winner
 from tune_sr.support.processes import scratch_folder
 from tune_sr.tasks.figures import BoardImage
-from tune_sr.training.job import Report, TensorHistogram
+from tune_sr.training.job import Report
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -134,12 +134,7 @@ def _add_extras(writer: "SummaryWriter", report: Report, epoch: int) -> None:
     if snapshot := report.snapshot:
         progress = {"Train_Loss": snapshot.loss, "Learning_Rate": snapshot.lr}
         _add_scalars(writer, "Progress/", progress, snapshot.samples)
-    for tag, histogram in report.histograms.items():
-        _add_histogram(writer, tag, histogram, epoch)
-
-
-def _add_histogram(writer: "SummaryWriter", tag: str, histogram: TensorHistogram, step: int) -> None:
-    counts, edges = histogram
-    centres = (np.array(edges[1:]) + edges[:-1]) / 2
-    moments = sum(counts), centres @ counts, centres**2 @ counts
-    writer.add_histogram_raw(tag, edges[0], edges[-1], *moments, edges[1:], counts, step)
+    for tag, (counts, edges) in report.histograms.items():
+        centres = (np.array(edges[1:]) + edges[:-1]) / 2
+        moments = sum(counts), centres @ counts, centres**2 @ counts
+        writer.add_histogram_raw(tag, edges[0], edges[-1], *moments, edges[1:], counts, epoch)

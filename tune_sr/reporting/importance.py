@@ -3,6 +3,7 @@
 import optuna
 import pandas as pd
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution
+from optuna.trial import create_trial
 
 from tune_sr.support.optuna_notes import quiet_optuna
 from tune_sr.tasks.metric import Metric
@@ -11,11 +12,8 @@ FEWEST_TRIALS = 6
 
 
 def varied(trials: pd.DataFrame) -> list[str]:
-    return [
-        name
-        for name in trials
-        if name.startswith(("model.", "training.", "quantization.")) and trials[name].nunique() > 1
-    ]
+    sections = ("model.", "training.", "quantization.")
+    return [name for name in trials if name.startswith(sections) and trials[name].nunique() > 1]
 
 
 def _distribution(values: pd.Series) -> BaseDistribution:
@@ -34,8 +32,6 @@ def importances(trials: pd.DataFrame, metric: Metric) -> dict[str, float]:
     with quiet_optuna():
         study = optuna.create_study()
         for params, value in zip(scored[list(known)].to_dict("records"), scored[column], strict=True):
-            study.add_trial(
-                optuna.trial.create_trial(params=params, distributions=known, value=metric.score(value))
-            )
+            study.add_trial(create_trial(params=params, distributions=known, value=metric.score(value)))
         evaluator = optuna.importance.PedAnovaImportanceEvaluator(target_quantile=max(0.1, 3 / len(scored)))
         return optuna.importance.get_param_importances(study, evaluator=evaluator)

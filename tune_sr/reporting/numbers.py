@@ -17,23 +17,18 @@ def numbers_of(panel: Panel) -> pd.DataFrame:
     """Return a row for each point or bin: `series`, `x`, `y`, their error bars and the axes' labels."""
     if panel.numbers is not None:
         return panel.numbers
-    tables = []
-    for axes in panel.figure.axes:
-        labels = {
-            "x_label": panel.figure.axes[-1].get_xlabel(),
-            "y_label": " ".join(axes.get_ylabel().split()),
-        }
-        tables += [
-            pd.DataFrame({"series": name} | columns | labels) for name, columns in _drawn(axes) if name
-        ]
+    tables, all_axes = [], panel.figure.axes
+    for axes in all_axes:
+        labels = {"x_label": all_axes[-1].get_xlabel(), "y_label": " ".join(axes.get_ylabel().split())}
+        for name, columns in _drawn(axes):
+            if name:
+                tables.append(pd.DataFrame({"series": name} | columns | labels))
     return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame(columns=["series", "x", "y"])
 
 
 def _name(artist: Any) -> str | None:
-    label = artist.get_label()
-    return getattr(artist, "get_gid", lambda: None)() or (
-        None if not label or label.startswith("_") else label
-    )
+    label, gid = artist.get_label(), getattr(artist, "get_gid", lambda: None)()
+    return gid or (label if label and not label.startswith("_") else None)
 
 
 def _drawn(axes: Axes) -> Iterator[tuple[str | None, Json]]:

@@ -84,9 +84,8 @@ def fronts(tables: Tables) -> Iterator[Panel]:
             front, line = own[own["pareto"]], LINES[place] if len(stored.settings.search.costs) == 1 else ""
             hollow = round_style(number, place, linestyle="", markerfacecolor="none", alpha=0.6, label=None)
             axes.plot(own[x], own[y], gid=f"round {number}, all", **hollow)
-            axes.plot(
-                front[x], front[y], drawstyle="steps-post", **round_style(number, place, linestyle=line)
-            )
+            filled = round_style(number, place, linestyle=line)
+            axes.plot(front[x], front[y], drawstyle="steps-post", **filled)
         if 0 < 3 * axes.dataLim.x0 < axes.dataLim.x1:
             logarithmic(axes, "x")
         legend(axes)
@@ -128,9 +127,8 @@ def _against_latency(drawn: list[tuple[str, Tables]], way: str, y: str, y_label:
 
 
 def drawn_rounds(tables: Tables) -> list[int]:
-    return rounds_to_draw(
-        tables.rounds["nonzero_weights"].tolist(), tables.stored.featured().experiment.round
-    )
+    sizes = tables.rounds["nonzero_weights"].tolist()
+    return rounds_to_draw(sizes, tables.stored.featured().experiment.round)
 
 
 def _numbered(tables: Tables) -> list[int]:

@@ -15,6 +15,8 @@ from tune_sr.tasks.figures import round_style
 
 _MOST_CURVES = 30
 _MOST_LAYERS = 24
+_WINNER_LINE: Json = {"color": "black", "zorder": 3}
+_OTHER_LINE: Json = {"color": "#999999", "linewidth": 0.5}
 
 
 def layers(tables: Tables) -> Iterator[Panel]:
@@ -49,16 +51,13 @@ def hyperparameters(tables: Tables) -> Iterator[Panel]:
             yield _best_values(number, name, rounds, trials)
     drawn = drawn_rounds(tables) if len(rounds) else []
     shares = {number: importances(by_round[number], tables.stored.metric) for number in drawn}
-    if any(shares.values()):
-        yield _importances(
-            pd.DataFrame({number: found for number, found in shares.items() if found}).fillna(0), drawn
-        )
+    if known := {number: found for number, found in shares.items() if found}:
+        yield _importances(pd.DataFrame(known).fillna(0), drawn)
 
 
 def _best_values(number: int, name: str, rounds: pd.DataFrame, trials: pd.DataFrame) -> Panel:
-    made, axes = panel(
-        f"best_{number}", f"How the best {name} moves from round to round.", "round", name, left=0.7
-    )
+    caption = f"How the best {name} moves from round to round."
+    made, axes = panel(f"best_{number}", caption, "round", name, left=0.7)
     tried, best = trials[name], rounds.reindex(columns=[name])[name]
     is_numeric = tried.dtype.kind in "if"
     if not is_numeric:
@@ -77,9 +76,8 @@ def _importances(shares: pd.DataFrame, drawn: list[int]) -> Panel:
     caption = "Importance of the hyperparameters (PED-ANOVA). With few trials it is a hint, no more."
     made, axes = panel("importances", caption, "importance [fraction]", "", left=1.25)
     for number in shares:
-        axes.plot(
-            shares[number], range(len(shares)), **round_style(number, drawn.index(number), linestyle="")
-        )
+        style = round_style(number, drawn.index(number), linestyle="")
+        axes.plot(shares[number], range(len(shares)), **style)
     axes.set_yticks(range(len(shares)), [name[-22:] for name in shares.index], fontsize=6)
     axes.set(xlim=(0, 1), ylim=(-0.5, len(shares) - 0.5))
     axes.grid(axis="y", alpha=0.3)
@@ -107,14 +105,10 @@ def _curves(tables: Tables, name: str, column: str, label: str, *, rising: bool)
     for number, own in epochs.groupby("round"):
         for k, (trial, rows) in enumerate(own.groupby("trial")):
             is_winner = trial == winners.get(number)
-            style: Json = (
-                {"color": "black", "zorder": 3} if is_winner else {"color": "#999999", "linewidth": 0.5}
-            )
             if is_winner or k < _MOST_CURVES:
-                line = ".-" if len(rows) == 1 else "-"
-                axes.plot(
-                    offset + rows["epoch"], rows[column], line, gid=f"round {number}, trial {trial}", **style
-                )
+                line, gid = ".-" if len(rows) == 1 else "-", f"round {number}, trial {trial}"
+                style = _WINNER_LINE if is_winner else _OTHER_LINE
+                axes.plot(offset + rows["epoch"], rows[column], line, gid=gid, **style)
         end = offset + own["epoch"].max()
         if number % 2:
             axes.axvspan(offset + 0.5, end + 0.5, color="#eeeeee", linewidth=0, zorder=0)
