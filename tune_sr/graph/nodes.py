@@ -121,9 +121,8 @@ class Graph:
         """Return the graph of the nodes that the outputs need. Any node may serve as an input."""
         done, waiting = dict.fromkeys(inputs), list(reversed(outputs))
         while waiting:
-            if waiting[-1] not in done and (
-                missing := [one for one in waiting[-1].sources if one not in done]
-            ):
+            last = waiting[-1]
+            if last not in done and (missing := [one for one in last.sources if one not in done]):
                 waiting += reversed(missing)
             else:
                 done[waiting.pop()] = None

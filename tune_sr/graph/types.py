@@ -69,12 +69,10 @@ class FixedType:
 
     def enclosing(self) -> "FixedType":
         """Return one type that holds the values of every channel."""
-        used, integer_bits, last_bit = torch.broadcast_tensors(
-            self.bits > 0, self.integer_bits, self.last_bit
-        )
+        used, integer_bits, last = torch.broadcast_tensors(self.bits > 0, self.integer_bits, self.last_bit)
         if not used.any():
             return FixedType.spanning(1, 0)
-        return FixedType.spanning(float(integer_bits[used].max()), float(last_bit[used].min()), self.signed)
+        return FixedType.spanning(float(integer_bits[used].max()), float(last[used].min()), self.signed)
 
     def rounded(self, values: Tensor) -> Tensor:
         return quantize(values, self.step, self.low, self.high)

@@ -19,15 +19,13 @@ class Macs(NamedTuple):
 def count_macs(graph: Graph) -> Macs:
     """Return the mean over the events on which `capture` recorded the graph."""
     dense = effective = 0.0
-    calls = {
-        id(node.arguments): node for node in reversed(graph.nodes)
-    }  # A call's results share its arguments.
+    # A call's results share its arguments.
+    calls = {id(node.arguments): node for node in reversed(graph.nodes)}
     for node in calls.values():
         for weight, uses in _weights(node):
-            dense += weight.type.size * uses
-            effective += (
-                int(weight.value.to_dense().count_nonzero()) if weight.is_constant else weight.type.size
-            ) * uses
+            size = weight.type.size
+            dense += size * uses
+            effective += (int(weight.value.to_dense().count_nonzero()) if weight.is_constant else size) * uses
     events = graph.inputs[0].shape[0]
     return Macs(dense / events, effective / events)
 

@@ -136,9 +136,8 @@ def _needed_units(graph: Graph) -> dict[Node, _UnitMask | None]:
         asked = []
         if is_plain_layer(node):
             weight = node["weight"].value[wanted.flags if wanted else slice(None)]
-            asked.append(
-                (node["input"], _UnitMask(unit_axis(node), weight.transpose(0, 1).flatten(1).any(1)))
-            )
+            is_read = weight.transpose(0, 1).flatten(1).any(1)
+            asked.append((node["input"], _UnitMask(unit_axis(node), is_read)))
         if wanted:
             asked += [(link[0], _in_source(wanted.flags, *link)) for link in _links(node, wanted.axis)]
         linked = {source for source, _ in asked}
@@ -155,11 +154,9 @@ def _gathered(node: Node, held: _UnitMask | None, wanted: _UnitMask) -> Node:
     flags = wanted.flags[held.flags] if held else wanted.flags
     if flags.all():
         return node
-    shape = list(node.shape)
+    shape, index = list(node.shape), constant(flags.nonzero()[:, 0])
     shape[wanted.axis] = int(flags.sum())
-    return aten_node(
-        "index_select", node, shape, self=node, dim=wanted.axis, index=constant(flags.nonzero()[:, 0])
-    )
+    return aten_node("index_select", node, shape, self=node, dim=wanted.axis, index=index)
 
 
 def _narrowed(
@@ -187,9 +184,7 @@ def _narrowed(
     if node.op == "cat":
         narrowed = node.changed(shape, tensors=[part for _, part in parts])
     else:
-        sources = {one: new[one] for one in node.sources} | dict(parts)
-        sizes = (
-            {"shape": [-1 if length is None else length for length in shape]} if node.op == "reshape" else {}
-        )
-        narrowed = node.reading(sources).changed(shape, **sizes)
+        narrowed = node.reading({one: new[one] for one in node.sources} | dict(parts)).changed(shape)
+    if node.op == "reshape":
+        narrowed = narrowed.changed(shape=[-1 if length is None else length for length in shape])
     return narrowed, None if kept.all() else _UnitMask(wanted.axis, kept)

@@ -117,9 +117,8 @@ class _Features:
         owners = np.searchsorted(self._starts, features, side="right") - 1
         used, positions = np.unique(owners, return_inverse=True)
         sources = [self._nodes[owner] for owner in used]
-        offsets = np.cumsum([0, *(source.type.size for source in sources)])[:-1] - [
-            self._starts[n] for n in used
-        ]
+        starts = np.cumsum([0, *(source.type.size for source in sources)])[:-1]
+        offsets = starts - [self._starts[owner] for owner in used]
         indices = (features + offsets[positions]).reshape(numbers.shape[1:])
         is_whole = len(sources) == 1 and sources[0].shape[1:] == indices.shape
         if is_whole and np.array_equal(indices.ravel(), np.arange(indices.size)):
@@ -129,9 +128,8 @@ class _Features:
     def add(self, node: Node) -> None:
         variable = [source for source in node.sources if source not in self._values]
         if node.op == "full_like":
-            self._values[node] = node.compute({node["self"]: self.of(node["self"])}, _EVENTS).to(
-                node.type.dtype
-            )
+            filled = node.compute({node["self"]: self.of(node["self"])}, _EVENTS)
+            self._values[node] = filled.to(node.type.dtype)
         elif not variable:
             self._values[node] = node.compute(self._values, _EVENTS)
         elif node.op == "cast" and node.type.dtype in (torch.float32, torch.float64):
