@@ -16,8 +16,6 @@ from tune_sr.export.description import Description, Port, describe
 from tune_sr.graph.capture import capture_any_batch
 from tune_sr.graph.nodes import Graph
 from tune_sr.graph.passes import simplify
-from tune_sr.models.network import cell_program
-from tune_sr.models.program import CellProgram
 from tune_sr.results.stored import StoredRun
 from tune_sr.store.run import Experiment, Winner
 from tune_sr.support.archives import unpacked
@@ -60,18 +58,11 @@ class Trained:
         return simplify(self.graph, _GATHER_BELOW)
 
     @property
-    def cell_program(self) -> CellProgram | None:
-        return cell_program(self.model.network)
-
-    @property
     def size_note(self) -> str:
         """A sentence that says how many weights are left in the layers of `runtime_graph`."""
-        weights = [
-            layer["weight"].value for layer in self.runtime_graph.layers() if layer["weight"].is_constant
-        ]
-        distinct = {
-            weight.detach().numpy().tobytes(): weight for weight in weights
-        }  # A layer may run repeatedly.
+        weights = [node["weight"].value for node in self.runtime_graph.layers() if node["weight"].is_constant]
+        # A layer may run repeatedly.
+        distinct = {weight.detach().numpy().tobytes(): weight for weight in weights}
         return f"Without dead units, its layers hold {size(distinct.values()):,} weights."
 
     @cached_property
@@ -98,9 +89,6 @@ def load_trained(stored: StoredRun, winner: Winner, events: np.ndarray | None = 
 
 
 def _kept_events(experiment: Experiment) -> Mapping[str, np.ndarray]:
-    pictures = experiment.pictures()
-    if pictures is None:
-        raise InputError(
-            f"{experiment.run.location} lacks the events of {experiment.title}. Copy the whole run."
-        )
-    return unpacked(pictures)
+    if (pictures := experiment.pictures()) is not None:
+        return unpacked(pictures)
+    raise InputError(f"{experiment.run.location} lacks the events of {experiment.title}. Copy the whole run.")

@@ -19,9 +19,7 @@ from tune_sr.export.trained import Trained
 class Written:
     content: bytes
     runtime: Runtime | None  # It is made from what was written, and from nothing else.
-    companions: Mapping[str, bytes] = field(
-        default_factory=dict
-    )  # These files go beside it, by their endings.
+    companions: Mapping[str, bytes] = field(default_factory=dict)  # These files go beside it, by ending.
     why_not_run: str | None = None  # It says what this machine lacks, if there is no runtime.
     usage: str | None = None  # The command prints this line.
 

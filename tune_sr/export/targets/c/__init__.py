@@ -14,13 +14,14 @@ from tune_sr.export.targets.c.library import build
 from tune_sr.export.targets.c.sources import Sources, generate
 from tune_sr.export.trained import Trained
 from tune_sr.graph.nodes import UnsupportedError
+from tune_sr.models.network import cell_program
 
 
 def sources_of(trained: Trained, name: str = "model") -> Sources:
     """Return the C for a winner. Raises UnsupportedError for a model that this target does not serve."""
     if trained.model.noise_size:
         raise UnsupportedError("random numbers", "which C export lacks. ONNX takes them as an input.")
-    return generate(lambda: trained.cell_program or trained.graph, trained.description, name)
+    return generate(lambda: cell_program(trained.model.network) or trained.graph, trained.description, name)
 
 
 def _write(trained: Trained, name: str) -> Written:
