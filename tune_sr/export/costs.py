@@ -78,13 +78,8 @@ def _joined(costs: Costs, group: Costs, shared: str) -> Costs:
     for name, cost in group.experiments.items():
         scaled = {column: factor * getattr(cost, column) for column, factor in factors.items()}
         experiments.setdefault(name, cost.model_copy(update=scaled))
-    return Costs(
-        runtime=costs.runtime,
-        batch=costs.batch,
-        repeats=min(costs.repeats, group.repeats),
-        experiments=experiments,
-        why_no_c=costs.why_no_c or group.why_no_c,
-    )
+    repeats, why_no_c = min(costs.repeats, group.repeats), costs.why_no_c or group.why_no_c
+    return costs.model_copy(update={"repeats": repeats, "experiments": experiments, "why_no_c": why_no_c})
 
 
 def measure_costs(
@@ -113,11 +108,9 @@ def measure_costs(
         low, middle, high = np.quantile(own, [0.25, 0.5, 0.75]).tolist()
         latencies[number] |= {column: middle, f"{column}_low": low, f"{column}_high": high}
     measured = {}
-    for winner, written, own_latencies in zip(
-        [one.winner for one in networks], exports, latencies, strict=True
-    ):
-        measured[winner.experiment.name] = Cost(
-            sha256=winner.result.checkpoint.sha256,
+    for trained, written, own_latencies in zip(networks, exports, latencies, strict=True):
+        measured[trained.winner.experiment.name] = Cost(
+            sha256=trained.winner.result.checkpoint.sha256,
             export_bytes=len(written.content),
             export_bytes_compressed=len(zlib.compress(written.content)),
             **own_latencies,
