@@ -140,9 +140,8 @@ def _gather(
 
 
 def _network(splitter: Splitter) -> PlacedNetwork:
-    return place(
-        lower(capture_shapes(lambda x: splitter.logits(x).softmax(1), [splitter.shape], torch.float32))
-    )
+    graph = capture_shapes(lambda x: splitter.logits(x).softmax(1), [splitter.shape], torch.float32)
+    return place(lower(graph))
 
 
 def _head(
@@ -155,9 +154,8 @@ def _head(
     written_out: bool,
 ) -> HeadCode:
     is_neighbour = network.inputs < len(splitter.neighbours)
-    read = np.column_stack(
-        [splitter.neighbours[network.inputs[is_neighbour]], network.input_slots[is_neighbour]]
-    )
+    neighbours = splitter.neighbours[network.inputs[is_neighbour]]
+    read = np.column_stack([neighbours, network.input_slots[is_neighbour]])
     gathers = []
     for number in np.unique(read[:, 0]):
         window = splitter.windows[number]

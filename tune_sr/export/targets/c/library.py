@@ -50,9 +50,8 @@ class Library:
         function = self._loaded[f"{self._name}_predict_lit"]
         function.restype = ctypes.c_size_t
         lists = cells.ctypes.data_as(ctypes.c_void_p), energies.ctypes.data_as(ctypes.c_void_p)
-        return functools.partial(
-            function, self._input_pointers(branches), *lists, ctypes.c_size_t(len(cells))
-        )
+        room = ctypes.c_size_t(len(cells))
+        return functools.partial(function, self._input_pointers(branches), *lists, room)
 
     def __call__(self, branches: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Compute the outputs, and check that the first event's list of cells equals its image."""

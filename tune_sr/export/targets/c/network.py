@@ -1,6 +1,6 @@
 """Give each unit a slot, pack the weights, and write the statements that compute the stages."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -70,13 +70,8 @@ def place(lowered: Stages) -> PlacedNetwork:
         slot_of[stage.units] = slots
         free += _round_up(len(slots), PANEL)
         if len(slots):
-            stages.append(stage.renumbered(slot_of))
+            stages.append(replace(stage, units=slot_of[stage.units], sources=slot_of[stage.sources]))
     return PlacedNetwork(lowered.stages[0].units - 1, tuple(stages), slot_of[lowered.outputs], free)
-
-
-def _density(stage: Stage) -> float:
-    dense = _round_up(len(stage.units), PANEL) * len(np.unique(stage.sources))
-    return len(stage.weights) / max(dense, 1)
 
 
 def _dense_arguments(stage: Stage, tables: ConstantTables) -> str:
@@ -140,7 +135,8 @@ class StatementWriter:
 
     def _weighted_sum(self, stage: Stage, dense_above: float) -> tuple[str, str]:
         """Return the name of the stage's kernel, and the tables that it takes."""
-        dense = _density(stage) > dense_above
+        dense_weights = _round_up(len(stage.units), PANEL) * len(np.unique(stage.sources))
+        dense = len(stage.weights) / max(dense_weights, 1) > dense_above
         if (stage, dense) not in self._packed:
             pack = _dense_arguments if dense else _sparse_arguments
             self._packed[stage, dense] = pack(stage, self.tables)
@@ -149,10 +145,8 @@ class StatementWriter:
     def _formula(self, stage: Stage, lanes: str) -> str:
         assert stage.parameters is not None
         size, inputs, parameters = len(stage.units), stage.lengths[0], stage.parameters.shape[1]
-        tables = (
-            f"{self.tables.indices(stage.sources)}, {inputs}, {self.tables.doubles(stage.parameters)}, "
-            f"{parameters}"
-        )
+        sources, numbers = self.tables.indices(stage.sources), self.tables.doubles(stage.parameters)
+        tables = f"{sources}, {inputs}, {numbers}, {parameters}"
         return f"NN_FORMULA({lanes}, {stage.units[0]}, {size}, {tables}, {stage.formula})"
 
     def for_lanes(self, *, written_out: bool = False) -> list[str]:
@@ -173,9 +167,8 @@ class StatementWriter:
             if stage.kind is StageKind.FORMULA:
                 lines.append(self._formula(stage, "NN_LANES"))
             if functions:
-                lines.append(
-                    f"for (size_t n = {start}; n < {start + size}; n++) x[n] = {_applied(functions)};"
-                )
+                loop = f"for (size_t n = {start}; n < {start + size}; n++)"
+                lines.append(f"{loop} x[n] = {_applied(functions)};")
             if stage.softmax:
                 lines.append(f"nn_softmax(x + {start}, {size}, {int(stage.softmax == 'log_softmax')});")
         return lines
@@ -196,9 +189,8 @@ class StatementWriter:
                 loop = f"for (size_t n = {start} / NN_LANES; n * NN_LANES < {start + size}; n++)"
                 lines.append(f"{loop} x[n] = {_applied(stage.functions)};")
             if stage.softmax:
-                lines.append(
-                    f"nn_softmax_single(slots + {start}, {size}, {int(stage.softmax == 'log_softmax')});"
-                )
+                is_log = int(stage.softmax == "log_softmax")
+                lines.append(f"nn_softmax_single(slots + {start}, {size}, {is_log});")
         return lines
 
 

@@ -51,9 +51,8 @@ def _grid(node: Node) -> list[np.ndarray]:
 def _pieces(node: Node, features: np.ndarray) -> list[_Piece]:
     everywhere = np.arange(len(features))
     if node.op in ("input", "constant"):
-        return [
-            _Piece(everywhere, (features if node.op == "input" else node.value.numpy().ravel()[features],))
-        ]
+        part = features if node.op == "input" else node.value.numpy().ravel()[features]
+        return [_Piece(everywhere, (part,))]
     if node.op == "gather_features":
         found, indices = [], node["indices"][features]
         for source in node.sources:

@@ -74,9 +74,6 @@ class Stage:
             parameters=None if self.parameters is None else self.parameters[positions],
         )
 
-    def renumbered(self, numbers: np.ndarray) -> "Stage":
-        return replace(self, units=numbers[self.units], sources=numbers[self.sources])
-
     @property
     def lengths(self) -> np.ndarray:
         """The number of weights of each unit."""
@@ -186,9 +183,8 @@ class _Lowering:
                 return self._combine(StageKind.WEIGHTED_SUM, [self._centred(view) for view in views])
             case "sum":
                 terms = np.arange(len(views[0].units)).reshape(node.type.size, -1).T
-                return self._combine(
-                    StageKind.WEIGHTED_SUM, [self._centred(views[0].at(one)) for one in terms]
-                )
+                centred = [self._centred(views[0].at(one)) for one in terms]
+                return self._combine(StageKind.WEIGHTED_SUM, centred)
             case "mul":
                 return self._combine(StageKind.PRODUCT, [self.plain(view) for view in views])
             case "formula":
@@ -214,9 +210,8 @@ class _Lowering:
         view, (weight, bias) = self._centred(view), (part.numpy() for part in weight_and_bias(node))
         rows, columns = np.nonzero(weight)
         weights = weight[rows, columns] * view.scale[columns]
-        return self._add(
-            StageKind.WEIGHTED_SUM, bias + weight @ view.shift, rows, view.units[columns], weights
-        )
+        bias = bias + weight @ view.shift
+        return self._add(StageKind.WEIGHTED_SUM, bias, rows, view.units[columns], weights)
 
     def _softmax(self, node: Node, view: _View) -> _View:
         index = self._own_stage(view)
@@ -241,9 +236,8 @@ def _functions(node: Node) -> tuple[CFunction, ...]:
     """Return the C for an elementwise operation. An argument that is text becomes part of the name."""
     if node.op == "clamp":
         bounds = {"at_least": node["min"], "at_most": node["max"]}
-        return tuple(
-            CFunction(name, (x,)) for name, x in bounds.items() if x is not None and abs(x) != np.inf
-        )
+        finite = {name: x for name, x in bounds.items() if x is not None and abs(x) != np.inf}
+        return tuple(CFunction(name, (x,)) for name, x in finite.items())
     _, *arguments = node.arguments.values()
     name = "_".join([node.op, *(one for one in arguments if isinstance(one, str))])
     if name not in _FUNCTIONS:
