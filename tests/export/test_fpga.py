@@ -308,7 +308,7 @@ def test_a_sum_is_as_wide_as_the_step_that_it_is_rounded_to():
         return second.rounded(nn.functional.linear(first.rounded(x), torch.tensor([[2.0**-9]])))
 
     graph = per_event(fold_constants(capture_shapes(forward, [(1,)], torch.float32)))
-    network = layers.hls_network([node for node in graph.nodes if not node.is_constant])
+    network = layers.HlsNetwork([node for node in graph.nodes if not node.is_constant])
     assert [layer.precision("result") for layer in network.layers[1:]] == [
         "ap_fixed<14,5>",
         "ap_fixed<3,6,AP_RND_CONV,AP_SAT>",

@@ -10,7 +10,7 @@ from torch import nn
 from tune_sr.data.loading.calling import call
 from tune_sr.data.loading.events import joined
 from tune_sr.data.statistics.summary import DataSummary
-from tune_sr.export.targets.hls4ml.layers import HlsNetwork, hls_network
+from tune_sr.export.targets.hls4ml.layers import HlsNetwork
 from tune_sr.export.targets.hls4ml.prepare import NumpyLines
 from tune_sr.graph.capture import capture_shapes
 from tune_sr.graph.nodes import Graph, Node, UnsupportedError
@@ -62,7 +62,7 @@ def _firmware(forward: Callable[..., object], shapes: list | tuple, dtype: torch
     ahead = [node for node in preparation.nodes[:-1] if not node.is_constant]
     if chain[0].type.dtype is not torch.float64 and any(node.op != "gather_features" for node in ahead):
         raise UnsupportedError("float32 arithmetic ahead of its first layer (as after .float())")
-    network = hls_network(chain)
+    network = HlsNetwork(chain)
     return Firmware(network, NumpyLines(preparation, network, finish), has_finish=finish is not None)
 
 

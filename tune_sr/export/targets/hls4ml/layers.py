@@ -47,13 +47,18 @@ def _image(node: Node) -> tuple[int, ...]:
 
 
 class HlsNetwork:
-    def __init__(self, first: Node, image: tuple[int, ...] | None) -> None:
+    """The layers for a chain of nodes with ranges, which starts with the rounding of the inputs."""
+
+    def __init__(self, chain: Sequence[Node]) -> None:
         self.layers: list[HlsLayer] = []
-        self._shape: tuple[int, ...] = (first.type.size,)
-        self.order = np.arange(first.type.size)  # It has the model's feature for each place of the output.
-        if image:
-            self._take_image(image)
+        self._shape: tuple[int, ...] = (chain[0].type.size,)
+        self.order = np.arange(chain[0].type.size)  # It has the model's feature for each place of the output.
+        first = next((node for node in chain if node.kind in (Kind.LAYER, Kind.POOLING)), chain[0])
+        if first.op not in ("linear", "quantize"):
+            self._take_image(_image(first.sources[0]))
         self.input_shape, self.input_order = self._shape, self.order
+        for node in chain:
+            self.add(node)
 
     @property
     def streams(self) -> bool:
@@ -113,10 +118,9 @@ class HlsNetwork:
         """Widen the results since the last sum, since ap_fixed aborts if it rounds above all its bits."""
         for layer in reversed(self.layers):
             kind = layer.types["result"]
-            wider = FixedType.spanning(
-                max(integer_bits, float(kind.integer_bits)), float(kind.last_bit), kind.signed
-            )
-            layer.types = layer.types | {"result": wider}
+            wider = max(integer_bits, float(kind.integer_bits))
+            result = FixedType.spanning(wider, float(kind.last_bit), kind.signed)
+            layer.types = layer.types | {"result": result}
             if "weight" in layer.types:
                 return
 
@@ -166,12 +170,3 @@ class HlsNetwork:
         accum = replace(result, bits=result.bits + growth, integer_bits=result.integer_bits + growth)
         kind = "AveragePooling2D" if "avg" in node.op else "MaxPooling2D"
         self._add("pool", kind, {"accum": accum, "result": result}, **self._window(node, "pool"))
-
-
-def hls_network(chain: Sequence[Node]) -> HlsNetwork:
-    """Return the layers for a chain of nodes with ranges, which starts with the rounding of the inputs."""
-    first = next((node for node in chain if node.kind in (Kind.LAYER, Kind.POOLING)), chain[0])
-    network = HlsNetwork(chain[0], None if first.op in ("linear", "quantize") else _image(first.sources[0]))
-    for node in chain:
-        network.add(node)
-    return network
