@@ -1,6 +1,7 @@
 """Write a project's prepare.py, which computes in NumPy what comes before and after the firmware."""
 
 import pprint
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -38,9 +39,8 @@ class NumpyLines:
         if (np.diff(network.input_order) != 1).any():
             self.before.append(f"x = x[:, {self._array('PLACES', network.input_order)}]  # channels last")
         if (np.diff(network.order) != 1).any():
-            self.after.insert(
-                0, f"x = x[:, {self._array('PLACES', np.argsort(network.order))}]  # channels first"
-            )
+            places = self._array("PLACES", np.argsort(network.order))
+            self.after.insert(0, f"x = x[:, {places}]  # channels first")
 
     def _array(self, kind: str, values: Any) -> str:
         name = f"{kind}_{sum(known.startswith(kind) for known in self.arrays) + 1}"
@@ -59,23 +59,19 @@ class NumpyLines:
     def _expression(self, node: Node, names: dict[Node, str]) -> str:
         sources = [names[source] for source in node.sources if source in names]
         x = sources[0] if len(sources) == 1 else f"np.hstack([{', '.join(sources)}])"
-        rows, flat = (
-            (f"{x}.reshape(-1, {node.sources[0].shape[-1]})" if sources else ""),
-            f"reshape(-1, {node.type.size})",
-        )
+        rows = f"{x}.reshape(-1, {node.sources[0].shape[-1]})" if sources else ""
+        flat = f"reshape(-1, {node.type.size})"
         match node.op:
             case "constant":
                 return f"np.tile({self._array('VALUES', node.value.flatten())}, (len(x), 1))"
             case "gather_features":
-                is_same = np.array_equal(
-                    node["indices"], np.arange(sum(one.type.size for one in node.sources))
-                )
+                features = sum(one.type.size for one in node.sources)
+                is_same = np.array_equal(node["indices"], np.arange(features))
                 return x if is_same else f"{x}[:, {self._array('PLACES', node['indices'])}]"
             case "affine":
-                scaled = f"{x} * {self._numbers('SCALE', node['scale'])}" if (node["scale"] != 1).any() else x
-                return (
-                    f"{scaled} + {self._numbers('SHIFT', node['shift'])}" if node["shift"].any() else scaled
-                )
+                scale, shift = node["scale"], node["shift"]
+                scaled = f"{x} * {self._numbers('SCALE', scale)}" if (scale != 1).any() else x
+                return f"{scaled} + {self._numbers('SHIFT', shift)}" if shift.any() else scaled
             case "linear":
                 weight, bias = weight_and_bias(node)
                 matrix, shift = self._array("MATRIX", weight.T), self._numbers("SHIFT", bias.numpy())
@@ -86,24 +82,20 @@ class NumpyLines:
                 logarithms = f"({rows} - np.logaddexp.reduce({rows}, axis=1, keepdims=True)).{flat}"
                 return f"np.exp({logarithms})" if node.op == "softmax" else logarithms
             case "quantize":
-                step, low, high = (
-                    self._numbers(key.upper(), of_each_feature(node, key)) for key in ("step", "low", "high")
-                )
+                grid = ("step", "low", "high")
+                step, low, high = (self._numbers(key.upper(), of_each_feature(node, key)) for key in grid)
                 return f"np.rint(np.clip({x}, {low}, {high}) / {step}) * {step}"
         if node.op not in _LINES:
             raise UnsupportedError(f"{node.called_as} ahead of its first layer or after its last")
-        return _LINES[node.op].format(
-            *(names[one] if isinstance(one, Node) else repr(one) for one in node.arguments.values())
-        )
+        arguments = (names[one] if isinstance(one, Node) else repr(one) for one in node.arguments.values())
+        return _LINES[node.op].format(*arguments)
 
 
 def prepare_script(
     lines: NumpyLines, splitter: Splitter | None, summary: DataSummary, description: Description
 ) -> str:
     layout, environment = summary.inputs, templates_of(__package__)
-    environment.filters["literal"] = lambda value: pprint.pformat(
-        value, width=100, compact=True, sort_dicts=False
-    )
+    environment.filters["literal"] = partial(pprint.pformat, width=100, compact=True, sort_dicts=False)
     return environment.get_template("prepare.py.jinja").render(
         vars(lines),
         signature=SIGNATURE,

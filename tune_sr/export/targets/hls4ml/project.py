@@ -49,7 +49,8 @@ class Fpga:
 def write_projects(trained: Trained, folder: Path, home: Path, device: Fpga) -> list[str]:
     """Write the projects into `folder`, which will be moved to `home`, and return what to tell the user."""
     trained.require_quantized("hls4ml")
-    all_firmware = firmware_of(trained.model.network, trained.stored.summary)
+    summary = trained.stored.summary
+    all_firmware = firmware_of(trained.model.network, summary)
     with quietly():
         require("hls4ml", "hls4ml", "Export to hls4ml")
     if not shutil.which("g++"):
@@ -62,9 +63,7 @@ def write_projects(trained: Trained, folder: Path, home: Path, device: Fpga) -> 
     for number, firmware in enumerate(all_firmware):
         own = folder / firmware.name
         _write(firmware, own, device)
-        script = prepare_script(
-            firmware.lines, firmware.splitter, trained.stored.summary, trained.description
-        )
+        script = prepare_script(firmware.lines, firmware.splitter, summary, trained.description)
         (own / "prepare.py").write_text(script, encoding="utf-8")
         check = _Check(trained, number, firmware, own)
         inputs, outputs = check.rows(bench, "validation events")
@@ -125,10 +124,9 @@ def _write(firmware: Firmware, folder: Path, device: Fpga) -> None:
         },
         "LayerName": {layer.name: _layer_config(layer, device) for layer in network.layers},
     }
+    layers = [{"name": one.name} | one.attributes for one in network.layers]
     with quietly():
-        ModelGraph.from_layer_list(
-            config, [{"name": one.name} | one.attributes for one in network.layers]
-        ).write()
+        ModelGraph.from_layer_list(config, layers).write()
 
 
 def _layer_config(layer: HlsLayer, device: Fpga) -> dict[str, Any]:
@@ -169,6 +167,7 @@ class _Check:
         from hls4ml.converters import link_existing_project
 
         self._trained, self._number, self._firmware = trained, number, firmware
+        self._title = trained.winner.experiment.title
         self._script = runpy.run_path(str(folder / "prepare.py"))
         self._project = link_existing_project(folder)
         try:
@@ -179,31 +178,23 @@ class _Check:
                 f"g++ could not build the hls4ml project of {self._title}. Nothing was written."
             ) from None
 
-    @property
-    def _title(self) -> str:
-        return self._trained.winner.experiment.title
-
     def rows(self, cells: np.ndarray, what: str) -> tuple[np.ndarray, np.ndarray]:
         """Return the firmware's inputs and outputs. Raises SearchError unless they equal the model's."""
-        model = self._trained.model
-        if self._firmware.splitter is None:  # A user's model may have no answer for a negative energy.
+        model, firmware = self._trained.model, self._firmware
+        if firmware.splitter is None:  # A user's model may have no answer for a negative energy.
             cells = cells[np.isfinite(self._of_model(model.branches(cells))[0]).all(1)]
         branches = model.branches(cells)
         sums, returned = self._of_model(branches)
         with np.errstate(all="ignore"):
             inputs = self._script["prepare"](dict(zip(model.input_names, branches, strict=True)))
-            outputs = np.reshape(
-                _with_large_stack(lambda: self._project.predict(inputs.astype(float))), sums.shape
-            )
+            predicted = _with_large_stack(lambda: self._project.predict(inputs.astype(float)))
+            outputs = np.reshape(predicted, sums.shape)
             finished = self._script["finish"](outputs)
-        in_order = outputs[:, np.argsort(self._firmware.network.order)]
-        wrong = (
-            in_order != (sums if self._firmware.has_finish or self._firmware.splitter else returned)
-        ).any(1)
-        if self._firmware.splitter is None:
-            wrong |= ~np.isclose(finished, returned, rtol=1e-4, atol=1e-5).all(1) & np.isfinite(returned).all(
-                1
-            )
+        in_order = outputs[:, np.argsort(firmware.network.order)]
+        wrong = (in_order != (sums if firmware.has_finish or firmware.splitter else returned)).any(1)
+        if firmware.splitter is None:
+            is_close = np.isclose(finished, returned, rtol=1e-4, atol=1e-5).all(1)
+            wrong |= ~is_close & np.isfinite(returned).all(1)
         if wrong.any():
             raise SearchError(
                 f"the hls4ml project of {self._title} differs from the trained model in {wrong.sum()} of "
