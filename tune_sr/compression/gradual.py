@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tune_sr.compression.criteria import weight_scores
-from tune_sr.compression.masks import Masking, apply_masks, kept_count, top_masks
+from tune_sr.compression.masks import Masking, apply_masks, top_masks
 from tune_sr.compression.method import Gradients, Loop, Progress
 from tune_sr.compression.state import CompressedModel, Masks
 from tune_sr.compression.weights import to_prune
@@ -78,7 +78,7 @@ class GradualPruning(Masking):
         return self._kept() <= self._keep
 
     def _kept(self) -> int:
-        return kept_count({name: self.compressed.masks[name] for name in self._names})
+        return sum(int(self.compressed.masks[name].sum()) for name in self._names)
 
     def state_dict(self) -> dict[str, Tensor | float]:
         return {"start": self._start}

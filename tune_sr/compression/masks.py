@@ -49,10 +49,6 @@ def shuffled(masks: Masks, generator: torch.Generator) -> Masks:
     }
 
 
-def kept_count(masks: Masks) -> int:
-    return sum(int(mask.sum()) for mask in masks.values())
-
-
 @torch.no_grad()
 def apply_masks(model: nn.Module, masks: Masks) -> None:
     for name, mask in masks.items():

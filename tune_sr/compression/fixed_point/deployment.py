@@ -29,9 +29,8 @@ class RoundInput:
     """A forward pre-hook that rounds what a layer reads."""
 
     def __init__(self, grid: FixedType, layer: nn.Module) -> None:
-        self.step, self.low, self.high = (
-            over_channels(layer, part) for part in (grid.step, grid.low, grid.high)
-        )
+        parts = grid.step, grid.low, grid.high
+        self.step, self.low, self.high = (over_channels(layer, part) for part in parts)
 
     def __call__(self, module: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         return (self.rounded(inputs[0]), *inputs[1:])
@@ -72,12 +71,9 @@ class _ExactProduct:
         values = self.rounding.rounded(product.input)
         if self.long_sum is None:
             return replace(product, input=values, bias=bias).compute()
-        sums = replace(
-            product,
-            input=values.double(),
-            weight=product.weight.double(),
-            bias=None if bias is None else bias.double(),
-        ).compute()
+        long_bias = None if bias is None else bias.double()
+        in_double = replace(product, input=values.double(), weight=product.weight.double(), bias=long_bias)
+        sums = in_double.compute()
         is_bounded = product.weight is self.layer.weight and (bias is None or bias is self.layer.bias)
         return self.long_sum.after(self.layer, (), sums) if is_bounded else sums.float()
 
@@ -107,16 +103,18 @@ def _put_on_grids(model: nn.Module, quantized: Quantized) -> None:
     bias = (bias * 2.0**-last).round() * 2.0**last + 0.0
     # A GPU may take short cuts in float32, such as Winograd's.
     is_short = integer_bits - last <= SHORT_SUM_BITS and weight.is_cpu
-    long_sum = (
-        None if is_short else _LongSum(2.0 ** max(last, integer_bits - SHORT_SUM_BITS), 2.0**integer_bits)
-    )
+    step = 2.0 ** max(last, integer_bits - SHORT_SUM_BITS)
+    long_sum = None if is_short else _LongSum(step, 2.0**integer_bits)
     kind = torch.float32 if is_short or site.has_own_forward else torch.float64
     layer.weight = nn.Parameter(weight.to(kind))
     for name in (site.norm_before, site.norm_after):
         if name is not None:
-            _neutralise(model.get_submodule(name))
+            norm: Any = model.get_submodule(name)
+            norm.reset_parameters()
+            norm.eps = _NO_EPSILON
     if layer.bias is None and site.norm_after is not None and integer_bits - last <= SHORT_SUM_BITS:
-        _shift_by(model.get_submodule(site.norm_after), bias)  # The state dict then keeps its keys.
+        norm = model.get_submodule(site.norm_after)
+        norm.running_mean.copy_(-bias)  # The state dict then keeps its keys.
     elif layer.bias is not None or bias.any():
         layer.bias = nn.Parameter(bias.to(kind))
     rounding = RoundInput(grid, layer)
@@ -134,15 +132,6 @@ def too_long(layer: str, bits: int) -> InputError:
         f"quantization: the sums of {layer} take up to {bits} bits, and the arithmetic holds {FLOAT64_BITS} "
         "exactly. Give its weights or its inputs fewer bits."
     )
-
-
-def _neutralise(norm: Any) -> None:
-    norm.reset_parameters()
-    norm.eps = _NO_EPSILON
-
-
-def _shift_by(norm: Any, shift: Tensor) -> None:
-    norm.running_mean.copy_(-shift)
 
 
 def prepare_in_double(model: nn.Module) -> None:

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from functools import cached_property
 
 from torch import Tensor, nn
 
@@ -19,7 +18,6 @@ from tune_sr.compression.layers import CompressionAware
 from tune_sr.compression.method import Loop, Method, Progress
 from tune_sr.compression.state import CompressedModel, Grids
 from tune_sr.compression.weights import matches
-from tune_sr.data.loading.events import Images
 from tune_sr.graph.types import FLOAT64_BITS
 from tune_sr.spec.quantization import LEARNED, Widths
 
@@ -55,6 +53,7 @@ class FixedPoint(Method):
     ) -> None:
         super().__init__(compressed, loop)
         model = compressed.model
+        self._sample = loop.sample()
         sites = self._sites()
         for site in sites:
             refuse_long_sums(model, site, widths)
@@ -84,10 +83,6 @@ class FixedPoint(Method):
             for site in sites
             for old in [earlier.get(site.layer, site)]
         ]
-
-    @cached_property
-    def _sample(self) -> Images:
-        return self.loop.sample()
 
     @property
     def _quantized(self) -> list[Quantized]:
