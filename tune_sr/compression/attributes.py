@@ -136,9 +136,7 @@ def _value(node: Saved, built: Any, device: torch.device | None) -> Any:
         return content
     if kind == "tensor":
         tensor = content.to(built.device if isinstance(built, Tensor) else device)
-        if isinstance(built, nn.Parameter):
-            return nn.Parameter(tensor, built.requires_grad)
-        return tensor
+        return nn.Parameter(tensor, built.requires_grad) if isinstance(built, nn.Parameter) else tensor
     if kind in ("array", "scalar"):
         return content.numpy() if kind == "array" else content.numpy()[()]
     if kind == "dict":

@@ -65,12 +65,8 @@ def transform_input(layer: nn.Module, transform: Callable[[Tensor], Tensor]) -> 
 def untransformed_copy(model: nn.Module) -> nn.Module:
     """Return a copy whose layers compute with their parameters and their inputs as they are."""
     own = [vars(module) for module in model.modules()]
-    left_out: dict[int, Any] = {
-        id(attributes[key]): None
-        for attributes in own
-        for key in (_TRANSFORM, _INPUT_TRANSFORM)
-        if key in attributes
-    }
+    keys = (_TRANSFORM, _INPUT_TRANSFORM)
+    left_out: dict[int, Any] = {id(one[key]): None for one in own for key in keys if key in one}
     wrapped = [one["forward"] for one in own if _is_wrapped_for_training(one)]
     left_out |= {id(forward.context): None for forward in wrapped}
     # The older weight_norm keeps a computed weight, with its graph, which could not be copied.
@@ -112,11 +108,8 @@ def only_layers_are_changed(model: nn.Module) -> bool:
 
 
 def _has_no_hooks_but(model: nn.Module, *ours: object) -> bool:
-    for module in model.modules():
-        hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-        if any(hook not in ours and not isinstance(hook, OutputHook) for hook in hooks):
-            return False
-    return True
+    tables = (table for one in model.modules() for table in (one._forward_pre_hooks, one._forward_hooks))
+    return all(hook in ours or isinstance(hook, OutputHook) for table in tables for hook in table.values())
 
 
 def _show_transformed(layer: nn.Module, inputs: object) -> None:

@@ -26,9 +26,8 @@ def best_grid(values: Tensor, bits: int, present: FixedType | None = None) -> Fi
     if len(values) > _MOST_VALUES:
         places = torch.randint(len(values), (_MOST_VALUES,), generator=torch.Generator().manual_seed(0))
         values = values[places.to(values.device)]
-    grids = [
-        FixedType(width, integer_bits_for(largest) + 1 - octaves) for octaves in range(_CLIPPED_OCTAVES + 2)
-    ]
+    widest = integer_bits_for(largest) + 1
+    grids = [FixedType(width, widest - octaves) for octaves in range(_CLIPPED_OCTAVES + 2)]
     errors = [_error(values, grid) for grid in grids]
     if present is not None and min(errors) >= _WORTH_A_CHANGE * _error(values, present):
         return present
@@ -37,9 +36,8 @@ def best_grid(values: Tensor, bits: int, present: FixedType | None = None) -> Fi
 
 def best_integer_bits(values: Tensor, bits: int) -> Tensor:
     """Return the integer bits with the least squared error for each column of these finite values."""
-    ranges = (
-        integer_bits_for(values.abs().amax(0)) + 1 - torch.arange(_CLIPPED_OCTAVES + 2).to(values)[:, None]
-    )
+    widest = integer_bits_for(values.abs().amax(0)) + 1
+    ranges = widest - torch.arange(_CLIPPED_OCTAVES + 2).to(values)[:, None]
     grids = (FixedType(values.new_tensor(bits), integer_bits) for integer_bits in ranges)
     errors = torch.stack([(grid.rounded(values) - values).double().square_().sum(0) for grid in grids])
     return ranges.gather(0, errors.argmin(0)[None])[0]

@@ -56,9 +56,8 @@ class LiveLayer:
 
     def set_inputs(self, grid: FixedType) -> None:
         self._inputs = grid
-        self.step, self.low, self.high = (
-            over_channels(self.layer, x) for x in (grid.step, grid.low, grid.high)
-        )
+        parts = grid.step, grid.low, grid.high
+        self.step, self.low, self.high = (over_channels(self.layer, part) for part in parts)
 
     def set_weights(self, weights: FixedType | Tensor) -> None:
         self._weights = weights
@@ -75,13 +74,11 @@ class LiveLayer:
         inputs, weights = earlier.inputs, earlier.weights
         channels = (input_channels(self.layer),)
         if self.input_bits is None:
-            if inputs.bits.shape == channels:
-                self.set_inputs(inputs)
-        elif (
-            not inputs.bits.ndim
-            and inputs.bits == self.input_bits
-            and inputs.integer_bits.shape in ((), channels)
-        ):
+            inputs_fit = inputs.bits.shape == channels
+        else:
+            is_as_wide = not inputs.bits.ndim and bool(inputs.bits == self.input_bits)
+            inputs_fit = is_as_wide and inputs.integer_bits.shape in ((), channels)
+        if inputs_fit:
             self.set_inputs(inputs)
         if isinstance(weights, FixedType):
             fits = weights.integer_bits.shape in ((), by_input(self.layer, torch.empty(channels)).shape)
@@ -107,15 +104,12 @@ class LiveLayer:
         observed.append(values.detach().clone())
         if len(observed) > 1:
             rows = torch.cat([by_channel(self.layer, one) for one in observed])
-            values = rows.view(
-                *rows.shape, *[1] * (self.layer.weight.ndim - 2)
-            )  # They become images of one cell.
+            values = rows.view(*rows.shape, *[1] * (self.layer.weight.ndim - 2))  # Each is a one-cell image.
         before, grid = self._inputs, self._grid_for(values)
         if self.site.has_input_scales and self.weight_bits is not None:
             ranges = (grid.integer_bits, grid.integer_bits.max() if before is None else before.integer_bits)
-            self.has_stale_weight_scales |= any(
-                integer_bits.ndim for integer_bits in ranges
-            ) and not torch.equal(*ranges)
+            is_by_input = any(integer_bits.ndim for integer_bits in ranges)
+            self.has_stale_weight_scales |= is_by_input and not torch.equal(*ranges)
         self.set_inputs(grid)
 
     def _grid_for(self, values: Tensor) -> FixedType:

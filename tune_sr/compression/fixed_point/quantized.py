@@ -53,17 +53,13 @@ class Quantized:
     def _finer_for_small_inputs(self, layer: nn.Module, weight: Tensor, finest: Tensor) -> Tensor:
         ranges = -self.inputs.low
         is_small = by_input(layer, ranges * 2**_FAR_SMALLER <= ranges.max())
-        needed = torch.exp2(integer_bits_for(weight) - _BITS_KEPT).clamp(
-            finest * 2.0**-_MOST_FURTHER_BITS, finest
-        )
-        return needed.where(is_small, finest)
+        needed = torch.exp2(integer_bits_for(weight) - _BITS_KEPT)
+        return needed.clamp(finest * 2.0**-_MOST_FURTHER_BITS, finest).where(is_small, finest)
 
     def weight_bits(self, rounded: Tensor) -> Tensor:
-        return (
-            (rounded != 0) * self.weights.bits
-            if isinstance(self.weights, FixedType)
-            else significant_bits(rounded)
-        )
+        if isinstance(self.weights, FixedType):
+            return (rounded != 0) * self.weights.bits
+        return significant_bits(rounded)
 
     def bops(self, model: nn.Module) -> float:
         """Return one event's sum of weight bits times input bits, over the products with a nonzero weight."""

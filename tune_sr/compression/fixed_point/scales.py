@@ -99,19 +99,15 @@ def weight_grid(
 ) -> FixedType:
     """Return one grid for all weights, or one for the weights of each group of `inputs` of a like size."""
     if inputs is None or not (groups := _groups(inputs)).any():
-        return best_grid(
-            weight[weight != 0], bits, present if present and not present.integer_bits.ndim else None
-        )
+        before = present if present and not present.integer_bits.ndim else None
+        return best_grid(weight[weight != 0], bits, before)
     ranges = torch.zeros_like(groups)
     for group in groups.unique():
         chosen = by_input(layer, groups == group).expand_as(weight)
-        before = (
-            FixedType(present.bits, present.integer_bits.expand_as(weight)[chosen].max()) if present else None
-        )
+        before = present and FixedType(present.bits, present.integer_bits.expand_as(weight)[chosen].max())
         ranges[groups == group] = best_grid(weight[chosen & (weight != 0)], bits, before).integer_bits
-    ranges = ranges + _octaves_to_shorten_sums(
-        layer, weight, FixedType(ranges.new_tensor(bits), ranges), inputs
-    )
+    grid = FixedType(ranges.new_tensor(bits), ranges)
+    ranges = ranges + _octaves_to_shorten_sums(layer, weight, grid, inputs)
     return FixedType(ranges.new_tensor(bits), by_input(layer, ranges))
 
 
