@@ -6,6 +6,7 @@ than zero, as after a sigmoid, the smaller network has that constant in the bias
 
 import copy
 from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -89,17 +90,13 @@ def _fold_constants(
             constants[channels.layer] = by_channel(inputs[0], channels.side, channels.side.axis)[:, 0] * gone
 
     readers = [pair for pair in _affected(units, removed) if not pair[0].is_output]
-    hooks = [
-        larger.get_submodule(channels.layer).register_forward_pre_hook(partial(note, channels, gone))
-        for channels, gone in readers
-    ]
-    for training in (True, False):
-        try:
-            run_on_copy(use_branches(larger, training=training), events)
-        except Exception:  # the comparison runs it again, and reports what matters
-            continue
-    for hook in hooks:
-        hook.remove()
+    with ExitStack() as hooks:
+        for channels, gone in readers:
+            layer = larger.get_submodule(channels.layer)
+            hooks.enter_context(layer.register_forward_pre_hook(partial(note, channels, gone)))
+        for training in (True, False):
+            with suppress(Exception):  # the comparison runs it again, and reports what matters
+                run_on_copy(use_branches(larger, training=training), events)
     for channels, _ in readers:
         layer = target.get_submodule(channels.layer)
         if channels.layer not in constants or units.layers[channels.layer].blocks:
