@@ -11,7 +11,7 @@ from tune_sr.data.selection.cuts import Branches, FileSet, reserved_branches
 from tune_sr.data.selection.expressions import Expression
 from tune_sr.data.selection.request import Request, Roles
 from tune_sr.data.selection.wildcards import cached_inputs
-from tune_sr.data.storage.cache import Cached, cached_branch, cached_column
+from tune_sr.data.storage.cache import Cached, cached_column
 from tune_sr.errors import InputError
 from tune_sr.spec.data import Data, Sample, Source
 
@@ -73,10 +73,10 @@ def _refuse_two_classes(used: dict[str, _Entries], key: str) -> None:
 
 def _labels(file_sets: Sequence[FileSet], inputs: Cached, texts: tuple[str, ...]) -> Cached:
     codes = [(texts.index(str(one.name)), one.events) for one in file_sets]
-    return cached_branch(
+    return cached_column(
         f"classes {codes} of {texts}",
         [inputs],
-        lambda: (("", np.full(events, code, np.int64)) for code, events in codes),
+        lambda: (np.full(events, code, np.int64) for code, events in codes),
         Layout(("label",), ((),), texts=texts),
     )
 

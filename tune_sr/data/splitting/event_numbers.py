@@ -14,7 +14,7 @@ from tune_sr.data.selection.cuts import FileSet
 from tune_sr.data.selection.identifiers import RUN_NUMBER
 from tune_sr.data.selection.pairs import Pair
 from tune_sr.data.selection.request import Request
-from tune_sr.data.storage.cache import cached_branch
+from tune_sr.data.storage.cache import cached_column
 from tune_sr.errors import InputError
 
 _FEWEST_VALUES = 30  # of an identifier, unless each has few entries. A column with fewer is a code or a flag
@@ -44,9 +44,9 @@ def numbers_of(pair: Pair, group: str | None) -> EventNumbers | None:
     sides += [(pair.targets, [file_set.targets]) for file_set in pair.file_sets if file_set.targets]
     for side, requests in sides:
         for rank, name in enumerate(side.event_branches):
-            column = cached_branch(f"event numbers {rank}", [side], partial(_ranked, requests, rank))
+            column = cached_column(f"event numbers {rank}", [side], partial(_ranked, requests, rank))
             kept = slice(None) if pair.kept is None else pair.kept.column
-            blocks = cached_branch("files and runs", [side], partial(_blocks, requests))
+            blocks = cached_column("files and runs", [side], partial(_blocks, requests))
             if found := identifying(name, column.column, blocks.column, kept):
                 return found
     return None
@@ -96,32 +96,32 @@ def _stated(pair: Pair, file_set: FileSet, group: str) -> np.ndarray:
     if request is None:
         return stated_numbers(file_set.branches.computed(group, "data.group")[kept])
 
-    def read() -> Iterator[tuple[str, np.ndarray]]:  # exactly, since an event number may have 64 bits
+    def read() -> Iterator[np.ndarray]:  # exactly, since an event number may have 64 bits
         for entries, _ in entry_ranges(request):
-            yield entries.path, stated_numbers(one_value_each(entries, group))
+            yield stated_numbers(one_value_each(entries, group))
 
-    column = cached_branch(f"group {group} of {file_set.key}", [pair.inputs, pair.targets], read)
+    column = cached_column(f"group {group} of {file_set.key}", [pair.inputs, pair.targets], read)
     if file_set.kept is not None and len(column) != len(file_set.kept):
         raise InputError(f"data.group: there are {len(column)} values for {len(file_set.kept)} events.")
     return column.column[kept]
 
 
-def _ranked(requests: Sequence[Request], rank: int) -> Iterator[tuple[str, np.ndarray]]:
+def _ranked(requests: Sequence[Request], rank: int) -> Iterator[np.ndarray]:
     """Yield the values of each file's first, second or further branch that is named like an event number."""
     for request in requests:
         for entries, selection in entry_ranges(request):
             names = selection.event_branches[rank : rank + 1]
-            yield entries.path, _numbers_in(entries, names[0] if names else None)
+            yield _numbers_in(entries, names[0] if names else None)
 
 
-def _blocks(requests: Sequence[Request]) -> Iterator[tuple[str, np.ndarray]]:
+def _blocks(requests: Sequence[Request]) -> Iterator[np.ndarray]:
     """Yield a number for each entry that differs from file to file, and from run to run."""
     files = 0
     for request in requests:
         for entries, _ in entry_ranges(request):
             files += entries.start == 0
             run = next(filter(RUN_NUMBER.fullmatch, entries.tree.columns), None)
-            yield entries.path, _numbers_in(entries, run) * 1_000_003 + files
+            yield _numbers_in(entries, run) * 1_000_003 + files
 
 
 def _numbers_in(entries: EntryRange, branch: str | None) -> np.ndarray:

@@ -157,23 +157,16 @@ def _refuse_other_layout(first_key: str, first: Layout, key: str, layout: Layout
 
 
 def cached_column(
-    name: str, sources: Iterable[Cached | None], compute: Callable[[], Iterable[np.ndarray]]
-) -> Cached:
-    """Cache one value for each event, which `compute` yields in pieces. `name` and `sources` are the key."""
-    return cached_branch(name, sources, lambda: (("", values) for values in compute()))
-
-
-def cached_branch(
     name: str,
     sources: Iterable[Cached | None],
-    compute: Callable[[], Iterable[tuple[str, np.ndarray]]],
+    compute: Callable[[], Iterable[np.ndarray]],
     layout: Layout | None = None,
 ) -> Cached:
-    """Cache a column as `cached_column` does, from pieces that each come with their file's path."""
+    """Cache one value for each event, which `compute` yields in pieces. `name` and `sources` are the key."""
     selection = Selection("", layout or Layout((name,), ((),)))
 
     def fill(folder: Path) -> None:
-        _write(folder, (Chunk(path, selection, values[:, None], None) for path, values in compute()))
+        _write(folder, (Chunk("", selection, values[:, None], None) for values in compute()))
 
     return ensure(_key(_FORMAT, name, [source.key for source in sources if source is not None]), fill)
 
