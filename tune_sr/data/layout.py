@@ -1,7 +1,7 @@
 """Describe an event's flat vector of cells as branches and layers, and map coarse cells onto fine ones."""
 
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -91,9 +91,6 @@ class Layout:
             return f"{names} ({len(self.names)} numbers)"
         parts = f", as {self.parts} parts of each cell's energy" if self.parts > 1 else ""
         return f"{names} ({', '.join(shapes)}{parts})"
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Layout":

@@ -10,6 +10,7 @@ import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -126,15 +127,6 @@ def cached(request: Request, kept: Cached | None = None) -> Cached:
 
 def cached_together(pieces: Sequence[tuple[Request, Cached | None]]) -> Cached:
     """Return the events of several sources of one layout, each less those that fail its cut, as one entry."""
-
-    def chunks() -> Iterator[Chunk]:
-        first = None
-        for request, kept in pieces:
-            for chunk in decode(request, None if kept is None else kept.column):
-                first = first or (request.place, chunk.selection.layout)
-                _refuse_other_layout(*first, request.place, chunk.selection.layout)
-                yield chunk
-
     described = [
         (
             request.source.model_dump(mode="json"),
@@ -144,16 +136,23 @@ def cached_together(pieces: Sequence[tuple[Request, Cached | None]]) -> Cached:
         )
         for request, kept in pieces
     ]
-    return ensure(_key(_FORMAT, described), lambda folder: _write(folder, chunks()))
+    return ensure(_key(_FORMAT, described), lambda folder: _write(folder, _decoded(pieces)))
 
 
-def _refuse_other_layout(first_key: str, first: Layout, key: str, layout: Layout) -> None:
-    if layout != first:
-        differing = sorted(set(first.names) ^ set(layout.names))
-        raise InputError(
-            f"{key} holds {layout}, but {first_key} holds {first}. They must agree"
-            + (f": name {listing(differing, 5)} in the inputs' 'exclude'." if differing else ".")
-        )
+def _decoded(pieces: Sequence[tuple[Request, Cached | None]]) -> Iterator[Chunk]:
+    """Yield the chunks of one source after another, and refuse a source whose layout is not the first's."""
+    first = None
+    for request, kept in pieces:
+        for chunk in decode(request, None if kept is None else kept.column):
+            layout = chunk.selection.layout
+            first = first or layout
+            if layout != first:
+                differing = sorted(set(first.names) ^ set(layout.names))
+                raise InputError(
+                    f"{request.place} holds {layout}, but {pieces[0][0].place} holds {first}. They must agree"
+                    + (f": name {listing(differing, 5)} in the inputs' 'exclude'." if differing else ".")
+                )
+            yield chunk
 
 
 def cached_column(
@@ -278,7 +277,7 @@ def _write(folder: Path, chunks: Iterable[Chunk]) -> None:
             files[-1][2] += len(values)
     selection = chunk.selection
     meta = {
-        "layout": selection.layout.to_json(),
+        "layout": asdict(selection.layout),
         "trees": [tree for _, tree, _ in files],
         "event_branches": event_branches,
         "passed_over": list(passed_over),
