@@ -1,7 +1,7 @@
 """Copy the event number, and the branches that --keep names, beside the predictions."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,26 +12,13 @@ from tune_sr.predict.new_inputs import InputChunk
 from tune_sr.predict.table_writers import Columns
 
 
-@dataclass(frozen=True)
-class _Form:
-    """The type and the shape with which a branch is stored. The shape of a list is (None,)."""
-
-    dtype: np.dtype
-    shape: tuple[int | None, ...]
-
-    @classmethod
-    def of(cls, values: np.ndarray | Ragged) -> "_Form":
-        flat = values.values if isinstance(values, Ragged) else values
-        dtype = np.dtype(np.float32) if flat.dtype.kind == "f" and flat.itemsize < 4 else flat.dtype
-        return cls(dtype.newbyteorder("="), (None,) if isinstance(values, Ragged) else values.shape[1:])
-
-
 class CopiedBranches:
     """The branches to copy. Each keeps its type, or gets a wider one if the files differ in type."""
 
     def __init__(self, chunks: Iterable[InputChunk], keep: Sequence[str]) -> None:
         """Find the types from all the chunks, which are not looked at if there is nothing to copy."""
-        self._forms: dict[str, _Form] = {}
+        self._dtypes: dict[str, np.dtype] = {}
+        self._shapes: dict[str, tuple[int | None, ...]] = {}  # that of a list is (None,)
         names = None
         for chunk in chunks:
             number = chunk.selection.event_branch
@@ -44,27 +31,30 @@ class CopiedBranches:
                         f"{chunk.entries.path} has no event numbers named {name}, unlike the files before "
                         "it. Predict on it apart."
                     )
-                self._widen(name, _Form.of(_read(chunk.entries, name)), chunk.entries.path)
+                self._widen(name, _read(chunk.entries, name), chunk.entries.path)
 
-    def _widen(self, name: str, new: _Form, path: str) -> None:
-        old = self._forms.get(name, new)
-        kinds = {old.dtype.kind, new.dtype.kind}
-        if old.shape != new.shape or ("U" in kinds and len(kinds) > 1):
+    def _widen(self, name: str, values: np.ndarray | Ragged, path: str) -> None:
+        flat, shape = (values.values, (None,)) if isinstance(values, Ragged) else (values, values.shape[1:])
+        is_half = flat.dtype.kind == "f" and flat.itemsize < 4
+        new = np.dtype(np.float32) if is_half else flat.dtype.newbyteorder("=")
+        old = self._dtypes.get(name, new)
+        kinds = {old.kind, new.kind}
+        if self._shapes.setdefault(name, shape) != shape or ("U" in kinds and len(kinds) > 1):
             raise InputError(f"--keep: {name} changes its type in {path}. Predict on that file apart.")
-        dtype = np.result_type(old.dtype, new.dtype)
+        dtype = np.result_type(old, new)
         if dtype.kind == "f" and "f" not in kinds:  # NumPy's choice for signed integers and uint64
             dtype = np.dtype(np.uint64)
-        self._forms[name] = replace(old, dtype=dtype)
+        self._dtypes[name] = dtype
 
     def read(self, entries: EntryRange) -> Columns:
         """Return the branches' values for these entries."""
         columns: Columns = {}
-        for name, form in self._forms.items():
+        for name, dtype in self._dtypes.items():
             values = _read(entries, name)
             if isinstance(values, Ragged):
-                columns[name] = replace(values, values=_converted(entries, name, values.values, form.dtype))
+                columns[name] = replace(values, values=_converted(entries, name, values.values, dtype))
             else:
-                columns[name] = _converted(entries, name, values, form.dtype)
+                columns[name] = _converted(entries, name, values, dtype)
         return columns
 
 
