@@ -17,6 +17,8 @@ from tune_sr.support.archives import unpacked
 
 _KEPT_OF_A_CHUNK = 10_000  # events
 
+Magnitudes = dict[str, Magnitude]  # by branch
+
 
 def refuse_other_scales(stored: StoredRun, files: Iterable[str], tree: str | None = None) -> None:
     """Raise InputError, naming the file and the branch, if an input is in another unit than the run's.
@@ -28,15 +30,13 @@ def refuse_other_scales(stored: StoredRun, files: Iterable[str], tree: str | Non
     is_selection = bool(data.cut) or any(sample.cut for sample in (data.samples or {}).values())
     for path in files:
         peaks: dict[str, list[np.ndarray]] = defaultdict(list)
-        far = {}
         for number, chunk_peaks in enumerate(_peaks(stored, path, tree, training)):
             for name, own in chunk_peaks.items():
                 peaks[name].append(own)
-            if number == 0 and not _far_branches(peaks, training, is_selection):
+            if number == 0 and not _far(_pooled(peaks), training, is_selection):
                 break
         else:
-            far = _far_branches(peaks, training, is_selection)
-        _refuse(path, far, training)
+            _refuse(path, _far(_pooled(peaks), training, is_selection), training)
 
 
 def refuse_other_target_scales(stored: StoredRun, events: Split) -> None:
@@ -45,15 +45,10 @@ def refuse_other_target_scales(stored: StoredRun, events: Split) -> None:
     if not training or stored.task.roles.targets == "labels" or not len(events):
         return
     found = magnitudes(sample_hits(events)[2], stored.summary.targets)
-    far = {
-        name: own
-        for name, own in found.items()
-        if name in training and own.is_far_from(training[name], is_selection=False)
-    }
-    _refuse("the targets", far, training)
+    _refuse("the targets", _far(found, training, is_selection=False), training)
 
 
-def _refuse(place: str, far: dict[str, Magnitude], training: dict[str, Magnitude]) -> None:
+def _refuse(place: str, far: Magnitudes, training: Magnitudes) -> None:
     """Raise InputError if `far` has a branch. An array that is far as a whole stands for its columns."""
     if names := [name for name in far if not (name.endswith("]") and name.rpartition("[")[0] in far)]:
         name, *others = names
@@ -65,7 +60,7 @@ def _refuse(place: str, far: dict[str, Magnitude], training: dict[str, Magnitude
         )
 
 
-def _training_magnitudes(stored: StoredRun) -> dict[str, Magnitude]:
+def _training_magnitudes(stored: StoredRun) -> Magnitudes:
     """Return the summary's magnitudes, or else measure the few validation events that the run kept."""
     if stored.summary.magnitudes is not None:
         return stored.summary.magnitudes
@@ -75,7 +70,7 @@ def _training_magnitudes(stored: StoredRun) -> dict[str, Magnitude]:
 
 
 def _peaks(
-    stored: StoredRun, path: str, tree: str | None, training: dict[str, Magnitude]
+    stored: StoredRun, path: str, tree: str | None, training: Magnitudes
 ) -> Iterator[dict[str, np.ndarray]]:
     """Yield for each chunk the events' largest values in each branch, thinned evenly."""
     layout = stored.summary.inputs
@@ -90,10 +85,13 @@ def _peaks(
         yield found
 
 
-def _far_branches(
-    peaks: dict[str, list[np.ndarray]], training: dict[str, Magnitude], is_selection: bool
-) -> dict[str, Magnitude]:
-    found = {name: Magnitude.of(np.concatenate(parts)) for name, parts in peaks.items()}
+def _pooled(peaks: dict[str, list[np.ndarray]]) -> Magnitudes:
+    return {name: Magnitude.of(np.concatenate(parts)) for name, parts in peaks.items()}
+
+
+def _far(found: Magnitudes, training: Magnitudes, is_selection: bool) -> Magnitudes:
     return {
-        name: own for name, own in found.items() if own.is_far_from(training[name], is_selection=is_selection)
+        name: own
+        for name, own in found.items()
+        if name in training and own.is_far_from(training[name], is_selection=is_selection)
     }
