@@ -100,7 +100,7 @@ class OpenData:
 
     def cutflow(self, splits: "Splits") -> list[str]:
         """Return lines that tell the user how many entries were cut, grouped or left out."""
-        lines, groups = cutflow(self.settings, self.roles, self.pairs), self._grouping.groups
+        lines, groups = cutflow(self.pairs), self._grouping.groups
         if splits.train.groups is None:  # there are none, or the run drew its split without them
             train, *held_out = (groups[own][split.indices] for _, own, split in _with_their_sets(splits))
             if shared := int(np.isin(np.concatenate(held_out), train).sum()):

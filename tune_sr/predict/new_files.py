@@ -106,11 +106,9 @@ def _classes_in(stored: StoredRun, path: str) -> list[str]:
     with open_file(path) as trees:
         if is_empty(trees):
             return []
-        by_tree = {
-            tree: [n for n in samples if stored.header.trees[f"samples.{n}"] == tree] for tree in trees
-        }
     found = []
-    for names in by_tree.values():
+    for tree in trees:
+        names = [name for name in samples if stored.header.trees[f"samples.{name}"] == tree]
         if any(samples[name].files != samples[names[0]].files for name in names):
             named = [name for name in names if path in samples[name].files] or [
                 name

@@ -5,25 +5,25 @@ from dataclasses import replace
 import numpy as np
 
 from tune_sr.data.decoding.labels import UNCLEAR
-from tune_sr.data.selection.pairs import Pair, targets_request
-from tune_sr.data.selection.request import Request, Roles
+from tune_sr.data.selection.pairs import Pair
+from tune_sr.data.selection.request import Request
 from tune_sr.data.storage.cache import cached
 from tune_sr.errors import listing
-from tune_sr.spec.data import Data
 
 _MOST_CLASSES = 20
 
 
-def cutflow(settings: Data, roles: Roles, pairs: dict[str, Pair]) -> list[str]:
+def cutflow(pairs: dict[str, Pair]) -> list[str]:
     lines = []
     for name, pair in pairs.items():
         sample = "" if name == "main" else f" of data.{name}"
         if pair.kept is not None:
             lines.append(f"Cut:     {len(pair.kept):,} events{sample} before, {len(pair.inputs):,} after")
-        if pair.file_sets[0].name:
+        first = pair.file_sets[0]
+        if first.name:
             lines += _by_sample(pair)
-        elif pair.kept is not None and roles.targets == "labels":
-            lines += _by_class(targets_request(settings.by_split()[name], name, roles), pair)
+        elif pair.kept is not None and first.targets and first.targets.role == "labels":
+            lines += _by_class(first.targets, pair)
         if pair.weights is not None:
             weights = pair.weights.column
             effective = weights.sum() ** 2 / max(weights @ weights, 1e-300)

@@ -2,9 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from tune_sr.data.splitting.hashes import entry_hashes
 from tune_sr.data.splitting.identities import Identities
 from tune_sr.data.splitting.splits import Split, open_dataset
 from tune_sr.data.storage.cache import Hits
-from tune_sr.spec.data import Data
+from tune_sr.spec.data import Data, Sample
 from tune_sr.spec.usercode import Code, sha256_of
 from tune_sr.support.generators import seeded
 
@@ -36,27 +35,23 @@ class Scan:
 
 def scan_datasets(settings: Data, roles: Roles, seed: int, code: Code) -> dict[str, Scan]:
     """Scan the Dataset of each split that has one."""
-    return {
-        name: _scan(
-            partial(open_dataset, sample, settings, seed, code), sample.dataset.model_extra, settings, roles
-        )
-        for name, sample in settings.by_split().items()
-        if sample.dataset
-    }
+    samples = settings.by_split().items()
+    return {name: _scan(sample, settings, roles, seed, code) for name, sample in samples if sample.dataset}
 
 
-def _scan(make: Callable[[], DatasetEvents], arguments: Any, settings: Data, roles: Roles) -> Scan:
-    earlier = make()
+def _scan(sample: Sample, settings: Data, roles: Roles, seed: int, code: Code) -> Scan:
+    assert sample.dataset is not None
+    earlier = open_dataset(sample, settings, seed, code)
     of_earlier = _read(Split(earlier, np.arange(len(earlier))).sample(_READ_TWICE), 0)[0]
     del earlier  # it may hold all its events in memory
-    events = make()
+    events = open_dataset(sample, settings, seed, code)
     whole = Split(events, np.arange(len(events)))
-    first, again, other = (_read(whole.sample(_READ_TWICE), seed)[0] for seed in (0, 0, 1))
+    first, again, other = (_read(whole.sample(_READ_TWICE), state)[0] for state in (0, 0, 1))
     hashes, numbers = _read(whole, 0)
     # A generator of the Dataset's own ignores the seed. Then the files that it is given stand for its items.
     is_repeatable = (first == again).all(1)
     digest = hashlib.sha256(hashes[is_repeatable].astype("<u8").tobytes())
-    for path in () if is_repeatable.all() else _files_among(arguments):
+    for path in () if is_repeatable.all() else _files_among(sample.dataset.model_extra):
         digest.update(sha256_of(path).encode())
     side = int(roles.two_grids)
 
