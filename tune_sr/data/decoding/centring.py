@@ -4,10 +4,9 @@ import math
 
 import numpy as np
 
+from tune_sr.data.selection.request import Steps
 from tune_sr.errors import InputError
 from tune_sr.spec.data import HitSettings, Source
-
-Steps = tuple[tuple[str, float], ...]  # the width of a coarse cell along each centred coordinate
 
 
 def centre_steps(inputs: Source | None, targets: Source | None, key: str = "data") -> Steps:

@@ -55,26 +55,23 @@ class Events(Dataset[tuple[Images, Images]], ABC):
     @abstractmethod
     def _batch(self, indices: np.ndarray) -> Batch: ...
 
-    def _take(self, indices: np.ndarray) -> tuple[Images, Images]:
-        return self._batch(indices)[:2]
-
     def _weights(self, indices: np.ndarray) -> np.ndarray:
         weights = self._batch(indices).weights if self._is_weighted else None
         return np.ones(len(indices)) if weights is None else weights.double().numpy()
 
     def _hits(self, indices: np.ndarray) -> tuple[Hits, Hits]:
-        inputs, targets = self._take(indices)
+        inputs, targets, _ = self._batch(indices)
         return Hits.of(flatten(inputs).float().numpy()), Hits.of(flatten(targets).float().numpy())
 
     def _labels(self, indices: np.ndarray) -> np.ndarray:
-        return flatten(self._take(indices)[1]).numpy()[:, 0]
+        return flatten(self._batch(indices).targets).numpy()[:, 0]
 
     def __getitem__(self, index: int | slice) -> tuple[Images, Images]:
         if isinstance(index, slice):
-            return self._take(np.arange(*index.indices(len(self))))
+            return self._batch(np.arange(*index.indices(len(self))))[:2]
         if not -len(self) <= operator.index(index) < len(self):
             raise IndexError(f"there is no event {index} among {len(self)}")
-        inputs, targets = self._take(np.array([operator.index(index) % len(self)]))
+        inputs, targets, _ = self._batch(np.array([operator.index(index) % len(self)]))
         return each(inputs, lambda batch: batch[0]), each(targets, lambda batch: batch[0])
 
 

@@ -81,7 +81,7 @@ def open_file(path: str, keep_empty_rows: bool = False) -> Iterator[dict[str, Tr
             elif magic.startswith(b"PAR1"):
                 from tune_sr.data.readers import parquet
 
-                trees = parquet.open_parquet(file, path)
+                trees = {"": parquet.ParquetTree(file, path)}
             elif path.lower().endswith((".xlsx", ".xls", ".ods")):
                 raise InputError(f"{path} is a spreadsheet's own file. Save it as 'CSV UTF-8'.")
             elif magic.startswith(b"\x93NUMPY"):

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
+from functools import reduce
 from typing import Any
 
 import awkward as ak
@@ -74,7 +75,7 @@ def _as_values(array: Any, column: Column, fill: float) -> np.ndarray | Ragged:
         if numbers.dtype.kind in "iu" and np.abs(numbers.astype(float)).max() > 2**53:
             raise OverflowError("it has nulls beside whole numbers over 2**53. Give the nulls a value")
         values = np.where(values.mask, fill, numbers.astype(np.float64))
-        values[_spread(is_null_event, lengths)] = np.nan
+        values[reduce(np.repeat, lengths, is_null_event)] = np.nan  # all values of the null events
     values = np.asarray(values)
     if None in column.shape:
         return Ragged(values, lengths)
@@ -89,10 +90,3 @@ def with_nulls(array: Any, is_null: np.ndarray) -> Any:
     """Return a longer array, which has nulls at these places and the items of `array` at the others."""
     places = ak.index.Index64(np.where(is_null, -1, np.cumsum(~is_null) - 1))
     return ak.Array(ak.contents.IndexedOptionArray.simplified(places, array.layout))
-
-
-def _spread(flags: np.ndarray, lengths: list[np.ndarray]) -> np.ndarray:
-    """Repeat each event's flag for each of its values."""
-    for counts in lengths:
-        flags = flags.repeat(counts)
-    return flags

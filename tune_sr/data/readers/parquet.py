@@ -7,7 +7,7 @@ import awkward as ak
 import pyarrow as pa
 from pyarrow import parquet
 
-from tune_sr.data.readers.base import Tree, refuse_repeated
+from tune_sr.data.readers.base import refuse_repeated
 from tune_sr.data.readers.nested import Fields, NestedTree, leaves, with_nulls
 
 _ROWS = 1024  # in a batch; one may hold whole images
@@ -80,7 +80,7 @@ def _names(fields: Iterable[Any]) -> Iterator[str]:
             yield field.name
 
 
-class _Parquet(NestedTree):
+class ParquetTree(NestedTree):
     def __init__(self, file: BinaryIO, path: str) -> None:
         self._file = parquet.ParquetFile(file, pre_buffer=False, buffer_size=2**20)
         self._streams: dict[str, _Stream] = {}
@@ -110,7 +110,3 @@ class _Parquet(NestedTree):
         for name in inner:
             array = array[name]
         return array
-
-
-def open_parquet(file: BinaryIO, path: str) -> dict[str, Tree]:
-    return {"": _Parquet(file, path)}

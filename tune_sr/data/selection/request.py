@@ -11,6 +11,7 @@ from tune_sr.spec.document import dotted
 # numbers of any shape, "numbers" are a few to be predicted, and "labels" are one class for each event.
 # A "column" is one exact value for each event, as a cut needs it.
 Role = Literal["coarse", "fine", "features", "numbers", "labels", "column"]
+Steps = tuple[tuple[str, float], ...]  # the width of a coarse cell along each centred coordinate
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Request:
     texts: tuple[str, ...] = ()  # the distinct values of a text branch, in the order of their codes
     lenient: bool = False  # whether NaN and unclear labels are let through, rather than refused
     reserved: tuple[str, ...] = ()  # branches that no wildcard takes, such as those of the weight
-    centre_steps: tuple[tuple[str, float], ...] = ()  # the coarse cell's width along centred coordinates
+    centre_steps: Steps = ()
     files_key: str | None = None  # where the files and the tree stand in the space, if not under `key`
 
     @property

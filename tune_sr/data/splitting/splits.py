@@ -55,7 +55,7 @@ class Split:
         return None if groups is None else groups[self.indices]
 
     def take(self, positions: np.ndarray) -> tuple[Images, Images]:
-        return self.events._take(self.indices[positions])
+        return self.batch(positions)[:2]
 
     def batch(self, positions: np.ndarray) -> Batch:
         return self.events._batch(self.indices[positions])

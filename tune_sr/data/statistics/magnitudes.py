@@ -93,20 +93,17 @@ def by_branch(hits: "Hits", layout: Layout) -> Iterator[tuple[str, np.ndarray, n
 
     A short flat array may hold several quantities, so each of its columns follows it, named like `cells[0]`.
     """
-    branch = np.searchsorted(np.cumsum(layout.sizes), hits.cell, side="right")
+    ends = np.cumsum(layout.sizes)
+    branch = np.searchsorted(ends, hits.cell, side="right")
     order = np.argsort(branch, kind="stable")
-    bounds = pairwise(np.searchsorted(branch[order], np.arange(len(layout.sizes) + 1)))
-    first = 0
-    for name, shape, size, (start, stop) in zip(
-        layout.names, layout.shapes, layout.sizes, bounds, strict=True
-    ):
+    bounds = pairwise(np.searchsorted(branch[order], np.arange(len(ends) + 1)))
+    for name, shape, end, (start, stop) in zip(layout.names, layout.shapes, ends, bounds, strict=True):
         events, cells, values = (part[order[start:stop]] for part in hits)
         yield name, events, values
-        if len(shape) == 1 and 1 < size <= _MOST_COLUMNS:
-            for column in range(size):
-                is_own = cells == first + column
+        if len(shape) == 1 and 1 < shape[0] <= _MOST_COLUMNS:
+            for column, cell in enumerate(range(end - shape[0], end)):
+                is_own = cells == cell
                 yield f"{name}[{column}]", events[is_own], values[is_own]
-        first += size
 
 
 def markers_of(values: np.ndarray) -> list[float]:
