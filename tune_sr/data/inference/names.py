@@ -25,7 +25,7 @@ _PRIVATE = re.compile(
 _TRIGGER = re.compile(r"(HLT|L1|DST|Flag)(_|rigger).*")
 _PLAIN_LABEL = re.compile(r"labels?|class(es)?|targets?|(is_?)?sig(nal)?", re.IGNORECASE)
 _OTHER_LABEL = re.compile(r"particle(_?type)?|.*_(label|target)|category|class_?id", re.IGNORECASE)
-_CLASS_FLAG = re.compile(r"(.*_)?is[A-Z_].*|(?i:label|class|y|j)_.*")
+CLASS_FLAG = re.compile(r"(.*_)?is[A-Z_].*|(?i:label|class|y|j)_.*")
 _LISTED_WEIGHTS = ("Event.Weight", "EventHeader.weight")  # Delphes' and EDM4hep's, in lists of one item
 _MAIN_WEIGHTS = (r"((event|evt|total)_?)?(weight|wgt)s?", r"(gen|mc)_?(event_?)?weight", r".*(weight|wgt).*")
 _KINEMATICS = {"x", "z", "pt", "eta", "phi", "m", "mass"}  # beside one of these, y is no label
@@ -105,10 +105,6 @@ def labels_among(columns: Mapping[str, Column]) -> list[str]:
 def is_plain_label(name: str) -> bool:
     """Return whether the name can hardly mean anything but the target, unlike `pdg` or `category`."""
     return _PLAIN_LABEL.fullmatch(name) is not None
-
-
-def is_class_flag(name: str) -> bool:
-    return _CLASS_FLAG.fullmatch(name) is not None
 
 
 def is_count(name: str, branches: Iterable[str]) -> bool:

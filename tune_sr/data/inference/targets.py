@@ -33,7 +33,8 @@ class Answers:
 
 def stated_answers(tables: Sequence[Table], targets: Sequence[str], has_classes: bool | None) -> Answers:
     """Examine the branches that `--target` names. `has_classes` is None if their values are to decide."""
-    fitting = [(table, found) for table in tables if (found := _resolved(table, targets))]
+    resolved = [(table, [table.aliases.get(name, name) for name in targets]) for table in tables]
+    fitting = [(table, found) for table, found in resolved if set(found) <= table.columns.keys()]
     if not fitting:
         every_branch = list(dict.fromkeys(name for table in tables for name in table.columns))
         missing = next((name for name in targets if name not in every_branch), targets[0])
@@ -54,12 +55,6 @@ def stated_answers(tables: Sequence[Table], targets: Sequence[str], has_classes:
             f"numbers, in every event, and it varies from event to event. {_offer(tables)}"
         )
     return answers
-
-
-def _resolved(table: Table, targets: Sequence[str]) -> list[str]:
-    """Return the columns that these names or their aliases mean, or none if one is missing."""
-    found = [table.aliases.get(name, name) for name in targets]
-    return found if set(found) <= table.columns.keys() else []
 
 
 def guessed_answers(tables: Sequence[Table], has_classes: bool | None) -> list[Answers]:
@@ -134,7 +129,7 @@ def class_flags(table: Table) -> list[str]:
     named = [
         name
         for name, column in table.columns.items()
-        if names.is_class_flag(name) and not column.shape and column.kind != "text"
+        if names.CLASS_FLAG.fullmatch(name) and not column.shape and column.kind != "text"
     ]
     flags = {name: values for name, values in table.sample(named).items() if np.isin(values, (0, 1)).all()}
     if len(flags) < 2 or np.mean(np.sum(list(flags.values()), axis=0) == 1) < _MOSTLY:
