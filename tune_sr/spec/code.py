@@ -9,7 +9,7 @@ from tune_sr.spec.data import name_shorthand, sample_key
 from tune_sr.spec.document import Key
 from tune_sr.spec.settings import Settings
 from tune_sr.spec.space import draws, training_sections
-from tune_sr.support.json_values import Json
+from tune_sr.support.json_values import Json, strings_in
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,4 @@ def mentions(settings: Settings) -> Iterator[Mention]:
 
 def object_names(values: Any) -> Iterator[str]:
     """Yield the names of Python callers' objects anywhere in these nested values."""
-    if is_object(values):
-        yield values
-    elif isinstance(values, dict | list):
-        for item in values.values() if isinstance(values, dict) else values:
-            yield from object_names(item)
+    return filter(is_object, strings_in(values))

@@ -1,6 +1,7 @@
 """Define plain JSON values, and the base class of the typed records that are stored as JSON."""
 
 import math
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
@@ -17,6 +18,15 @@ def finite(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         return None
     return value
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    """Yield the strings at any depth, apart from the keys."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from strings_in(item)
 
 
 def _nan_if_undefined(value: Any) -> Any:
