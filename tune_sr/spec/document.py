@@ -6,7 +6,8 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -72,6 +73,14 @@ class Document:
 
     def error(self, key: Key, message: str) -> InputError:
         return InputError(": ".join(filter(None, (self._place(key).label, dotted(key), message))))
+
+    @contextmanager
+    def blaming(self, key: Key) -> Iterator[None]:
+        """Add a key and its line to an InputError that the block raises."""
+        try:
+            yield
+        except InputError as error:
+            raise self.error(key, str(error)) from None
 
     def set(self, assignment: str) -> None:
         """Apply one KEY=VALUE of the command line."""

@@ -69,12 +69,9 @@ def find_code(
     names = dict.fromkeys(object_names(space.settings.model_dump()))
     bundles = {name: _object(name, space, (stored or {}).get(name)) for name in names}
     for mention in mentions(space.settings):
-        if mention.name in bundles or is_object(mention.name):
-            continue
-        try:
-            bundles[mention.name] = usercode.find(mention.name, space.document.folder(mention.key))
-        except InputError as error:
-            raise space.document.error(mention.key, str(error)) from None
+        if mention.name not in bundles and not is_object(mention.name):
+            with space.document.blaming(mention.key):
+                bundles[mention.name] = usercode.find(mention.name, space.document.folder(mention.key))
     return bundles
 
 

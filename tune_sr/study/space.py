@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from tune_sr.data.storage.in_memory import with_arrays_as_files
-from tune_sr.errors import InputError, suggest
+from tune_sr.errors import suggest
 from tune_sr.models.settings import UserModelSettings, model_settings
 from tune_sr.spec import distributions as dist
 from tune_sr.spec.base import is_code, known_name, validate
@@ -34,14 +34,12 @@ def load_space(source: SpaceSource, assignments: Iterable[str] = ()) -> Space:
         document.set(assignment)
     with located(document):
         settings = validate(Settings, document.values)
-        try:
+        with document.blaming(("task",)):
             task = task_named(settings.task)
-        except InputError as error:
-            raise Mistake(("task",), str(error)) from None
         _check_draws(settings, task)
         task.check(settings)
         _check_metric(settings, task)
-        _check_plots(settings)
+        _check_plots(settings, document)
         if "tolerance" not in settings.pruning.model_fields_set:
             pruning = settings.pruning.model_copy(update={"tolerance": task.default_tolerance(settings)})
             settings = settings.model_copy(update={"pruning": pruning})
@@ -149,14 +147,12 @@ def _check_later_training(settings: Settings, task: Task, values: Any) -> None:
         raise Mistake(("epochs",), "pruning.gradual needs epochs to prune in. Give 1 or more.")
 
 
-def _check_plots(settings: Settings) -> None:
+def _check_plots(settings: Settings, document: Document) -> None:
     if settings.plots.style:
         from tune_sr.support.plot_style import style_named
 
-        try:
+        with document.blaming(("plots", "style")):
             style_named(settings.plots.style)
-        except InputError as error:
-            raise Mistake(("plots", "style"), str(error)) from None
     if "colormap" in settings.plots.model_fields_set:
         from matplotlib import colormaps
 
@@ -168,10 +164,8 @@ def _with_absolute_paths(settings: Settings, document: Document) -> Settings:
     values = settings.model_dump(mode="json")
 
     def files(patterns: list[str], key: Key) -> list[str]:
-        try:
+        with document.blaming(key):
             return expand(patterns, document.folder(key))
-        except InputError as error:
-            raise Mistake(key, str(error)) from None
 
     for key, patterns in settings.data.file_lists():
         section: Any = values

@@ -109,10 +109,8 @@ def _check_initial_weights(space: Space, problem: Problem) -> None:
     if settings is None:
         return
     for model in problem.some_models():
-        try:
+        with space.document.blaming(("search", "initial_weights")):
             initial_state(settings, model)
-        except InputError as error:
-            raise space.document.error(("search", "initial_weights"), str(error)) from None
 
 
 def _check_pruning(space: Space, problem: Problem) -> None:
