@@ -22,10 +22,8 @@ def check_arguments(space: Space, code: UserCode) -> None:
         if isinstance(function, nn.Module) or not callable(function):
             if mention.arguments:
                 extra = (*mention.key[:-1], next(iter(mention.arguments)))
-                raise space.document.error(
-                    extra, "an object that is built already takes no arguments. Give its class."
-                )
-            continue
-        if wrong := usercode.unexpected_argument(function, mention.arguments):
+                message = "an object that is built already takes no arguments. Give its class."
+                raise space.document.error(extra, message)
+        elif wrong := usercode.unexpected_argument(function, mention.arguments):
             key, message = wrong
             raise space.document.error((*mention.key[:-1], key), message)

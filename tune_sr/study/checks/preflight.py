@@ -54,23 +54,26 @@ def preflight(problem: Problem, splits: Splits, *, is_first_launch: bool = True)
     found.warnings += _about_gpus(problem) + _about_unsafe_models(problem)
     if problem.safe_draws == 0:
         return found
+    state = plan.start.state
     try:
         fresh = problem.models.build(found.config.model, settings.seed)
-        dense = (
-            CompressedModel.restore(fresh, plan.start.state) if plan.start.state else CompressedModel(fresh)
-        )
+        dense = CompressedModel.restore(fresh, state) if state else CompressedModel(fresh)
     except Exception:  # a trial that draws these values will record the error
         return found
     _check_training(problem, fresh)
     found.warnings += _zeros(dense, settings)
     if pruning.levels():
         found.warnings += unprunable_caution(spared(fresh, pruning), size(matrices(fresh).values()))
-    if not (is_first_launch and _runs(dense, problem)):
+    if not is_first_launch:
+        return found
+    try:
+        problem.models.try_out(dense.model)
+    except Exception:  # its trials will report that, with their tracebacks
         return found
     found.warnings += problem.scorer.examine(
         problem.models.build(found.config.model).eval(), problem.models.example()
     )
-    check_own_code(problem, splits, found.config, _trainings(settings), plan.start.state)
+    check_own_code(problem, splits, found.config, _trainings(settings), state)
     if pruning.levels() and is_code(pruning.criterion):  # so that it fails now, if it is to fail
         gradients = partial(planner.probe(found.config, "").gradients, dense.model)
         weight_scores(dense.model, pruning, gradients, problem.code.load)
@@ -147,15 +150,6 @@ def _check_training(problem: Problem, model: nn.Module) -> None:
                 make_optimizer(model, training, problem.code.load)
             except (ValueError, TypeError) as error:
                 raise InputError(f"training.optimizer: {training.optimizer.name} raises {error!r}.") from None
-
-
-def _runs(dense: CompressedModel, problem: Problem) -> bool:
-    """Return whether the model runs. If it raises, its trials report that with their tracebacks."""
-    try:
-        problem.models.try_out(dense.model)
-    except Exception:
-        return False
-    return True
 
 
 def _cut(planner: Planner, dense: CompressedModel, config: Config, round_: int) -> CompressedModel:

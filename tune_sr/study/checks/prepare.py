@@ -75,12 +75,8 @@ def _first_splits(source: SplitSource, settings: Settings, task: Task) -> tuple[
 
 def _with_scaling_of_weights(summary: DataSummary, space: Space, task: Task) -> DataSummary:
     """Take the targets' scaling from the initial weights, if tune_sr exported them with it."""
-    weights = space.settings.search.initial_weights
-    if (
-        not (task.weights_need and weights and weights.file)
-        or weights.skip
-        or space.settings.data.target_scaling != "auto"
-    ):
+    weights, is_auto = space.settings.search.initial_weights, space.settings.data.target_scaling == "auto"
+    if not (task.weights_need and is_auto and weights and weights.file) or weights.skip:
         return summary
     try:
         carried = json.loads(read_weights(weights.file).metadata["fitted"])
@@ -121,12 +117,9 @@ def _check_pruning(space: Space, problem: Problem) -> None:
     names = {name for model in models for name, _ in model.named_parameters(remove_duplicate=False)}
     for pattern in pruning.exclude or []:
         if not any(matches(name, pattern) for name in names):
-            layers = dict.fromkeys(
-                name.removesuffix(".weight") for model in models for name in prunable(model)
-            )
-            raise space.document.error(
-                ("pruning", "exclude"), f"no layer is named '{pattern}'. {suggest(pattern, layers)}"
-            )
+            layers = dict.fromkeys(name.removesuffix(".weight") for one in models for name in prunable(one))
+            message = f"no layer is named '{pattern}'. {suggest(pattern, layers)}"
+            raise space.document.error(("pruning", "exclude"), message)
     if not all(to_prune(model, pruning) for model in models):
         raise space.document.error(
             ("pruning",), "the model has no Linear, convolution, recurrent or attention weight left to prune."

@@ -64,10 +64,10 @@ def check_quantization(space: Space, problem: Problem, train: Split) -> None:
 
 
 def _drawn_widths(settings: Settings) -> Iterator[Widths]:
+    if settings.quantization is None:
+        return
     for number in range(settings.rounds + 1):
-        for draw in (
-            draws(settings.quantization.of_round(number), ("quantization",)) if settings.quantization else ()
-        ):
+        for draw in draws(settings.quantization.of_round(number), ("quantization",)):
             if draw.values["bits"] != FLOAT:
                 yield Widths.model_validate(draw.values)
 
