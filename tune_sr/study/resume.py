@@ -1,6 +1,5 @@
 """Decide whether a space may resume or extend a stored run, and with which settings."""
 
-import hashlib
 import math
 from dataclasses import replace
 from pathlib import Path
@@ -14,7 +13,7 @@ from tune_sr.results.stored import StoredRun
 from tune_sr.spec.flat import differing, flatten
 from tune_sr.spec.settings import Pruning, Settings
 from tune_sr.spec.space import Space, trial_counts
-from tune_sr.spec.usercode import Bundle
+from tune_sr.spec.usercode import Bundle, sha256_of
 from tune_sr.study.space import completed
 from tune_sr.support.json_values import Json
 
@@ -42,7 +41,7 @@ def content_digests(settings: Settings, data: OpenData) -> dict[str, str]:
     """Return a digest of each data source and of the initial weights, so that their files may move."""
     digests = data.digests()
     if weights := settings.search.weights_file:
-        digests["search.initial_weights"] = hashlib.sha256(Path(weights).read_bytes()).hexdigest()[:24]
+        digests["search.initial_weights"] = sha256_of(Path(weights))[:24]
     return digests
 
 
@@ -199,16 +198,16 @@ def _quantization_of(settings: Settings, round_: int) -> Json | None:
 
 def _changed_code(stored: StoredRun, code: dict[str, Bundle]) -> list[str]:
     """Describe each piece of the user's code that has been edited since the run stored it."""
-    old = stored.header.code
-    edited = [name for name in code if name in old and code[name].files != old[name].files]
-    # The same object may pickle to other bytes, so objects are compared by their fingerprints.
+    old, callbacks = stored.header.code, stored.settings.search.callbacks
     edited = [
-        name
-        for name in edited
-        if not old[name].fingerprint or code[name].fingerprint != old[name].fingerprint
+        name for name in code if name in old and name not in callbacks and _differ(old[name], code[name])
     ]
-    edited = [name for name in edited if name not in stored.settings.search.callbacks]
     # Until a trial has finished an epoch, there is no result that mended code could contradict.
     if not edited or not any(record.epochs for _, record in stored.trials):
         return []
     return [f"{name} (its code has changed; the run's copy is under code/)" for name in edited]
+
+
+def _differ(old: Bundle, new: Bundle) -> bool:
+    """Compare files. The same object may pickle to other bytes, so equal fingerprints count as no change."""
+    return new.files != old.files and (not old.fingerprint or new.fingerprint != old.fingerprint)
