@@ -74,6 +74,7 @@ class Assessor:
             "trials": plan.trials,
             "rewind_checkpoint": None if dense else record.checkpoint(pruning.kept_epoch),
             "sparsity": 1 - nonzero(to_prune(model, pruning).values()) / total if total else 0.0,
+            "trained_epochs": record.trained_epochs,
             "goal": plan.goal,
             "measured": self._measured(Winner(experiment, counted), steering),
         }

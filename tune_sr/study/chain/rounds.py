@@ -73,8 +73,8 @@ class Rounds:
 
     def _winner(self, experiment: Experiment, chain: list[Winner], goal: Goal) -> Winner:
         """Return an experiment's stored winner, or search for it if it is missing or out of date."""
-        winner = experiment.winner()
-        if winner is None or not self._is_current(winner):
+        winner, trials = experiment.winner(), trial_count(self._settings, experiment.round)
+        if winner is None or winner.result.trials != trials or not winner.is_intact():
             if experiment.control:
                 plan = CONTROLS[experiment.control](Comparison(self._planner, experiment, chain, goal))
             else:
@@ -83,21 +83,12 @@ class Rounds:
         self._tidy(winner)  # also for a stored winner: the last launch may have died before this
         return winner
 
-    def _is_current(self, winner: Winner) -> bool:
-        wanted = trial_count(self._settings, winner.experiment.round)
-        return winner.result.trials == wanted and winner.is_intact()
-
     def _search(self, plan: Plan, chain: list[Winner]) -> Winner:
-        experiment = plan.experiment
-        record = self._best_trial(plan)
-        result = self._assessor.winner(plan, record, chain[0] if chain else None).result
-        winner = Winner(experiment, result.model_copy(update={"trained_epochs": record.trained_epochs}))
-        if self._run.baseline() is None:
-            baseline = self._assessor.baseline(self._baseline_name, winner)
-            if baseline:
-                self._run.save_baseline(baseline)
+        winner = self._assessor.winner(plan, self._best_trial(plan), chain[0] if chain else None)
+        if not self._run.baseline() and (baseline := self._assessor.baseline(self._baseline_name, winner)):
+            self._run.save_baseline(baseline)
         self._journal.winner_chosen(winner)
-        experiment.save_result(winner.result)
+        plan.experiment.save_result(winner.result)
         self._journal.experiment_ended(winner)
         return winner
 
