@@ -92,9 +92,8 @@ class Journal:
     def _goal(self, plan: Plan) -> str:
         goal, settings = plan.goal, self._settings
         parts = [f"{goal.sparsity:.1%} sparse"] if goal.sparsity else []
-        if goal.bops and (
-            settings.bops_of(plan.experiment.round) or (settings.pruning.is_auto and not parts)
-        ):
+        is_limit = settings.bops_of(plan.experiment.round) or (settings.pruning.is_auto and not parts)
+        if goal.bops and is_limit:
             parts.append(f"within {goal.bops:,.0f} bit operations")
         if settings.pruning.is_auto and goal.parent is not None:
             parts.append(f"from round {goal.parent}")
@@ -130,20 +129,16 @@ class Journal:
         values = record.config.flat()
         drawn = [f"{key.partition('.')[2]}={_short(values[key])}" for key in self._searched if key in values]
         outcome = quality if record.status.succeeded else " ".join(str(record.reason).split())[:200]
-        line = (
-            f"  trial {record.number:<3} {record.status:<8} "
-            f"{record.trained_epochs:>3}/{record.config.epochs} "
-            f"epochs {record.seconds:>4.0f} s  {outcome}  {' '.join(drawn)}"
+        epochs = f"{record.trained_epochs:>3}/{record.config.epochs} epochs {record.seconds:>4.0f} s"
+        return (
+            f"  trial {record.number:<3} {record.status:<8} {epochs}  {outcome}  {' '.join(drawn)}".rstrip()
         )
-        return line.rstrip()
 
     def winner_chosen(self, winner: Winner) -> None:
         """Add a winner to TensorBoard. Call it before saving the result, after which a resume skips it."""
-        images = []
-        if winner.experiment.is_main:
-            images = self._task.board_images(
-                winner.experiment.pictures(), self._summary, self._settings.plots
-            )
+        experiment, images = winner.experiment, []
+        if experiment.is_main:
+            images = self._task.board_images(experiment.pictures(), self._summary, self._settings.plots)
         self._board.add_round(winner, self._metric.name, images)
 
     def experiment_ended(self, winner: Winner) -> None:

@@ -70,13 +70,13 @@ def _launch(
     consent: Consent,
 ) -> None:
     stored = StoredRun(run) if run.header() else None
-    resumable = (
-        resumable_code(space, StoredCode(stored.header.code, run, consent.trust_code)) if stored else None
-    )
+    stored_code = StoredCode(stored.header.code, run, consent.trust_code) if stored else None
+    resumable = resumable_code(space, stored_code) if stored_code else None
     code = UserCode(find_code(space, resumable), run, space.document.urls.whole)
-    if not stored:
+    if stored:
+        space = resume.continuing(space, stored)
+    else:
         overwriting.refuse_for_new_run(run, space, code, force=consent.force)
-    space = resume.continuing(space, stored) if stored else space
     data = open_data(space, code)
     digests = resume.content_digests(space.settings, data)
     if stored:
@@ -109,10 +109,8 @@ def _launch(
         journal.launched(data.cutflow(splits), tried.warnings, resumed=earlier is not None)
         run_trials = partial(backend.run_trials, problem, lease)
         with _noting_an_early_end(run, lease, journal):
-            with (
-                closing(backend),
-                preparing_batches(problem, splits, tried.config),
-            ):  # both end before the lock is released, and before latencies are measured
+            # Both end before the lock is released, and before latencies are measured.
+            with closing(backend), preparing_batches(problem, splits, tried.config):
                 Rounds(problem, splits, run, journal, run_trials).complete()
             lease.check()
             if publish:

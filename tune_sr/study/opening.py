@@ -17,6 +17,5 @@ def open_data(space: Space, code: UserCode) -> OpenData:
     from tune_sr.study.checks.arguments import check_arguments
 
     check_arguments(space, code)
-    return OpenData(
-        settings.data, roles, pairs, scan_datasets(settings.data, roles, settings.seed, code.load)
-    )
+    scans = scan_datasets(settings.data, roles, settings.seed, code.load)
+    return OpenData(settings.data, roles, pairs, scans)

@@ -32,10 +32,8 @@ def _by_round(schema: Json) -> Json:
     """Return a section's schema in which each key takes a value, a distribution, or one for each round."""
     section = _searchable(schema)
     for field in section["properties"].values():
-        field["anyOf"] = [
-            *field["anyOf"],
-            {"type": "array", "items": {"anyOf": field["anyOf"]}, "minItems": 1},
-        ]
+        each_round = {"type": "array", "items": {"anyOf": field["anyOf"]}, "minItems": 1}
+        field["anyOf"] = [*field["anyOf"], each_round]
     return section
 
 
@@ -51,17 +49,15 @@ def space_schema() -> Json:
         "Training": _searchable(training),
     }
     schema["properties"]["task"]["enum"] = list(TASKS)
-    schema["$defs"]["Pruning"]["properties"]["criterion"]["anyOf"] = [
-        {"enum": list(CRITERIA)},
-        {"pattern": ":"},
-    ]
+    pruning = schema["$defs"]["Pruning"]["properties"]
+    pruning["criterion"]["anyOf"] = [{"enum": list(CRITERIA)}, {"pattern": ":"}]
     schema["$defs"]["Search"]["properties"]["budget"]["propertyNames"] = {"enum": list(COSTS)}
     models = dict.fromkeys(model for name in TASKS for model in task_named(name).models.values())
     built_in = [_searchable(model.model_json_schema()) for model in models]
     own = {"type": "object", "properties": {"name": {"pattern": ":"}}, "required": ["name"]}
     schema["properties"]["model"] = {"anyOf": [*built_in, own, {"type": "string"}, _DISTRIBUTION]}
     schema["properties"]["training"] = {"anyOf": [{"$ref": "#/$defs/Training"}, _DISTRIBUTION]}
-    schema["$defs"]["Pruning"]["properties"]["training"] = {"$ref": "#/$defs/Training"}
+    pruning["training"] = {"$ref": "#/$defs/Training"}
     widths = Widths.model_json_schema()
     layer = _by_round(widths["$defs"]["LayerWidths"])
     own_keys = schema["$defs"]["Quantization"]["properties"]

@@ -84,11 +84,8 @@ class Goals:
     def _to_the_tolerance(self, chain: Sequence[Winner], bar: QualityBar) -> NextRound:
         """Step on from the sparsest round within the tolerance, or bisect once one has failed."""
         good = max(filter(bar.passes, chain), key=self._octaves)
-        beyond = [
-            _aimed_octaves(one) - self._octaves(good)
-            for one in chain
-            if self._octaves(one) > self._octaves(good)
-        ]
+        reached = self._octaves(good)
+        beyond = [_aimed_octaves(one) - reached for one in chain if self._octaves(one) > reached]
         if not beyond:
             return self._from(good, _LARGE_STEP if bar.passes(good, allowance=0.5) else _SMALL_STEP, chain)
         if min(beyond) < 1.99 * _FINEST_STEP:
@@ -114,9 +111,8 @@ class Goals:
             return _end(f"Round {best.experiment.round} is within the budget")
         assert over is not None
         before = chain[over.parent] if over.parent is not None else None
-        if over is not chain[-1] or (
-            before and not self._excess(over) < max(1.0, _LEAST_GAIN * self._excess(before))
-        ):
+        is_stuck = before and not self._excess(over) < max(1.0, _LEAST_GAIN * self._excess(before))
+        if over is not chain[-1] or is_stuck:
             return NextRound(reason="Pruning brings the network no nearer to the budget, so it ends here.")
         if math.isinf(self._excess(over)):  # a round in float has no bit operations yet
             return self._from(over, _SMALL_STEP, chain)
@@ -142,9 +138,8 @@ class Goals:
             elif name == "bops" and not result.goal.sparsity and _learns_widths(winner):
                 steps.append(math.log2((result.goal.bops or cost) / limit) + 1e-9)
             else:
-                steps.append(
-                    math.log2(cost / limit / _MARGIN ** (1 if name in COUNTED_COSTS else 2)) / exponent
-                )
+                margin = _MARGIN ** (1 if name in COUNTED_COSTS else 2)
+                steps.append(math.log2(cost / limit / margin) / exponent)
         return max(steps)
 
 

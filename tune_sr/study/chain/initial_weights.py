@@ -149,8 +149,4 @@ def _shape(value: Any) -> list[int]:
 
 
 def _without(weights: Weights, skip: list[str]) -> Weights:
-    return {
-        name: tensor
-        for name, tensor in weights.items()
-        if not any(matches(name, pattern) for pattern in skip)
-    }
+    return {name: tensor for name, tensor in weights.items() if not any(matches(name, one) for one in skip)}

@@ -33,9 +33,8 @@ def _plain_dict(*arguments: object) -> dict[object, object]:
     return {}
 
 
-_STAND_INS: list[Any] = [(_Placeholder, name) for name in _PASSED_OVER] + [
-    (_plain_dict, "collections.defaultdict")
-]
+_STAND_INS: list[Any] = [(_Placeholder, name) for name in _PASSED_OVER]
+_STAND_INS.append((_plain_dict, "collections.defaultdict"))
 
 
 def read_weights(path: str) -> Any:
@@ -52,14 +51,12 @@ def read_weights(path: str) -> Any:
 
 
 def _cause(path: str, error: Exception) -> str:
-    objects = []
+    what = type(error).__name__
     if isinstance(error, pickle.UnpicklingError):
         with suppress(Exception):
             found = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-            objects = sorted(set(found) - {name for _, name in _STAND_INS})
-    what = (
-        f"it holds {listing(objects, 3)}, and unpickling could run code" if objects else type(error).__name__
-    )
+            if objects := sorted(set(found) - {name for _, name in _STAND_INS}):
+                what = f"it holds {listing(objects, 3)}, and unpickling could run code"
     return (
         f"is no safetensors file, and does not load with weights_only=True ({what}). "
         "Save it with torch.save(model.state_dict(), path)."

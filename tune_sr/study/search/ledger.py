@@ -18,9 +18,7 @@ from tune_sr.training.job import Job, Report
 
 BUDGET_SPENT = "the time budget was spent"
 
-Measure = Callable[
-    [Experiment, TrialRecord, CheckpointFile, Sequence[str]], Metrics
-]  # measures the named costs
+Measure = Callable[[Experiment, TrialRecord, CheckpointFile, Sequence[str]], Metrics]  # the named costs
 
 
 class Observer(Protocol):

@@ -42,9 +42,8 @@ class Supervisor:
         """Return whether to kill a stalled trial's worker. Call `worker_killed` once it is dead."""
         stalled, timeout = diagnostics.stalled, self._search.trial_timeout
         self._ledger.start_clock(seconds_ago=stalled)
-        if (timeout and stalled >= timeout) or (
-            self._ledger.out_of_time() and stalled >= self._grace(number)
-        ):
+        is_past_grace = self._ledger.out_of_time() and stalled >= self._grace(number)
+        if is_past_grace or (timeout and stalled >= timeout):
             return True
         if not timeout and stalled >= self._until_warning(number):
             self._ledger.setbacks[number].warned = True
@@ -61,9 +60,8 @@ class Supervisor:
         if ledger.out_of_time():
             reason = f"{BUDGET_SPENT}, and it {stall}"
             if ledger.could_win(ledger.records[number]):
-                ledger.record(
-                    number, Report(Status.STOPPED, reason, log=f"\n{reason}\n{diagnostics.details}")
-                )
+                log = f"\n{reason}\n{diagnostics.details}"
+                ledger.record(number, Report(Status.STOPPED, reason, log=log))
             else:
                 self._fail(number, reason, diagnostics)
         elif ledger.setbacks[number].timeouts > _MAX_TIMEOUTS:
