@@ -78,13 +78,13 @@ class Section(BaseModel):
 S = TypeVar("S", bound=Section)
 
 
-def validate(section: type[S], values: Any, key: Key = ()) -> S:
+def validate(section: type[S], values: Any) -> S:
     try:
         return section.model_validate(values)
     except ValidationError as error:
         found = [(_written(item, values), item) for item in error.errors()]
         inside, item = max(found, key=lambda pair: len(pair[0]))  # of a union's errors, the deepest fits best
-        raise Mistake((*key, *inside), _wording(item)) from None
+        raise Mistake(inside, _wording(item)) from None
 
 
 def _written(item: Any, values: Any) -> Key:

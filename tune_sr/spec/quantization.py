@@ -31,6 +31,9 @@ def bits_shorthand(value: Any) -> Any:
 
 
 Width = Annotated[int | Literal["learned"], BeforeValidator(_width)]
+_Limits = Annotated[
+    list[Positive | None], BeforeValidator(as_list, json_schema_input_type=Positive | list[Positive | None])
+]
 
 
 class LayerWidths(Section):
@@ -72,13 +75,7 @@ class Quantization(Section):
     activations: Any = None
     inputs: Any = None
     layers: Json = Field(default_factory=dict)
-    bops: (
-        Annotated[
-            list[Positive | None],
-            BeforeValidator(as_list, json_schema_input_type=Positive | list[Positive | None]),
-        ]
-        | None
-    ) = None
+    bops: _Limits | None = None
     """With learned widths: the most bit operations of each round after the first, or null for no limit."""
     target: Literal["hls4ml"] | None = None
     """Refuse, before any training, a model that this export target cannot write."""

@@ -154,16 +154,14 @@ def _levels_shorthand(value: Any) -> Any:
     return value if value == AUTO else as_list(value)
 
 
+_Levels = Annotated[
+    list[Proper] | Literal["auto"],
+    BeforeValidator(_levels_shorthand, json_schema_input_type=Proper | list[Proper] | Literal["auto"]),
+]
+
+
 class Pruning(Section):
-    sparsity: (
-        Annotated[
-            list[Proper] | Literal["auto"],
-            BeforeValidator(
-                _levels_shorthand, json_schema_input_type=Proper | list[Proper] | Literal["auto"]
-            ),
-        ]
-        | None
-    ) = None
+    sparsity: _Levels | None = None
     """The cumulative sparsity of each round. `auto` steps to `search.budget`, or else to the tolerance."""
     rounds: Annotated[Whole, Field(le=200)] | None = None
     amount: Proper = 0.5

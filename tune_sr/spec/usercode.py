@@ -151,10 +151,9 @@ def _bundle(module: str, root: Path, path: Path) -> Bundle:
         file = waiting.pop()
         if not file.is_relative_to(root) or (name := file.relative_to(root).as_posix()) in files:
             continue
-        files[name] = sha256_of(file)
         if name.startswith("tune_sr/"):  # a space beside a clone of this package
-            del files[name]
             continue
+        files[name] = sha256_of(file)
         packages = [folder / "__init__.py" for folder in file.parents if folder != root]
         waiting += [*_imported(file, [path.parent, root]), *filter(Path.is_file, packages)]
     return Bundle(module, str(root), files)

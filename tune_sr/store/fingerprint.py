@@ -19,8 +19,6 @@ _INCIDENTAL = {
     *("__dict__", "__weakref__", "__module__", "__doc__", "__firstlineno__", "__slotnames__", "_abc_impl"),
     *("__annotations__", "__dataclass_fields__", "__dataclass_params__", "__parameters__", "__orig_bases__"),
 }
-
-
 CACHED_FUNCTION = type(functools.cache(int))
 _WRAPPERS = (staticmethod, classmethod, property, functools.cached_property, CACHED_FUNCTION)
 
@@ -73,11 +71,8 @@ def _parts(item: Any) -> Iterator[object]:
         yield from (item.dtype.str, item.shape, np.ascontiguousarray(item).reshape(-1).view(np.uint8).data)
     elif isinstance(item, dict):
         for key, value in item.items():
-            if isinstance(key, str) and key.startswith(
-                "_tune_sr_in_eval"
-            ):  # our own mark, not the user's state
-                continue
-            yield from (None if _is_hook_table(item) else key, value)
+            if not (isinstance(key, str) and key.startswith("_tune_sr_in_eval")):  # a mark of our own
+                yield from (None if _is_hook_table(item) else key, value)
     elif isinstance(item, list | tuple):
         yield from item
     elif isinstance(item, set | frozenset):

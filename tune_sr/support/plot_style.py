@@ -103,12 +103,8 @@ def panel(name: str, caption: str, x: str, y: str, *, left: float = _LEFT) -> tu
     figure = Figure(figsize=(WIDTH, HEIGHT))
     if len(y) > _LONGEST_LABEL:
         y, left = textwrap.fill(y, _LONGEST_LABEL, max_lines=2), left + 0.13
-    box = (
-        left / WIDTH,
-        _BOTTOM / HEIGHT,
-        1 - (left + 1.5 * _MARGIN) / WIDTH,
-        1 - (_BOTTOM + _MARGIN) / HEIGHT,
-    )
+    width, height = 1 - (left + 1.5 * _MARGIN) / WIDTH, 1 - (_BOTTOM + _MARGIN) / HEIGHT
+    box = (left / WIDTH, _BOTTOM / HEIGHT, width, height)
     return Panel(name, caption, figure), figure.add_axes(box, xlabel=x, ylabel=y)
 
 

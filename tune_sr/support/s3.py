@@ -58,9 +58,8 @@ def s3_place() -> dict[str, str]:
     """Return the variables that lead another machine to the region and the endpoint which this one uses."""
     place = s3_client({}).meta
     is_amazons = (urlsplit(place.endpoint_url).hostname or "").endswith(".amazonaws.com")
-    return {"AWS_DEFAULT_REGION": place.region_name} | (
-        {} if is_amazons else {"AWS_ENDPOINT_URL": place.endpoint_url}
-    )
+    endpoint = {} if is_amazons else {"AWS_ENDPOINT_URL": place.endpoint_url}
+    return {"AWS_DEFAULT_REGION": place.region_name} | endpoint
 
 
 def error_code(error: Any) -> str:
