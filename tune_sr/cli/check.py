@@ -67,14 +67,8 @@ def _trial(problem: Problem, splits: Splits, start: Start, config: Config) -> Tr
     """Set up a trial with one worker on this machine."""
     settings = problem.settings
     training = Training.model_validate(config.training)
-    batch_size = training.global_batch(settings.resources.workers)
-    job = Job(
-        0,
-        config.model,
-        training.model_copy(update={"batch_size": batch_size}),
-        settings.seed,
-        widths=config.widths,
-    )
+    training = training.model_copy(update={"batch_size": training.global_batch(settings.resources.workers)})
+    job = Job(0, config.model, training, settings.seed, widths=config.widths)
     node = WorkerData(splits, Loader(claim(_resources_here(settings.resources))))
     return begin_trial(problem, node, start, job)
 

@@ -31,11 +31,10 @@ def main(arguments: Namespace) -> None:
         raise InputError("--edges: give two or more rising numbers.")
     files = _files(arguments)
     sample = sample_in(stored, files)
-    sources = [(one.files, one.tree) for one in (sample.samples or {}).values()] or [
-        (files.inputs, files.tree)
-    ]
-    for paths, tree in () if arguments.any_scale else sources:  # before the cut, which is in the run's unit
-        refuse_other_scales(stored, paths, tree)
+    sources = [(one.files, one.tree) for one in (sample.samples or {}).values()]
+    if not arguments.any_scale:  # before the cut, which is in the run's unit
+        for paths, tree in sources or [(files.inputs, files.tree)]:
+            refuse_other_scales(stored, paths, tree)
     new = open_events(stored, sample, arguments.bin)
     if not arguments.any_scale:
         refuse_other_target_scales(stored, new.split)
@@ -74,10 +73,8 @@ def _summary(stored: StoredRun, table: pd.DataFrame, branch: str | None) -> str:
     for _, row in table.iterrows():
         line = {"round": f"{row['round']:.0f}", "nonzero weights": f"{row['nonzero_weights']:,.0f}"}
         if branch:
-            line |= {
-                branch: " to ".join(dict.fromkeys(f"{row[end]:.6g}" for end in ("bin_low", "bin_high"))),
-                "events": f"{row['events']:,.0f}",
-            }
+            line[branch] = " to ".join(dict.fromkeys(f"{row[end]:.6g}" for end in ("bin_low", "bin_high")))
+            line["events"] = f"{row['events']:,.0f}"
         line[metric] = with_interval(row, metric)
         line["minus dense"] = with_interval(row, f"{metric}_diff", "+") if row["round"] else ""
         line[stored.task.baseline_name] = metric_value(row[f"baseline_{metric}"])
@@ -108,9 +105,8 @@ def _notes(stored: StoredRun, new: NewEvents, table: pd.DataFrame) -> list[str]:
     if outside := events - table.groupby("round")["events"].sum().iloc[0]:
         notes.append(f"{outside:,} of them lie outside the edges.")
     present = set(split.all_labels().tolist()) if summary.classes else set()
-    if absent := [
-        name for code, name in zip(summary.classes, summary.class_names, strict=True) if code not in present
-    ]:
+    classes = zip(summary.classes, summary.class_names, strict=True)
+    if absent := [name for code, name in classes if code not in present]:
         notes.append(
             f"Warning: there is no event of the class {listing(absent, 10)}, "
             "so the scores do not compare with the run's."

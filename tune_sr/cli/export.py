@@ -58,12 +58,8 @@ def _options(arguments: Namespace) -> dict[str, object]:
     """Return the given flags of the chosen target, and refuse those that only other targets have."""
     options = {name: getattr(target_for(name), "options", None) for name in FORMATS}
     flags = {name: [field.name for field in fields(kind)] for name, kind in options.items() if kind}
-    given = {
-        flag: value
-        for known in flags.values()
-        for flag in known
-        if (value := getattr(arguments, flag)) is not None
-    }
+    values = {flag: getattr(arguments, flag) for known in flags.values() for flag in known}
+    given = {flag: value for flag, value in values.items() if value is not None}
     for flag in given.keys() - set(flags.get(arguments.format, ())):
         formats = " or ".join(name for name, known in flags.items() if flag in known)
         raise InputError(f"--{flag.replace('_', '-')} applies to --format {formats} alone.")

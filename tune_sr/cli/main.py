@@ -60,11 +60,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     compare = command("compare", "print the table of rounds, also of a running search")
     forms = compare.add_mutually_exclusive_group()
-    for form, summary in (
-        ("csv", "every column, as CSV"),
-        ("markdown", "as Markdown"),
-        ("latex", "as a LaTeX tabular"),
-    ):
+    summaries = {"csv": "every column, as CSV", "markdown": "as Markdown", "latex": "as a LaTeX tabular"}
+    for form, summary in summaries.items():
         forms.add_argument(f"--{form}", dest="format", action="store_const", const=form, help=summary)
     report = command("report", "write the report as one HTML file")
     report.add_argument(
@@ -85,7 +82,7 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument(
         "--edges", nargs="+", type=float, metavar="X", help="default: five bins of equal counts"
     )
-    evaluate.add_argument("--csv", action="store_true", help="every metric, as CSV")
+    _add_flag(evaluate, "--csv", "every metric, as CSV")
     predict = command("predict", "write a round's predictions for new events")
     _add_list(predict, "--input", "FILE", required=True)
     _add_list(predict, "--keep", "BRANCH", "copy these into the output")
@@ -93,20 +90,13 @@ def _parser() -> argparse.ArgumentParser:
         "--seed", type=int, metavar="N", help="for a model that draws its showers; default: 0"
     )
     export = command("export", "write a round's network for use without this package")
-    for one, kinds in (
-        (predict, "a .root, .h5 or .parquet file"),
-        (
-            export,
-            "a .c (with its .h), .onnx, .pt2 (torch.export), .pt (state dict) or .yaml (its space) file",
-        ),
-    ):
+    exports = "a .c (with its .h), .onnx, .pt2 (torch.export), .pt (state dict) or .yaml (its space) file"
+    for one, kinds in ((predict, "a .root, .h5 or .parquet file"), (export, exports)):
         one.add_argument("run", metavar="RUN")
         one.add_argument("--output", required=True, metavar="FILE", help=kinds)
         one.add_argument("--round", type=int, metavar="K", help="default: the recommended round")
     export.add_argument(
-        "--format",
-        choices=FORMATS,
-        help="for a quantised round; with hls4ml, the output is a folder",
+        "--format", choices=FORMATS, help="for a quantised round; with hls4ml, the output is a folder"
     )
     export.add_argument("--part", help="for hls4ml: the FPGA; default: xcvu13p-flga2577-2-e")
     export.add_argument("--clock-period", type=float, metavar="NS", help="for hls4ml; default: 5")
