@@ -130,9 +130,8 @@ class Journal:
         drawn = [f"{key.partition('.')[2]}={_short(values[key])}" for key in self._searched if key in values]
         outcome = quality if record.status.succeeded else " ".join(str(record.reason).split())[:200]
         epochs = f"{record.trained_epochs:>3}/{record.config.epochs} epochs {record.seconds:>4.0f} s"
-        return (
-            f"  trial {record.number:<3} {record.status:<8} {epochs}  {outcome}  {' '.join(drawn)}".rstrip()
-        )
+        line = f"  trial {record.number:<3} {record.status:<8} {epochs}  {outcome}  {' '.join(drawn)}"
+        return line.rstrip()
 
     def winner_chosen(self, winner: Winner) -> None:
         """Add a winner to TensorBoard. Call it before saving the result, after which a resume skips it."""

@@ -209,5 +209,5 @@ def _changed_code(stored: StoredRun, code: dict[str, Bundle]) -> list[str]:
 
 
 def _differ(old: Bundle, new: Bundle) -> bool:
-    """Compare files. The same object may pickle to other bytes, so equal fingerprints count as no change."""
+    """Return whether code has changed. An object may pickle to other bytes, so its fingerprint decides."""
     return new.files != old.files and (not old.fingerprint or new.fingerprint != old.fingerprint)
