@@ -19,7 +19,7 @@ from tune_sr.graph.passes.per_event import affine, gather_features, of_each_feat
 from tune_sr.graph.passes.ranges import weight_and_bias
 
 _IN_DOUBLE = {
-    **{name: f"{name}(@)" for name in ("sqrt", "exp", "expm1", "log", "log1p", "tanh")},
+    **{name: f"{name}(@)" for name in ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "asinh")},
     "abs": "fabs(@)",
     "sign": "nn_sign_of(@)",
     "square": "pow(@, 2)",

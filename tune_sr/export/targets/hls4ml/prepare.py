@@ -22,6 +22,7 @@ _LINES = {
     **{name: f"np.{name}({{0}})" for name in ("exp", "expm1", "log", "log1p")},
     "add": "{0} + {1}",
     "mul": "{0} * {1}",
+    "asinh": "np.arcsinh({0})",
     "relu": "np.maximum({0}, 0)",
     "clamp": "np.clip({0}, {1}, {2})",
     "sigmoid": "1 / (1 + np.exp(-{0}))",
