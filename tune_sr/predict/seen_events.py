@@ -10,7 +10,6 @@ from tune_sr.data.splitting.groups import grouped
 from tune_sr.data.splitting.identities import identities_of
 from tune_sr.data.splitting.record import from_arrays
 from tune_sr.errors import InputError
-from tune_sr.results.split import entries_by_split
 from tune_sr.results.stored import StoredRun
 from tune_sr.store.migrations import rehashed_events
 from tune_sr.support.archives import unpacked
@@ -30,7 +29,7 @@ def seen_by(stored: StoredRun, new: Pair) -> Seen:
     record = stored.run.split()
     sets, uses = from_arrays(unpacked(record) if record else {})
     if not sets:
-        sets, uses = rehashed_events(stored.header, stored.task.roles, entries_by_split(stored), new)
+        sets, uses = rehashed_events(stored.header, stored.task.roles, stored.entries_by_split(), new)
     groups = grouped(sets | {"new": identities_of(new, stored.settings.data, stored.task.roles)}).groups
     trained, validated = np.zeros((2, len(groups["new"])), bool)
     for name in sets:

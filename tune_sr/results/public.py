@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 
 from tune_sr.results import overview
-from tune_sr.results.split import entries_by_split
 from tune_sr.results.stored import StoredRun
 from tune_sr.results.tables import Tables
 from tune_sr.store.run import Run
@@ -70,7 +69,7 @@ class Results:
         Entries that `data.cut` removes keep their numbers, and are in no split. A split with files of its own
         is numbered within those files.
         """
-        return entries_by_split(self._stored)
+        return self._stored.entries_by_split()
 
     def model(self, round: int | None = None, *, control: str | None = None) -> "nn.Module":
         """Return a round's winner as a plain module in eval mode, with its zeros in place.

@@ -4,12 +4,16 @@ import math
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from tune_sr.errors import InputError, listing
 from tune_sr.results.recommendation import QualityBar
 from tune_sr.spec.settings import COUNTED_COSTS
+from tune_sr.store.migrations import redrawn_split
 from tune_sr.store.records import Baseline, Cost, Costs, TrialRecord
 from tune_sr.store.run import Experiment, Run, Winner
 from tune_sr.store.trust import StoredCode
+from tune_sr.support.archives import unpacked
 from tune_sr.support.limits import excess
 from tune_sr.tasks import task_named
 from tune_sr.tasks.defaults import with_defaults
@@ -63,6 +67,14 @@ class StoredRun:
     def scorer(self) -> "Scorer":
         """The task's losses and metrics. This imports torch, and may run the user's stored code."""
         return self.task.scorer(self.settings, self.summary, self.code.load)
+
+    def entries_by_split(self) -> dict[str, np.ndarray]:
+        """Return which entries of the run's data files are in which split."""
+        content = self.run.split()
+        if content is None:
+            return redrawn_split(self.header, self.run.location)
+        flags = unpacked(content)
+        return {name: np.flatnonzero(flags[name]) for name in ("train", "validation", "test")}
 
     def chain(self, replicate: int = 0) -> list[Winner]:
         """Return the winners of one replicate's rounds, in order."""
