@@ -11,8 +11,7 @@ from tune_sr.data.selection.cutflow import cutflow
 from tune_sr.data.selection.pairs import Pair
 from tune_sr.data.selection.request import Roles, key_of_set
 from tune_sr.data.splitting.groups import LEFT_OUT, Grouping, grouped, without_overlap
-from tune_sr.data.splitting.identities import Identities, identities_of
-from tune_sr.data.splitting.record import UNUSED, as_arrays
+from tune_sr.data.splitting.identities import UNUSED, Identities, as_arrays, identities_of
 from tune_sr.data.storage.cache import Cached, cached_column
 from tune_sr.errors import InputError
 from tune_sr.spec.data import Data

@@ -7,8 +7,7 @@ import numpy as np
 from tune_sr.data.selection.pairs import Pair
 from tune_sr.data.splitting.draw import TRAIN, VALIDATION
 from tune_sr.data.splitting.groups import grouped
-from tune_sr.data.splitting.identities import identities_of
-from tune_sr.data.splitting.record import from_arrays
+from tune_sr.data.splitting.identities import from_arrays, identities_of
 from tune_sr.errors import InputError
 from tune_sr.results.stored import StoredRun
 from tune_sr.store.migrations import rehashed_events

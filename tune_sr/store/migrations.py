@@ -116,13 +116,12 @@ def redrawn_split(header: Header, location: str) -> dict[str, np.ndarray]:
 def rehashed_events(
     header: Header, roles: "Roles", entries: Mapping[str, np.ndarray], new: "Pair"
 ) -> tuple[dict[str, "Identities"], dict[str, np.ndarray]]:
-    """Return what `splitting.record.from_arrays` would, for a run of format 1 or 2, which stored no hashes.
+    """Return what `identities.from_arrays` would, for a run of format 1 or 2, which stored no hashes.
 
     The events are read from the run's own files, or from `new` if that holds the same data.
     """
     from tune_sr.data.selection.pairs import open_pairs  # the file readers are slow to import
-    from tune_sr.data.splitting.identities import identities_of
-    from tune_sr.data.splitting.record import UNUSED
+    from tune_sr.data.splitting.identities import UNUSED, identities_of
 
     data, candidates, sets, uses = header.space.data, [new], {}, {}
     with suppress(InputError, OSError):
