@@ -77,9 +77,8 @@ class Scorer(ABC):
         """Return the baseline with outputs shaped like this model's, since a user's loss may rely on that."""
         return self.baseline(train)
 
-    def examine(self, model: nn.Module, inputs: Images) -> list[str]:
-        """Return warnings about a model, which may be modified. Raise InputError if it would be misread."""
-        return []
+    def examine(self, model: nn.Module, inputs: Images) -> None:  # noqa: B027
+        """Raise InputError if the model's outputs would be misread. The model may be modified."""
 
     def trainee(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
         """Wrap the model for training steps. The wrapper need not support metrics, so it may be faster."""

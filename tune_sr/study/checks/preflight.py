@@ -70,9 +70,7 @@ def preflight(problem: Problem, splits: Splits, *, is_first_launch: bool = True)
         problem.models.try_out(dense.model)
     except Exception:  # its trials will report that, with their tracebacks
         return found
-    found.warnings += problem.scorer.examine(
-        problem.models.build(found.config.model).eval(), problem.models.example()
-    )
+    problem.scorer.examine(problem.models.build(found.config.model).eval(), problem.models.example())
     check_own_code(problem, splits, found.config, _trainings(settings), state)
     if pruning.levels() and is_code(pruning.criterion):  # so that it fails now, if it is to fail
         gradients = partial(planner.probe(found.config, "").gradients, dense.model)

@@ -228,7 +228,7 @@ class ClassScorer(Scorer):
         return prior
 
     @torch.enable_grad()
-    def examine(self, model: nn.Module, inputs: Images) -> list[str]:
+    def examine(self, model: nn.Module, inputs: Images) -> None:
         for parameter in model.parameters():
             parameter.requires_grad_(parameter.is_floating_point())
         returned = call(model, inputs)
@@ -247,4 +247,3 @@ class ClassScorer(Scorer):
                 "the model returns probabilities, but must return logits. Remove its last activation, or "
                 "use LogSoftmax in place of Softmax. Predictions and exports are probabilities all the same."
             )
-        return []
