@@ -140,13 +140,11 @@ def check_storage(run: Run, token: str, resources: Resources) -> None:
         return launch.token if launch else "it finds no run there"
 
     probe = ray.remote(num_cpus=0, max_retries=0)(token_seen)
-    asked = {
-        probe.options(
-            scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
-        ).remote(): node
-        for node in ray.nodes()
-        if _slots(node, resources)
-    }
+    asked = {}
+    for node in ray.nodes():
+        if _slots(node, resources):
+            place = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+            asked[probe.options(scheduling_strategy=place).remote()] = node
     if not asked:
         return
     ready, _ = ray.wait(list(asked), num_returns=len(asked), timeout=_PROBE_SECONDS)

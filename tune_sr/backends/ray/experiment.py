@@ -143,11 +143,8 @@ class _Checker(tune.Callback):
 
     def on_step_begin(self, iteration: int, trials: list[Any], **info: Any) -> None:
         """Restore our SIGUSR1 handler, which Tune has replaced with its own."""
-        if (
-            not iteration
-            and callable(self._on_usr1)
-            and threading.current_thread() is threading.main_thread()
-        ):
+        is_main_thread = threading.current_thread() is threading.main_thread()
+        if not iteration and callable(self._on_usr1) and is_main_thread:
             signal.signal(signal.SIGUSR1, self._on_usr1)
 
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
@@ -164,14 +161,8 @@ def run_trials(
     run, name = ledger.plan.experiment.run, ledger.plan.experiment.name
     bundle = {"CPU": resources.cpus, "GPU": resources.gpus}
     bundles = [bundle] if resources.workers == 1 else [{}, *[bundle] * resources.workers]
-    context = Context(
-        pickle.dumps((problem, ledger.plan.start)),
-        resources,
-        os.getcwd(),
-        problem.scratch,
-        run,
-        credentials(run),
-    )
+    problem_and_start = pickle.dumps((problem, ledger.plan.start))
+    context = Context(problem_and_start, resources, os.getcwd(), problem.scratch, run, credentials(run))
     trainable = tune.with_resources(
         tune.with_parameters(EpochTrainable, context=context), tune.PlacementGroupFactory(bundles)
     )

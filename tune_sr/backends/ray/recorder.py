@@ -53,9 +53,8 @@ class Recorder:
         parent = Path(scratch if scratch and os.path.isdir(scratch) else tempfile.gettempdir())
         _remove_abandoned(parent)
         folder = Path(tempfile.mkdtemp(prefix=f"tune_sr-worker-{os.getpid()}-", dir=parent))
-        self.output = io.TextIOWrapper(
-            (folder / "output").open("a+b", buffering=0), "utf-8", "replace", write_through=True
-        )
+        unbuffered = (folder / "output").open("a+b", buffering=0)
+        self.output = io.TextIOWrapper(unbuffered, "utf-8", "replace", write_through=True)
         for descriptor in (1, 2):
             os.dup2(self.output.fileno(), descriptor)
         faulthandler.disable()  # Ray's handlers were installed after Python's, and would come first
@@ -86,9 +85,8 @@ def look(worker: Whereabouts, patience: float) -> WorkerDiagnostics | None:
     process.send_signal(_SHOW_STACK)
     time.sleep(0.2)
     printed, stack = _split(_output_tail(worker))
-    return WorkerDiagnostics(
-        stalled, stack or f"It shows no stack. Its process is {process.status()}.\n", printed
-    )
+    stack = stack or f"It shows no stack. Its process is {process.status()}.\n"
+    return WorkerDiagnostics(stalled, stack, printed)
 
 
 def end(worker: Whereabouts) -> None:

@@ -35,12 +35,9 @@ class EpochTrainable(tune.Trainable):
 
     def step(self) -> Json:
         if self._unshared:
-            report = Report(
-                Status.FAILED,
-                f"node {node_name()} does not share {self._unshared}. "
-                "Mount it there, then run the same command again.",
-                fatal=True,
-            )
+            cause = f"node {node_name()} does not share {self._unshared}."
+            remedy = "Mount it there, then run the same command again."
+            report = Report(Status.FAILED, f"{cause} {remedy}", fatal=True)
         else:
             report = self._advance()
         report.node = report.node or node_name()

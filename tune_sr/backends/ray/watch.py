@@ -102,8 +102,7 @@ def _on_its_node(action: Callable[..., T], worker: Whereabouts, *arguments: Any)
             return action(worker, *arguments)
         place = NodeAffinitySchedulingStrategy(worker.node, soft=False)
         task: Any = ray.remote(num_cpus=0, max_retries=0)(action)
-        return ray.get(
-            task.options(scheduling_strategy=place).remote(worker, *arguments), timeout=_ANSWER_SECONDS
-        )
+        answer = task.options(scheduling_strategy=place).remote(worker, *arguments)
+        return ray.get(answer, timeout=_ANSWER_SECONDS)
     except (RayError, OSError, psutil.Error):
         return None

@@ -39,15 +39,9 @@ def fork_server(resources: Resources) -> Iterator[dict[str, str]]:
         with socket.socket(socket.AF_UNIX) as listener:
             listener.bind(address)
             listener.listen(socket.SOMAXCONN)  # requests wait here until the imports are done
+            search_path = json.dumps(list(map(str, sys.path)))
             server = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-c",
-                    _SERVE,
-                    json.dumps(list(map(str, sys.path))),
-                    str(listener.fileno()),
-                ],
+                [sys.executable, "-P", "-c", _SERVE, search_path, str(listener.fileno())],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
