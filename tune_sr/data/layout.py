@@ -75,10 +75,8 @@ class Layout:
 
     def branches(self, flat: Any) -> list[Any]:
         starts = np.cumsum([0, *self.sizes]).tolist()
-        return [
-            flat[:, start:stop].reshape(flat.shape[0], *shape)
-            for start, stop, shape in zip(starts, starts[1:], self.shapes, strict=False)
-        ]
+        spans = zip(starts, starts[1:], self.shapes, strict=False)
+        return [flat[:, start:stop].reshape(flat.shape[0], *shape) for start, stop, shape in spans]
 
     def images(self, flat: Any) -> list[Any]:
         """Split (events, cells) into one array of (events, rows, columns) for each layer."""

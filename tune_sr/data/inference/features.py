@@ -79,10 +79,8 @@ def _giveaway(
     events = profile.events
     if not profile.sampled or events < _ENOUGH_EVENTS:
         return None
-    is_permutation = (
-        profile.high - profile.low + 1 == events
-        and 2 * profile.total == (profile.low + profile.high) * events
-    )
+    spans_events = profile.high - profile.low + 1 == events
+    is_permutation = spans_events and 2 * profile.total == (profile.low + profile.high) * events
     if profile.is_whole and (is_permutation or profile.rises > 0.9 * events):
         return "row numbers"
     values = np.concatenate(profile.sampled)

@@ -58,12 +58,9 @@ def binned_hits(table: Table, has_target: bool, remarks: list[str]) -> tuple[Jso
                 assert isinstance(lists, Ragged)
                 energies[branch] += float(np.nansum(lists.values, dtype=np.float64))
                 counts[branch].append(lists.lengths[0].mean())
-    collections = [
-        own
-        for own in collections
-        if energies[own.energy] > 0
-        and (own.is_edm4hep or not has_target or max(counts[own.energy]) >= _MANY_HITS)
-    ]
+    collections = [own for own in collections if energies[own.energy] > 0]
+    if has_target:
+        collections = [own for own in collections if own.is_edm4hep or max(counts[own.energy]) >= _MANY_HITS]
     collections.sort(key=lambda own: (_is_cluster(own, table), -energies[own.energy]))
     for chosen in collections:
         profiles = profiles_of(table, [chosen.energy, *chosen.xyz])

@@ -53,9 +53,8 @@ def arrays_in(table: Table, stated: Sequence[str]) -> tuple[list[Image], list[st
         and not _MATRIX.search(names.words(name))
     }
     grids = [name for name, variants in groups.items() if len(table.columns[variants[0][0]].shape) > 1]
-    chosen = (
-        [name for name in _USUAL if name in groups] or grids or (list(groups) if len(groups) == 1 else [])
-    )
+    usual = [name for name in _USUAL if name in groups]
+    chosen = usual or grids or (list(groups) if len(groups) == 1 else [])
     chosen += [name for name in stated if name in grids and name not in chosen]
     candidates = [(name, branches) for name in chosen for branches in groups[name]]
     sample = table.sample(branches[0] for _, branches in candidates if _needs_a_look(table, branches[0]))

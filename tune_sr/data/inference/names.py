@@ -73,12 +73,9 @@ def reasons_to_leave_out(columns: Mapping[str, Column]) -> dict[str, str]:
             return WEIGHTS
         if column.kind == "flag" and _TRIGGER.fullmatch(name):
             return TRIGGERS
-        if (
-            name in labels
-            or _TRUTH_WORDS.search(spelt)
-            or re.split(r"\.|_size$", name)[0] in generated
-            or (has_code and name.lower() in _OF_THE_PARTICLE)
-        ):
+        is_generated = re.split(r"\.|_size$", name)[0] in generated
+        is_of_the_particle = has_code and name.lower() in _OF_THE_PARTICLE
+        if name in labels or _TRUTH_WORDS.search(spelt) or is_generated or is_of_the_particle:
             return TRUTH
         if column.kind != "flag" and _INDEX_WORDS.search(spelt):
             return INDICES

@@ -44,11 +44,9 @@ def stated_sample(name: str, trees: Sequence[Table]) -> Table:
     if not tables:
         raise InputError(f"--sample {name}: its files hold no events.")
     side = side_of(name)
-    tables = (
-        [table for table in tables if table.name.rpartition("/")[2] == name]
-        or [table for table in tables if side and side_of(table.name) == side]
-        or tables
-    )
+    of_that_name = [table for table in tables if table.name.rpartition("/")[2] == name]
+    of_that_side = [table for table in tables if side and side_of(table.name) == side]
+    tables = of_that_name or of_that_side or tables
     main = main_table(tables)
     refuse_rivals(main, tables)
     return main

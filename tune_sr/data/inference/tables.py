@@ -166,11 +166,8 @@ def tables_in(path: str, wanted: str | None, say: Say, remarks: list[str]) -> li
     others = [table for table in tables.values() if not is_metadata(table.name)] or list(tables.values())
     most = max(map(len, others))
     chosen = [table for table in others if len(table) > _FEW_ENTRIES or 10 * len(table) > most]
-    remarks += [
-        f"The tree {name} is taken for metadata."
-        for name, table in tables.items()
-        if len(table) and table not in chosen
-    ]
+    metadata = [name for name, table in tables.items() if len(table) and table not in chosen]
+    remarks += [f"The tree {name} is taken for metadata." for name in metadata]
     return chosen
 
 

@@ -45,16 +45,12 @@ class Calling:
         if isinstance(parts, Tensor):
             parts = list(parts.unbind(1)) if len(self.layout.names) > 1 or self.layout.stacked else [parts]
         if self.squeezed:
-            parts = [
-                part[:, 0] if shape == (1,) else part
-                for part, shape in zip(parts, self.layout.shapes, strict=True)
-            ]
+            with_shapes = zip(parts, self.layout.shapes, strict=True)
+            parts = [part[:, 0] if shape == (1,) else part for part, shape in with_shapes]
         if not self.as_stored:
             return parts
-        return [
-            part.to(_STORED_TYPES.get(kind, part.dtype))
-            for part, kind in zip(parts, self.layout.kinds, strict=True)
-        ]
+        with_kinds = zip(parts, self.layout.kinds, strict=True)
+        return [part.to(_STORED_TYPES.get(kind, part.dtype)) for part, kind in with_kinds]
 
     def binds_to(self, model: nn.Module, example: Images) -> bool:
         args, kwargs = self.arguments(example)

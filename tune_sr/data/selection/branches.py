@@ -55,13 +55,8 @@ def select(trees: dict[str, Tree], request: Request, path: str) -> Selection:
         and (column.is_scalar or column.shape == (None,))
         and tree.entries(branch) == tree.entries(branches[0])
     ]
-    passed_over = [
-        branch
-        for branch in tree.columns
-        if _is_reserved(tree, branch, request)
-        and branch not in branches
-        and _matches(branch, request.source.branch)
-    ]
+    reserved = [branch for branch in tree.columns if _is_reserved(tree, branch, request)]
+    passed_over = [one for one in reserved if one not in branches and _matches(one, request.source.branch)]
     plain = (one for one in numbers if not tree.columns[one].shape and tree.columns[one].kind != "text")
     return Selection(name, layout, next(plain, None), tuple(numbers), tuple(branches), tuple(passed_over))
 

@@ -52,10 +52,8 @@ def open_pairs(settings: Data, roles: Roles) -> dict[str, Pair]:
     if roles.targets == "labels":  # all samples must give a text the same code
         for name, sample in samples.items():
             texts |= set(sample.samples or distinct_texts(targets_request(sample, name, roles)))
-    pairs = {
-        name: open_pair(sample, name, settings, roles, tuple(sorted(texts)))
-        for name, sample in samples.items()
-    }
+    sorted_texts = tuple(sorted(texts))
+    pairs = {name: open_pair(sample, name, settings, roles, sorted_texts) for name, sample in samples.items()}
     seen: dict[tuple[str, str], str] = {}
     for name, pair in pairs.items():
         if (other := seen.setdefault((pair.inputs.digest, pair.targets.digest), name)) != name:

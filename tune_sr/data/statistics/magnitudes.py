@@ -65,10 +65,9 @@ class Magnitude:
         if self.events < _FEW_EVENTS:
             if training.events < _KNOWN_TAILS or is_selection:
                 return False
-            if self.events >= _HANDFUL and (
-                (is_above and median > high_seen and high > _FAR_TAIL * high_seen)
-                or (is_below and median < low_seen and low < low_seen / _FAR_TAIL)
-            ):
+            is_past_high_tail = is_above and median > high_seen and high > _FAR_TAIL * high_seen
+            is_past_low_tail = is_below and median < low_seen and low < low_seen / _FAR_TAIL
+            if self.events >= _HANDFUL and (is_past_high_tail or is_past_low_tail):
                 return True
             return median > _FAR * largest_seen or median < least_seen / _FAR
         has_same_shape = (

@@ -105,11 +105,8 @@ def _drowns_a_column(sample: Split, shared: Scale) -> bool:
         is_measured = ~find_markers(distinct, counts) & (distinct != 0)
         measured = np.repeat(distinct, counts * is_measured)
         # The cells of an image that are rarely hit, or mostly hold one value, vary little and rightly so.
-        if (
-            is_measured.sum() < 5
-            or 4 * len(measured) < len(column)
-            or not np.ptp(np.quantile(measured, [0.25, 0.75]))
-        ):
+        is_rarely_measured = is_measured.sum() < 5 or 4 * len(measured) < len(column)
+        if is_rarely_measured or not np.ptp(np.quantile(measured, [0.25, 0.75])):
             continue
         if transformed(measured - shared.origin, "log", shared.size).std() < _DROWNED * shared.spread:
             return True
