@@ -141,7 +141,5 @@ def _seal(path: Path, digest: str) -> bytes:
 
 def _is_in(run: Run, path: Path) -> bool:
     """Return whether this is one of the run's own files, and not an export that was put beside them."""
-    return any(
-        path.resolve().is_relative_to(Path(run.location, name).resolve())
-        for name in (HEADER, LOCK, *run.in_the_way())
-    )
+    own_names = (HEADER, LOCK, *run.in_the_way())
+    return any(path.resolve().is_relative_to(Path(run.location, name).resolve()) for name in own_names)

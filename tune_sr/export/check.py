@@ -50,10 +50,9 @@ def deviation(trained: Trained, runtime: Runtime) -> float:
     Raises ValueError if any one kind of event is beyond the tolerance.
     """
     reference = trained.reference
-    usual = [
-        _usual_size(_rows(output), by_column=trained.stored.task.roles.targets == "numbers")
-        for output in reference.run(reference.branches(trained.events))
-    ]
+    by_column = trained.stored.task.roles.targets == "numbers"
+    usual_outputs = reference.run(reference.branches(trained.events))
+    usual = [_usual_size(_rows(output), by_column=by_column) for output in usual_outputs]
     # A library's last digit, as of a SiLU, can move a quantised value to the next step in the odd event.
     # It can likewise tip one of a sampler's draws, and with it the draws around.
     has_steps = trained.compressed.grids is not None or trained.model.noise_size

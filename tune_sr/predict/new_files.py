@@ -110,11 +110,9 @@ def _classes_in(stored: StoredRun, path: str) -> list[str]:
     for tree in trees:
         names = [name for name in samples if stored.header.trees[f"samples.{name}"] == tree]
         if any(samples[name].files != samples[names[0]].files for name in names):
-            named = [name for name in names if path in samples[name].files] or [
-                name
-                for name in names
-                if PurePath(path).name in (PurePath(own).name for own in samples[name].files)
-            ]
+            by_path = [name for name in names if path in samples[name].files]
+            file_names = {name: [PurePath(own).name for own in samples[name].files] for name in names}
+            named = by_path or [name for name in names if PurePath(path).name in file_names[name]]
             names = named if all(samples[name].files == samples[named[0]].files for name in named) else []
         found += names
     if not found:
@@ -154,10 +152,8 @@ def _request(stored: StoredRun, side: str, files: list[str], tree: str | None, r
             )
         source, own = request.source, getattr(stored.settings.data, side)
         if request.role == "labels":  # they may be flags, of which the run's layout keeps one name
-            source = source.model_copy(
-                update={"shape": None}
-                | ({"branch": own.branch} if own and own.branch and source.branch else {})
-            )
+            branch = {"branch": own.branch} if own and own.branch and source.branch else {}
+            source = source.model_copy(update={"shape": None} | branch)
         return replace(request, source=source.model_copy(update={"files": files}))
     raise InputError(f"there are no events in {listing(files, 3)}.")
 

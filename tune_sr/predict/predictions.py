@@ -87,10 +87,8 @@ def _predicted(model: BranchModel, noise: Noise, cells: np.ndarray) -> Columns:
     """Return the predictions for (events, cells). Those of an event with a missing input are NaN."""
     undefined = ~np.isfinite(cells).all(1)
     cells = np.where(undefined[:, None], 0, cells)
-    batches = [
-        model.run(model.branches(cells[start : start + _BATCH_EVENTS], noise))
-        for start in range(0, len(cells), _BATCH_EVENTS)
-    ]
+    starts = range(0, len(cells), _BATCH_EVENTS)
+    batches = [model.run(model.branches(cells[start : start + _BATCH_EVENTS], noise)) for start in starts]
     outputs = [np.concatenate(parts) for parts in zip(*batches, strict=True)]
     for output in outputs:
         output[undefined] = np.nan

@@ -74,9 +74,7 @@ def _how_sure(tables: Tables, row: pd.Series, column: str) -> str:
         low, high = (metric_value(row[f"{column}_{end}"]) for end in ("low", "high"))
         interval = f"it lies between {low} and {high} (95%)"
     spread = row.get(f"{column}_std")
-    luck = (
-        "the luck of one training is not included"
-        if pd.isna(spread)
-        else f"{row['replicates']} trainings scatter by {metric_value(spread)}"
-    )
+    luck = "the luck of one training is not included"
+    if not pd.isna(spread):
+        luck = f"{row['replicates']} trainings scatter by {metric_value(spread)}"
     return f"On {events:,} test events, {interval}; {luck}."
