@@ -44,10 +44,8 @@ def named_parts(fine: Layout, stated: int | None) -> int | None:
         return stated
     words = [{word.lower() for word in _WORD.findall(name)} for name in fine.names]
     labels = [tuple(sorted(filter(_PART.fullmatch, own))) for own in words]
-    images = {
-        label: tuple(shape for shape, own in zip(fine.shapes, labels, strict=True) if own == label)
-        for label in labels
-    }
+    labelled = list(zip(fine.shapes, labels, strict=True))
+    images = {label: tuple(shape for shape, own in labelled if own == label) for label in labels}
     if len(images) > 1 and len(set(images.values())) == 1:
         if len(list(groupby(labels))) > len(images):
             raise InputError(

@@ -86,10 +86,9 @@ def reasons_to_leave_out(columns: Mapping[str, Column]) -> dict[str, str]:
 
 def labels_among(columns: Mapping[str, Column]) -> list[str]:
     """Return the branches that are named like something to be predicted."""
-    y_is_coordinate = "y" in map(str.lower, columns) and any(
-        name.lower() in _KINEMATICS and (column.is_scalar or None in column.shape)
-        for name, column in columns.items()
-    )
+    scalars_and_lists = [name for name, column in columns.items() if column.is_scalar or None in column.shape]
+    has_kinematics = any(name.lower() in _KINEMATICS for name in scalars_and_lists)
+    y_is_coordinate = has_kinematics and "y" in map(str.lower, columns)
     return [
         name
         for name, column in columns.items()
