@@ -140,6 +140,8 @@ def test_numbers_that_float32_cannot_tell_apart_are_refused_and_no_others():
     for harmless in (1.7e9 + 1e7 * noise, 105.658 + 1e-13 * noise, np.round(noise) * 0.1 + 1e-17 * noise):
         assert len(read(np.c_[noise, harmless])) == 500
     marked = np.where(noise > 0.5, -99999, 1.7e9 + 3 * noise)
+    with pytest.raises(InputError, match="smaller unit"):
+        read(1e-38 * noise[:, None])
     for spoilt in (1.7e9 + 3 * noise, 2**40 + (1000 * noise).astype(int), marked):
         with pytest.raises(InputError, match="float32"):
             read(np.c_[noise, spoilt])

@@ -147,7 +147,8 @@ def test_labels_that_are_spelt_nearly_alike_are_warned_of(tmp_path):
 
 
 def test_a_text_has_one_code_in_all_samples(tmp_path):
-    other = space_of(write(tmp_path / "b.csv", TABLE[TABLE.label != "e"].assign(hits=1)))["data"]
+    events = TABLE[TABLE.label != "e"].assign(event=-1, e_2=TABLE.e_10, e_10=TABLE.e_2, hits=1)
+    other = space_of(write(tmp_path / "b.csv", events))["data"]
     problem = problem_of(space_of(write(tmp_path / "a.csv"), test=other))
     assert problem.summary.class_names == ["e", "photon", "pion"]
     assert set(problem.open_splits().test.all_labels()) == {1, 2}

@@ -217,7 +217,7 @@ def test_a_winners_space_has_no_distribution_and_runs_from_any_folder(tmp_path, 
     for row, columns in ((0, ["model.widths", "training.lr"]), (-1, ["training.lr", "quantization.bits"])):
         assert again.iloc[row][columns].tolist() == results.rounds.iloc[row][columns].tolist()
     assert again["nonzero_weights"].iloc[-1] <= 20 and "pruning" not in results.space(0)
-    assert "did not write" in run_cli("export", tmp_path / "run", "--output", tmp_path / "s.yaml", status=2)
+    assert "would overwrite" in run_cli("export", tmp_path / "run", "--output", tmp_path / "s.yaml", status=2)
 
 
 @pytest.mark.parametrize(

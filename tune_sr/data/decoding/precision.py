@@ -5,7 +5,7 @@ import numpy as np
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 _SAMPLED_EVENTS, _FEWEST_EVENTS, _MOST_COLUMNS = 1000, 16, 1024
 _FEW_LEVELS = 32
-_SMALLEST = 1e-30  # below which a float32 counts as zero, since its square and its scale would be
+_SMALLEST = 1e-30  # smaller values count as zero, so a branch with no larger ones has lost everything
 _SIGNIFICANT_BITS = 40  # of a double's 53. The rest may be the rounding noise of a computed constant
 
 
@@ -21,9 +21,11 @@ def loses_differences(values: np.ndarray, *, is_target: bool = False) -> bool:
     sample = sample.reshape(len(sample), -1)
     sample = sample[:, :: max(1, sample.shape[1] // _MOST_COLUMNS)]
     if sample.dtype.kind == "f":
-        mantissa, exponent = np.frexp(np.where(np.abs(sample) < 1e38, sample, 0))
+        sizes = np.abs(np.nan_to_num(sample))
+        if 0 < sizes.max() < _SMALLEST:
+            return True
+        mantissa, exponent = np.frexp(np.where((sizes > _SMALLEST) & (sizes < 1e38), sample, 0))
         sample = np.ldexp(np.round(mantissa * 2.0**_SIGNIFICANT_BITS), exponent - _SIGNIFICANT_BITS)
     sample = np.sort(sample, axis=0)
-    rounded = np.where(np.abs(sample.astype(np.float64)) < _SMALLEST, 0, sample).astype(np.float32)
-    before, after = (1 + (one[1:] != one[:-1]).sum(0) for one in (sample, rounded))
+    before, after = (1 + (one[1:] != one[:-1]).sum(0) for one in (sample, sample.astype(np.float32)))
     return bool((after <= (0.9 * before if is_target else np.minimum(0.5 * before, _FEW_LEVELS))).any())
