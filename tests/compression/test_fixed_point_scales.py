@@ -204,6 +204,7 @@ def test_images_whose_channels_differ_in_scale_still_stream(tmp_path, run_cli):
     np.savez(tmp_path / "events.npz", cells=cells.astype("f4"), label=generator.integers(2, size=200))
     stored = search_serially(space | {"model": {"name": Layers}}, tmp_path / "run")._stored
     (firmware,) = firmware_of(load_trained(stored, stored.winner()).reference.network, stored.summary)
-    assert firmware.network.streams and not firmware.rounded_inputs.is_uniform
+    input_type = firmware.network.layers[0].types["result"]  # wide enough for the grids of both channels
+    assert firmware.network.streams and input_type.bits > 8
     printed = run_cli("export", tmp_path / "run", "--output", tmp_path / "hls", "--format", "hls4ml")
     assert "equals the trained model exactly" in printed
