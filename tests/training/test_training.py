@@ -1,3 +1,4 @@
+import copy
 import math
 import sys
 
@@ -107,7 +108,8 @@ def worker_of(folder, model=None):
 
 
 def start(folder, **training):
-    problem, job = problem_of(blobs(folder)), Job(0, {"name": "mlp"}, Training(**training), 0)
+    problem = problem_of(blobs(folder, training=training))
+    job = Job(0, {"name": "mlp"}, Training(**training), 0)
     node = WorkerData(problem.open_splits(), Loader())
     return begin_trial(problem, node, Start(Experiment(Run(folder / "run"), 0)), job)
 
@@ -143,6 +145,39 @@ def test_clipping_bounds_the_step(tmp_path):
     trial.stepper.step(trial.splits.train, np.arange(16), lr=1)
     moved = torch.nn.utils.parameters_to_vector(trial.compressed.model.parameters()).detach() - before
     assert float(moved.norm()) == pytest.approx(1e-3, rel=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("settings", "peer"),
+    [
+        ({}, lambda p: torch.optim.AdamW(p, 0.01, weight_decay=0)),
+        ({"optimizer": "sgd", "clip_norm": 0.5}, lambda p: torch.optim.SGD(p, 0.01, 0.9)),
+        ({"optimizer": "sgd", "precision": "float16"}, lambda p: torch.optim.SGD(p, 0.01, 0.9)),
+        (
+            {"optimizer": {"name": "torch.optim:LBFGS", "max_iter": 3, "line_search_fn": "strong_wolfe"}},
+            lambda p: torch.optim.LBFGS(p, 0.01, 3, line_search_fn="strong_wolfe"),
+        ),
+    ],
+)
+def test_the_l1_penalty_trains_as_if_added_to_the_loss_and_is_not_reported(tmp_path, settings, peer):
+    trial, positions = start(tmp_path, l1=0.01, lr=0.01, **settings), np.arange(16)
+    trial.stepper.scaler = torch.amp.GradScaler("cpu", 16, enabled="precision" in settings)
+    model = copy.deepcopy(trial.compressed.model)
+    optimizer, (inputs, codes) = peer(model.parameters()), trial.splits.train.take(positions)
+    labels = torch.searchsorted(torch.tensor([-5, 22, 211]), codes)
+
+    def closure():
+        optimizer.zero_grad()
+        sizes = sum(one.abs().sum() for name, one in model.named_parameters() if name.endswith("weight"))
+        loss = cross_entropy(model(inputs), labels) + 0.01 * sizes
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), settings.get("clip_norm", math.inf))
+        return loss
+
+    plain = 16 * cross_entropy(model(inputs), labels).item()
+    assert float(trial.stepper.step(trial.splits.train, positions, 0.01).loss) == pytest.approx(plain, 1e-3)
+    optimizer.step(closure)
+    torch.testing.assert_close(trial.compressed.model.state_dict(), model.state_dict(), rtol=0, atol=2e-5)
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])

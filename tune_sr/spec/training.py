@@ -63,6 +63,8 @@ class Training(Section):
     ] = Optimizer(name="adamw")
     lr: Positive = 0.003
     weight_decay: NonNegative = 0.0
+    l1: NonNegative = 0.0
+    """Add this factor times the sum of the weights' absolute values to the loss that is minimised."""
     schedule: Literal["linear", "cosine", "one_cycle", "constant"] = "linear"
     warmup: Fraction = 0.03
     """The fraction of the training over which the learning rate rises from zero."""

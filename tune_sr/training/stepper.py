@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from tune_sr.compression.method import Method
+from tune_sr.compression.weights import matrices
 from tune_sr.data.splitting.splits import Split
 from tune_sr.errors import InputError
 from tune_sr.models.losses import BatchLoss, ModelWithLoss
@@ -36,6 +37,7 @@ class Stepper:
         self._device = trainee.loader.device.type
         self._parallel = group.data_parallel(trainee)
         self.optimizer = make_optimizer(trainee.model, training, code, loss_parameters(trainee))
+        self._penalised = [one for one in matrices(trainee.model).values() if one.requires_grad]
         self.scaler = torch.amp.GradScaler(self._device, enabled=training.precision == "float16")
         if self.optimizer.needs_closure and (group.world_size > 1 or self.scaler.is_enabled()):
             raise InputError(
@@ -53,7 +55,7 @@ class Stepper:
 
         def closure() -> Tensor:
             passes.append(self._backward(batch, len(mine), weight))
-            return passes[-1].loss
+            return passes[-1].loss + self._penalty() if self.optimizer.needs_closure else passes[-1].loss
 
         self.optimizer.set_learning_rate(lr)
         if self.optimizer.needs_closure:
@@ -76,6 +78,8 @@ class Stepper:
             parameter.grad = None
         self.scaler.scale(loss if weight == 1 else loss * weight).backward()
         self.optimizer.densify_gradients()
+        if self._training.l1:
+            self._add_penalty_gradients()
         if self._training.clip_norm or self.optimizer.couples_weights:
             for method in self._methods:
                 method.before_clipping()
@@ -84,6 +88,20 @@ class Stepper:
                 self.scaler.unscale_(part)
             nn.utils.clip_grad_norm_(parameters, self._training.clip_norm)
         return BatchLoss(loss.detach(), *counts)
+
+    @torch.no_grad()
+    def _penalty(self) -> Tensor | float:
+        """Return the L1 penalty. The reported losses leave it out, so that trials can be compared."""
+        return self._training.l1 * sum(weight.abs().sum() for weight in self._penalised)
+
+    @torch.no_grad()
+    def _add_penalty_gradients(self) -> None:
+        """Add the gradient of `_penalty` by hand, which is quicker than through autograd."""
+        factor = self._training.l1 * self.scaler.get_scale()
+        for weight in self._penalised:
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+            weight.grad.add_(weight.sgn(), alpha=factor)
 
 
 @contextmanager
