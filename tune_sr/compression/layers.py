@@ -27,6 +27,10 @@ class CompressionAware(nn.Module):
         """Return a module that calls the same layers, in a way that structured pruning can follow."""
         return self
 
+    def run_for_scales(self, images: Any) -> None:
+        """Call the layers on the values that are to set their fixed-point scales, which padding must not."""
+        self(images)
+
     def prepare_inputs_in_double(self) -> None:
         """Compute whatever comes ahead of the first layers in float64 from now on."""
 

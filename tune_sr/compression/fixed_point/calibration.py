@@ -12,6 +12,7 @@ from tune_sr.compression.fixed_point.live import LiveLayer
 from tune_sr.compression.fixed_point.padding import possible_padding
 from tune_sr.compression.fixed_point.products import intercepting_products, with_input
 from tune_sr.compression.fixed_point.sites import NORMS, Site
+from tune_sr.compression.layers import CompressionAware
 from tune_sr.compression.parts import train_mode
 from tune_sr.data.loading.calling import call
 from tune_sr.data.loading.events import Images
@@ -45,11 +46,20 @@ def find_scales(model: nn.Module, layers: Sequence[LiveLayer], events: Images, *
             layer.find_weight_scale()
             layer.observed = []
         with observing(model, batch_statistics=is_training):
-            call(model, map_tensors(events, torch.clone))  # The model may change its inputs in place.
+            _run_for_scales(model, events)
         for layer in layers:
             layer.observed = None
         if not any(layer.has_stale_weight_scales for layer in layers):
             return
+
+
+@torch.no_grad()
+def _run_for_scales(model: nn.Module, events: Images) -> None:
+    events = map_tensors(events, torch.clone)  # The model may change its inputs in place.
+    if isinstance(model, CompressionAware):
+        model.run_for_scales(events)
+    else:
+        call(model, events)
 
 
 @torch.no_grad()
@@ -89,8 +99,8 @@ def with_masking_noted(model: nn.Module, sites: Sequence[Site], events: Images) 
             changed = outputs_of(model, events)
         return not torch.allclose(changed, outputs_of(model, events), rtol=1e-5, atol=0, equal_nan=True)
 
-    with changed_reads(model, [site for site in sites if site.has_input_scales], halved):
-        outputs_of(model, events)
+    with changed_reads(model, [site for site in sites if site.has_input_scales], halved), seeded(0):
+        _run_for_scales(model, events)
     # If the real values do not matter either, as with weights that start at zero, nothing is known.
     masking = {one for one in padded if not matters(one, is_padding=True) and matters(one, is_padding=False)}
     return [replace(site, masks_padding=site in masking) for site in sites]

@@ -28,6 +28,8 @@ class DataSummary:
     branch_dtypes: list[str] = field(default_factory=list)  # where the inputs differ in type
     # whether each input needs a scale of its own, as single numbers and padded lists do
     tabular: bool = False
+    sets: list[list[str]] = field(default_factory=list)  # the lists that describe the same particles
+    fill: float = 0.0  # the value that lists are padded with
     mean_weight: float | None = None  # None if the events have no weights
     swaps: list[tuple[int, int]] = field(default_factory=list)  # events that changed splits after the draw
     # whether the split kept together the entries that share an event number or are copies

@@ -2,11 +2,12 @@
 
 import numpy as np
 
-from tune_sr.data.loading.events import flatten
+from tune_sr.data.loading.events import FileEvents, flatten
 from tune_sr.data.splitting.splits import Split, Splits
 from tune_sr.data.statistics.magnitudes import magnitudes
 from tune_sr.data.statistics.markers import find_markers
 from tune_sr.data.statistics.scaling import TRANSFORMS, Scale, fit_scale, transformed
+from tune_sr.data.statistics.sets import find_sets
 from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.data.storage.cache import Hits
 from tune_sr.errors import InputError
@@ -45,6 +46,10 @@ def survey(splits: Splits, settings: Data) -> DataSummary:
         input_dtype=_name(flatten(example).dtype),
         branch_dtypes=dtypes if len(set(dtypes)) > 1 else [],
         tabular=1 in inputs.sizes or is_padded or _drowns_a_column(sample, scales["log"]),
+        sets=find_sets(train.events._pair.inputs)
+        if is_padded and isinstance(train.events, FileEvents)
+        else [],
+        fill=settings.inputs.fill if settings.inputs else 0.0,
         mean_weight=_mean_weight(splits),
         occupancy=len(nonzero) / cells,
         signed=bool(nonzero.min() < 0),

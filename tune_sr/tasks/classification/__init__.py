@@ -14,6 +14,7 @@ from tune_sr.data.selection.request import Roles
 from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.errors import InputError, listing, suggest
 from tune_sr.models.conv import ConvNetSettings
+from tune_sr.models.deep_sets import DeepSetsSettings
 from tune_sr.models.mlp import PerceptronSettings
 from tune_sr.models.settings import BuiltIns
 from tune_sr.spec.settings import Mode, Settings
@@ -41,7 +42,11 @@ _FEWEST_RARE = 11
 
 class Classification(Task):
     roles = Roles(inputs="features", targets="labels")
-    models: ClassVar[BuiltIns] = {"mlp": PerceptronSettings, "cnn": ConvNetSettings}
+    models: ClassVar[BuiltIns] = {
+        "mlp": PerceptronSettings,
+        "cnn": ConvNetSettings,
+        "deep_sets": DeepSetsSettings,
+    }
     losses = ("cross_entropy",)
     metrics: ClassVar[Mapping[str, Mode]] = {
         "accuracy": "max",

@@ -10,6 +10,7 @@ from tune_sr.data.inference.discovery import Discovery
 from tune_sr.data.selection.request import Roles
 from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.models.conv import ConvNetSettings
+from tune_sr.models.deep_sets import DeepSetsSettings
 from tune_sr.models.mlp import PerceptronSettings
 from tune_sr.models.settings import BuiltIns
 from tune_sr.spec.settings import Mode, Settings
@@ -32,7 +33,11 @@ if TYPE_CHECKING:
 
 class Regression(Task):
     roles = Roles(inputs="features", targets="numbers")
-    models: ClassVar[BuiltIns] = {"mlp": PerceptronSettings, "cnn": ConvNetSettings}
+    models: ClassVar[BuiltIns] = {
+        "mlp": PerceptronSettings,
+        "cnn": ConvNetSettings,
+        "deep_sets": DeepSetsSettings,
+    }
     losses = ("l1", "mse", "huber")
     metrics: ClassVar[Mapping[str, Mode]] = dict.fromkeys((*METRICS, "loss"), "min")
     ideals: ClassVar[Mapping[str, float]] = {"response": 1.0}

@@ -1,0 +1,132 @@
+"""Deep Sets (Zaheer et al., 2017), in which each particle also sees the sum over its set."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from tune_sr.data.loading.events import Images
+from tune_sr.data.splitting.splits import Split
+from tune_sr.models.deep_sets import DeepSetsSettings, sets_of
+from tune_sr.models.deep_sets.particles import Packed, Padded
+from tune_sr.models.layers import ClampedStandardiseEach, activation, perceptron
+from tune_sr.models.network import BuiltInModel
+from tune_sr.models.settings import ModelContext
+
+# The scales are fitted on this many training events, or on the larger number for a rare kind of particle.
+_FITTED_ON = (4000, 200_000)
+_ENOUGH_PARTICLES = 200
+
+
+class SetEncoder(nn.Module):
+    """Turn one set's particles into a vector for each event.
+
+    A sum is divided by the power of two nearest to the mean number of particles, not by the event's own
+    number. So it is exact in fixed point, and keeps what the number of particles tells.
+    """
+
+    inverse_count: Tensor
+
+    def __init__(self, settings: DeepSetsSettings, features: int, event_width: int) -> None:
+        super().__init__()
+        width, later = settings.width, range(settings.depth - 1)
+        self.standardise = ClampedStandardiseEach(settings.transform, features)
+        self.layers = nn.ModuleList([nn.Linear(features, width), *(nn.Linear(width, width) for _ in later)])
+        self.context = nn.ModuleList(
+            nn.Linear(width + event_width, width, bias=False) for _ in later if settings.context
+        )
+        self.activation = activation(settings.activation)
+        self.register_buffer("inverse_count", torch.ones(()))
+
+    def fit(self, particles: Tensor, events: int) -> None:
+        """Fit the scales on the real particles of this many events."""
+        if len(particles):
+            self.standardise.fit(particles)
+            self.inverse_count.fill_(2.0 ** -max(0, round(math.log2(len(particles) / events))))
+
+    def forward(self, particles: Padded | Packed, of_event: list[Tensor]) -> Tensor:
+        # In fixed point this is float64, which adds the layers' results exactly, and so in any order.
+        dtype = self.standardise.dtype
+        values = self.activation(self.layers[0](self.standardise(particles.features)))
+        for place in range(1, len(self.layers)):
+            before, values = values, self.layers[place](values)
+            if self.context:
+                sums = particles.summed(before, dtype) * self.inverse_count
+                context = self.context[place - 1](_side_by_side([sums, *of_event]))
+                values = values.to(dtype) + particles.spread(context.to(dtype))
+            values = self.activation(values)
+        return particles.summed(values, dtype) * self.inverse_count
+
+
+class DeepSets(BuiltInModel):
+    """It takes lists of any length, whatever length it was trained on."""
+
+    def __init__(self, settings: DeepSetsSettings, context: ModelContext) -> None:
+        super().__init__()
+        layout, width = context.summary.inputs, settings.width
+        self._fill, self._branch_count = float(np.float32(context.summary.fill)), len(layout.names)
+        self._lists = [list(map(layout.names.index, names)) for names in sets_of(context.summary)]
+        self._others = sorted(set(range(len(layout.names))).difference(*self._lists))
+        numbers = sum(layout.sizes[place] for place in self._others)
+        event_width = width if numbers else 0
+        features = [sum(math.prod(layout.shapes[place][1:]) for place in own) for own in self._lists]
+        self.sets = nn.ModuleList(SetEncoder(settings, count, event_width) for count in features)
+        if numbers:
+            self.standardise = ClampedStandardiseEach(settings.transform, numbers)
+            self.numbers = nn.Sequential(nn.Linear(numbers, width), activation(settings.activation))
+        head = [len(self.sets) * width + event_width, width, context.outputs]
+        self.head = perceptron(head, settings.activation)
+
+    def fit(self, train: Split) -> None:
+        """Fit each input's scale. Those of the lists come from the real particles alone."""
+        for place, encoder in enumerate(self.sets):
+            if isinstance(encoder, SetEncoder) and not encoder.standardise.is_fitted:
+                encoder.fit(*self._real_particles(train, place))
+        if self._others and not self.standardise.is_fitted:
+            sample = train.sample(_FITTED_ON[0])
+            pieces = (self._branches(sample.take(at)[0]) for at in sample.chunks())
+            self.standardise.fit(torch.cat([self._single_numbers(branches) for branches in pieces]))
+
+    def _real_particles(self, train: Split, place: int) -> tuple[Tensor, int]:
+        """Return one set's particles in a sample of the events, and the size of that sample."""
+        for sample in map(train.sample, _FITTED_ON):
+            pieces = (self._set(self._branches(sample.take(at)[0]), place) for at in sample.chunks())
+            particles = torch.cat([Packed(lists, self._fill).features for lists in pieces])
+            if len(particles) >= _ENOUGH_PARTICLES or len(sample) == len(train):
+                break
+        return particles, len(sample)
+
+    def forward(self, images: Images) -> Tensor:
+        return self._outputs(images, Packed if self.training else Padded)
+
+    def run_for_scales(self, images: Images) -> None:
+        self._outputs(images, Packed)
+
+    def _outputs(self, images: Images, form: type[Padded | Packed]) -> Tensor:
+        branches, of_event = self._branches(images), []
+        if self._others:
+            standardised = self.standardise(self._single_numbers(branches))
+            of_event.append(self.numbers(standardised).to(self.standardise.dtype))
+        sums = [
+            encoder(form(self._set(branches, place), self._fill), of_event)
+            for place, encoder in enumerate(self.sets)
+        ]
+        return self.head(_side_by_side([*sums, *of_event]))
+
+    def _branches(self, images: Images) -> Sequence[Tensor]:
+        if isinstance(images, Tensor):
+            return images.float().unbind(1) if self._branch_count > 1 else [images.float()]
+        return [branch.float() for branch in images]
+
+    def _set(self, branches: Sequence[Tensor], place: int) -> Tensor:
+        """Return one set's lists as (events, slots, features)."""
+        return _side_by_side([branches[own].unsqueeze(-1).flatten(2) for own in self._lists[place]])
+
+    def _single_numbers(self, branches: Sequence[Tensor]) -> Tensor:
+        return _side_by_side([branches[own].unsqueeze(-1).flatten(1) for own in self._others])
+
+
+def _side_by_side(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
