@@ -15,7 +15,7 @@ from tune_sr.spec.training import Training
 from tune_sr.store.run import Experiment, Run
 from tune_sr.training.job import Job, Start
 from tune_sr.training.optimizer import make_optimizer
-from tune_sr.training.schedules import learning_rate
+from tune_sr.training.schedules import make_schedule
 from tune_sr.training.worker import Worker, WorkerData, begin_trial
 
 
@@ -98,8 +98,8 @@ def test_the_optimisers_equal_torchs_plain_ones_for_any_layout_and_across_a_chec
     ],
 )
 def test_schedules(schedule, warmup, wanted):
-    training = Training(schedule=schedule, warmup=warmup, lr=1)
-    assert {at: learning_rate(training, Progress(at, at + 0.01)) for at in wanted} == pytest.approx(wanted)
+    learning_rate = make_schedule(Training(schedule=schedule, warmup=warmup, lr=1), code=None)
+    assert {at: learning_rate(Progress(at, at + 0.01)) for at in wanted} == pytest.approx(wanted)
 
 
 def worker_of(folder, model=None):

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple, Self
 
@@ -125,7 +126,8 @@ class EventLoss(nn.Module):
         super().__init__()
         self.function = loss
         self.mean_suffices = False  # whether `per_event` may skip the events' own values, which can be slow
-        self._takes_reduction = inspect.isfunction(loss) and "reduction" in inspect.signature(loss).parameters
+        is_function = inspect.isfunction(loss.func if isinstance(loss, partial) else loss)
+        self._takes_reduction = is_function and "reduction" in inspect.signature(loss).parameters
 
     def _unreduced(self, output: Any, target: Any) -> Tensor:
         loss = self.function

@@ -5,13 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from tune_sr.spec.settings import Pruning
+from tune_sr.spec.training import same_loss
 from tune_sr.store.records import Baseline
 from tune_sr.store.run import Winner
 from tune_sr.tasks.metric import Metric
 
 _ROUNDING = 1e-6  # a gain below this fraction of the baseline's value is no gain
 _LOSS = Metric("loss", "min")
-_LOSS_KEYS = ("loss", "class_weights", "huber_delta")  # the training settings that define the loss
 _LOSS_ALLOWANCE = 2.0  # a winner's epoch was not chosen by its loss, which is therefore noisier
 
 TOO_FEW_EVENTS = "the validation events hold too few of the rare classes to show what pruning loses"
@@ -83,8 +83,7 @@ class QualityBar:
         """Check the loss too if the metric has a blind spot, provided that both rounds have the same loss."""
         if not self.metric.has_blind_spot:
             return True
-        own, dense = (one.result.config.training for one in (winner, self.dense))
-        if any(own.get(key) != dense.get(key) for key in _LOSS_KEYS):
+        if not same_loss(winner.result.config.training, self.dense.result.config.training):
             return True
         return replace(self, metric=_LOSS)._keeps_gain(winner, _LOSS_ALLOWANCE * allowance)
 

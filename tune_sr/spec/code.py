@@ -7,8 +7,10 @@ from typing import Any
 from tune_sr.spec.base import is_code, is_object
 from tune_sr.spec.data import name_shorthand, sample_key
 from tune_sr.spec.document import Key
+from tune_sr.spec.functions import name_of
 from tune_sr.spec.settings import Settings
 from tune_sr.spec.space import draws, training_sections
+from tune_sr.spec.training import FUNCTION_KEYS
 from tune_sr.support.json_values import Json, strings_in
 
 
@@ -16,7 +18,8 @@ from tune_sr.support.json_values import Json, strings_in
 class Mention:
     key: Key
     name: str
-    arguments: Json | None = None  # its keyword arguments, if it is called with those alone
+    arguments: Json | None = None  # its keyword arguments, if they can be checked against its signature
+    positional: tuple[str, ...] = ()  # what a function gets before them; a class is made without these
 
 
 def mentions(settings: Settings) -> Iterator[Mention]:
@@ -27,13 +30,18 @@ def mentions(settings: Settings) -> Iterator[Mention]:
             yield Mention(draw.locate(("name",)), name, arguments)
     for root, section in training_sections(settings).items():
         for draw in draws(section, root):
-            if is_code(draw.values.get("loss")):
-                yield Mention(draw.locate(("loss",)), draw.values["loss"])
+            for key, positional in FUNCTION_KEYS.items():
+                arguments = dict(name_shorthand(draw.values.get(key) or {}))
+                if is_code(name := arguments.pop("name", None)):
+                    inside = (key, "name") if isinstance(draw.values[key], dict) else (key,)
+                    yield Mention(draw.locate(inside), name, arguments, positional)
             optimizer = name_shorthand(draw.values.get("optimizer") or {})
             if is_code(optimizer.get("name")):
                 yield Mention(draw.locate(("optimizer", "name")), optimizer["name"])
     if settings.search.metric and is_code(settings.search.metric):
         yield Mention(("search", "metric"), settings.search.metric)
+    if is_code(sampler := name_of(settings.search.sampler)):
+        yield Mention(("search", "sampler"), sampler)
     if is_code(settings.pruning.criterion):
         yield Mention(("pruning", "criterion"), settings.pruning.criterion)
     for place, name in enumerate(settings.search.callbacks):

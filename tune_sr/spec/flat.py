@@ -3,7 +3,10 @@
 from collections.abc import Sequence
 
 from tune_sr.spec.distributions import is_distribution
+from tune_sr.spec.training import FUNCTION_KEYS
 from tune_sr.support.json_values import Json
+
+_NAMED = ("search.sampler.", *(f"training.{key}." for key in ("optimizer", *FUNCTION_KEYS)))
 
 
 def flatten(values: Json, prefix: str = "", *, names: bool = True) -> Json:
@@ -12,7 +15,7 @@ def flatten(values: Json, prefix: str = "", *, names: bool = True) -> Json:
     for key, value in values.items():
         if isinstance(value, dict) and not is_distribution(value):
             flat |= flatten(value, f"{prefix}{key}.", names=names)
-        elif names and (prefix, key) == ("training.optimizer.", "name"):
+        elif names and key == "name" and prefix in _NAMED:
             flat[prefix[:-1]] = value
         else:
             flat[f"{prefix}{key}"] = value

@@ -20,6 +20,7 @@ from tune_sr.spec.base import (
     is_code,
 )
 from tune_sr.spec.data import Data, Names, name_shorthand
+from tune_sr.spec.functions import OwnOrNamed, among
 from tune_sr.spec.quantization import Quantization, Width, bits_shorthand
 from tune_sr.support.json_values import Json
 
@@ -91,7 +92,8 @@ class Search(Section):
     """Trials in round 0. Default: the size of the grid, 8 without a grid, 1 with nothing to search."""
     concurrency: Count | None = None
     """Trials at a time. Default: as many as the resources allow."""
-    sampler: Literal["tpe", "random", "grid"] = "tpe"
+    sampler: Annotated[OwnOrNamed, among("tpe", "random", "grid")] = "tpe"
+    """tpe, random or grid; or any Optuna sampler, such as optuna.samplers:GPSampler."""
     early_stopping: Annotated[
         Asha, BeforeValidator(_stopping_shorthand, json_schema_input_type=Asha | Literal["asha", "none"])
     ] = Asha()

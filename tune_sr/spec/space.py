@@ -85,6 +85,14 @@ def draws(section: Any, root: Key) -> Iterator[Draw]:
         yield Draw(dist.values_at(tree, point), partial(dist.written_key, tree, point, root))
 
 
+def training_draws(settings: Settings) -> Iterator[Json]:
+    """Yield the middle and the corners of the training values, for round 0 and for the later rounds."""
+    for number in range(min(settings.rounds, 1) + 1):
+        tree = search_tree(settings, number)["training"]
+        for point in ({}, *dist.extremes(tree)):
+            yield dist.values_at(tree, point)
+
+
 def training_sections(settings: Settings) -> dict[Key, Json]:
     return {("training",): settings.training, ("pruning", "training"): settings.pruning.training}
 

@@ -7,9 +7,13 @@ from pydantic import BeforeValidator, ConfigDict, Discriminator, Field, Tag, mod
 from tune_sr.errors import suggest
 from tune_sr.spec.base import Count, Fraction, NonNegative, Positive, Section, Whole, fault, is_code
 from tune_sr.spec.data import name_shorthand
+from tune_sr.spec.functions import OwnOrNamed, among, lone_name, name_of
 from tune_sr.support.json_values import Json
 
 BuiltInOptimizer = Literal["adam", "adamw", "sgd"]
+# The keys that may name a user's function, with what that is called with ahead of its own arguments.
+FUNCTION_KEYS = {"loss": ("output", "target"), "schedule": ("fraction",)}
+LOSS_KEYS = ("loss", "class_weights", "huber_delta")  # the keys that define the validation loss
 
 
 class Optimizer(Section):
@@ -65,13 +69,14 @@ class Training(Section):
     weight_decay: NonNegative = 0.0
     l1: NonNegative = 0.0
     """Add this factor times the sum of the weights' absolute values to the loss that is minimised."""
-    schedule: Literal["linear", "cosine", "one_cycle", "constant"] = "linear"
+    schedule: Annotated[OwnOrNamed, among("linear", "cosine", "one_cycle", "constant")] = "linear"
+    """linear, cosine, one_cycle or constant; or file.py:callable, from the fraction done to a factor."""
     warmup: Fraction = 0.03
     """The fraction of the training over which the learning rate rises from zero."""
     clip_norm: Positive | None = None
     """Scale the gradient down to this norm where it is larger."""
-    loss: str | None = None
-    """One of the task's losses, by default its first; or file.py:callable."""
+    loss: OwnOrNamed | None = None
+    """One of the task's losses, by default its first; or file.py:callable, which may have arguments."""
     class_weights: Literal["balanced"] | dict[str, NonNegative] | None = None
     """A factor on the loss of each class, by its code or name. `balanced` makes all classes count alike."""
     huber_delta: Positive = 1.0
@@ -79,6 +84,14 @@ class Training(Section):
     """Mirror the training images at random, along those axes in which the events are symmetric."""
     precision: Literal["float32", "tf32", "bfloat16", "float16"] = "float32"
     """On a GPU: TF32 in matrix products and convolutions, or mixed precision."""
+
+    @property
+    def loss_name(self) -> str | None:
+        return None if self.loss is None else name_of(self.loss)
+
+    @property
+    def has_own_loss(self) -> bool:
+        return is_code(self.loss_name)
 
     def global_batch(self, workers: int) -> int:
         return self.batch_size if isinstance(self.batch_size, int) else self.batch_size[str(workers)]
@@ -88,3 +101,15 @@ def with_numbers(values: Json) -> Json:
     """Return drawn training values with each number in its declared type, so that 1e2 epochs is 100."""
     training = Training.model_validate(values)
     return values | {key: value for key, value in training if isinstance(value, int | float)}
+
+
+def loss_differences(one: Json, other: Json) -> list[str]:
+    """Return the keys by which two drawn `training` sections define different validation losses."""
+    keys = [key for key in LOSS_KEYS if key != "huber_delta" or lone_name(one.get("loss")) == "huber"]
+    defaults = {key: Training.model_fields[key].default for key in keys}
+    values = [{key: lone_name(own.get(key, defaults[key])) for key in keys} for own in (one, other)]
+    return [key for key in keys if values[0][key] != values[1][key]]
+
+
+def same_loss(one: Json, other: Json) -> bool:
+    return not loss_differences(one, other)

@@ -9,7 +9,7 @@ import importlib.util
 import inspect
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
@@ -19,6 +19,7 @@ from typing import Any
 
 from tune_sr.errors import InputError, suggest
 from tune_sr.spec.base import is_object
+from tune_sr.spec.functions import UserFunction, arguments_of, name_of
 from tune_sr.support.json_values import Json
 from tune_sr.support.urls import usable
 
@@ -97,8 +98,20 @@ def with_objects(arguments: Any, code: Code) -> Any:
     return copy.deepcopy(code(arguments)) if is_object(arguments) else usable(arguments)
 
 
-def unexpected_argument(function: Callable[..., Any], arguments: Json) -> tuple[str, str] | None:
-    """Return the key that makes `function(**arguments)` fail and the reason, or None if the call fits."""
+def bound(setting: str | UserFunction, code: Code) -> Callable[..., Any]:
+    """Return the user's function with its arguments. A class is made with them, and a network is copied."""
+    found, arguments = code(name_of(setting)), with_objects(arguments_of(setting), code)
+    if isinstance(found, type):
+        return found(**arguments)
+    if hasattr(found, "state_dict"):
+        return copy.deepcopy(found)
+    return functools.partial(found, **arguments) if arguments else found
+
+
+def unexpected_argument(
+    function: Callable[..., Any], arguments: Json, positional: Sequence[str] = ()
+) -> tuple[str, str] | None:
+    """Return the key that makes `function(*positional, **arguments)` fail and the reason, or else None."""
     try:
         signature = inspect.signature(function)
     except (TypeError, ValueError):
@@ -108,7 +121,11 @@ def unexpected_argument(function: Callable[..., Any], arguments: Json) -> tuple[
     if unknown and not takes_any:
         return unknown[0], f"your code takes no such argument. {suggest(unknown[0], signature.parameters)}"
     try:
-        signature.bind(**arguments)
+        signature.bind_partial(*positional, **arguments)
+    except TypeError as error:
+        return "name", f"is called with {', '.join(positional)} first, and then its arguments: {error}."
+    try:
+        signature.bind(*positional, **arguments)
     except TypeError as error:
         return "name", f"{error}. Add it beside 'name'."
     return None

@@ -122,6 +122,7 @@ class TrialRecord(Record):
     number: int
     point: Point
     config: Config
+    drawn_beside: list[int] = Field(default_factory=list)  # the trials that ran as a user's sampler drew it
     status: Status = Status.RUNNING
     reason: str | None = None
     traceback: str | None = None

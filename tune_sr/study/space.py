@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from tune_sr.data.storage.in_memory import with_arrays_as_files
-from tune_sr.errors import suggest
+from tune_sr.errors import listing, suggest
 from tune_sr.models.settings import UserModelSettings, model_settings
 from tune_sr.spec import distributions as dist
 from tune_sr.spec.base import is_code, known_name, validate
@@ -15,8 +15,8 @@ from tune_sr.spec.document import Document, Key, Mistake, read_document
 from tune_sr.spec.paths import expand
 from tune_sr.spec.quantization import Widths
 from tune_sr.spec.settings import Settings
-from tune_sr.spec.space import Space, draws, located
-from tune_sr.spec.training import Training
+from tune_sr.spec.space import Space, draws, located, training_draws, without_nulls
+from tune_sr.spec.training import Training, loss_differences
 from tune_sr.support.remote import is_url
 from tune_sr.tasks import task_named
 from tune_sr.tasks.base import Task
@@ -71,6 +71,21 @@ def _check_metric(settings: Settings, task: Task) -> None:
     metric = task.search_metric(settings)
     if search.mode not in (None, metric.mode):
         raise Mistake(("search", "mode"), f"{metric.name} is best at its {metric.mode}. Remove 'mode'.")
+    if metric.name == "loss":
+        _require_one_loss(settings, task)
+
+
+def _require_one_loss(settings: Settings, task: Task) -> None:
+    """Refuse to rank by the loss where its definition varies: the most lenient definition would win."""
+    default = {"loss": task.default_loss(settings)}
+    first, *others = (default | without_nulls(values) for values in training_draws(settings))
+    for key in dict.fromkeys(key for other in others for key in loss_differences(first, other)):
+        metrics = [name for name in task.metrics if name != "loss"]
+        raise Mistake(
+            ("search", "objectives" if settings.search.objectives else "metric"),
+            f"training.{key} differs between trials or rounds, so their losses cannot be compared. "
+            f"Choose a metric that is the same for all: {listing(metrics, 4)}, or your own.",
+        )
 
 
 def _check_draws(settings: Settings, task: Task) -> None:
@@ -115,7 +130,7 @@ def _check_widths(settings: Settings, task: Task, values: Any, round_: int) -> N
 
 def _check_training(settings: Settings, task: Task, values: Any) -> Training:
     training, workers = validate(Training, values), settings.resources.workers
-    if training.loss is not None and training.loss not in task.losses and not is_code(training.loss):
+    if training.loss is not None and training.loss not in task.losses and not training.has_own_loss:
         advice = f"{suggest(training.loss, task.losses)} Or name your own: file.py:callable."
         raise Mistake(("loss",), f"{training.loss!r} is not a loss for {settings.task}. {advice}")
     if training.class_weights is not None and task.roles.targets != "labels":

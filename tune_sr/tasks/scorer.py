@@ -1,6 +1,5 @@
 """The part of a task that needs torch: its losses, its metrics and its baseline."""
 
-import copy
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -19,10 +18,9 @@ from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.errors import InputError
 from tune_sr.models.losses import CellLoss, EventLoss, ModelWithLoss, PerEvent, mean_of, weights_of
 from tune_sr.models.trained_loss import make_trainable
-from tune_sr.spec.base import is_code
 from tune_sr.spec.settings import Settings
 from tune_sr.spec.training import Training
-from tune_sr.spec.usercode import Code
+from tune_sr.spec.usercode import Code, bound
 from tune_sr.store.records import Metrics
 from tune_sr.support.generators import seeded
 from tune_sr.support.json_values import Record
@@ -169,21 +167,17 @@ class Scorer(ABC):
     def residual_loss(self, training: Training, model: nn.Module) -> CellLoss | EventLoss:
         """Return the loss of a task that predicts numbers: l1, mse, huber or the user's own."""
         own = self.own_loss(training, model)
-        return CellLoss(training.loss or "l1", training.huber_delta) if own is None else EventLoss(own)
+        return CellLoss(training.loss_name or "l1", training.huber_delta) if own is None else EventLoss(own)
 
     def own_loss(self, training: Training, model: nn.Module) -> Callable[..., Tensor] | None:
         """Return the user's loss, with the state that it has reached in training with this model.
 
-        A class, such as torch.nn:SmoothL1Loss, is called without arguments to make the loss.
+        A class, such as torch.nn:SmoothL1Loss, is called with the arguments to make the loss.
         """
-        if not (training.loss and is_code(training.loss)):
+        if not (training.loss and training.has_own_loss):
             return None
-        loss = self.code(training.loss)
         with seeded(self.settings.seed):
-            if isinstance(loss, type):
-                loss = loss()
-            elif isinstance(loss, nn.Module):
-                loss = copy.deepcopy(loss)
+            loss = bound(training.loss, self.code)
         if isinstance(loss, nn.Module):
             make_trainable(loss, training.loss, model)
         return loss

@@ -32,7 +32,7 @@ from tune_sr.training.evaluation import evaluate, loss_gradients, sample_inputs
 from tune_sr.training.job import Job, Report, Snapshot
 from tune_sr.training.parallel import ProcessGroup
 from tune_sr.training.run_manager import RunManager
-from tune_sr.training.schedules import learning_rate
+from tune_sr.training.schedules import make_schedule
 from tune_sr.training.stepper import Stepper
 from tune_sr.training.trial_log import TrialLog
 
@@ -68,7 +68,7 @@ class Trial:
         self.stepper = Stepper(self.trainee, job.training, self.methods, group, scorer.code)
         self.manager = RunManager(f"val_{scorer.search_metric.name}", scorer.search_metric.mode)
         self.position = Position()
-        self._lr = job.training.lr
+        self._schedule, self._lr = make_schedule(job.training, scorer.code), job.training.lr
         self._log = TrialLog()
 
     def advance(self, every_samples: int | None = None) -> Report:
@@ -144,7 +144,7 @@ class Trial:
         length = self.job.training.epochs * events
         start = (self.position.epoch * events + self.position.samples) / length
         progress = Progress(start, start + len(positions) / length)
-        self._lr = learning_rate(self.job.training, progress)
+        self._lr = self._schedule(progress)
         for method in self.methods:
             method.before_step(progress)
         sums = self.stepper.step(self.splits.train, positions, self._lr, flip)

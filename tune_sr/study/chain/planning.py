@@ -12,13 +12,17 @@ from tune_sr.compression.weights import size, to_prune
 from tune_sr.data.loading.batches import Loader
 from tune_sr.data.splitting.splits import Split
 from tune_sr.errors import InputError
+from tune_sr.spec.base import is_code
+from tune_sr.spec.functions import name_of
 from tune_sr.spec.space import search_tree, trial_count
 from tune_sr.spec.training import Training
 from tune_sr.store.records import Config, Goal
 from tune_sr.store.run import Experiment, Winner
 from tune_sr.study.chain.initial_weights import initial_state
+from tune_sr.study.search.own_sampler import OwnSampler
 from tune_sr.study.search.plan import Plan
 from tune_sr.support.json_values import Json
+from tune_sr.support.seeds import derive
 from tune_sr.training.checkpoint import load_winner, read_checkpoint
 from tune_sr.training.evaluation import loss_gradients, sample_inputs
 from tune_sr.training.job import Start
@@ -37,7 +41,7 @@ class Planner:
         """Plan the dense round if the chain is empty, and else a round that prunes its last winner."""
         if not chain:
             trials, tree = trial_count(self.settings, 0), search_tree(self.settings, 0)
-            return Plan(self.first_start(experiment), trials, tree)
+            return Plan(self.first_start(experiment), trials, tree, sampler=self._sampler(experiment, tree))
         dense, last, pruning = chain[0], chain[-1], self.settings.pruning
         start, methods = load_winner(self.models, last), KEEP_MASKS
         if goal.sparsity > last.result.goal.sparsity:  # otherwise the round reduces only the bit widths
@@ -60,15 +64,23 @@ class Planner:
     ) -> Plan:
         """Plan a search with a fixed model, which tries the previous winner's hyperparameters first."""
         pruning = self.settings.pruning
+        tree = {"model": model} | search_tree(self.settings, experiment.round, epochs)
         return Plan(
             Start(experiment, start.state() if start else None, methods, goal.bops),
             trial_count(self.settings, experiment.round),
-            {"model": model} | search_tree(self.settings, experiment.round, epochs),
+            tree,
             first=previous.result.config,
             fine_tune_factor=pruning.fine_tune_factor if pruning.carryover == "fine_tune" else None,
             scout_epochs=pruning.scout_epochs,
             goal=goal,
+            sampler=self._sampler(experiment, tree),
         )
+
+    def _sampler(self, experiment: Experiment, tree: Json) -> OwnSampler | None:
+        search, seed = self.settings.search, derive(experiment.seed(self.settings.seed, 0), "sampler")
+        if not is_code(name_of(search.sampler)):
+            return None
+        return OwnSampler(search.sampler, self.scorer.code, tree, seed, 1 + len(search.costs))
 
     def first_start(self, experiment: Experiment) -> Start:
         """Return the dense round's start: fresh weights, or `search.initial_weights`."""

@@ -38,7 +38,7 @@ def check_own_code(
     if start and weights and weights.file and not weights.skip and is_code(config.model["name"]):
         _require_whole_weights(models, config, start, inputs)
     with seeded(problem.settings.seed):
-        for name, training in {one.loss: one for one in trainings}.items():
+        for name, training in {one.loss_name: one for one in trainings}.items():
             if name and is_code(name) and not name.startswith("torch.nn"):  # torch's own have no parameters
                 _require_no_stray_parameters(scorer, models.build(config.model), training, splits.train)
         if scorer.own_metric and problem.summary.mean_weight is not None:
@@ -73,8 +73,8 @@ def _require_no_stray_parameters(scorer: Scorer, model: nn.Module, training: Tra
         return
     if first.keys() & second.keys() - set(map(id, trainee.parameters())):
         raise InputError(
-            f"training.loss: {training.loss} uses parameters that would not be trained. Make it an nn.Module "
-            "that holds them, or freeze them with requires_grad_(False)."
+            f"training.loss: {training.loss_name} uses parameters that would not be trained. Make it an "
+            "nn.Module that holds them, or freeze them with requires_grad_(False)."
         )
 
 

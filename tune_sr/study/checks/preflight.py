@@ -17,19 +17,21 @@ from tune_sr.data.splitting.splits import Splits
 from tune_sr.errors import InputError
 from tune_sr.results.overview import unprunable_caution
 from tune_sr.spec.base import is_code
-from tune_sr.spec.distributions import extremes, values_at
+from tune_sr.spec.functions import UserFunction
 from tune_sr.spec.settings import Settings
-from tune_sr.spec.space import search_tree
+from tune_sr.spec.space import training_draws
 from tune_sr.spec.training import Training, UserOptimizer
 from tune_sr.store.records import Config, Goal
 from tune_sr.store.run import Experiment, Run
 from tune_sr.study.chain.planning import Planner
 from tune_sr.study.checks.flips import flip_notes
 from tune_sr.study.checks.own_code import check_own_code
+from tune_sr.study.checks.sampling import check_sampler
 from tune_sr.study.search.plan import config_at
 from tune_sr.training.job import Start
 from tune_sr.training.optimizer import make_optimizer
 from tune_sr.training.problem import Problem
+from tune_sr.training.schedules import check_schedule
 
 _FEWEST_HELD_OUT = 30  # events
 _MANY_ZEROS = 0.1  # of the prunable weights
@@ -52,6 +54,7 @@ def preflight(problem: Problem, splits: Splits, *, is_first_launch: bool = True)
     plan = planner.plan(Experiment(Run("."), 0), [], Goal())  # nothing is written to it
     found = Preflight(plan.start, config_at(plan.tree, {}), _about_data(problem, splits))
     found.warnings += _about_gpus(problem) + _about_unsafe_models(problem)
+    found.warnings += check_sampler(settings, problem.code.load)
     if problem.safe_draws == 0:
         return found
     state = plan.start.state
@@ -131,16 +134,18 @@ def _about_unsafe_models(problem: Problem) -> list[str]:
 
 
 def _trainings(settings: Settings) -> Iterator[Training]:
-    """Yield the middle and the corners of the training values, for round 0 and for the later rounds."""
-    for number in range(min(settings.rounds, 1) + 1):
-        tree = search_tree(settings, number)["training"]
-        for point in ({}, *extremes(tree)):
-            yield Training.model_validate(values_at(tree, point))
+    return map(Training.model_validate, training_draws(settings))
 
 
 def _check_training(problem: Problem, model: nn.Module) -> None:
-    """Refuse wrong class weights or optimiser arguments, which would fail every trial that draws them."""
+    """Refuse wrong class weights, schedules or arguments, which would fail every trial that draws them."""
     for training in _trainings(problem.settings):
+        check_schedule(training, problem.code.load)
+        if isinstance(training.loss, UserFunction):
+            try:
+                problem.scorer.own_loss(training, model)
+            except (ValueError, TypeError, AssertionError) as error:
+                raise InputError(f"training.loss: {training.loss.name} raises {error!r}.") from None
         if training.class_weights is not None:
             problem.scorer.evaluator(model, training, Loader())
         if isinstance(training.optimizer, UserOptimizer):

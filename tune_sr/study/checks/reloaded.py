@@ -16,7 +16,6 @@ from tune_sr.data.splitting.splits import Split
 from tune_sr.errors import InputError, listing
 from tune_sr.models.losses import PerEvent
 from tune_sr.models.training_only import used_parameters
-from tune_sr.spec.base import is_code
 from tune_sr.spec.training import Training
 from tune_sr.store.records import Metrics
 from tune_sr.store.run import Winner
@@ -59,7 +58,7 @@ def verify_winner(winner: Winner, model: nn.Module, recorded: Metrics, scorer: S
         return
     # A user's loss may follow a schedule of its own. The other metrics then speak for the model.
     others = {name: value for name, value in scorer.metrics(events).items() if name != "loss"}
-    if others and is_code(training.loss) and _agree(others, recorded):
+    if others and training.has_own_loss and _agree(others, recorded):
         return
     raise InputError(
         f"the winner of {winner.experiment.title} has a validation loss of {loss:.6g} when it is loaded from "

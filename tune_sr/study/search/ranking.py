@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from tune_sr.spec.training import same_loss
 from tune_sr.store.records import EpochRow, TrialRecord
 from tune_sr.support.limits import dominators, excess
 from tune_sr.tasks.metric import Metric
@@ -86,15 +87,27 @@ class Ranking:
         places = {scored[index].number: float(place) for place, index in enumerate(order)}
         return [places.get(record.number) for record in records]
 
+    def objectives(self, record: TrialRecord) -> list[float] | None:
+        """Return a trial's score and its costs' logarithms, or None if it cannot win or is over a limit."""
+        score = self.score(record)
+        if score is None or self._excess(record) > 1:
+            return None
+        return [score, *np.log(self._cost_table([record])[0].clip(min=1e-9)).tolist()]
+
     def forget(self, record: TrialRecord) -> None:
         """Drop the cached score of a trial that runs again."""
         self._scores.pop(record.number, None)
 
     def winner(self, records: Iterable[TrialRecord]) -> TrialRecord | None:
-        """Return the trial that is best in the metric, and the first of equals."""
+        """Return the trial that is best in the metric, and the first of equals.
+
+        The loss breaks a tie only between trials that have the same loss function.
+        """
         candidates = [record for record in records if self.score(record) is not None]
         best = min(((self._excess(one), self.score(one)) for one in candidates), default=None)
         equals = [one for one in candidates if (self._excess(one), self.score(one)) == best]
+        if not all(same_loss(one.config.training, equals[0].config.training) for one in equals):
+            return min(equals, key=lambda one: one.number)
         return min(equals, key=self._tie_breaker, default=None)
 
     def _tie_breaker(self, record: TrialRecord) -> tuple[tuple[float, float], int]:

@@ -9,9 +9,12 @@ from optuna.trial import FrozenTrial, TrialState, create_trial
 from torch.quasirandom import SobolEngine
 
 from tune_sr.spec import distributions as dist
-from tune_sr.spec.for_optuna import optuna_distribution
+from tune_sr.spec.base import is_code
+from tune_sr.spec.for_optuna import draw_point, optuna_distribution, startup_trials
+from tune_sr.spec.functions import name_of
 from tune_sr.spec.settings import Settings
 from tune_sr.store.records import Config, Status, TrialRecord
+from tune_sr.study.search.own_sampler import Past
 from tune_sr.study.search.plan import Plan, config_at
 from tune_sr.study.search.ranking import Ranking
 from tune_sr.support.json_values import Json
@@ -42,18 +45,28 @@ def new_trial(
     if plan.scout_epochs and not is_last:
         shorter = config.training | {"epochs": min(plan.scout_epochs, config.epochs)}
         config = config.model_copy(update={"training": shorter})
-    return TrialRecord(number=number, point=point, config=config)
+    running = [one.number for one in earlier if plan.sampler and one.status == Status.RUNNING]
+    return TrialRecord(number=number, point=point, config=config, drawn_beside=running)
 
 
 def _next_point(
     settings: Settings, plan: Plan, ranking: Ranking, records: list[TrialRecord], number: int
 ) -> dist.Point:
-    kind, seed = settings.search.sampler, derive(plan.experiment.seed(settings.seed, number), "sampler")
+    kind = name_of(settings.search.sampler)
+    if plan.sampler:
+        past = {
+            one.number: Past(
+                one.point, one.drawn_beside, one.status != Status.RUNNING, ranking.objectives(one)
+            )
+            for one in records
+        }
+        return plan.sampler.next_point(number, past, lambda n: fixed_part(plan.tree, n, plan.first, kind))
+    seed = derive(plan.experiment.seed(settings.seed, number), "sampler")
     history = [
         Observation(record, score, is_final=bool(ranking.needed_costs) or record.status == Status.COMPLETE)
         for record, score in zip(records, ranking.for_sampler(records, seed), strict=True)
     ]
-    fixed = _fixed_part(plan.tree, number, plan.first, kind)
+    fixed = fixed_part(plan.tree, number, plan.first, kind)
     if kind == "tpe":
         scrambling = derive(plan.experiment.seed(settings.seed, 0), "first wave")
         fixed = _startup_point(plan.tree, number, history, scrambling) | fixed
@@ -72,15 +85,10 @@ def _frozen(seen: Observation, known: dict[str, BaseDistribution]) -> FrozenTria
     return create_trial(state=TrialState.PRUNED, intermediate_values=values, **drawn)
 
 
-def _startup_trials(tree: Any) -> int:
-    """Return how many trials must end before TPE begins. Optuna's ten could be a whole round."""
-    return max(3, min(10, 2 * len(list(dist.walk(tree)))))
-
-
 def _startup_point(tree: Any, number: int, history: Sequence[Observation], seed: int) -> dist.Point:
     """Return a point of a scrambled Sobol sequence, or nothing once enough trials have ended for TPE."""
     found = list(dist.walk(tree))
-    if not found or sum(seen.record.status != Status.RUNNING for seen in history) >= _startup_trials(tree):
+    if not found or sum(seen.record.status != Status.RUNNING for seen in history) >= startup_trials(tree):
         return {}
     fractions = SobolEngine(len(found), scramble=True, seed=seed).fast_forward(number).draw()[0].tolist()
     return {one.name: _drawn_at(one, fraction) for one, fraction in zip(found, fractions, strict=True)}
@@ -94,7 +102,7 @@ def _drawn_at(found: dist.Distribution, fraction: float) -> float:
     return place if isinstance(found, dist.Choice) else int(found.low) + place * (found.step or 1)
 
 
-def _fixed_part(tree: Any, number: int, first: Config | None, sampler: str) -> dist.Point:
+def fixed_part(tree: Any, number: int, first: Config | None, sampler: str) -> dist.Point:
     """Return the values that the sampler does not choose: the grid point, and all of the first trial."""
     everything = sampler == "grid"
     size = dist.grid_size(tree, everything)
@@ -104,7 +112,7 @@ def _fixed_part(tree: Any, number: int, first: Config | None, sampler: str) -> d
         agreeing = (n for n in range(size) if _agrees(dist.grid_point(tree, n, everything), opening))
         start = next(agreeing, 0)
     point = dist.grid_point(tree, (start + number) % size, everything)
-    if number or (sampler == "random" and not first):
+    if number or ((sampler == "random" or is_code(sampler)) and not first):
         return point
     middle = {found.name: found.at(0.5) for found in dist.walk(tree) if isinstance(found, dist.Range)}
     return middle | point | opening
@@ -122,7 +130,7 @@ def suggest(
     with quiet_optuna():
         if sampler == "tpe":
             tpe = optuna.samplers.TPESampler(
-                seed=seed, n_startup_trials=_startup_trials(tree), constant_liar=True
+                seed=seed, n_startup_trials=startup_trials(tree), constant_liar=True
             )
             study = optuna.create_study(sampler=tpe)
             scored = sorted((seen.score, seen.record.number) for seen in history if seen.score is not None)
@@ -133,14 +141,4 @@ def suggest(
         else:
             study = optuna.create_study(sampler=optuna.samplers.RandomSampler(seed=seed))
         study.enqueue_trial(fixed)
-        trial = study.ask()
-        dist.resolve(tree, lambda found: _draw(trial, found))
-        return trial.params
-
-
-def _draw(trial: optuna.Trial, found: dist.Distribution) -> Any:
-    if isinstance(found, dist.Choice):
-        return trial.suggest_categorical(found.name, range(len(found.options)))
-    if found.step:
-        return trial.suggest_int(found.name, int(found.low), int(found.high), step=found.step)
-    return trial.suggest_float(found.name, found.low, found.high, log=found.log)
+        return draw_point(study.ask(), tree)
