@@ -64,7 +64,7 @@ def floor_job(compiler, flags, batches, outputs):
 
 def validation_cells(stored):
     settings = stored.settings
-    pairs = open_pairs(settings.data, stored.task.roles)
+    pairs = open_pairs(settings.data, stored.task.roles, settings.seed)
     keys = {name: pair.keys for name, pair in pairs.items()}
     return timing_batch(
         SplitSource(settings.data, settings.seed, None, keys).open(stored.summary).validation, settings.seed

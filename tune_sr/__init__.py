@@ -76,5 +76,5 @@ def dataset(space: _Path | Mapping[str, Any]) -> "Events":
 
     loaded = load_space(space)
     settings = loaded.settings
-    pairs = open_pairs(settings.data, task_named(settings.task).roles)
+    pairs = open_pairs(settings.data, task_named(settings.task).roles, settings.seed)
     return open_samples(settings.data, settings.seed, pairs, UserCode(find_code(loaded)).load)["main"]

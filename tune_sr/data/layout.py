@@ -1,7 +1,7 @@
 """Describe an event's flat vector of cells as branches and layers, and map coarse cells onto fine ones."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,29 @@ class Layout:
     keyed: bool = field(default=False, compare=False)  # whether the user gave the branches as a dict
     stacked: int = field(default=0, compare=False)  # how many tensors of a Dataset's item were stacked
     parts: int = 1  # consecutive images, such as charged and neutral, that sum to each cell's energy
+    dtypes: tuple[str, ...] = field(default=(), compare=False)  # NumPy's name for each stored type, or ""
+    conditions: int = 0  # how many of the last branches are `data.conditions`, and no part of the image
+
+    @property
+    def image(self) -> "Layout":
+        """Return the layout without its conditions."""
+        if not self.conditions:
+            return self
+        last = -self.conditions
+        return replace(self, names=self.names[:last], shapes=self.shapes[:last], conditions=0)
+
+    @property
+    def of_conditions(self) -> "Layout":
+        """Return the layout of the conditions alone."""
+        first = len(self.names) - self.conditions
+        return Layout(self.names[first:], self.shapes[first:])
+
+    def with_conditions(self, conditions: "Layout") -> "Layout":
+        """Return this image followed by these branches, each as a flat list of numbers."""
+        names, shapes = self.names + conditions.names, self.shapes + tuple((n,) for n in conditions.sizes)
+        return replace(
+            self, names=names, shapes=shapes, kinds=(), dtypes=(), conditions=len(conditions.names)
+        )
 
     @property
     def is_table(self) -> bool:
@@ -41,13 +64,17 @@ class Layout:
 
         A branch's last two axes are a layer, and its other axes count layers.
         """
-        padded = [(1, 1, *shape) for shape in self.shapes]
+        padded = [(1, 1, *shape) for shape in self.image.shapes]
         return [(shape[-2], shape[-1]) for shape in padded for _ in range(math.prod(shape[:-2]))]
 
     @property
     def layer_starts(self) -> list[int]:
         """Return where each layer starts in the flat vector, and where the last one ends."""
         return [0, *np.cumsum([rows * columns for rows, columns in self.layers]).tolist()]
+
+    def of_each_cell(self, by_layer: Any) -> np.ndarray:
+        """Repeat each layer's value for all of its cells."""
+        return np.repeat(by_layer, np.diff(self.layer_starts))
 
     @property
     def total(self) -> "Layout":
@@ -83,6 +110,8 @@ class Layout:
         return Layout((), tuple(self.layers)).branches(flat)
 
     def __str__(self) -> str:
+        if self.conditions:
+            return f"{self.image} with the conditions {', '.join(self.of_conditions.names)}"
         shapes = ["×".join(map(str, shape)) or "one number" for shape in self.shapes]
         names = self.names[0] if len(self.names) == 1 else f"{self.names[0]} … {self.names[-1]}"
         if len(self.names) > 1 and self.is_table:

@@ -47,7 +47,11 @@ def describe(
     stored: StoredRun, winner: Winner, output_shapes: Sequence[Shape], noise: Sequence[Port] = ()
 ) -> Description:
     summary, task, data, result = stored.summary, stored.task, stored.settings.data, winner.result
-    inputs = zip(summary.inputs.names, summary.inputs.shapes, strict=True)
+    image = summary.inputs.image.names  # Conditions have units of their own.
+    inputs = [
+        Port(name, shape, _unit(task.roles.inputs, data) if name in image else None)
+        for name, shape in zip(summary.inputs.names, summary.inputs.shapes, strict=True)
+    ]
     outputs = zip(task.output_names(summary), output_shapes, strict=True)
     metrics = {"sparsity": result.sparsity, "nonzero_weights": result.nonzero_weights}
     if result.bops is not None:
@@ -55,7 +59,7 @@ def describe(
     metrics |= {f"val_{name}": value for name, value in result.val.items()}
     metrics |= {f"test_{name}": value for name, value in result.test.items()}
     return Description(
-        inputs=(*(Port(name, shape, _unit(task.roles.inputs, data)) for name, shape in inputs), *noise),
+        inputs=(*inputs, *noise),
         outputs=tuple(Port(name, shape, _unit(task.roles.targets, data)) for name, shape in outputs),
         classes=tuple(summary.class_names),
         task=stored.settings.task,

@@ -42,8 +42,8 @@ class Sampler(BuiltInModel, ABC):
         """Draw targets. `noise` is uniform in [0, 1), by default from torch, and nothing else is random."""
 
     @abstractmethod
-    def nll(self, targets: Tensor) -> Tensor:
-        """Return the negative log-likelihood of each row of (events, cells), on a fixed scale."""
+    def nll(self, inputs: Images, targets: Tensor) -> Tensor:
+        """Return the negative log-likelihood of each event of (events, cells) targets, on a fixed scale."""
 
     @abstractmethod
     def likelihood(self, loader: Loader, mean_weight: float | None) -> ModelWithLoss:

@@ -38,23 +38,25 @@ class Splitter:
     """A network that shares out each hit cell of one coarse layer among its fine cells.
 
     `logits` takes a tensor of (cells, features), and gives a logit for each fine cell, in row-major order.
-    With sizes as absolute values, a neighbour's feature is sqrt(neighbour / (neighbour + own)). The last
-    feature is log(own).
+    With sizes as absolute values, a neighbour's feature is sqrt(neighbour / (neighbour + own)). After the
+    neighbours come log(own), and the event's conditions as they are stored.
     """
 
     windows: tuple[NeighbourWindow, ...]
-    neighbours: np.ndarray  # Each other feature has its window, and its row and its column in that window.
+    neighbours: np.ndarray  # Each neighbour has its window, and its row and its column in that window.
     logits: Callable[[Tensor], Tensor]
     # The neighbours of the cell in row r and column c lie at seen_by_row[r] + seen_by_column[c] among the
-    # event's cells. A place past the last cell is outside the image.
+    # event's cells. A place from `cells` on is outside the image.
     seen_by_row: np.ndarray
     seen_by_column: np.ndarray
     first_cell: int  # The layer starts at this cell of the event.
+    cells: int  # The coarse image has this many cells, and the conditions follow them.
+    conditions: int
 
     @property
     def shape(self) -> tuple[int]:
         """The shape of one cell's features."""
-        return (len(self.neighbours) + 1,)
+        return (len(self.neighbours) + 1 + self.conditions,)
 
 
 @dataclass(frozen=True)

@@ -93,7 +93,7 @@ def sharing_objection(name: str, summary: DataSummary) -> str | None:
     """Return an error message unless each coarse cell can be divided into fine cells that sum to it."""
     if not_nested := nesting_objection(name, summary):
         return not_nested
-    if summary.targets.size == summary.inputs.size:
+    if summary.targets.size == summary.inputs.image.size:
         return (
             f"{name} has nothing to divide: the inputs {summary.inputs} and the targets "
             f"{summary.targets} are on the same grid. Use model.name: cnn."

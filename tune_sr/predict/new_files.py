@@ -12,7 +12,7 @@ from tune_sr.data.loading.events import FileEvents
 from tune_sr.data.readers import open_file
 from tune_sr.data.readers.base import Tree
 from tune_sr.data.selection.identifiers import is_metadata
-from tune_sr.data.selection.pairs import Pair, open_pair
+from tune_sr.data.selection.pairs import open_pair
 from tune_sr.data.selection.request import Request
 from tune_sr.data.selection.shapes import padded_length
 from tune_sr.data.splitting.splits import Split
@@ -47,9 +47,10 @@ def sample_in(stored: StoredRun, files: NewFiles) -> Sample:
 def open_events(stored: StoredRun, sample: Sample, binned_by: str | None) -> NewEvents:
     """Decode the files into the cache, as a search does, and leave out the events that the run has used."""
     data, summary, roles = stored.settings.data, stored.summary, stored.task.roles
-    pair = open_pair(sample, "main", data, roles, summary.targets.texts)
-    _refuse_other_form(pair, stored)
-    events, seen = FileEvents(pair), seen_by(stored, pair)
+    pair = open_pair(sample, "main", data, roles, summary.targets.texts, stored.settings.seed)
+    events = FileEvents(pair)
+    _refuse_other_form(events, stored)
+    seen = seen_by(stored, pair)
     events._groups = seen.groups
     split = Split(events, seen.unseen)
     refuse_marked_targets([split], roles.targets)
@@ -123,9 +124,9 @@ def _classes_in(stored: StoredRun, path: str) -> list[str]:
     return found
 
 
-def _refuse_other_form(pair: Pair, stored: StoredRun) -> None:
+def _refuse_other_form(events: FileEvents, stored: StoredRun) -> None:
     summary = stored.summary
-    for found, wanted in ((pair.inputs.layout, summary.inputs), (pair.targets.layout, summary.targets)):
+    for found, wanted in zip(events.layouts, (summary.inputs, summary.targets), strict=True):
         if found.sizes != wanted.sizes or found.texts != wanted.texts:
             raise InputError(
                 f"these files hold {found}, but the run was trained on {wanted}. Name files of the same form."
@@ -166,7 +167,7 @@ def request_like_the_runs(
     stored: StoredRun, side: str, path: str, trees: dict[str, Tree], tree: str | None = None
 ) -> Request:
     """Return the request that reads a file as the run's own were read. `tree` is the user's choice."""
-    data, layout, roles = stored.settings.data, getattr(stored.summary, side), stored.task.roles
+    data, layout, roles = stored.settings.data, getattr(stored.summary, side).image, stored.task.roles
     usual = {name for key, name in stored.header.trees.items() if key == side or key.startswith("samples.")}
     present = sorted(name for name in usual if name and name in trees)
     own: Source | None = getattr(data, side)

@@ -112,6 +112,8 @@ class Source(Section):
     hits: HitSettings | None = None
     coarsen: Shape | list[Shape] | None = None
     """Make the inputs by summing blocks of the targets: one block, or [rows, columns] for each layer."""
+    noise: NonNegative | Annotated[list[NonNegative], Field(min_length=1)] | None = None
+    """Beside `coarsen`: the width of Gaussian noise on each coarse cell, for all layers or for each."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -119,6 +121,8 @@ class Source(Section):
             raise fault(
                 "coarsen", "stands alone: the inputs are made from the targets. Remove the other keys"
             )
+        if self.noise is not None and self.coarsen is None:
+            raise fault("noise", "is added to the inputs that 'coarsen' makes. Add 'coarsen', or remove it")
         if self.hits and self.branch:
             raise fault("branch", "'hits' names the branches. Remove 'branch'")
         if self.hits and self.hits.indices and not self.shape:
@@ -231,6 +235,8 @@ class Data(Sample):
     """Only the events for which this expression of branches holds are used."""
     group: str | Literal[False] | None = None
     """Entries with one value of this branch or expression lie in one split. By default the event number."""
+    conditions: Names | None = None
+    """Branches that a super-resolution model sees beside the coarse image, such as the incident energy."""
     input_key: str | Annotated[list[str], Field(min_length=1)] = "img"
     """The key of the inputs, or their keys, where a Dataset's items are dicts."""
     target_key: str = "target"
@@ -256,6 +262,10 @@ class Data(Sample):
             raise fault("split", "validation and test leave nothing to train on. Lower them")
         if self.cut and any(sample.dataset for sample in self.by_split().values()):
             raise fault("cut", "applies to files only. Leave the events out of the Dataset itself")
+        if self.conditions and any(sample.dataset for sample in self.by_split().values()):
+            raise fault("conditions", "names branches, so it applies to files only")
+        if len(set(self.conditions or [])) < len(self.conditions or []):
+            raise fault("conditions", "name each branch once")
         return self
 
     def weight_of(self, sample: Sample) -> str | Literal[False] | Source | None:

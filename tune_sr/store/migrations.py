@@ -125,7 +125,7 @@ def rehashed_events(
 
     data, candidates, sets, uses = header.space.data, [new], {}, {}
     with suppress(InputError, OSError):
-        candidates += open_pairs(data, roles).values()
+        candidates += open_pairs(data, roles, header.space.seed).values()
     for name in data.by_split():
         wanted = [header.digests.get(f"{dotted(sample_key(name))}.{side}") for side in ("inputs", "targets")]
         for pair in (one for one in candidates if [one.inputs.digest, one.targets.digest] == wanted):

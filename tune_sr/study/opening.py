@@ -10,7 +10,7 @@ from tune_sr.tasks import task_named
 def open_data(space: Space, code: UserCode) -> OpenData:
     """Decode the files, and read each Dataset once. Only a Dataset needs torch to be imported."""
     settings, roles = space.settings, task_named(space.settings.task).roles
-    pairs = open_pairs(settings.data, roles)
+    pairs = open_pairs(settings.data, roles, settings.seed)
     if len(pairs) == len(settings.data.by_split()):
         return OpenData(settings.data, roles, pairs)
     from tune_sr.data.splitting.scans import scan_datasets

@@ -77,5 +77,5 @@ class RayBackend(Backend):
         self.callback(self._run.unstage)
         if not self._own:
             cluster.check_storage(self._run, token, resources)
-            for key in {key for keys in problem.source.cache_keys.values() for key in keys}:
+            for key in {key for keys in problem.source.cache_keys.values() for key in keys.values()}:
                 self._run.stage(key, Cached(key).folder)

@@ -159,6 +159,8 @@ def _images(entries: EntryRange, branch: str, shape: Shape) -> np.ndarray:
     advice = f"Mend that event, or correct {request.key}.shape."
     if request.role == "features":
         advice += f" To pad or cut lists of varying length, set {request.key}.length."
+    if request.role == "conditions":
+        advice = f"Each branch of {request.key} needs the same length in all events."
     stored = tuple(int(lengths[0]) if len(lengths) else 0 for lengths in data.lengths)
     if not regroups(stored, shape):
         raise entries.refusal(branch, 0, f"has the shape {list(stored)}, not {list(shape)}. {advice}")

@@ -112,10 +112,10 @@ def mirrors_of(summary: DataSummary) -> int:
 
 
 def mirrored(images: Images, flip: int) -> Images:
-    """Mirror the rows, the columns or both, as the bits of `flip` say."""
+    """Mirror the rows, the columns or both, as the bits of `flip` say. Lists of numbers stay as they are."""
 
     def mirror(tensor: Tensor) -> Tensor:
         axes = ((ROWS, -2), (COLUMNS, -1))
-        return tensor.flip([axis for bit, axis in axes if flip & bit and tensor.ndim > -axis])
+        return tensor.flip([axis for bit, axis in axes if flip & bit and tensor.ndim > 2])
 
     return each(images, mirror) if flip else images

@@ -59,9 +59,16 @@ class Events(Dataset[tuple[Images, Images]], ABC):
         weights = self._batch(indices).weights if self._is_weighted else None
         return np.ones(len(indices)) if weights is None else weights.double().numpy()
 
+    def _cells_and_hits(self, indices: np.ndarray) -> tuple[np.ndarray, Hits]:
+        inputs, targets = (flatten(side).float().numpy() for side in self._batch(indices)[:2])
+        return inputs, Hits.of(targets)
+
     def _hits(self, indices: np.ndarray) -> tuple[Hits, Hits]:
-        inputs, targets, _ = self._batch(indices)
-        return Hits.of(flatten(inputs).float().numpy()), Hits.of(flatten(targets).float().numpy())
+        inputs, targets = self._cells_and_hits(indices)
+        return Hits.of(inputs), targets
+
+    def _conditions(self, indices: np.ndarray) -> np.ndarray:
+        return np.zeros((len(indices), 0), np.float32)
 
     def _labels(self, indices: np.ndarray) -> np.ndarray:
         return flatten(self._batch(indices).targets).numpy()[:, 0]
@@ -78,15 +85,20 @@ class Events(Dataset[tuple[Images, Images]], ABC):
 class FileEvents(Events):
     def __init__(self, pair: Pair) -> None:
         self._pair = pair
-        self.layouts = (pair.inputs.layout, pair.targets.layout)
+        inputs = pair.inputs.layout
+        if pair.conditions is not None:
+            inputs = inputs.with_conditions(pair.conditions.layout)
+        self.layouts = (inputs, pair.targets.layout)
         self._is_weighted = pair.weights is not None
 
     def __len__(self) -> int:
         return len(self._pair.inputs)
 
     def _batch(self, indices: np.ndarray) -> Batch:
-        sides = (self._pair.inputs, self._pair.targets)
-        inputs, targets = (side.layout.shaped(torch.from_numpy(side.dense(indices))) for side in sides)
+        sides = [side.dense(indices) for side in (self._pair.inputs, self._pair.targets)]
+        if self._pair.conditions is not None:
+            sides[0] = np.hstack([sides[0], self._conditions(indices)])
+        inputs, targets = (self.layouts[n].shaped(torch.from_numpy(side)) for n, side in enumerate(sides))
         weights = torch.from_numpy(self._weights(indices)).float() if self._is_weighted else None
         return Batch(each(inputs, Tensor.contiguous), each(targets, Tensor.contiguous), weights)
 
@@ -94,8 +106,15 @@ class FileEvents(Events):
         weights = self._pair.weights
         return np.ones(len(indices)) if weights is None else weights.column[indices]
 
+    def _cells_and_hits(self, indices: np.ndarray) -> tuple[np.ndarray, Hits]:
+        return self._pair.inputs.dense(indices), self._pair.targets.hits(indices)
+
     def _hits(self, indices: np.ndarray) -> tuple[Hits, Hits]:
         return self._pair.inputs.hits(indices), self._pair.targets.hits(indices)
+
+    def _conditions(self, indices: np.ndarray) -> np.ndarray:
+        conditions = self._pair.conditions
+        return super()._conditions(indices) if conditions is None else conditions.dense(indices)
 
     def _labels(self, indices: np.ndarray) -> np.ndarray:
         return self._pair.targets.dense(indices)[:, 0]

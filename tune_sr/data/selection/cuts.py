@@ -42,8 +42,20 @@ class Branches:
     def _column(self, name: str, key: str) -> Cached:
         if request := self.request_for(name, key):
             return cached(replace(request, texts=tuple(sorted(distinct_texts(request)))))
+        raise self._missing(name, key)
+
+    def _missing(self, name: str, key: str) -> InputError:
         names = dict.fromkeys(name for _, tree in self._trees for name in tree.columns)
-        raise InputError(f"{key}: there is no branch '{name}'. {suggest(name, names)}")
+        return InputError(f"{key}: there is no branch '{name}'. {suggest(name, names)}")
+
+    def holding(self, names: Sequence[str], key: str) -> Source:
+        """Return the files and the name of the first tree that has all of these branches."""
+        for source, tree in self._trees:
+            if all(map(tree.named, names)):
+                return source
+        for name in (name for name in names if not self.request_for(name, key)):
+            raise self._missing(name, key)
+        raise InputError(f"{key}: {listing(names)} must all be in the inputs' tree, or all in the targets'.")
 
     def names_in(self, text: str, key: str) -> list[str]:
         """Return the branches that an expression reads."""

@@ -6,11 +6,13 @@ import numpy as np
 
 from tune_sr.data.decoding.centring import centre_steps
 from tune_sr.data.decoding.chunks import NO_NUMBER, distinct_texts
+from tune_sr.data.selection.conditions import cached_conditions
 from tune_sr.data.selection.cuts import Branches, FileSet, reserved_branches
 from tune_sr.data.selection.request import Request, Roles, key_of_set
 from tune_sr.data.selection.samples import open_classes
 from tune_sr.data.selection.wildcards import cached_inputs
-from tune_sr.data.storage.cache import Cached, cached, cached_coarse
+from tune_sr.data.storage.cache import Cached, cached
+from tune_sr.data.storage.coarsening import cached_coarse
 from tune_sr.errors import InputError, listing
 from tune_sr.spec.data import Data, Sample
 
@@ -26,11 +28,13 @@ class Pair:
     weights: Cached | None = None
     kept: Cached | None = None  # a flag for each entry of the files, if there is a cut
     file_sets: tuple[FileSet, ...] = ()  # where the events come from, in order; empty in a worker
+    conditions: Cached | None = None
 
     @property
-    def keys(self) -> tuple[str, ...]:
-        """Return the cache keys from which a worker rebuilds this pair, in the order of the fields."""
-        return tuple(side.key for side in (self.inputs, self.targets, self.weights) if side is not None)
+    def keys(self) -> dict[str, str]:
+        """Return the cache keys from which a worker rebuilds this pair, by the name of their field."""
+        sides = {name: side for name, side in vars(self).items() if isinstance(side, Cached)}
+        return {name: side.key for name, side in sides.items() if name != "kept"}
 
     @property
     def trees(self) -> dict[str, str]:
@@ -45,15 +49,17 @@ class Pair:
         )
 
 
-def open_pairs(settings: Data, roles: Roles) -> dict[str, Pair]:
-    """Decode and check the files of `data`, `data.validation` and `data.test`."""
+def open_pairs(settings: Data, roles: Roles, seed: int) -> dict[str, Pair]:
+    """Decode and check the files of `data`, `data.validation` and `data.test`. `seed` fixes their noise."""
     samples = {name: sample for name, sample in settings.by_split().items() if not sample.dataset}
     texts: set[str] = set()
     if roles.targets == "labels":  # all samples must give a text the same code
         for name, sample in samples.items():
             texts |= set(sample.samples or distinct_texts(targets_request(sample, name, roles)))
     sorted_texts = tuple(sorted(texts))
-    pairs = {name: open_pair(sample, name, settings, roles, sorted_texts) for name, sample in samples.items()}
+    pairs = {
+        name: open_pair(sample, name, settings, roles, sorted_texts, seed) for name, sample in samples.items()
+    }
     seen: dict[tuple[str, str], str] = {}
     for name, pair in pairs.items():
         if (other := seen.setdefault((pair.inputs.digest, pair.targets.digest), name)) != name:
@@ -94,8 +100,12 @@ def targets_request(sample: Sample, name: str, roles: Roles) -> Request:
     return Request(sample.targets, roles.targets, f"{key_of_set(name)}.targets")
 
 
-def open_pair(sample: Sample, name: str, settings: Data, roles: Roles, texts: tuple[str, ...]) -> Pair:
+def open_pair(
+    sample: Sample, name: str, settings: Data, roles: Roles, texts: tuple[str, ...], seed: int
+) -> Pair:
     key = key_of_set(name)
+    if settings.conditions and not roles.two_grids:
+        raise InputError("data.conditions: applies to super-resolution only. List them among the inputs.")
     if sample.samples:
         return Pair(*open_classes(sample, key, settings, roles, texts))
     assert sample.inputs is not None
@@ -109,14 +119,17 @@ def open_pair(sample: Sample, name: str, settings: Data, roles: Roles, texts: tu
     kept = branches.passing({"data.cut": settings.cut})
     targets = cached(for_targets, kept)
     if coarsen:
-        inputs = cached_coarse(targets, coarsen, settings.parts)
+        inputs = cached_coarse(targets, sample.inputs, settings.parts, seed)
     else:
         for_inputs = replace(for_inputs, reserved=reserved_branches(branches, weight, settings.group, key))
         inputs = cached_inputs([(for_inputs, kept)])
         _check_sides(inputs, targets, key, settings, roles)
     file_sets = (FileSet(key, for_inputs, for_targets, branches, kept),)
+    pair = Pair(inputs, targets, None, kept, file_sets)
+    if names := settings.conditions:
+        pair = replace(pair, conditions=cached_conditions(names, branches, kept, (inputs, targets)))
     if not weight:
-        return Pair(inputs, targets, None, kept, file_sets)
+        return pair
     if sample.weight is None and not isinstance(weight, str):
         raise InputError(
             f"{key}.weight: the training events have weights. Give these theirs, or write false."
@@ -124,7 +137,7 @@ def open_pair(sample: Sample, name: str, settings: Data, roles: Roles, texts: tu
     weights = branches.weights(weight, kept, f"{key}.weight")
     if len(weights) != len(inputs):
         raise InputError(f"{key}.weight: there are {len(weights)} weights for {len(inputs)} events.")
-    return Pair(inputs, targets, weights, kept, file_sets)
+    return replace(pair, weights=weights)
 
 
 def _check_sides(inputs: Cached, targets: Cached, key: str, settings: Data, roles: Roles) -> None:

@@ -9,8 +9,8 @@ from tune_sr.spec.document import dotted
 
 # How a source is read. "coarse" and "fine" are images of the same events on two grids, "features" are
 # numbers of any shape, "numbers" are a few to be predicted, and "labels" are one class for each event.
-# A "column" is one exact value for each event, as a cut needs it.
-Role = Literal["coarse", "fine", "features", "numbers", "labels", "column"]
+# A "column" is one exact value for each event, as a cut needs it. "conditions" accompany a coarse image.
+Role = Literal["coarse", "fine", "features", "numbers", "labels", "column", "conditions"]
 Steps = tuple[tuple[str, float], ...]  # the width of a coarse cell along each centred coordinate
 
 

@@ -75,7 +75,16 @@ class Split:
         return np.concatenate([np.zeros(0), *map(self.weights, self.chunks(most=2**16))])
 
     def hits(self, positions: np.ndarray) -> tuple[Hits, Hits]:
+        """Return the nonzero cells of the inputs, without their conditions, and of the targets."""
         return self.events._hits(self.indices[positions])
+
+    def cells_and_hits(self, positions: np.ndarray) -> tuple[np.ndarray, Hits]:
+        """Return what `hits` does, but the inputs as (events, cells), which is quicker for noisy ones."""
+        return self.events._cells_and_hits(self.indices[positions])
+
+    def conditions(self, positions: np.ndarray) -> np.ndarray:
+        """Return the numbers of `data.conditions` as (events, numbers)."""
+        return self.events._conditions(self.indices[positions])
 
     def labels(self, positions: np.ndarray) -> np.ndarray:
         return self.events._labels(self.indices[positions])
@@ -164,13 +173,13 @@ class SplitSource:
     settings: Data
     seed: int
     code: Code
-    cache_keys: dict[str, tuple[str, ...]]  # each set's `Pair.keys`, and the groups' key under GROUPS
+    cache_keys: dict[str, dict[str, str]]  # each set's `Pair.keys`, and the groups' key under GROUPS
     fetch: Callable[[str, Path], None] | None = None  # fills a cache entry that this node lacks
 
     def samples(self) -> dict[str, Events]:
         keys = dict(self.cache_keys)
-        groups = [np.array(self._cached(key).column) for key in keys.pop(GROUPS, ())]
-        pairs = {name: Pair(*list[Any](map(self._cached, own))) for name, own in keys.items()}
+        groups = [np.array(self._cached(key).column) for key in keys.pop(GROUPS, {}).values()]
+        pairs = {name: self._pair(own) for name, own in keys.items()}
         samples = open_samples(self.settings, self.seed, pairs, self.code)
         for column in groups:
             ends = np.cumsum([len(events) for events in samples.values()])
@@ -186,6 +195,10 @@ class SplitSource:
         if splits.digest != summary.split_digest:
             raise InputError(_CHANGED)
         return splits
+
+    def _pair(self, keys: dict[str, str]) -> Pair:
+        sides: dict[str, Any] = {name: self._cached(key) for name, key in keys.items()}
+        return Pair(**sides)
 
     def _cached(self, key: str) -> cache.Cached:
         if self.fetch is None:

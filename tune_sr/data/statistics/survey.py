@@ -31,7 +31,7 @@ def survey(splits: Splits, settings: Data) -> DataSummary:
     example = train.take(np.array([0]))[0]
     dtypes = [_name(part.dtype) for part in example] if isinstance(example, list) else []
     is_padded = settings.inputs is not None and settings.inputs.length is not None
-    cells = len(sample) * inputs.size
+    cells = len(sample) * inputs.image.size
     distinct, counts = _counted(input_hits.value, cells)
     scales = {transform: fit_scale(distinct, counts, transform) for transform in TRANSFORMS}
     nonzero = input_hits.value.astype(np.float64)
@@ -45,7 +45,7 @@ def survey(splits: Splits, settings: Data) -> DataSummary:
         split_digest=splits.digest,
         input_dtype=_name(flatten(example).dtype),
         branch_dtypes=dtypes if len(set(dtypes)) > 1 else [],
-        tabular=1 in inputs.sizes or is_padded or _drowns_a_column(sample, scales["log"]),
+        tabular=1 in inputs.image.sizes or is_padded or _drowns_a_column(sample, scales["log"]),
         sets=find_sets(train.events._pair.inputs)
         if is_padded and isinstance(train.events, FileEvents)
         else [],
@@ -105,7 +105,7 @@ def _drowns_a_column(sample: Split, shared: Scale) -> bool:
     if sample.events.layouts[0].size > _MOST_COLUMNS:
         return False
     cells = flatten(sample.take(np.arange(min(len(sample), _COMPARED_EVENTS)))[0]).double().numpy()
-    for column in cells.T:
+    for column in cells.T[: sample.events.layouts[0].image.size]:
         distinct, counts = np.unique(column, return_counts=True)
         is_measured = ~find_markers(distinct, counts) & (distinct != 0)
         measured = np.repeat(distinct, counts * is_measured)

@@ -16,10 +16,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tune_sr.data.decoding.chunks import CHUNK_CELLS, Chunk, decode
+from tune_sr.data.decoding.chunks import Chunk, decode
 from tune_sr.data.decoding.hit_lists import Dropped
-from tune_sr.data.layout import Layout, coarsened, parents
-from tune_sr.data.parts import with_parts_to_coarsen
+from tune_sr.data.layout import Layout
 from tune_sr.data.readers import linked_files
 from tune_sr.data.selection.request import Request, Selection
 from tune_sr.data.splitting.hashes import event_hashes
@@ -170,21 +169,9 @@ def cached_column(
     return ensure(_key(_FORMAT, name, [source.key for source in sources if source is not None]), fill)
 
 
-def cached_coarse(fine: Cached, block: list[Any], parts: int | None) -> Cached:
-    """Cache the coarse images that result from summing the fine ones in blocks."""
-    fine_layout = with_parts_to_coarsen(fine.layout, block, parts)
-    layout = coarsened(fine_layout, block)
-
-    def chunks() -> Iterator[Chunk]:
-        parent, step, done = parents(layout, fine_layout)[0], max(1, CHUNK_CELLS // fine.layout.size), 0
-        for path, events in fine.files:
-            for start in range(done, done + events, step):
-                indices = np.arange(start, min(start + step, done + events))
-                sums = block_sums(fine.hits(indices), parent, len(indices), layout.size)
-                yield Chunk(path, Selection(fine.tree, layout), sums.astype(np.float32), None)
-            done += events
-
-    return ensure(_key(fine.key, block, fine_layout.parts), lambda folder: _write(folder, chunks()))
+def cached_chunks(key: Sequence[Any], chunks: Callable[[], Iterable[Chunk]]) -> Cached:
+    """Cache events that are computed from others. `key` must hold all that they depend on."""
+    return ensure(_key(*key), lambda folder: _write(folder, chunks()))
 
 
 def block_sums(fine: Hits, parent: np.ndarray, events: int, cells: int) -> np.ndarray:

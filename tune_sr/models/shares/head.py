@@ -11,6 +11,7 @@ from tune_sr.compression.layers import can_bypass, weight_of
 from tune_sr.data.layout import Layout, blocks, parts_per_cell
 from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.graph.ops import take
+from tune_sr.models.conditions import ScaledConditions
 from tune_sr.models.layers import Preparation, perceptron, root
 from tune_sr.models.program import SMALLEST_CELL, AxisWindow, NeighbourWindow, Splitter
 from tune_sr.models.shares import SharesSettings
@@ -65,7 +66,7 @@ class SharesHead(Preparation):
     seen_by_column: Tensor
     filled_by_row: Tensor
     filled_by_column: Tensor
-    neighbours: Tensor  # Each feature but the last has its window, and its row and its column in that window.
+    neighbours: Tensor  # Each has its window, and its row and its column in that window.
     feature_flips: Tensor
     share_flips: Tensor
 
@@ -73,7 +74,8 @@ class SharesHead(Preparation):
         self, layer: int, settings: SharesSettings, summary: DataSummary, periodic: Sequence[str]
     ) -> None:
         super().__init__()
-        coarse = summary.inputs
+        coarse = summary.inputs.image
+        self.conditions = ScaledConditions(summary)
         self.start, self.stop = coarse.layer_starts[layer : layer + 2]
         self.cells, self.log_mean, self.log_std = coarse.size, summary.log_mean, summary.log_std
         self._windows = _windows(layer, settings, coarse, periodic)
@@ -102,14 +104,15 @@ class SharesHead(Preparation):
             if other == layer:
                 centre = count + down * across // 2
             count += down * across
-        # The cell itself comes last among the features, as its logarithm, and is not looked up.
+        # The cell itself follows its neighbours among the features, as its logarithm, and is not looked up.
         order = np.append(np.delete(np.arange(count), centre), centre)
         flips = np.array([np.concatenate([part[::a, ::b].ravel() for part in numbers]) for a, b in FLIPS])
+        of_conditions = np.tile(count + np.arange(self.conditions.count), (len(FLIPS), 1))
         return {
             "seen_by_row": np.concatenate(by_row, axis=1)[:, order[:-1]],
             "seen_by_column": np.concatenate(by_column, axis=1)[:, order[:-1]],
             "neighbours": np.array(neighbours)[order[:-1]],
-            "feature_flips": np.argsort(order)[flips[:, order]],
+            "feature_flips": np.hstack([np.argsort(order)[flips[:, order]], of_conditions]),
         }
 
     def _filled(self, layer: int, coarse: Layout, fine: Layout) -> dict[str, np.ndarray]:
@@ -123,7 +126,7 @@ class SharesHead(Preparation):
             "share_flips": np.array([places[:, ::a, ::b].ravel() for a, b in FLIPS]),
         }
 
-    def features(self, sizes: Tensor, event: Tensor, cell: Tensor) -> Tensor:
+    def features(self, sizes: Tensor, conditions: Tensor | None, event: Tensor, cell: Tensor) -> Tensor:
         """Return one row for each given cell of this layer. `sizes` comes from `padded_sizes`.
 
         A neighbour counts by its size relative to the cell's own, so that one pattern serves all energies.
@@ -132,25 +135,40 @@ class SharesHead(Preparation):
         base, flat = event * (self.cells + 1), sizes.flatten()
         own = take(flat, base + cell + self.start).to(self.dtype).clamp(min=SMALLEST_CELL)
         near = take(flat, seen.index_select(0, cell) + base.int()[:, None]).to(self.dtype)
-        return self._scaled(root(near / (near + own[:, None])), own.log())
+        of_event = None if conditions is None else conditions.index_select(0, event)
+        return self._scaled(root(near / (near + own[:, None])), own.log(), of_event)
 
-    def _scaled(self, relative: Tensor, logarithm: Tensor) -> Tensor:
-        return torch.cat([_GAIN * relative, ((logarithm - self.log_mean) / self.log_std - 1)[:, None]], dim=1)
+    def _scaled(self, relative: Tensor, logarithm: Tensor, conditions: Tensor | None) -> Tensor:
+        parts = [_GAIN * relative, ((logarithm - self.log_mean) / self.log_std - 1)[:, None]]
+        if conditions is not None:
+            parts.append(_GAIN * (2 * self.conditions(conditions) - 1))
+        return torch.cat(parts, dim=1)
 
     def splitter(self) -> Splitter:
+        own, count = len(self.neighbours), self.conditions.count
+
         def logits(features: Tensor) -> Tensor:
-            return self.net(self._scaled(features[:, :-1], features[:, -1]))
+            conditions = features[:, own + 1 :] if count else None
+            return self.net(self._scaled(features[:, :own], features[:, own], conditions))
 
-        seen = self.seen_by_row.numpy(), self.seen_by_column.numpy()
-        return Splitter(tuple(self._windows), self.neighbours.numpy(), logits, *seen, self.start)
+        return Splitter(
+            windows=tuple(self._windows),
+            neighbours=self.neighbours.numpy(),
+            logits=logits,
+            seen_by_row=self.seen_by_row.numpy(),
+            seen_by_column=self.seen_by_column.numpy(),
+            first_cell=self.start,
+            cells=self.cells,
+            conditions=count,
+        )
 
-    def forward(self, cells: Tensor, sizes: Tensor) -> Tensor:
+    def forward(self, cells: Tensor, sizes: Tensor, conditions: Tensor | None) -> Tensor:
         """Return the fine cells that this layer covers, part after part, as (events, cells)."""
         count, energies = self.stop - self.start, cells[:, self.start : self.stop].flatten()
         hit = energies.nonzero().flatten()
         event = torch.div(hit, count, rounding_mode="trunc")
         cell = hit - event * count
-        shares = self.net(self.features(sizes, event, cell)).float().softmax(1)
+        shares = self.net(self.features(sizes, conditions, event, cell)).float().softmax(1)
         filled = (self.filled_by_row[:, None] + self.filled_by_column).flatten(0, 1)
         places = filled.index_select(0, cell) + (event * self.fine_cells)[:, None]
         values = shares * take(energies, hit)[:, None]

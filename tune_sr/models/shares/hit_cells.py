@@ -114,6 +114,8 @@ class HitCellLoss(ModelWithLoss):
         cells = np.zeros((events, size), np.float32)
         cells[coarse.event, coarse.cell] = coarse.value
         sizes = padded_sizes(self.loader.moved(torch.from_numpy(cells)))
+        numbers = split.conditions(positions)
+        conditions = self.loader.moved(torch.from_numpy(numbers)) if numbers.size else None
         hit_at, parent_at = coarse.event * size + coarse.cell, fine.event * size + parent
         row_at = np.full(events * size, -1, np.int32)
         tables, counts, missed = [], [], []
@@ -133,7 +135,7 @@ class HitCellLoss(ModelWithLoss):
                 self.loader.moved(torch.from_numpy(array))
                 for array in (coarse.event[hit], coarse.cell[hit] - head.start, known)
             )
-            tables.append(torch.cat([head.features(sizes, event, cell), rest], dim=1))
+            tables.append(torch.cat([head.features(sizes, conditions, event, cell), rest], dim=1))
             counts.append(np.bincount(coarse.event[hit], minlength=events))
         residuals = cells.reshape(-1)
         residuals[parent_at[copied_truth]] -= fine.value[copied_truth]

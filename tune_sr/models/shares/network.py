@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from tune_sr.data.layout import blocks, covered_layers, parts_per_cell
 from tune_sr.data.loading.batches import Loader
-from tune_sr.data.loading.events import Images, flatten
+from tune_sr.data.loading.events import Images
+from tune_sr.models.conditions import cells_and_conditions
 from tune_sr.models.losses import CellLoss, ModelWithLoss
 from tune_sr.models.network import BuiltInModel
 from tune_sr.models.program import CellProgram
@@ -24,7 +25,8 @@ class Shares(BuiltInModel):
     def __init__(self, settings: SharesSettings, context: ModelContext) -> None:
         super().__init__()
         self.settings = settings
-        self.coarse, self.fine = context.summary.inputs, context.summary.targets
+        self.inputs, self.fine = context.summary.inputs, context.summary.targets
+        self.coarse = self.inputs.image
         self.heads, self._parts = nn.ModuleDict(), parts_per_cell(self.coarse, self.fine)
         for layer, block in enumerate(blocks(self.coarse, self.fine) or []):
             if self._parts * math.prod(block) > 1:
@@ -34,11 +36,12 @@ class Shares(BuiltInModel):
         return [head for head in self.heads.values() if isinstance(head, SharesHead)]
 
     def forward(self, images: Images) -> Images:
-        cells = flatten(images).float()
+        cells, conditions = cells_and_conditions(images, self.inputs)
         sizes, fine = padded_sizes(cells), []
         for n, (start, stop) in enumerate(pairwise(self.coarse.layer_starts)):
             name = f"L{n + 1}"
-            fine.append(self.heads[name](cells, sizes) if name in self.heads else cells[:, start:stop])
+            is_copied = name not in self.heads
+            fine.append(cells[:, start:stop] if is_copied else self.heads[name](cells, sizes, conditions))
         if self._parts > 1:
             by_part = [layer.reshape(cells.shape[0], self._parts, -1) for layer in fine]
             return self.fine.shaped(torch.cat(by_part, dim=2).flatten(1))

@@ -46,7 +46,7 @@ class Likelihood(ModelWithLoss):
         loader: Loader,
         mean_weight: float | None,
         form: Hashable,
-        observe: Callable[[Tensor], TrueHalvings],
+        observe: Callable[[Tensor, Tensor], TrueHalvings],
         losses: Callable[[TrueHalvings], Tensor],
     ) -> None:
         """`form` is the cache key of what `observe` returns. `losses` returns each event's loss."""
@@ -79,7 +79,9 @@ class Likelihood(ModelWithLoss):
         return [torch.cat(parts) for parts in zip(*pieces, strict=True)]
 
     def _prepare(self, split: Split, positions: np.ndarray, flip: int = 0) -> TrueHalvings:
-        return self._observe(self.loader.moved(flatten(mirrored(split.take(positions)[1], flip))))
+        targets = flatten(mirrored(split.take(positions)[1], flip))
+        conditions = torch.from_numpy(split.conditions(positions))
+        return self._observe(self.loader.moved(targets), self.loader.moved(conditions))
 
     def forward(self, batch: _HalvingsBatch) -> BatchLoss:
         losses = self._losses(batch.halvings)

@@ -5,7 +5,8 @@ import torch
 from torch import Tensor, nn
 
 from tune_sr.data.loading.batches import Loader
-from tune_sr.data.loading.events import Images, flatten
+from tune_sr.data.loading.events import Images
+from tune_sr.models.conditions import ScaledConditions, cells_and_conditions
 from tune_sr.models.even_split import even_split
 from tune_sr.models.layers import perceptron
 from tune_sr.models.losses import ModelWithLoss
@@ -25,32 +26,41 @@ class SplitsNetwork(Sampler):
     def __init__(self, settings: SplitsSettings, context: ModelContext) -> None:
         super().__init__()
         summary = context.summary
-        self.coarse, self.fine, self.noise_size = summary.inputs, summary.targets, summary.targets.size
+        self.inputs, self.coarse, self.fine = summary.inputs, summary.inputs.image, summary.targets
+        self.noise_size, self.conditions = self.fine.size, ScaledConditions(summary)
         self.walk = Walk(SplitsGeometry(self.coarse, self.fine, tuple(context.periodic)), summary)
         self.mixture = Mixture(summary.faintest, summary.fitted["step"][0])
-        self.net = perceptron(
-            [self.walk.features, *[settings.width] * settings.depth, OUTPUTS], settings.activation
-        )
+        self.features = self.walk.features + self.conditions.count
+        hidden = [settings.width] * settings.depth
+        self.net = perceptron([self.features, *hidden, OUTPUTS], settings.activation)
         self._hit_cells = summary.occupancy * self.coarse.size  # An event has this many on average.
 
     @torch.no_grad()
     def forward(self, images: Images, noise: Tensor | None = None) -> Images:
         """Draw fine images. A halving takes the random number at the first cell of its second half."""
-        cells = flatten(images).float()
+        cells, conditions = cells_and_conditions(images, self.inputs)
         if noise is None:
             noise = torch.rand(len(cells), self.noise_size, device=cells.device)
         numbers = noise.flatten()
 
         def drawn(halvings: Halvings) -> tuple[Tensor, Tensor]:
             own = numbers.index_select(0, halvings.second - halvings.event)
-            halves = self.mixture.draw(self.net(_GAIN * halvings.features), halvings.energy, own)
+            outputs = self.net(_GAIN * self._features(halvings, conditions))
+            halves = self.mixture.draw(outputs, halvings.energy, own)
             return _swapped(halvings.is_turned, *halves)
 
         sizes = self.walk(self.walk.start(cells.abs()), drawn)
         return self.fine.shaped(sizes * even_split(cells.sign(), self.coarse, self.fine).sign())
 
+    def _features(self, halvings: Halvings, conditions: Tensor | None) -> Tensor:
+        """Return the walk's features, followed by the conditions of each halving's event."""
+        if conditions is None or not self.conditions.count:
+            return halvings.features
+        own = self.conditions(conditions).index_select(0, halvings.event)
+        return torch.cat([halvings.features, own.to(halvings.features.dtype)], dim=1)
+
     @torch.no_grad()
-    def observe(self, targets: Tensor) -> TrueHalvings:
+    def observe(self, targets: Tensor, conditions: Tensor | None = None) -> TrueHalvings:
         """Return the halvings that lead to these (events, fine cells) from their own sums."""
         event, cell = (targets > 0).nonzero(as_tuple=True)
         energies, stride = targets[event, cell].float(), self.walk.stride
@@ -64,7 +74,8 @@ class SplitsNetwork(Sampler):
         def told(halvings: Halvings) -> tuple[Tensor, Tensor]:
             first, second = truth[halvings.level][halvings.first], truth[halvings.level][halvings.second]
             intervals = self.mixture.intervals(*_swapped(halvings.is_turned, first, second))
-            seen.append((halvings.features.mul_(_BYTE).round_().byte(), intervals, halvings.event))
+            features = self._features(halvings, conditions).mul_(_BYTE).round_().byte()
+            seen.append((features, intervals, halvings.event))
             return first, second
 
         self.walk(summed(self.walk.geometry.coarse_anchors).view(-1, stride), told)
@@ -78,8 +89,8 @@ class SplitsNetwork(Sampler):
         events = torch.repeat_interleave(counts, output_size=len(each))
         return each.new_zeros(len(counts)).index_add(0, events, each) / self._hit_cells
 
-    def nll(self, targets: Tensor) -> Tensor:
-        return self._losses(self.observe(targets))
+    def nll(self, inputs: Images, targets: Tensor) -> Tensor:
+        return self._losses(self.observe(targets, cells_and_conditions(inputs, self.inputs)[1]))
 
     def likelihood(self, loader: Loader, mean_weight: float | None) -> ModelWithLoss:
         return Likelihood(self, loader, mean_weight, self.walk.geometry, self.observe, self._losses)
@@ -97,7 +108,7 @@ class _BarePerceptron(nn.Module):
 
     def __init__(self, model: SplitsNetwork) -> None:
         super().__init__()
-        self.net, self._features = model.net, model.walk.features
+        self.net, self._features = model.net, model.features
 
     def forward(self, _: Images) -> Tensor:
         return self.net(torch.ones(1, self._features))

@@ -71,6 +71,7 @@ def _flips_key(settings: Settings) -> Key | None:
 
 def _not_an_image(inputs: Layout, data: Data) -> str | None:
     """Return a branch that a mirror would scramble, if any. Single numbers beside images are allowed."""
+    inputs = inputs.image
     for name, shape, size in zip(inputs.names, inputs.shapes, inputs.sizes, strict=True):
         if size > 1 and (len(shape) < 2 or (data.inputs and padded_length(data.inputs, name))):
             return name
@@ -96,6 +97,7 @@ def _asymmetric(sample: Split, summary: DataSummary, roles: Roles) -> set[int]:
     inputs, numbers = summary.inputs, []
     differences: dict[int, list[np.ndarray]] = {axis: [] for axis in _AXES}
     is_single = np.repeat(np.array(inputs.sizes) == 1, inputs.sizes)
+    is_single[inputs.image.size :] = True  # the conditions
     for positions in sample.chunks(most=256):
         cells, targets = (flatten(side).numpy() for side in sample.take(positions))
         images = summary.targets.images(targets) if roles.two_grids else inputs.images(cells)

@@ -40,7 +40,7 @@ def prepare(
     check_arguments(space, code)
     keys = {name: pair.keys for name, pair in data.pairs.items()}
     if (summary is None or summary.grouped) and data.groups is not None:
-        keys[GROUPS] = (data.groups.key,)
+        keys[GROUPS] = {GROUPS: data.groups.key}
     fetch = code.run.fetch_staged if code.run else None
     source = SplitSource(settings.data, settings.seed, code.load, keys, fetch)
     if summary is None:

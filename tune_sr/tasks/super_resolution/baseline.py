@@ -30,13 +30,13 @@ class EvenSplit(nn.Module):
 
     def __init__(self, summary: DataSummary) -> None:
         super().__init__()
-        self.coarse, self.fine = summary.inputs, summary.targets
+        self.coarse, self.fine = summary.inputs.image, summary.targets
         for name, key in (("above", NOISE_ABOVE), ("below", NOISE_BELOW)):
             thresholds = np.array(summary.fitted.get(key, [0] * len(self.coarse.layers)), np.float32)
             self.register_buffer(name, torch.from_numpy(thresholds[_layer_of_cells(self.coarse)]))
 
     def forward(self, images: Images) -> Images:
-        cells = flatten(images).float()
+        cells = flatten(images)[:, : self.coarse.size].float()
         kept = cells.masked_fill((cells < self.above) & (cells > -self.below), 0)
         return self.fine.shaped(even_split(kept, self.coarse, self.fine))
 

@@ -38,10 +38,11 @@ class _DrawnWithLoss(ImagesWithLoss):
         return _drawn(self.model, batch.inputs, self._noise)
 
     def _losses(self, batch: Batch, predicted: Images) -> Tensor:
-        return self.model.nll(flatten(batch.targets))
+        return self.model.nll(batch.inputs, flatten(batch.targets))
 
     def forward(self, batch: Batch) -> BatchLoss:
-        return BatchLoss(weighted(self.model.nll(flatten(batch.targets))[:, None], batch.weights))
+        losses = self.model.nll(batch.inputs, flatten(batch.targets))
+        return BatchLoss(weighted(losses[:, None], batch.weights))
 
 
 class DrawnScorer(ImageScorer):

@@ -17,11 +17,11 @@ Reading = tuple[Layout, Layout]  # one interpretation of the data: the layouts o
 
 
 def layouts_with_parts(train: Split, data: Data) -> Reading:
-    """Return the layouts of the inputs and the targets, with their parts.
+    """Return the layouts of the coarse and the fine image, with their parts.
 
     `data.parts` decides if it is set. Otherwise the events do, and where they cannot, the branches' names.
     """
-    coarse, fine = train.events.layouts
+    coarse, fine = train.events.layouts[0].image, train.events.layouts[1]
     if data.inputs and data.inputs.coarsen:
         return coarse, with_parts_to_coarsen(fine, data.inputs.coarsen, data.parts)
     named = named_parts(fine, data.parts)

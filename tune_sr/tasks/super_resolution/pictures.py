@@ -37,7 +37,7 @@ def _strip(layers: list[np.ndarray], rows: int, columns: int) -> np.ndarray:
 
 def _layers(layout: Layout, cells: np.ndarray) -> list[np.ndarray]:
     """Return each layer of one event as (1, rows, columns), with its parts summed."""
-    return layout.total.images(layout.summed(cells[None]))
+    return layout.total.images(layout.summed(cells[None, : layout.image.size]))
 
 
 def on_one_grid(layout: Layout, cells: np.ndarray, fine: Layout) -> np.ndarray:

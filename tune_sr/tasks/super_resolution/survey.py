@@ -7,6 +7,7 @@ import numpy as np
 from tune_sr.data.layout import Layout, blocks, parents
 from tune_sr.data.loading.events import flatten
 from tune_sr.data.splitting.splits import Split
+from tune_sr.data.statistics.conditions import with_condition_scales
 from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.data.storage.cache import block_sums
 from tune_sr.errors import InputError
@@ -24,7 +25,8 @@ _FEWEST_REPEATS = 1.5  # mean count of each value; a few unrounded values can li
 def survey_showers(train: Split, summary: DataSummary, data: Data) -> DataSummary:
     """Add the targets' parts to the summary, and how the inputs agree with the targets."""
     coarse, fine = layouts_with_parts(train, data)
-    summary = replace(summary, inputs=coarse, targets=fine)
+    summary = replace(summary, inputs=replace(summary.inputs, parts=coarse.parts), targets=fine)
+    summary = with_condition_scales(summary, train)
     fitted = {"lowest": [0.0], "step": [energy_step(train)], COPIED: [], LAYER_ENERGIES: [1.0]}
     if fine.parts > 1:
         summary = replace(summary, brightest=max(summary.brightest, _brightest_sum(train, fine)))

@@ -65,6 +65,7 @@ class HeadCode:
     gathers: list[Gather]
     neighbours: range  # These are their slots.
     own_slot: int | None
+    conditions: list[tuple[int, int, int]]  # Each one that is read has its slot, its branch and its offset.
     statements: list[str]
     down: int
     across: int
@@ -99,13 +100,15 @@ class HitCellProgram:
         return stretches
 
 
-def _layers(layout: Layout) -> list[LayerPlace]:
+def _branch_and_offset(layout: Layout, cell: int) -> tuple[int, int]:
     branch_starts = np.cumsum([0, *layout.sizes]).tolist()
-    layers = []
-    for start, (rows, columns) in zip(layout.layer_starts, layout.layers, strict=False):
-        branch = int(np.searchsorted(branch_starts, start, side="right")) - 1
-        layers.append(LayerPlace(branch, start - branch_starts[branch], start, rows, columns))
-    return layers
+    branch = int(np.searchsorted(branch_starts, cell, side="right")) - 1
+    return branch, cell - branch_starts[branch]
+
+
+def _layers(layout: Layout) -> list[LayerPlace]:
+    layers = zip(layout.layer_starts, layout.layers, strict=False)
+    return [LayerPlace(*_branch_and_offset(layout, start), start, *shape) for start, shape in layers]
 
 
 def _first(position: str, positions: int, span: AxisWindow, skipped: int) -> str:
@@ -148,11 +151,13 @@ def _head(
     splitter: Splitter,
     network: PlacedNetwork,
     own: LayerPlace,
-    coarse: list[LayerPlace],
+    inputs: Layout,
     fine: list[LayerPlace],
     tables: ConstantTables,
     written_out: bool,
 ) -> HeadCode:
+    coarse, slot_of = _layers(inputs), dict(zip(network.inputs.tolist(), network.input_slots, strict=True))
+    first_condition = len(splitter.neighbours) + 1
     is_neighbour = network.inputs < len(splitter.neighbours)
     neighbours = splitter.neighbours[network.inputs[is_neighbour]]
     read = np.column_stack([neighbours, network.input_slots[is_neighbour]])
@@ -165,7 +170,12 @@ def _head(
         layer=own,
         gathers=gathers,
         neighbours=range(FIRST_INPUT_SLOT, FIRST_INPUT_SLOT + len(read)),
-        own_slot=None if is_neighbour.all() else network.input_slots[-1],
+        own_slot=slot_of.get(len(splitter.neighbours)),
+        conditions=[
+            (slot, *_branch_and_offset(inputs, splitter.cells + feature - first_condition))
+            for feature, slot in slot_of.items()
+            if feature >= first_condition
+        ],
         statements=StatementWriter(network, tables).for_lanes(written_out=written_out),
         down=fine[0].rows // own.rows,
         across=fine[0].columns // own.columns,
@@ -180,12 +190,12 @@ def hit_cell_program(
     coarse, fine = _layers(inputs), _layers(outputs)
     networks = {number: _network(splitter) for number, splitter in enumerate(program.splitters) if splitter}
     written_out = sum(network.weights for network in networks.values()) <= _MOST_WRITTEN_OUT
-    heads, copies = [], []
-    for number, (splitter, own) in enumerate(zip(program.splitters, coarse, strict=True)):
+    heads, copies = [], []  # The ports of any conditions follow the layers in `coarse`.
+    for number, (splitter, own) in enumerate(zip(program.splitters, coarse, strict=False)):
         covered = [fine[layer] for layer in program.covered[number]]
         if splitter is None:
             copies.append(Copy(own, covered[0]))
         else:
-            heads.append(_head(splitter, networks[number], own, coarse, covered, tables, written_out))
+            heads.append(_head(splitter, networks[number], own, inputs, covered, tables, written_out))
     slots = max((head.slots for head in heads), default=FIRST_INPUT_SLOT)
     return HitCellProgram(Workspace(slots), heads, copies)
