@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -36,7 +37,9 @@ def test_its_default_model_beats_its_baseline(run):
 
 def test_every_metric_is_a_function_of_the_events_in_any_batches_and_order(run):
     problem, results, _, _ = run
-    scorer, splits = problem.scorer, problem.open_splits()
+    search = problem.settings.search.model_copy(update={"rate": 0.3})  # which `efficiency` needs
+    scorer = replace(problem, settings=problem.settings.model_copy(update={"search": search})).scorer
+    splits = problem.open_splits()
     evaluator = scorer.thorough_evaluator(results.model(1), Training(), Loader())
     whole, small = (evaluate(evaluator, splits.train.first(60), batch_size) for batch_size in (100, 1))
     assert {len(values) for values in whole.values()} == {60}
@@ -44,7 +47,7 @@ def test_every_metric_is_a_function_of_the_events_in_any_batches_and_order(run):
     for name in problem.task.metrics:
         other = small if name == "classifier_auc" else backwards  # its folds go by an event's place
         assert scorer.value(name, other) == pytest.approx(scorer.value(name, whole), rel=1e-3, abs=1e-6)
-    for name, value in scorer.metrics(evaluate(evaluator, splits.test, 100)).items():
+    for name, value in problem.scorer.metrics(evaluate(evaluator, splits.test, 100)).items():
         assert value == pytest.approx(results.rounds[f"test_{name}"][1], rel=1e-5)
 
 

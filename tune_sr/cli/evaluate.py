@@ -111,9 +111,12 @@ def _notes(stored: StoredRun, new: NewEvents, table: pd.DataFrame) -> list[str]:
             f"Warning: there is no event of the class {listing(absent, 10)}, "
             "so the scores do not compare with the run's."
         )
+    has_rate = stored.settings.search.rate is not None
     if table[stored.metric.name].isna().any():
         notes.append(
             "A score is blank where it is not defined, as for one class alone, "
-            "or weights that sum to zero or less."
+            f"{'too little background for search.rate, ' * has_rate}or weights that sum to zero or less."
         )
+    if has_rate and "bin_low" in table:
+        notes.append("Each bin has its own cut, which search.rate of that bin's background passes.")
     return notes

@@ -5,6 +5,7 @@ from pathlib import PurePosixPath
 
 from tune_sr.results.stored import StoredRun
 from tune_sr.spec.flat import differing, flatten
+from tune_sr.spec.settings import EFFICIENCY
 
 
 def names(runs: Sequence[StoredRun]) -> list[str]:
@@ -39,9 +40,9 @@ def incomparable(runs: Sequence[StoredRun]) -> list[str]:
 
 
 def _metric_identity(stored: StoredRun) -> tuple[str, object]:
-    """Return what defines the metric. For a rejection, that includes the efficiency and the signal class."""
-    name = stored.metric.name
-    return name, stored.settings.search.rejection if name == "rejection" else None
+    """Return what defines the metric. For a point on the ROC curve, that includes where it lies."""
+    name, search = stored.metric.name, stored.settings.search
+    return name, {"rejection": search.rejection, EFFICIENCY: (search.rate, search.rejection.signal)}.get(name)
 
 
 def _data_identity(stored: StoredRun) -> dict[str, object]:

@@ -87,7 +87,7 @@ def space_of(stored: StoredRun, winner: Winner) -> Json:
     """Return a space with one trial in each round that led to this winner, from the dense winner's values."""
     rounds = lineage(stored.chain(), winner.experiment.round)
     space = stored.settings.model_dump(mode="json", exclude_defaults=True)
-    kept_keys = ("metric", "mode", "rejection", "budget", "initial_weights")
+    kept_keys = ("metric", "mode", "rejection", "rate", "budget", "initial_weights")
     search = {key: value for key, value in space.pop("search", {}).items() if key in kept_keys}
     pruning = space.pop("pruning", {})
     for key in ("controls", "replicates", "quantization"):

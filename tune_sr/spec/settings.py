@@ -35,6 +35,7 @@ COSTS = (
     *("latency_us", "latency_single_us", "latency_c_us", "latency_c_single_us"),
 )
 AUTO = "auto"
+EFFICIENCY = "efficiency"  # the metric that needs `search.rate`
 _GIVE_ROUNDS = "give either 'sparsity' (a list, or auto), or 'rounds' with 'amount'"
 
 
@@ -100,6 +101,8 @@ class Search(Section):
     metric: str | None = None
     mode: Mode | None = None
     rejection: Rejection = Rejection()
+    rate: Proper | None = None
+    """For the metric `efficiency`: the share of the background that passes."""
     objectives: Annotated[list[str], BeforeValidator(as_list)] = Field(default_factory=list)
     """In place of `metric`: the metric, and then the costs to search it against."""
     budget: dict[str, Positive] = Field(default_factory=dict)
@@ -135,6 +138,8 @@ class Search(Section):
                     raise fault(key, f"{name!r} is no cost. {suggest(name, COSTS)}")
         if len(set(self.costs)) < len(self.costs):
             raise fault("objectives", "names a cost twice")
+        if self.metric == EFFICIENCY and self.rate is None:
+            raise fault("metric", "efficiency needs the share of the background that may pass. Add 'rate'")
         for name in self.callbacks:
             if not is_code(name):
                 raise fault("callbacks", f"{name!r} names no code. Write file.py:callable")

@@ -14,7 +14,7 @@ from tune_sr.spec.data import name_shorthand
 from tune_sr.spec.document import Document, Key, Mistake, read_document
 from tune_sr.spec.paths import expand
 from tune_sr.spec.quantization import Widths
-from tune_sr.spec.settings import Settings
+from tune_sr.spec.settings import EFFICIENCY, Settings
 from tune_sr.spec.space import Space, draws, located, training_draws, without_nulls
 from tune_sr.spec.training import Training, loss_differences
 from tune_sr.support.remote import is_url
@@ -57,6 +57,8 @@ def completed(space: Space, default_model: str) -> Settings:
 
 def _check_metric(settings: Settings, task: Task) -> None:
     search = settings.search
+    if search.rate is not None and EFFICIENCY not in task.metrics:
+        raise Mistake(("search", "rate"), "applies to classification only, which has a background.")
     if is_code(search.metric):
         if search.mode is None:
             raise Mistake(

@@ -27,7 +27,7 @@ from tune_sr.support.json_values import Record
 from tune_sr.tasks.bootstrap import RESAMPLES, Chosen, draws, groups_of
 from tune_sr.tasks.metric import Metric
 
-_MOST_RESAMPLED = 10_000  # entries
+MOST_RESAMPLED = 10_000  # entries
 _FEWEST_GROUPS = 100  # in a sample whose spread stands for that of all groups
 
 
@@ -120,7 +120,7 @@ class Scorer(ABC):
         return mean_of(events["loss"], weights_of(events)) if name == "loss" else self.metric(name, events)
 
     def bootstrap(
-        self, events: PerEvent, names: Sequence[str], most: int = _MOST_RESAMPLED
+        self, events: PerEvent, names: Sequence[str], most: int = MOST_RESAMPLED
     ) -> dict[str, np.ndarray]:
         """Compute each metric on each bootstrap resample. With a single group, all values are NaN.
 

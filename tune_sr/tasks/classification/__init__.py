@@ -17,13 +17,14 @@ from tune_sr.models.conv import ConvNetSettings
 from tune_sr.models.deep_sets import DeepSetsSettings
 from tune_sr.models.mlp import PerceptronSettings
 from tune_sr.models.settings import BuiltIns
-from tune_sr.spec.settings import Mode, Settings
+from tune_sr.spec.settings import EFFICIENCY, Mode, Settings
 from tune_sr.spec.usercode import Code
 from tune_sr.store.records import Metrics
 from tune_sr.support.json_values import Json
 from tune_sr.tasks.base import Proposal, Task
 from tune_sr.tasks.classification.classes import is_imbalanced, named_signals
 from tune_sr.tasks.classification.details import ClassDetails
+from tune_sr.tasks.classification.working_point import remarks_on, require_enough_events, signal_sets
 from tune_sr.tasks.metric import Metric
 
 if TYPE_CHECKING:
@@ -52,15 +53,18 @@ class Classification(Task):
         "accuracy": "max",
         "roc_auc": "max",
         "rejection": "max",
+        EFFICIENCY: "max",
         "loss": "min",
     }
     baseline_name = "most frequent class"
     draws_baseline = False
 
     def scorer(self, settings: Settings, summary: DataSummary, code: Code) -> "Scorer":
+        from tune_sr.tasks.classification.efficiency import EfficiencyScorer
         from tune_sr.tasks.classification.scoring import ClassScorer
 
-        return ClassScorer(self.search_metric(settings, summary), settings, summary, code)
+        kind = ClassScorer if settings.search.rate is None else EfficiencyScorer
+        return kind(self.search_metric(settings, summary), settings, summary, code)
 
     def propose(self, found: Discovery) -> Proposal | None:
         if found.inputs and found.target and found.target.has_classes:
@@ -102,6 +106,10 @@ class Classification(Task):
             raise InputError(
                 f"search.rejection.signal: there is no class '{signal}'. {suggest(signal, names)}"
             )
+        if rate := settings.search.rate:
+            named = zip(splits._fields[1:], indices[1:], splits[1:], strict=True)
+            held_out = {name: (own, split.all_weights()) for name, own, split in named if len(split)}
+            require_enough_events(rate, signal_sets(summary, settings.search.rejection), held_out)
         return summary
 
     def search_metric(self, settings: Settings, summary: DataSummary | None = None) -> Metric:
@@ -110,6 +118,10 @@ class Classification(Task):
         An AUC may be perfect although a network gives no event the rare label. The loss notices that.
         """
         metric = super().search_metric(settings)
+        if settings.search.rate is None and (metric.code or "").endswith(f":{EFFICIENCY}"):
+            metric = replace(metric, name=EFFICIENCY)  # without a rate, no built-in metric has that name
+        elif metric.name == EFFICIENCY:  # it takes few values, and often reaches 1
+            metric = replace(metric, ties_by_loss=True)
         if summary is None or summary.fitted.get("imbalanced") != [1]:
             return metric
         if not settings.search.metric:
@@ -162,15 +174,17 @@ class Classification(Task):
         return {summary.targets.names[0]: codes, "probabilities": probabilities}
 
     def unit(self, metric: str, settings: Settings) -> str | None:
-        return "fraction" if metric == "accuracy" else None
+        return "fraction" if metric == "accuracy" or (metric == EFFICIENCY and settings.search.rate) else None
 
     def further_metrics(self, details: Json) -> Metrics:
         return {"rejection": ClassDetails.model_validate(details).rejection}
 
     def remarks(self, summary: DataSummary, details: Json) -> list[str]:
-        if not ClassDetails.model_validate(details).rejection_is_limit:
-            return []
-        return ["The rejection is a lower limit: too few background events pass to measure it."]
+        found = ClassDetails.model_validate(details)
+        remarks = remarks_on(found.working_point, summary) if found.working_point else []
+        if found.rejection_is_limit:
+            remarks.append("The rejection is a lower limit: too few background events pass to measure it.")
+        return remarks
 
     def report(self, outcome: "Outcome") -> Iterator["ReportSection"]:
         from tune_sr.tasks.classification.figures import classes_section

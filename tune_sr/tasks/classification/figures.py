@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
-from tune_sr.support.plot_style import LINES, MARKERS, Panel, legend, logarithmic, panel
+from tune_sr.support.plot_style import GREY, LINES, MARKERS, Panel, legend, logarithmic, panel
 from tune_sr.tasks.classification.classes import signal_classes
 from tune_sr.tasks.classification.details import ClassDetails
 from tune_sr.tasks.figures import Outcome, ReportSection
@@ -71,6 +71,9 @@ def _roc(outcome: Outcome, index: int, code: int | str) -> Panel:
         false, true = np.array(curve.false), np.array(curve.true)
         style = series.styled(marker="", label=f"{series.label}, AUC {curve.auc:.3f}")
         axes.plot(true[false > 0], 1 / false[false > 0], **style)
+    point = ClassDetails.model_validate(outcome.rounds[0].details).working_point
+    if point and [index] in point.signals:
+        axes.axhline(1 / point.rate, color=GREY, linewidth=0.6, label=f"background rate {point.rate:g}")
     logarithmic(axes, "y")
     legend(axes)
     return made

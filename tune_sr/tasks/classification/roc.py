@@ -1,4 +1,4 @@
-"""ROC curves, their areas and background rejections, for weighted events with tied scores."""
+"""ROC curves, their areas, rejections and efficiencies, for weighted events with tied scores."""
 
 import numpy as np
 
@@ -75,6 +75,30 @@ class Roc:
         first = np.argmax(events > 0)
         half_event = (size / count if count else sizes[first] / events[first]) / 2
         return float(false[-1] / max(passing, half_event)), bool(passing < half_event)
+
+    def efficiency(self, rate: float, counts: np.ndarray | int = 1) -> float:
+        """Return the share of the signal that passes where this share of the background does.
+
+        Events with equal scores pass in part, as under a prescale. With negative weights, the background
+        may come back below the rate at looser cuts, which are not considered.
+        """
+        false, true = self._passing(self._weights * counts)
+        if not self._is_defined(false, true):
+            return np.nan
+        end = self._first_beyond(rate, false)
+        return float(
+            np.interp(rate * false[-1], false[end - 1 : end + 1], true[end - 1 : end + 1]) / true[-1]
+        )
+
+    def background_passing(self, rate: float) -> float:
+        """Return the effective number of background events that pass the cut of `efficiency`."""
+        false, squares = self._passing(self._weights)[0], self._passing(self._weights**2)[0]
+        end, wanted = self._first_beyond(rate, false), rate * false[-1]
+        return float(wanted**2 / np.interp(wanted, false[end - 1 : end + 1], squares[end - 1 : end + 1]))
+
+    @staticmethod
+    def _first_beyond(rate: float, false: np.ndarray) -> int:
+        return int(np.argmax(false > min(rate * (1 + _ROUNDING), 1 - _ROUNDING) * false[-1]))
 
     def curve(self) -> RocCurve:
         """Return exact points of the curve, spaced evenly in efficiency and in the log of the background."""
