@@ -81,6 +81,8 @@ def _write_file(trained: Trained, kind: str, output: Path, outputs: Outputs) -> 
         lines.append(
             f"It takes {stored.summary.inputs}, and returns {stored.task.describe_outputs(stored.summary)}."
         )
+        if further := trained.model.further_names:
+            lines.append(f"It also returns the model's further outputs: {', '.join(further)}.")
         if numbers := trained.model.noise_size:
             name = trained.model.input_names[-1]
             lines.append(

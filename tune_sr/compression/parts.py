@@ -6,9 +6,12 @@ trained, pruned and counted whole.
 
 import copy
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import nn
+
+from tune_sr.support.generators import seeded
 
 IN_EVAL_MODE = "_tune_sr_in_eval_mode"  # the user put this module in eval mode, and not the whole model
 _KEEPS_STATISTICS = "_tune_sr_keeps_statistics"
@@ -57,6 +60,26 @@ def train_mode(model: nn.Module) -> None:
     """Put the model in training mode, except for its frozen parts."""
     model.train()
     restore_eval_modes(model)
+
+
+def use_branches(model: nn.Module, *, training: bool) -> nn.Module:
+    """Put the user's modules in training or eval mode. torch's own layers, such as dropout, stay in eval."""
+    for module in model.eval().modules():
+        module.training = training and not type(module).__module__.startswith("torch.nn.")
+    return model
+
+
+@contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """Let the model run without gradients in the middle of its training, and use up no random number."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        with torch.no_grad(), seeded(0):
+            yield
+    finally:
+        for module, was_training in modes.items():
+            module.training = was_training
 
 
 def restore_eval_modes(model: nn.Module) -> None:

@@ -35,7 +35,7 @@ class OpenData:
         found = {f"{key_of_set(name)}.dataset.items": one.digest for name, one in self.scans.items()}
         for name, pair in self.pairs.items():
             sides = {"inputs": pair.inputs, "targets": pair.targets, "weight": pair.weights}
-            sides["conditions"] = pair.conditions
+            sides |= {"conditions": pair.conditions, "extras": pair.extras}
             found |= {
                 f"{key_of_set(name)}.{key}": one.digest for key, one in sides.items() if one is not None
             }

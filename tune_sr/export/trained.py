@@ -1,7 +1,7 @@
 """A winner, made ready for any export target."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -69,7 +69,9 @@ class Trained:
     def description(self) -> Description:
         shapes = [output.shape[1:] for output in self.reference.run(self.example)]
         noise = [Port(self.model.input_names[-1], (self.model.noise_size,))] if self.model.noise_size else []
-        return describe(self.stored, self.winner, shapes, noise)
+        scored = len(shapes) - len(self.model.further_names)
+        found = describe(self.stored, self.winner, shapes[:scored], noise)
+        return replace(found, outputs=(*found.outputs, *map(Port, self.model.further_names, shapes[scored:])))
 
 
 def load_trained(stored: StoredRun, winner: Winner, events: np.ndarray | None = None) -> Trained:
@@ -81,8 +83,8 @@ def load_trained(stored: StoredRun, winner: Winner, events: np.ndarray | None = 
         stored,
         winner,
         compressed,
-        reference=BranchModel(model, stored.task, stored.summary),
-        model=BranchModel(without_training_parts(model), stored.task, stored.summary),
+        reference=BranchModel(model, stored.task, stored.summary, arrays["inputs"]),
+        model=BranchModel(without_training_parts(model), stored.task, stored.summary, arrays["inputs"]),
         events=arrays["inputs"],
         bench=arrays.get("bench"),
     )

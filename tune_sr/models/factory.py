@@ -14,6 +14,7 @@ from tune_sr.compression.parts import mark_eval_modes, mark_frozen, mark_trainin
 from tune_sr.compression.state import BUILD_SEED, CompressedModel, ModelState
 from tune_sr.data.loading.calling import Calling, call, candidates, typed
 from tune_sr.data.loading.events import Images, flatten
+from tune_sr.data.loading.outputs import first_output
 from tune_sr.errors import InputError
 from tune_sr.models.settings import BuiltIns, ModelContext, ModelSettings, UserModelSettings, model_settings
 from tune_sr.models.training_only import training_only
@@ -118,10 +119,11 @@ class ModelFactory:
     def _serves(self, model: nn.Module, way: Calling, events: int) -> bool:
         try:
             args, kwargs = way.arguments(self.example(events))
-            returned = flatten(copy.deepcopy(model).eval()(*args, **kwargs))
+            whole = copy.deepcopy(model).eval()(*args, **kwargs)
+            readings = (flatten(first_output(whole, is_layered=flag)).shape for flag in (False, True))
+            return any(shape in ((events, 1), (events, self.context.outputs)) for shape in readings)
         except Exception:  # whatever the model's code raises about types and shapes
             return False
-        return len(returned) == events and returned.shape[1] in (1, self.context.outputs)
 
     @torch.no_grad()
     def try_out(self, model: nn.Module) -> None:

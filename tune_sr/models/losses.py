@@ -2,8 +2,8 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
@@ -24,6 +24,7 @@ from tune_sr.support.nested import map_tensors, tensors_in
 # batch size or number of workers, and the bootstrap only has to resample them.
 PerEvent = dict[str, np.ndarray]
 
+EXTRA = "extra "  # starts the name of each column of `data.extras`
 _HALVES = (torch.float16, torch.bfloat16)
 
 
@@ -31,6 +32,9 @@ class BatchLoss(NamedTuple):
     loss: Tensor  # the mean over the batch
     correct: Tensor | None = None  # the number of events that a classifier got right
     correct_weight: Tensor | None = None  # the sum of their weights, if the events have weights
+    terms: dict[str, Tensor] | None = (
+        None  # of a user's step: each one's sum over the events, and their number
+    )
 
 
 class ModelWithLoss(nn.Module, ABC):
@@ -62,6 +66,22 @@ class ModelWithLoss(nn.Module, ABC):
         weights = torch.ones(len(positions), device=self.loader.device) if weights is None else weights
         return Batch(inputs, targets, weights / self.mean_weight)
 
+    def batch_for_step(self, split: Split, positions: np.ndarray, flip: int = 0) -> Batch:
+        """Load the inputs, the targets and the weights as a user's step gets them."""
+        return Batch(*self.batch(split, positions, flip)[:3])
+
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        """Switch to the mode in which gradients are measured, and nothing is learned."""
+        was_training = self.training
+        self.eval()
+        yield
+        self.train(was_training)
+
+    def logged_in_validation(self, model: nn.Module, split: Split, size: int, group: Any) -> dict[str, float]:
+        """Return what the user's own code logs about the validation events, in batches of this size."""
+        return {}
+
     def prepare_for_others(self, split: Split) -> None:
         """Write whatever is slow to prepare into the split's shared folder, for the workers to reuse."""
 
@@ -79,6 +99,11 @@ class ModelWithLoss(nn.Module, ABC):
 
 def weight_column(weights: Tensor | None) -> PerEvent:
     return {} if weights is None else {"weight": weights.double().cpu().numpy()}
+
+
+def extras_columns(split: Split, positions: np.ndarray) -> PerEvent:
+    """Return the columns from which a user's metric gets `data.extras`."""
+    return {f"{EXTRA}{name}": values.numpy() for name, values in split.extras(positions).items()}
 
 
 def weights_of(events: PerEvent) -> np.ndarray | None:

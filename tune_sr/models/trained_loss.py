@@ -1,4 +1,4 @@
-"""Train a user's loss that has parameters or other state of its own.
+"""Train a user's loss or step that has parameters or other state of its own.
 
 That state is kept on the model that it was trained with. So it goes wherever the weights go: into
 checkpoints, into validation, and into the next round, where it is rewound if they are.
@@ -44,8 +44,8 @@ def make_trainable(loss: nn.Module, setting: str | UserFunction, model: nn.Modul
 
 
 def own_losses(trainee: ModelWithLoss) -> list[nn.Module]:
-    """Return the user's loss in a list, which is empty unless that loss is a module to be trained."""
-    functions = [child.function for child in trainee.children() if isinstance(child, EventLoss)]
+    """Return the user's loss or step in a list, which is empty unless that is a module to be trained."""
+    functions = [child.function if isinstance(child, EventLoss) else child for child in trainee.children()]
     return [loss for loss in functions if isinstance(loss, nn.Module) and _SETTING in vars(loss)]
 
 

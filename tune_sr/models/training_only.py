@@ -10,7 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 from tune_sr.compression.attributes import save_attributes
 from tune_sr.compression.layers import untransformed_copy
-from tune_sr.compression.structured.wiring import run_on_copy, use_branches
+from tune_sr.compression.parts import use_branches
+from tune_sr.compression.structured.wiring import run_on_copy
 from tune_sr.data.loading.calling import call
 from tune_sr.data.loading.events import Images, each
 from tune_sr.support.generators import random_state, seeded

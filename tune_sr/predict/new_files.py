@@ -21,6 +21,7 @@ from tune_sr.errors import InputError, listing, suggest
 from tune_sr.predict.seen_events import Seen, seen_by
 from tune_sr.results.stored import StoredRun
 from tune_sr.spec.data import Sample, Source
+from tune_sr.tasks.scorer import takes
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ def sample_in(stored: StoredRun, files: NewFiles) -> Sample:
 def open_events(stored: StoredRun, sample: Sample, binned_by: str | None) -> NewEvents:
     """Decode the files into the cache, as a search does, and leave out the events that the run has used."""
     data, summary, roles = stored.settings.data, stored.summary, stored.task.roles
+    if data.extras and not takes(stored.scorer.own_metric, "extras"):  # only training needed them
+        data = data.model_copy(update={"extras": None})
     pair = open_pair(sample, "main", data, roles, summary.targets.texts, stored.settings.seed)
     events = FileEvents(pair)
     _refuse_other_form(events, stored)

@@ -18,6 +18,7 @@ from tune_sr.predict.new_inputs import InputChunk, input_chunks
 from tune_sr.predict.table_writers import WRITERS, Columns
 from tune_sr.results.stored import StoredRun
 from tune_sr.store.run import Winner
+from tune_sr.support.archives import unpacked
 from tune_sr.training.checkpoint import load_winner
 
 DEFAULT_TREE = "EventTree"
@@ -47,7 +48,9 @@ def predict(
         for path in files:
             yield from input_chunks(stored, path, tree)
 
-    model = BranchModel(load_winner(stored.models, winner).deployed(), stored.task, stored.summary)
+    pictures, network = winner.experiment.pictures(), load_winner(stored.models, winner).deployed()
+    example = unpacked(pictures)["inputs"] if pictures else None
+    model = BranchModel(network, stored.task, stored.summary, example)
     if model.noise_size:
         _compute_in_double(model)
     copied, noise = CopiedBranches(chunks(), keep), Noise(seed, model.noise_size)
@@ -92,7 +95,11 @@ def _predicted(model: BranchModel, noise: Noise, cells: np.ndarray) -> Columns:
     outputs = [np.concatenate(parts) for parts in zip(*batches, strict=True)]
     for output in outputs:
         output[undefined] = np.nan
-    return dict(model.task.predicted_branches(model.summary, outputs))
+    scored = len(outputs) - len(model.further_names)
+    columns: Columns = dict(model.task.predicted_branches(model.summary, outputs[:scored]))
+    for name, output in zip(model.further_names, outputs[scored:], strict=True):
+        columns[_unused(name, columns)] = output
+    return columns
 
 
 def _centres(entries: EntryRange) -> Columns:

@@ -237,6 +237,8 @@ class Data(Sample):
     """Entries with one value of this branch or expression lie in one split. By default the event number."""
     conditions: Names | None = None
     """Branches that a super-resolution model sees beside the coarse image, such as the incident energy."""
+    extras: Names | None = None
+    """Branches, expressions or a Dataset's keys that your step or metric sees, and the model does not."""
     input_key: str | Annotated[list[str], Field(min_length=1)] = "img"
     """The key of the inputs, or their keys, where a Dataset's items are dicts."""
     target_key: str = "target"
@@ -264,8 +266,11 @@ class Data(Sample):
             raise fault("cut", "applies to files only. Leave the events out of the Dataset itself")
         if self.conditions and any(sample.dataset for sample in self.by_split().values()):
             raise fault("conditions", "names branches, so it applies to files only")
-        if len(set(self.conditions or [])) < len(self.conditions or []):
-            raise fault("conditions", "name each branch once")
+        for key, names in (("conditions", self.conditions or []), ("extras", self.extras or [])):
+            if len(set(names)) < len(names):
+                raise fault(key, "name each branch once")
+        if both := set(self.conditions or []) & set(self.extras or []):
+            raise fault("extras", f"{min(both)} is a condition, which the model sees. Take it out of one")
         return self
 
     def weight_of(self, sample: Sample) -> str | Literal[False] | Source | None:

@@ -12,8 +12,10 @@ from tune_sr.support.json_values import Json
 
 BuiltInOptimizer = Literal["adam", "adamw", "sgd"]
 # The keys that may name a user's function, with what that is called with ahead of its own arguments.
-FUNCTION_KEYS = {"loss": ("output", "target"), "schedule": ("fraction",)}
+FUNCTION_KEYS = {"loss": ("output", "target"), "step": ("model", "batch"), "schedule": ("fraction",)}
 LOSS_KEYS = ("loss", "class_weights", "huber_delta")  # the keys that define the validation loss
+# The names that stand for the model's own methods, as a LightningModule has them.
+MODELS_STEP, MODELS_OPTIMIZER = "training_step", "configure_optimizers"
 
 
 class Optimizer(Section):
@@ -50,8 +52,20 @@ class UserOptimizer(Section):
         return self
 
 
+class ModelsOptimizer(Section):
+    """What the model's own configure_optimizers returns. It is the default for a model that has one."""
+
+    name: Literal["configure_optimizers"]
+    lr_factor: Positive = 1.0
+    """A factor on its learning rates."""
+    scheduler: bool = True
+    """Whether its schedulers are used."""
+
+
 def _optimizer_kind(value: Any) -> str:
     name = value.get("name") if isinstance(value, dict) else getattr(value, "name", None)
+    if name == MODELS_OPTIMIZER:
+        return "models"
     return "user" if isinstance(name, str) and name not in get_args(BuiltInOptimizer) else "built_in"
 
 
@@ -61,9 +75,13 @@ class Training(Section):
     batch_size: Count | dict[Annotated[str, Field(pattern=r"^[1-9]\d*$")], Count] = 32
     """Events in a step, over all workers; or a mapping from the number of workers to that."""
     optimizer: Annotated[
-        Annotated[Optimizer, Tag("built_in")] | Annotated[UserOptimizer, Tag("user")],
+        Annotated[Optimizer, Tag("built_in")]
+        | Annotated[UserOptimizer, Tag("user")]
+        | Annotated[ModelsOptimizer, Tag("models")],
         Discriminator(_optimizer_kind),
-        BeforeValidator(name_shorthand, json_schema_input_type=Optimizer | UserOptimizer | str),
+        BeforeValidator(
+            name_shorthand, json_schema_input_type=Optimizer | UserOptimizer | ModelsOptimizer | str
+        ),
     ] = Optimizer(name="adamw")
     lr: Positive = 0.003
     weight_decay: NonNegative = 0.0
@@ -77,6 +95,8 @@ class Training(Section):
     """Scale the gradient down to this norm where it is larger."""
     loss: OwnOrNamed | None = None
     """One of the task's losses, by default its first; or file.py:callable, which may have arguments."""
+    step: Annotated[OwnOrNamed, among(MODELS_STEP)] | Literal[False] | None = None
+    """Your own step(model, batch). The default is the model's training_step, if any; false ignores that."""
     class_weights: Literal["balanced"] | dict[str, NonNegative] | None = None
     """A factor on the loss of each class, by its code or name. `balanced` makes all classes count alike."""
     huber_delta: Positive = 1.0
@@ -84,6 +104,23 @@ class Training(Section):
     """Mirror the training images at random, along those axes in which the events are symmetric."""
     precision: Literal["float32", "tf32", "bfloat16", "float16"] = "float32"
     """On a GPU: TF32 in matrix products and convolutions, or mixed precision."""
+
+    @model_validator(mode="after")
+    def _leaves_decay_to_the_model(self) -> Self:
+        if isinstance(self.optimizer, ModelsOptimizer) and self.weight_decay:
+            raise fault(
+                "weight_decay",
+                "the model's configure_optimizers sets it. Remove it, or set training.optimizer",
+            )
+        return self
+
+    def fine_tuned(self, factor: float) -> "Training":
+        """Return these settings with a constant learning rate, at a multiple of theirs."""
+        changes: dict[str, Any] = {"lr": self.lr * factor}
+        if isinstance(own := self.optimizer, ModelsOptimizer):
+            slow = ModelsOptimizer(name=own.name, lr_factor=own.lr_factor * factor, scheduler=False)
+            changes = {"optimizer": slow}
+        return self.model_copy(update=changes | {"schedule": "constant"})
 
     @property
     def loss_name(self) -> str | None:
@@ -100,7 +137,10 @@ class Training(Section):
 def with_numbers(values: Json) -> Json:
     """Return drawn training values with each number in its declared type, so that 1e2 epochs is 100."""
     training = Training.model_validate(values)
-    return values | {key: value for key, value in training if isinstance(value, int | float)}
+    numbers = {key: value for key, value in training if isinstance(value, int | float)}
+    if isinstance(training.optimizer, ModelsOptimizer) and values.get("lr") is None:
+        del numbers["lr"]  # the rate is the model's own
+    return values | numbers
 
 
 def loss_differences(one: Json, other: Json) -> list[str]:

@@ -9,9 +9,11 @@ from tune_sr.spec.data import name_shorthand
 from tune_sr.spec.document import Key
 from tune_sr.spec.settings import Settings
 from tune_sr.spec.space import without_nulls
-from tune_sr.spec.training import Training
+from tune_sr.spec.training import MODELS_OPTIMIZER, Training
 from tune_sr.support.json_values import Json
 from tune_sr.tasks.base import Task
+
+_LEFT_TO_THE_MODEL: Json = {"lr": None, "schedule": "constant", "warmup": 0.0}  # by configure_optimizers
 
 
 def with_defaults(settings: Settings, task: Task, default_model: str) -> Settings:
@@ -31,7 +33,13 @@ def with_defaults(settings: Settings, task: Task, default_model: str) -> Setting
     defaults = _training_defaults(task, first_model) | {"loss": task.default_loss(settings)}
     if settings.search.sampler == "grid":
         defaults["lr"] = _middle(defaults["lr"])
-    training = dist.map_options(settings.training, (), lambda own, _: defaults | without_nulls(own))
+
+    def complete_training(section: Any, _: Key) -> Json:
+        if name_shorthand(section.get("optimizer") or {}).get("name") == MODELS_OPTIMIZER:
+            return defaults | _LEFT_TO_THE_MODEL | without_nulls(section)
+        return defaults | without_nulls(section)
+
+    training = dist.map_options(settings.training, (), complete_training)
     return settings.model_copy(update={"model": model, "training": training})
 
 

@@ -4,7 +4,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from tune_sr.data.loading.events import Images, flatten
 from tune_sr.data.splitting.splits import Split
 from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.errors import InputError
-from tune_sr.models.losses import CellLoss, EventLoss, ModelWithLoss, PerEvent, mean_of, weights_of
+from tune_sr.models.losses import EXTRA, CellLoss, EventLoss, ModelWithLoss, PerEvent, mean_of, weights_of
 from tune_sr.models.trained_loss import make_trainable
 from tune_sr.spec.settings import Settings
 from tune_sr.spec.training import Training
@@ -31,9 +31,9 @@ MOST_RESAMPLED = 10_000  # entries
 _FEWEST_GROUPS = 100  # in a sample whose spread stands for that of all groups
 
 
-def takes_weights(metric: Callable[..., Any]) -> bool:
+def takes(metric: Callable[..., Any] | None, argument: str) -> bool:
     with suppress(ValueError):  # a function from a compiled library has no signature
-        return "weights" in inspect.signature(metric).parameters
+        return metric is not None and argument in inspect.signature(metric).parameters
     return False
 
 
@@ -148,13 +148,17 @@ class Scorer(ABC):
     def own_metric(self) -> Callable[..., Any] | None:
         return self.code(self.search_metric.code) if self.search_metric.code else None
 
-    def own_value(self, outputs: np.ndarray, targets: np.ndarray, weights: np.ndarray | None) -> float:
+    def own_value(self, outputs: np.ndarray, targets: np.ndarray, events: PerEvent) -> float:
         """Compute the user's metric on a split. It may take `weights`, or return a value for each event."""
-        assert self.own_metric is not None
+        metric, weights = self.own_metric, weights_of(events)
+        assert metric is not None
+        if takes(metric, "extras"):
+            names = self.settings.data.extras or []
+            metric = partial(metric, extras={one: torch.from_numpy(events[EXTRA + one]) for one in names})
         arguments = [torch.from_numpy(array) for array in (outputs, targets)]
-        if weights is not None and takes_weights(self.own_metric):
-            return float(self.own_metric(*arguments, weights=torch.from_numpy(weights)))
-        values = torch.as_tensor(self.own_metric(*arguments)).double()
+        if weights is not None and takes(metric, "weights"):
+            return float(metric(*arguments, weights=torch.from_numpy(weights)))
+        values = torch.as_tensor(metric(*arguments)).double()
         if values.shape[:1] == (len(outputs),):
             return mean_of(values.reshape(len(outputs), -1).mean(1).numpy(), weights)
         if weights is not None:

@@ -6,7 +6,7 @@ import torch
 from tune_sr.compression.method import Gradients
 from tune_sr.data.loading.events import Images
 from tune_sr.data.splitting.splits import Split
-from tune_sr.models.losses import ModelWithLoss, PerEvent
+from tune_sr.models.losses import ModelWithLoss, PerEvent, extras_columns
 from tune_sr.support import heartbeat
 from tune_sr.support.generators import seeded
 from tune_sr.training.parallel import ALONE, ProcessGroup
@@ -28,7 +28,8 @@ def evaluate(
     events: PerEvent = {}
     for positions in mine:
         heartbeat.beat()
-        for name, values in evaluator.per_event(evaluator.batch(split, positions)).items():
+        columns = evaluator.per_event(evaluator.batch(split, positions)) | extras_columns(split, positions)
+        for name, values in columns.items():
             # Filled in place: small arrays kept between the batches' large ones would pin the heap.
             if name not in events:
                 events[name] = np.empty((sum(map(len, mine)), *values.shape[1:]), values.dtype)
@@ -55,15 +56,12 @@ def loss_gradients(trainee: ModelWithLoss, train: Split, batch_size: int, seed: 
     trainable = {name: parameter for name, parameter in parameters.items() if parameter.requires_grad}
     count = min(len(train), max(_FEWEST_GRADIENT_EVENTS, _GRADIENT_BATCHES * batch_size))
     sample = np.random.default_rng(seed).choice(len(train), count, replace=False)
-    was_training = trainee.training
-    trainee.eval()
     # cuDNN's recurrent layers have no backward pass in eval mode.
-    with seeded(seed), torch.backends.cudnn.flags(enabled=False):
+    with seeded(seed), trainee.measuring(), torch.backends.cudnn.flags(enabled=False):
         for positions in np.split(sample, range(batch_size, count, batch_size)):
             heartbeat.beat()
             loss = trainee(trainee.batch(train, positions)).loss * len(positions) / count
             gradients = torch.autograd.grad(loss, list(trainable.values()), materialize_grads=True)
             for name, gradient in zip(trainable, gradients, strict=True):
                 sums[name] += gradient
-    trainee.train(was_training)
     return sums

@@ -1,7 +1,7 @@
 """Optimisers, made from the `training` section: torch's own, or the user's."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ class ScheduledOptimizer:
 
     def __init__(self, parts: Sequence[Any], parameters: Sequence[Tensor], lr: float) -> None:
         self.parts, self.parameters = parts, parameters
+        self.lr = lr  # of the latest step
         self._factors = [float(group["lr"]) / lr for group in self._groups()]
         closure = inspect.signature(parts[0].step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty  # as LBFGS does
@@ -30,6 +31,7 @@ class ScheduledOptimizer:
         return [group for part in self.parts for group in part.param_groups]
 
     def set_learning_rate(self, lr: float) -> None:
+        self.lr = lr
         for group, factor in zip(self._groups(), self._factors, strict=True):
             group["lr"] = lr * factor
 
@@ -45,8 +47,14 @@ class ScheduledOptimizer:
                 _sparsify_gradients(self.parameters)
             scaler.step(part)
 
+    def after_step(self) -> None:
+        """Called once the weights are updated."""
+
+    def after_epoch(self, columns: Mapping[str, Any]) -> None:
+        """Called with the row of an epoch that has been trained and validated."""
+
     def state(self) -> State:
-        return [_plain(part.state_dict()) for part in self.parts]
+        return [plain_state(part.state_dict()) for part in self.parts]
 
     def load(self, state: State) -> None:
         for part, own in zip(self.parts, state, strict=True):
@@ -78,6 +86,7 @@ def make_optimizer(
     settings = training.optimizer
     if isinstance(settings, spec.Optimizer):
         return _BuiltIn([_built_in(parameters, of_loss, settings, training)], parameters, training.lr)
+    assert isinstance(settings, spec.UserOptimizer)
     make = code(settings.name)
     arguments = _arguments(make, settings, training, code)
     if make is getattr(torch.optim, "Muon", None):  # it is for matrices, and leaves the rest to AdamW
@@ -152,12 +161,12 @@ def _sparsify_gradients(parameters: Sequence[Tensor]) -> None:
             parameter.grad = parameter.grad.to_sparse()
 
 
-def _plain(value: Any) -> Any:
+def plain_state(value: Any) -> Any:
     """Convert an optimiser's state to the types that a checkpoint can be read back with."""
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: plain_state(item) for key, item in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(map(_plain, value))
+        return type(value)(map(plain_state, value))
     if isinstance(value, Tensor) or type(value) in (int, float, bool, str, type(None), torch.dtype):
         return value
     if getattr(value, "shape", None) == ():  # a NumPy number

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypedDict
 
 _SPLITS = ("train", "val")
+_TERM, _TERM_EVENTS = "sum of ", "events of "  # start the keys of a step's terms among the sums
 
 Row = dict[str, Any]  # its columns are the caller's to choose
 
@@ -62,6 +63,8 @@ class RunManager:
                 row[f"{split}_accuracy"] = sums[f"{split}_correct"] / samples
             if samples := sums.get(f"{split}_correct_weight_samples"):  # the weights have the mean 1
                 row[f"{split}_accuracy"] = sums[f"{split}_correct_weight"] / samples
+        for name in (key.removeprefix(_TERM) for key in sums if key.startswith(_TERM)):
+            row[f"train_{name}"] = sums[f"{_TERM}{name}"] / sums[f"{_TERM_EVENTS}{name}"]
         row |= {name: value.item() if hasattr(value, "item") else value for name, value in values.items()}
         row["epoch_seconds"] = time.perf_counter() - self._epoch_start
         self._rows.append(row)
@@ -105,6 +108,11 @@ class RunManager:
         sums = self._open_sums()
         for key, amount in ((f"{split}_{name}", total), (f"{split}_{name}_samples", int(samples))):
             sums[key] = sums.get(key, 0) + (amount if samples else 0)
+
+    def _add_term(self, name: str, total: float, events: float) -> None:
+        sums = self._open_sums()
+        for key, amount in ((f"{_TERM}{name}", total), (f"{_TERM_EVENTS}{name}", events)) if events else ():
+            sums[key] = sums.get(key, 0) + amount
 
     def _state(self) -> ManagerState:
         """Return the plain values with which `_restore` resumes an epoch. Rows are stored elsewhere."""

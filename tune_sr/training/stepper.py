@@ -13,12 +13,12 @@ from tune_sr.compression.weights import matrices
 from tune_sr.data.splitting.splits import Split
 from tune_sr.errors import InputError
 from tune_sr.models.losses import BatchLoss, ModelWithLoss
-from tune_sr.models.trained_loss import loss_parameters
 from tune_sr.spec.training import Training
 from tune_sr.spec.usercode import Code
 from tune_sr.support import heartbeat
 from tune_sr.support.nested import map_tensors
-from tune_sr.training.optimizer import make_optimizer
+from tune_sr.training.clock import Clock
+from tune_sr.training.configured import optimizer_of
 from tune_sr.training.parallel import ProcessGroup
 
 _MIXED = {"bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -32,11 +32,12 @@ class Stepper:
         methods: Sequence[Method],
         group: ProcessGroup,
         code: Code,
+        clock: Clock | None = None,
     ) -> None:
         self.trainee, self._training, self._methods, self._group = trainee, training, methods, group
         self._device = trainee.loader.device.type
         self._parallel = group.data_parallel(trainee)
-        self.optimizer = make_optimizer(trainee.model, training, code, loss_parameters(trainee))
+        self.optimizer = optimizer_of(trainee, training, code, clock or Clock())
         self._penalised = [one for one in matrices(trainee.model).values() if one.requires_grad]
         self.scaler = torch.amp.GradScaler(self._device, enabled=training.precision == "float16")
         if self.optimizer.needs_closure and (group.world_size > 1 or self.scaler.is_enabled()):
@@ -64,6 +65,7 @@ class Stepper:
             closure()
             self.optimizer.step(self.scaler)
             self.scaler.update()
+        self.optimizer.after_step()
         sums = passes[0]._replace(loss=passes[0].loss * len(mine))
         return sums if len(mine) else map_tensors(sums, torch.zeros_like)
 

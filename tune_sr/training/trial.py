@@ -27,13 +27,16 @@ from tune_sr.support.nested import map_tensors
 from tune_sr.support.seeds import derive
 from tune_sr.tasks.scorer import Scorer
 from tune_sr.training.checkpoint import Checkpoint, Position
+from tune_sr.training.clock import Clock
 from tune_sr.training.devices import describe
 from tune_sr.training.evaluation import evaluate, loss_gradients, sample_inputs
 from tune_sr.training.job import Job, Report, Snapshot
+from tune_sr.training.own_step import trainee_of
 from tune_sr.training.parallel import ProcessGroup
 from tune_sr.training.run_manager import RunManager
 from tune_sr.training.schedules import make_schedule
 from tune_sr.training.stepper import Stepper
+from tune_sr.training.terms import totals
 from tune_sr.training.trial_log import TrialLog
 
 _CHECKS_PER_EPOCH = 10  # the losses leave the device this often, for the log and to notice divergence
@@ -61,14 +64,15 @@ class Trial:
         self.device, self._loader = loader.device, loader
         model = compressed.model.to(self.device)
         group.broadcast_state(model, self.device)
-        steps = job.training.epochs * math.ceil(len(splits.train) / self.batch_size)
-        loop = Loop(self._gradients, self._sample, group, steps, scorer.code)
+        batches = math.ceil(len(splits.train) / self.batch_size)
+        self._clock = Clock(job.training.epochs, batches, group.rank, group.world_size)
+        loop = Loop(self._gradients, self._sample, group, job.training.epochs * batches, scorer.code)
         self.methods = [make(compressed, loop) for make in methods]
-        self.trainee = scorer.trainee(model, job.training, loader).to(self.device)
-        self.stepper = Stepper(self.trainee, job.training, self.methods, group, scorer.code)
+        self.trainee = trainee_of(scorer, model, job.training, loader, self._clock).to(self.device)
+        self.stepper = Stepper(self.trainee, job.training, self.methods, group, scorer.code, self._clock)
         self.manager = RunManager(f"val_{scorer.search_metric.name}", scorer.search_metric.mode)
         self.position = Position()
-        self._schedule, self._lr = make_schedule(job.training, scorer.code), job.training.lr
+        self._schedule, self._lr = make_schedule(job.training, scorer.code), self.stepper.optimizer.lr
         self._log = TrialLog()
 
     def advance(self, every_samples: int | None = None) -> Report:
@@ -144,10 +148,13 @@ class Trial:
         length = self.job.training.epochs * events
         start = (self.position.epoch * events + self.position.samples) / length
         progress = Progress(start, start + len(positions) / length)
-        self._lr = self._schedule(progress)
+        self._clock.step = (
+            self.position.epoch * self._clock.batches + self.position.samples // self.batch_size
+        )
         for method in self.methods:
             method.before_step(progress)
-        sums = self.stepper.step(self.splits.train, positions, self._lr, flip)
+        sums = self.stepper.step(self.splits.train, positions, self._schedule(progress), flip)
+        self._lr = self.stepper.optimizer.lr
         for method in self.methods:
             method.after_step()
         return sums
@@ -157,8 +164,9 @@ class Trial:
         loss = float(torch.stack([step.loss for step in steps]).double().sum())
         counts = [step.correct for step in steps if step.correct is not None]
         weights = [step.correct_weight for step in steps if step.correct_weight is not None]
-        sums = self.group.all_gather((loss, int(sum(counts)), float(sum(weights))))
-        losses, corrects, correct_weights = zip(*sums, strict=True)
+        own_terms = totals(step.terms for step in steps if step.terms)
+        sums = self.group.all_gather((loss, int(sum(counts)), float(sum(weights)), own_terms))
+        losses, corrects, correct_weights, terms = zip(*sums, strict=True)
         mean, at = sum(losses) / samples, self.position
         self._log.step(at.epoch + 1, math.ceil(at.samples / self.batch_size), at.samples, mean, self._lr)
         if not math.isfinite(mean):
@@ -168,6 +176,8 @@ class Trial:
             self.manager.track_correct(sum(corrects), samples)
         if weights:
             self.manager._add("train", "correct_weight", sum(correct_weights), samples)
+        for name, (total, events) in totals(terms).items():
+            self.manager._add_term(name, total, events)
         return mean
 
     def evaluate(self, model: nn.Module, split: Split) -> PerEvent:
@@ -180,6 +190,9 @@ class Trial:
         for name in ("loss", self.scorer.search_metric.name):
             if not math.isfinite(metrics[name]):
                 raise Diverged(f"the validation {name} became {metrics[name]}")
+        metrics |= self.trainee.logged_in_validation(
+            model, self.splits.validation, self.batch_size, self.group
+        )
         columns = self.manager.end_epoch(
             **{f"val_{name}": value for name, value in metrics.items()},
             lr=self._lr,
@@ -188,6 +201,8 @@ class Trial:
             train_seconds=self.position.train_seconds,
             val_seconds=time.perf_counter() - started,
         )
+        if self.job.training.epochs:
+            self.stepper.optimizer.after_epoch(columns)
         self.position = Position(min(self.position.epoch + 1, self.job.training.epochs))
         row = EpochRow.model_validate(
             columns | {"epoch": self.position.epoch, "bops": self.compressed.bops()}

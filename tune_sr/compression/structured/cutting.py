@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tune_sr.compression.parts import use_branches
 from tune_sr.compression.state import Masks
 from tune_sr.compression.structured.layouts import by_channel
 from tune_sr.compression.structured.units import Channels, ModelUnits
-from tune_sr.compression.structured.wiring import run_on_copy, use_branches
+from tune_sr.compression.structured.wiring import TRAINING_STEP, run_on_copy, step_of
 from tune_sr.data.loading.events import Images
 
 _TOLERANCE = 1e-4  # of the largest output
@@ -68,6 +69,8 @@ def checked_cut(model: nn.Module, units: ModelUnits, removed: Tensor, events: Im
     remove(smaller, units, removed)
     for training in (False, True):
         _compare(larger, smaller, events, training)
+    if (error := _step_error(smaller)) and not _step_error(larger):
+        raise UnsoundCut(f"without some of its units the training step raises {_described(error)}")
     return smaller.eval()
 
 
@@ -129,6 +132,18 @@ def _compare(larger: nn.Module, smaller: nn.Module, events: Images, training: bo
         raise UnsoundCut(
             f"without some of its units the model computes{mode} other than with them switched off"
         )
+
+
+def _step_error(model: nn.Module) -> Exception | None:
+    """Run a user's training step on a copy. Its loss is not compared, since it may penalise the weights."""
+    try:
+        if TRAINING_STEP in vars(model) and (
+            run := step_of(use_branches(copy.deepcopy(model), training=True))
+        ):
+            run()
+    except Exception as error:
+        return error
+    return None
 
 
 def _agree(wanted: list[Tensor], found: list[Tensor]) -> bool:

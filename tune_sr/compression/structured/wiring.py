@@ -6,7 +6,7 @@ between its layers needs no rule here: sums, concatenation, reshaping, pooling, 
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tune_sr.compression.parts import use_branches
 from tune_sr.compression.structured.layouts import ChannelLayout, by_channel
 from tune_sr.data.loading.calling import call
 from tune_sr.data.loading.events import Images, each
@@ -24,6 +25,9 @@ from tune_sr.support.nested import map_tensors, tensors_in
 OUTPUT = " output"  # stands for the model's output among the names of layers
 _MOST_PROBED_SINGLY = 2048
 _MIXED = "the model mixes its units with each other"
+# An attribute of a model that is trained by a user's step, which may call layers that `forward` does not.
+# It is a function of the model, and returns a function that runs the step and gives its loss.
+TRAINING_STEP = "_tune_sr_training_step"
 
 Flags = dict[str, Tensor]  # by layer: a flag for each channel
 
@@ -45,25 +49,33 @@ class Wiring:
     called: set[str] = field(default_factory=set)
 
 
-def use_branches(model: nn.Module, *, training: bool) -> nn.Module:
-    """Put the user's modules in training or eval mode. torch's own layers, such as dropout, stay in eval."""
-    for module in model.eval().modules():
-        module.training = training and not type(module).__module__.startswith("torch.nn.")
-    return model
-
-
 def run_on_copy(model: nn.Module, inputs: Images, seed: int = 0) -> list[Tensor]:
     """Run the model on a copy of the inputs, since it may change them in place, and return its tensors."""
     with torch.no_grad(), seeded(seed):
         return list(tensors_in(call(model, each(inputs, Tensor.clone))))
 
 
+def step_of(model: nn.Module) -> Callable[[], list[Tensor]] | None:
+    """Return a function that runs the model's training step as `run_on_copy` runs the model, or None."""
+    if TRAINING_STEP not in vars(model):
+        return None
+    loss = vars(model)[TRAINING_STEP](model)
+
+    def run() -> list[Tensor]:
+        with torch.no_grad(), seeded(0):
+            return [loss()]
+
+    return run
+
+
 class _Replay:
-    def __init__(self, model: nn.Module, layers: Mapping[str, ChannelLayout], example: Images) -> None:
-        self._model, self._layers, self._example = model, layers, example
+    def __init__(
+        self, model: nn.Module, layers: Mapping[str, ChannelLayout], run: Callable[[], list[Tensor]]
+    ) -> None:
+        self._model, self._layers, self._run = model, layers, run
         self._recorded: dict[str, list[Any]] = defaultdict(list)
         with self._intercepting(self._record):
-            run_on_copy(model, example)
+            run()
         self.called = set(self._recorded)
         self.writers = [name for name in self._recorded if layers[name].writes]
 
@@ -72,7 +84,7 @@ class _Replay:
         self._poisoned, self._reached = poisoned, Flags()
         self._waiting = {name: iter(outputs) for name, outputs in self._recorded.items()}
         with self._intercepting(self._replay):
-            outputs = run_on_copy(self._model, self._example)
+            outputs = self._run()
         if any(output.isnan().any() for output in outputs):
             self._reached[OUTPUT] = torch.ones(1, dtype=torch.bool)
         return self._reached
@@ -113,12 +125,13 @@ class _Replay:
 
 
 def trace(model: nn.Module, layers: Mapping[str, ChannelLayout], example: Images) -> Wiring:
-    """Find the connections in both training and eval mode. The model is left in eval mode."""
+    """Find the connections in a user's step and in both modes. The model is left in eval mode."""
     wiring = Wiring()
     widths = {name: layout.writes.width for name, layout in layers.items() if layout.writes}
-    for training in (True, False):
+    forward, step = partial(run_on_copy, model, example), step_of(model)
+    for training, run in [*([(True, step)] if step else []), (True, forward), (False, forward)]:
         try:
-            replay = _Replay(use_branches(model, training=training), layers, example)
+            replay = _Replay(use_branches(model, training=training), layers, run)
         except Exception:
             if training:  # the model may need inputs that only its training step provides
                 continue

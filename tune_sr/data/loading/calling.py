@@ -96,10 +96,50 @@ def _forms(layout: Layout, parameters: list[str]) -> list[Form]:
 
 
 def call(model: nn.Module, images: Images) -> Any:
-    """Run the model on a batch. If it squeezes away the batch axis of a single event, restore that axis."""
+    """Run the model on a batch, and return all that it returns."""
+    args, kwargs = arguments_for(model, images)
+    return with_batch_axis(model(*args, **kwargs), images)
+
+
+def arguments_for(model: nn.Module, images: Images) -> tuple[tuple[Any, ...], dict[str, Any]]:
     calling = vars(model).get(_ATTRIBUTE)
-    args, kwargs = calling.arguments(images) if calling else ((images,), {})
-    returned = model(*args, **kwargs)
+    return calling.arguments(images) if calling else ((images,), {})
+
+
+class Arguments(tuple[Any, ...]):
+    """The inputs of a model that takes several arguments. A step may unpack them with * or with **."""
+
+    names: tuple[str, ...]  # empty if they are passed by position
+
+    def keys(self) -> tuple[str, ...]:
+        if not self.names:
+            raise TypeError("the model takes its inputs by position. Write model(*inputs)")
+        return self.names
+
+    def __getitem__(self, key: Any) -> Any:
+        return dict(zip(self.keys(), self, strict=True))[key] if isinstance(key, str) else tuple(self)[key]
+
+
+def inputs_for(model: nn.Module, images: Images) -> Any:
+    """Return a batch as the model takes it: its one argument, or `Arguments` in the order of `forward`."""
+    args, kwargs = arguments_for(model, images)
+    if len(args) == 1:
+        return args[0]
+    names = tuple(dict.fromkeys(name for name in (*_parameters(model), *kwargs) if name in kwargs))
+    inputs = Arguments(args or (kwargs[name] for name in names))
+    inputs.names = names
+    return inputs
+
+
+def unpack_arguments(model: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """A forward pre-hook with which the model also takes `Arguments` as they are."""
+    if not args or not isinstance(inputs := args[0], Arguments):
+        return args, kwargs
+    return (args[1:], {**inputs, **kwargs}) if inputs.names else ((*inputs, *args[1:]), kwargs)
+
+
+def with_batch_axis(returned: Any, images: Images) -> Any:
+    """Restore the batch axis of a single event's output, if the model has squeezed it away."""
     if isinstance(returned, Tensor) and next(tensors_in(images)).shape[0] == 1 and returned.shape[:1] != (1,):
         return returned[None]
     return returned

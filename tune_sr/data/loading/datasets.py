@@ -33,6 +33,8 @@ class DatasetEvents(Events):
         first = self._sides(item)
         self._weight_key = self._find_weight(item, weight)
         self._is_weighted = self._weight_key is not None
+        self._latest: tuple[np.ndarray, dict[str, Tensor]] | None = None  # the last batch's items and extras
+        self._check_extras(item)
         self.group_key = self._find_group(item, settings.group)
         self._input_keys = list(first[0]) if isinstance(first[0], Mapping) else None
         inputs, targets = self._collated([first], np.array([0]))
@@ -77,6 +79,37 @@ class DatasetEvents(Events):
         keys = item if isinstance(item, Mapping) and setting is None else ()
         return next((key for key in keys if EVENT_NUMBER.fullmatch(str(key)) and _is_number(item[key])), None)
 
+    def _check_extras(self, item: Any) -> None:
+        names, keys = self._settings.extras or [], self._settings.input_key
+        if names and not isinstance(item, Mapping):
+            raise InputError(f"data.extras: names keys, but the items of {self._name} are not dicts.")
+        for name in names:
+            self._field(item, "extras", name)
+            if name in ([keys] if isinstance(keys, str) else keys):
+                raise InputError(f"data.extras: {name} is an input, but the model is not to see an extra.")
+
+    def _extras_of(self, items: list[Any]) -> dict[str, Tensor]:
+        found = {}
+        for name in self._settings.extras or []:
+            try:
+                values = default_collate([item[name] for item in items])
+                found[name] = values.float() if values.is_floating_point() else values.long()
+            except (TypeError, RuntimeError, KeyError, AttributeError):
+                raise InputError(
+                    f"data.extras: '{name}' must be a number, an array or a tensor of one shape in all items "
+                    f"of {self._name}."
+                ) from None
+        return found
+
+    def _extras(self, indices: np.ndarray) -> dict[str, Tensor]:
+        """Return the extras of the batch that was just read, since another read may augment otherwise."""
+        if not self._settings.extras:
+            return {}
+        if self._latest is None or not np.array_equal(self._latest[0], indices):
+            self._batch(indices)
+        assert self._latest is not None
+        return {name: values.clone() for name, values in self._latest[1].items()}
+
     def _third_is_index(self) -> bool:
         thirds = [np.asarray(self._dataset[n][2]).item() for n in range(min(_LOOKED_AT, len(self)))]
         return all(type(third) is int for third in thirds) and len(set(thirds)) == len(thirds) > 1
@@ -103,11 +136,15 @@ class DatasetEvents(Events):
     def _batch(self, indices: np.ndarray) -> Batch:
         return self.batch_with_groups(indices)[0]
 
+    def own_items(self, indices: np.ndarray) -> Any:
+        """Return these items as a DataLoader collates them."""
+        return default_collate([self._dataset[index] for index in indices.tolist()])
+
     def batch_with_groups(self, indices: np.ndarray) -> tuple[Batch, list[Any]]:
         """Return these items as a batch, and each one's value under `group_key` if there is such a key."""
         items = [self._dataset[index] for index in indices.tolist() or [0]]
         inputs, targets = self._collated([self._sides(item) for item in items], indices)
-        weights = None
+        self._latest, weights = (indices, self._extras_of(items)), None
         if self._weight_key is not None:
             weights = torch.tensor([np.asarray(item[self._weight_key], np.float64).item() for item in items])
             weights = weights[: len(indices)]

@@ -70,6 +70,9 @@ class Events(Dataset[tuple[Images, Images]], ABC):
     def _conditions(self, indices: np.ndarray) -> np.ndarray:
         return np.zeros((len(indices), 0), np.float32)
 
+    def _extras(self, indices: np.ndarray) -> dict[str, Tensor]:
+        return {}
+
     def _labels(self, indices: np.ndarray) -> np.ndarray:
         return flatten(self._batch(indices).targets).numpy()[:, 0]
 
@@ -115,6 +118,16 @@ class FileEvents(Events):
     def _conditions(self, indices: np.ndarray) -> np.ndarray:
         conditions = self._pair.conditions
         return super()._conditions(indices) if conditions is None else conditions.dense(indices)
+
+    def _extras(self, indices: np.ndarray) -> dict[str, Tensor]:
+        if (extras := self._pair.extras) is None:
+            return {}
+        layout = extras.layout
+        named = zip(layout.names, layout.branches(extras.dense(indices)), layout.kinds, strict=True)
+        return {
+            name: torch.from_numpy(values.astype(np.int64 if kind == "integer" else np.float32))
+            for name, values, kind in named
+        }
 
     def _labels(self, indices: np.ndarray) -> np.ndarray:
         return self._pair.targets.dense(indices)[:, 0]

@@ -34,7 +34,7 @@ def cutflow(pairs: dict[str, Pair]) -> list[str]:
         if pair.inputs.passed_over:
             lines.append(
                 f"Passed:  over {listing(pair.inputs.passed_over, 10)}{sample}: a wildcard takes no event "
-                "number, index or weight. To use one as an input, write its whole name"
+                "number, index, weight or extra. To use one as an input, write its whole name"
             )
         for side, events in (("inputs", pair.inputs), ("targets", pair.targets)):
             if events.dropped.outside:

@@ -7,12 +7,12 @@ from functools import cached_property
 import numpy as np
 
 from tune_sr.data.decoding.chunks import distinct_texts, entry_ranges
-from tune_sr.data.readers.base import Tree
+from tune_sr.data.readers.base import Column, Tree
 from tune_sr.data.selection.expressions import Expression
 from tune_sr.data.selection.request import Request
 from tune_sr.data.storage.cache import Cached, cached, cached_column
 from tune_sr.errors import InputError, listing, suggest
-from tune_sr.spec.data import Source
+from tune_sr.spec.data import Data, Source
 
 _STEP = 2**18
 
@@ -38,6 +38,11 @@ class Branches:
             if tree.named(name):
                 return Request(source.model_copy(update={"branch": [name]}), "column", key)
         return None
+
+    def column_of(self, name: str) -> Column | None:
+        """Return the shape and the type of this branch, or None if there is no such branch."""
+        found = (tree.columns[own] for _, tree in self._trees if (own := tree.named(name)))
+        return next(found, None)
 
     def _column(self, name: str, key: str) -> Cached:
         if request := self.request_for(name, key):
@@ -155,9 +160,10 @@ class FileSet:
         return self.entries if self.kept is None else int(self.kept.column.sum())
 
 
-def reserved_branches(branches: Branches, weight: object, group: object, key: str) -> tuple[str, ...]:
-    """Return the branches that make up the weight and the group, which no wildcard is to take as inputs."""
+def reserved_branches(branches: Branches, weight: object, settings: Data, key: str) -> tuple[str, ...]:
+    """Return the branches of the weight, the group and the extras, which no wildcard is to take as inputs."""
+    extras = [(name, "data.extras") for name in settings.extras or []]
     names = (weight.branch or []) if isinstance(weight, Source) else []
-    for text, place in ((weight, f"{key}.weight"), (group, "data.group")):
+    for text, place in ((weight, f"{key}.weight"), (settings.group, "data.group"), *extras):
         names = [*names, *branches.names_in(text, place)] if isinstance(text, str) else names
     return tuple(names)

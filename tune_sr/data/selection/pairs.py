@@ -8,6 +8,7 @@ from tune_sr.data.decoding.centring import centre_steps
 from tune_sr.data.decoding.chunks import NO_NUMBER, distinct_texts
 from tune_sr.data.selection.conditions import cached_conditions
 from tune_sr.data.selection.cuts import Branches, FileSet, reserved_branches
+from tune_sr.data.selection.extras import cached_extras
 from tune_sr.data.selection.request import Request, Roles, key_of_set
 from tune_sr.data.selection.samples import open_classes
 from tune_sr.data.selection.wildcards import cached_inputs
@@ -29,6 +30,7 @@ class Pair:
     kept: Cached | None = None  # a flag for each entry of the files, if there is a cut
     file_sets: tuple[FileSet, ...] = ()  # where the events come from, in order; empty in a worker
     conditions: Cached | None = None
+    extras: Cached | None = None
 
     @property
     def keys(self) -> dict[str, str]:
@@ -103,6 +105,15 @@ def targets_request(sample: Sample, name: str, roles: Roles) -> Request:
 def open_pair(
     sample: Sample, name: str, settings: Data, roles: Roles, texts: tuple[str, ...], seed: int
 ) -> Pair:
+    pair = _open_sides(sample, name, settings, roles, texts, seed)
+    if settings.extras:
+        return replace(pair, extras=cached_extras(settings, pair.file_sets, pair.inputs))
+    return pair
+
+
+def _open_sides(
+    sample: Sample, name: str, settings: Data, roles: Roles, texts: tuple[str, ...], seed: int
+) -> Pair:
     key = key_of_set(name)
     if settings.conditions and not roles.two_grids:
         raise InputError("data.conditions: applies to super-resolution only. List them among the inputs.")
@@ -121,7 +132,7 @@ def open_pair(
     if coarsen:
         inputs = cached_coarse(targets, sample.inputs, settings.parts, seed)
     else:
-        for_inputs = replace(for_inputs, reserved=reserved_branches(branches, weight, settings.group, key))
+        for_inputs = replace(for_inputs, reserved=reserved_branches(branches, weight, settings, key))
         inputs = cached_inputs([(for_inputs, kept)])
         _check_sides(inputs, targets, key, settings, roles)
     file_sets = (FileSet(key, for_inputs, for_targets, branches, kept),)

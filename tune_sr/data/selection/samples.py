@@ -27,9 +27,7 @@ def open_classes(
     used: dict[str, _Entries] = {}
     file_sets = [_open_class(name, sample, key, settings, roles, used) for name in sample.samples or {}]
     reserved = tuple(
-        name
-        for one in file_sets
-        for name in reserved_branches(one.branches, one.weight, settings.group, one.key)
+        name for one in file_sets for name in reserved_branches(one.branches, one.weight, settings, one.key)
     )
     file_sets = [replace(one, inputs=replace(one.inputs, reserved=reserved)) for one in file_sets]
     inputs = cached_inputs([(one.inputs, one.kept) for one in file_sets])

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from tune_sr.data.decoding.chunks import CHUNK_CELLS
 from tune_sr.data.loading.datasets import DatasetEvents
@@ -85,6 +86,10 @@ class Split:
     def conditions(self, positions: np.ndarray) -> np.ndarray:
         """Return the numbers of `data.conditions` as (events, numbers)."""
         return self.events._conditions(self.indices[positions])
+
+    def extras(self, positions: np.ndarray) -> dict[str, Tensor]:
+        """Return the values of `data.extras` by name, as float32 or int64."""
+        return self.events._extras(self.indices[positions])
 
     def labels(self, positions: np.ndarray) -> np.ndarray:
         return self.events._labels(self.indices[positions])

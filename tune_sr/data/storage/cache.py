@@ -160,11 +160,17 @@ def cached_column(
     compute: Callable[[], Iterable[np.ndarray]],
     layout: Layout | None = None,
 ) -> Cached:
-    """Cache one value for each event, which `compute` yields in pieces. `name` and `sources` are the key."""
+    """Cache each event's exact values, which `compute` yields in pieces. `name` and `sources` are the key."""
     selection = Selection("", layout or Layout((name,), ((),)))
 
     def fill(folder: Path) -> None:
-        _write(folder, (Chunk("", selection, values[:, None], None) for values in compute()))
+        _write(
+            folder,
+            (
+                Chunk("", selection, values.reshape(len(values), selection.layout.size), None)
+                for values in compute()
+            ),
+        )
 
     return ensure(_key(_FORMAT, name, [source.key for source in sources if source is not None]), fill)
 

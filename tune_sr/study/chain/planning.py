@@ -1,13 +1,17 @@
 """Plan each round from its chain: the winners that it descends from, with the dense one first."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from tune_sr.compression import carryover
 from tune_sr.compression.carryover import KEEP_MASKS, Probe
 from tune_sr.compression.method import Gradients, MethodFactory
 from tune_sr.compression.state import CompressedModel, ModelState
+from tune_sr.compression.structured.wiring import TRAINING_STEP
 from tune_sr.compression.weights import size, to_prune
 from tune_sr.data.loading.batches import Loader
 from tune_sr.data.splitting.splits import Split
@@ -26,6 +30,7 @@ from tune_sr.support.seeds import derive
 from tune_sr.training.checkpoint import load_winner, read_checkpoint
 from tune_sr.training.evaluation import loss_gradients, sample_inputs
 from tune_sr.training.job import Start
+from tune_sr.training.own_step import distinct_steps, sample_batch, trainee_of
 from tune_sr.training.problem import Problem
 
 _CHECKED_EVENTS = 16  # on which a cut is checked
@@ -36,6 +41,24 @@ class Planner:
         """`note` receives what the log should say about a cut."""
         self.settings, self.models, self.scorer = problem.settings, problem.models, problem.scorer
         self._train, self._note, self._safe_draws = train, note, problem.safe_draws
+        if self.settings.pruning.structured and distinct_steps(self.settings):
+            self.models = replace(self.models, finish=partial(self._show_steps, self.models.finish))
+
+    def _show_steps(self, finish: Callable[[nn.Module], object] | None, model: nn.Module) -> None:
+        """Finish a newly built model, and let structured pruning run the user's steps on any copy of it."""
+
+        def loss_of(copy: nn.Module) -> Callable[[], Tensor]:
+            steps = [
+                (trainee_of(self.scorer, copy, one, Loader()), one) for one in distinct_steps(self.settings)
+            ]
+            loads = [(trainee, partial(sample_batch, trainee, self._train, one)) for trainee, one in steps]
+            for _, load in loads:  # the first batch may run the model, which the probing must not see
+                load()
+            return lambda: torch.stack([trainee(load()).loss for trainee, load in loads])
+
+        if finish:
+            finish(model)
+        vars(model)[TRAINING_STEP] = loss_of
 
     def plan(self, experiment: Experiment, chain: list[Winner], goal: Goal) -> Plan:
         """Plan the dense round if the chain is empty, and else a round that prunes its last winner."""
@@ -108,7 +131,7 @@ class Planner:
         workers = self.settings.resources.workers
 
         def gradients(model: nn.Module) -> Gradients:
-            trainee = self.scorer.trainee(model, training, Loader()).eval()
+            trainee = trainee_of(self.scorer, model, training, Loader()).eval()
             return loss_gradients(trainee, self._train, max(1, training.global_batch(workers) // workers))
 
         events = sample_inputs(self._train, _CHECKED_EVENTS, self.settings.seed)

@@ -1,7 +1,8 @@
 """Refuse, before any training, a user's model, loss or metric with which the results would be wrong."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,13 +14,14 @@ from tune_sr.data.loading.events import Images
 from tune_sr.data.splitting.splits import Split, Splits
 from tune_sr.errors import InputError
 from tune_sr.models.factory import ModelFactory
+from tune_sr.models.losses import ModelWithLoss
 from tune_sr.spec.base import is_code
 from tune_sr.spec.training import Training
 from tune_sr.store.records import Config
 from tune_sr.study.checks.repeatable import CHECKED_EVENTS, give_same_outputs, require_repeatable
 from tune_sr.support.generators import seeded
 from tune_sr.support.nested import map_tensors
-from tune_sr.tasks.scorer import Scorer, takes_weights
+from tune_sr.tasks.scorer import Scorer, takes
 from tune_sr.training.evaluation import evaluate, sample_inputs
 from tune_sr.training.problem import Problem
 
@@ -66,16 +68,23 @@ def _require_no_stray_parameters(scorer: Scorer, model: nn.Module, training: Tra
     try:
         trainee = scorer.trainee(model, training, Loader()).eval()
         few = train.first(_EVENTS)
-        batch = trainee.batch(few, np.arange(len(few)))
-        with torch.enable_grad():  # twice, since a tensor that each call makes anew is no parameter
-            first, second = (_leaves(trainee(batch).loss) for _ in range(2))
+        stray = stray_parameters(trainee, lambda: trainee.batch(few, np.arange(len(few))))
     except Exception:  # its trials will report the error
         return
-    if first.keys() & second.keys() - set(map(id, trainee.parameters())):
+    if stray:
         raise InputError(
             f"training.loss: {training.loss_name} uses parameters that would not be trained. Make it an "
             "nn.Module that holds them, or freeze them with requires_grad_(False)."
         )
+
+
+@torch.enable_grad()
+def stray_parameters(trainee: ModelWithLoss, load: Callable[[], Any]) -> list[Tensor]:
+    """Return the learnable tensors that the loss depends on, and that the trainee does not hold."""
+    # It runs twice, since a tensor that each call makes anew is no parameter.
+    first, second = (_leaves(trainee(load()).loss) for _ in range(2))
+    known = set(map(id, trainee.parameters()))
+    return [leaf for key, leaf in first.items() if key in second and key not in known]
 
 
 def _leaves(loss: Tensor) -> dict[int, Tensor]:
@@ -93,7 +102,7 @@ def _leaves(loss: Tensor) -> dict[int, Tensor]:
 
 def _require_weighted_metric(scorer: Scorer, models: ModelFactory, config: Config, validation: Split) -> None:
     """Score a few events, so that `Scorer.own_value` refuses now what it would refuse in every trial."""
-    if scorer.own_metric is None or takes_weights(scorer.own_metric):
+    if scorer.own_metric is None or takes(scorer.own_metric, "weights"):
         return
     events = None
     with suppress(Exception):  # its trials will report the error

@@ -26,6 +26,7 @@ from tune_sr.store.run import Experiment, Run
 from tune_sr.study.chain.planning import Planner
 from tune_sr.study.checks.flips import flip_notes
 from tune_sr.study.checks.own_code import check_own_code
+from tune_sr.study.checks.own_step import check_own_step
 from tune_sr.study.checks.sampling import check_sampler
 from tune_sr.study.search.plan import config_at
 from tune_sr.training.job import Start
@@ -59,7 +60,7 @@ def preflight(problem: Problem, splits: Splits, *, is_first_launch: bool = True)
         return found
     state = plan.start.state
     try:
-        fresh = problem.models.build(found.config.model, settings.seed)
+        fresh = planner.models.build(found.config.model, settings.seed)
         dense = CompressedModel.restore(fresh, state) if state else CompressedModel(fresh)
     except Exception:  # a trial that draws these values will record the error
         return found
@@ -75,6 +76,7 @@ def preflight(problem: Problem, splits: Splits, *, is_first_launch: bool = True)
         return found
     problem.scorer.examine(problem.models.build(found.config.model).eval(), problem.models.example())
     check_own_code(problem, splits, found.config, _trainings(settings), state)
+    found.warnings += check_own_step(problem, splits, found.config.model)
     if pruning.levels() and is_code(pruning.criterion):  # so that it fails now, if it is to fail
         gradients = partial(planner.probe(found.config, "").gradients, dense.model)
         weight_scores(dense.model, pruning, gradients, problem.code.load)

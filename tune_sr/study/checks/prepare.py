@@ -23,6 +23,7 @@ from tune_sr.study.chain.weight_files import read_weights
 from tune_sr.study.checks.arguments import check_arguments
 from tune_sr.study.checks.dry_run import safe_draws
 from tune_sr.study.checks.flips import check_flips, with_mirrors
+from tune_sr.study.checks.own_step import with_own_training
 from tune_sr.study.checks.quantizable import check_quantization
 from tune_sr.study.space import completed
 from tune_sr.support.generators import seeded
@@ -43,6 +44,7 @@ def prepare(
         keys[GROUPS] = {GROUPS: data.groups.key}
     fetch = code.run.fetch_staged if code.run else None
     source = SplitSource(settings.data, settings.seed, code.load, keys, fetch)
+    is_new = summary is None
     if summary is None:
         data.refuse_random_datasets()
         with seeded(settings.seed):
@@ -54,6 +56,7 @@ def prepare(
     problem = Problem(completed(space, task.default_model(summary)), summary, code, source)
     _check_built_in_models(space, problem)
     problem = replace(problem, safe_draws=safe_draws(problem.models, problem.settings))
+    problem = with_own_training(space, problem, splits.train, is_new=is_new)
     _check_initial_weights(space, problem)
     _check_pruning(space, problem)
     check_quantization(space, problem, splits.train)

@@ -51,9 +51,11 @@ def _without_zero_parameters(model: nn.Module) -> nn.Module:
 
 
 def _outputs(model: nn.Module, inputs: Images, seed: int = 0) -> Tensor:
-    """Return all outputs as (events, numbers)."""
+    """Return all outputs as (events, numbers), without those of the whole batch, such as a penalty."""
     events = len(flatten(inputs))
-    return torch.cat([one.reshape(events, -1).double() for one in run_on_copy(model, inputs, seed)], dim=1)
+    first, *further = run_on_copy(model, inputs, seed)
+    outputs = [first, *(one for one in further if one.shape[:1] == (events,))]
+    return torch.cat([one.reshape(events, -1).double() for one in outputs], dim=1)
 
 
 def _differing(wanted: Tensor, found: Tensor, tolerance: float) -> float:

@@ -30,8 +30,7 @@ class Plan:
         """Return the job that continues a trial from its latest checkpoint. `seed` is the space's."""
         training = Training.model_validate(record.config.training)
         if self.fine_tune_factor is not None:
-            slow = training.lr * self.fine_tune_factor
-            training = training.model_copy(update={"lr": slow, "schedule": "constant"})
+            training = training.fine_tuned(self.fine_tune_factor)
         return Job(
             number=record.number,
             model=record.config.model,

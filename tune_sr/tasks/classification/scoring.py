@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from tune_sr.compression.parts import in_eval_mode
 from tune_sr.data.loading.batches import Loader, mirrored
-from tune_sr.data.loading.calling import call
-from tune_sr.data.loading.events import Images, flatten
+from tune_sr.data.loading.calling import call, with_batch_axis
+from tune_sr.data.loading.events import Batch, Images, flatten
+from tune_sr.data.loading.outputs import first_output, scored_output
 from tune_sr.data.splitting.splits import Split
 from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.errors import InputError, suggest
@@ -54,11 +56,30 @@ class ClassifierWithLoss(ModelWithLoss):
         self.is_own = own_loss is not None
         self.loss = EventLoss(cross_entropy if own_loss is None else own_loss)
         self.factors = None if class_weights is None else loader.moved(torch.tensor(class_weights).float())
+        self._has_training_heads: bool | None = None
 
     def batch(self, split: Split, positions: np.ndarray, flip: int = 0) -> _LabelledBatch:
         inputs, codes, weights = self.dense_batch(split, positions)
         labels = torch.searchsorted(self.codes, flatten(codes)[:, 0].long())
         return _LabelledBatch(mirrored(inputs, flip), labels, weights)
+
+    def batch_for_step(self, split: Split, positions: np.ndarray, flip: int = 0) -> Batch:
+        batch = self.batch(split, positions, flip)
+        return Batch(batch.inputs, batch.labels, self._training_weights(batch))
+
+    def _training_weights(self, batch: _LabelledBatch) -> Tensor | None:
+        if self.factors is None:
+            return batch.weights
+        return self.factors[batch.labels] * (1 if batch.weights is None else batch.weights)
+
+    def _takes_whole(self, whole: Any, inputs: Images) -> bool:
+        """Return whether the user's loss gets a whole tuple: one that the model returns in training alone."""
+        if not (self.is_own and isinstance(whole, tuple)):
+            return False
+        if self._has_training_heads is None:
+            with in_eval_mode(self.model):
+                self._has_training_heads = isinstance(call(self.model, inputs), Tensor)
+        return self._has_training_heads
 
     def _checked(self, returned: Any, batch: _LabelledBatch) -> Tensor:
         events, classes = len(batch.labels), len(self.codes)
@@ -79,19 +100,17 @@ class ClassifierWithLoss(ModelWithLoss):
         return logits_of(returned), batch.labels
 
     def forward(self, batch: _LabelledBatch) -> BatchLoss:
-        whole, weights = call(self.model, batch.inputs), batch.weights
-        has_further_heads = self.is_own and isinstance(whole, tuple)
-        returned = self._checked(whole[0] if has_further_heads else whole, batch)
-        if self.factors is not None:
-            weights = self.factors[batch.labels] * (1 if weights is None else weights)
+        whole = call(self.model, batch.inputs)
+        returned = self._checked(with_batch_axis(first_output(whole), batch.inputs), batch)
         output, target = self._for_loss(returned, batch)
-        loss = self.loss.mean(whole if has_further_heads else output, target, weights)
+        output = whole if self._takes_whole(whole, batch.inputs) else output
+        loss = self.loss.mean(output, target, self._training_weights(batch))
         is_right = logits_of(returned).argmax(1) == batch.labels
         correct_weight = None if batch.weights is None else (batch.weights * is_right).sum()
         return BatchLoss(loss, is_right.sum(), correct_weight)
 
     def per_event(self, batch: _LabelledBatch) -> PerEvent:
-        returned = self._checked(call(self.model, batch.inputs), batch)
+        returned = self._checked(scored_output(self.model, batch.inputs), batch)
         factors = None if self.factors is None else self.factors[batch.labels]
         weights = batch.weights if factors is None else factors
         loss = self.loss.per_event(*self._for_loss(returned, batch), weights)
@@ -159,7 +178,7 @@ class ClassScorer(Scorer):
         if self.is_own(name):
             returned = events["one_logit" if "one_logit" in events else "logits"]
             labels = events["label"].reshape(returned.shape) if "one_logit" in events else events["label"]
-            return self.own_value(returned, labels, weights)
+            return self.own_value(returned, labels, events)
         if name in _RANKING:
             return self._ranking_metric(name, events)(1)
         hits = events["is_right"]
@@ -222,7 +241,7 @@ class ClassScorer(Scorer):
 
     @torch.no_grad()
     def baseline_beside(self, model: nn.Module, train: Split) -> nn.Module:
-        prior, returned = self.baseline(train), call(model, train.take(np.zeros(2, int))[0])
+        prior, returned = self.baseline(train), scored_output(model, train.take(np.zeros(2, int))[0])
         if is_one_logit(returned):
             prior.output = (prior.output[1] - prior.output[0]).reshape(returned.shape[1:])
         return prior
@@ -231,7 +250,7 @@ class ClassScorer(Scorer):
     def examine(self, model: nn.Module, inputs: Images) -> None:
         for parameter in model.parameters():
             parameter.requires_grad_(parameter.is_floating_point())
-        returned = call(model, inputs)
+        returned = scored_output(model, inputs)
         last = getattr(returned, "grad_fn", None)
         while last is not None and last.name().startswith(_RESHAPING):
             last = last.next_functions[0][0]

@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from tune_sr.compression.layers import OutputHook
+from tune_sr.data.loading.outputs import first_output, with_first_output
 from tune_sr.data.splitting.splits import Splits
 from tune_sr.data.statistics.marked_targets import refuse_marked_targets, split_targets
 from tune_sr.data.statistics.summary import DataSummary
@@ -24,7 +25,7 @@ _RELATIVE = ("relative_error", "response", "resolution")
 
 @dataclass(frozen=True)
 class Scaling(OutputHook):
-    """A forward hook that converts scaled outputs to physical units. Without `mean`, it does nothing."""
+    """A forward hook that converts the first output to physical units. Without `mean`, it does nothing."""
 
     mean: tuple[float, ...] = ()
     spread: tuple[float, ...] = ()
@@ -43,6 +44,9 @@ class Scaling(OutputHook):
             model.register_forward_hook(self)
 
     def __call__(self, model: nn.Module, inputs: object, output: Any) -> Any:
+        return with_first_output(output, self._physical(first_output(output)))
+
+    def _physical(self, output: Any) -> Any:
         if not isinstance(output, Tensor) or output.numel() % len(self.mean):
             return output  # the loss will report the wrong shape
         rows = output.reshape(-1, len(self.mean)).float()

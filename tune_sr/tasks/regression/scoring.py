@@ -4,9 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tune_sr.compression.parts import in_eval_mode
 from tune_sr.data.loading.batches import Loader, mirrored
-from tune_sr.data.loading.calling import call
 from tune_sr.data.loading.events import Batch, flatten
+from tune_sr.data.loading.outputs import scored_output
 from tune_sr.data.splitting.splits import Split
 from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.errors import InputError
@@ -37,20 +38,32 @@ class RegressorWithLoss(ModelWithLoss):
     ) -> None:
         super().__init__(model, loader, summary.mean_weight)
         self.loss, self.scaling = loss, Scaling.of(summary)
+        self._output_shape: torch.Size | None = None
 
     def batch(self, split: Split, positions: np.ndarray, flip: int = 0) -> Batch:
         inputs, targets, weights = self.dense_batch(split, positions)
         return Batch(mirrored(inputs, flip), flatten(targets).float(), weights)
 
+    def batch_for_step(self, split: Split, positions: np.ndarray, flip: int = 0) -> Batch:
+        """Give the targets the shape of the model's output, since a step would broadcast any other."""
+        if self._output_shape is None:
+            with in_eval_mode(self.model):
+                self._output_shape = self._returned(self.batch(split, positions[[0, 0]])).shape[1:]
+        batch = self.batch(split, positions, flip)
+        return batch._replace(targets=flatten(batch.targets).reshape(-1, *self._output_shape))
+
     def _predict(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Return the predicted and the true values, both as (events, targets)."""
-        returned, truth = call(self.model, batch.inputs), flatten(batch.targets)
+        return flatten(self._returned(batch)).float(), flatten(batch.targets)
+
+    def _returned(self, batch: Batch) -> Tensor:
+        returned, truth = scored_output(self.model, batch.inputs), flatten(batch.targets)
         if not isinstance(returned, Tensor) or not returned.ndim or flatten(returned).shape != truth.shape:
             found = list(returned.shape) if isinstance(returned, Tensor) else type(returned).__name__
             raise InputError(
                 f"the model returned {found}. It must return {list(truth.shape)}: (events, targets)."
             )
-        return flatten(returned).float(), truth
+        return returned
 
     def forward(self, batch: Batch) -> BatchLoss:
         predicted, truth = self._predict(batch)
@@ -121,7 +134,7 @@ class NumberScorer(Scorer):
         """Compute the metric for each target, and return the mean."""
         predicted, truth, weights = events["predicted"], events["truth"], weights_of(events)
         if self.is_own(name):
-            return self.own_value(predicted, truth, weights)
+            return self.own_value(predicted, truth, events)
         columns = zip(predicted.T, truth.T, strict=True)
         return float(np.mean([measured(name, own, true, weights) for own, true in columns]))
 

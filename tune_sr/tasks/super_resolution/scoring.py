@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,8 @@ from torch import Tensor, nn
 
 from tune_sr.data.layout import blocks
 from tune_sr.data.loading.batches import Loader, mirrored
-from tune_sr.data.loading.calling import call
 from tune_sr.data.loading.events import Batch, Images, each, flatten
+from tune_sr.data.loading.outputs import scored_output
 from tune_sr.data.splitting.splits import Split
 from tune_sr.errors import InputError
 from tune_sr.models.losses import (
@@ -28,8 +29,9 @@ from tune_sr.models.losses import (
 from tune_sr.models.network import fast_path
 from tune_sr.spec.data import edges_of
 from tune_sr.spec.training import Training
+from tune_sr.support.nested import map_tensors
 from tune_sr.tasks.bootstrap import draws
-from tune_sr.tasks.scorer import Scorer
+from tune_sr.tasks.scorer import Scorer, takes
 from tune_sr.tasks.super_resolution.baseline import EvenSplit
 from tune_sr.tasks.super_resolution.details import LAYER_ENERGIES, ShowerDetails, copied_layers
 from tune_sr.tasks.super_resolution.physics import Physics
@@ -47,13 +49,17 @@ class ImagesWithLoss(ModelWithLoss):
     ) -> None:
         super().__init__(model, loader, mean_weight)
         self.loss, self.own_metric, self.physics = loss, own_metric, physics
+        self._extras: dict[str, Tensor] | None = None  # of the latest batch, if the metric takes them
+        self._gives_extras = takes(own_metric, "extras")
 
     def batch(self, split: Split, positions: np.ndarray, flip: int = 0) -> Batch:
         inputs, truth, weights = self.dense_batch(split, positions)
+        if self._gives_extras:
+            self._extras = map_tensors(split.extras(positions), self.loader.moved)
         return Batch(mirrored(inputs, flip), mirrored(each(truth, Tensor.float), flip), weights)
 
     def _predict(self, batch: Batch) -> Images:
-        predicted = call(self.model, batch.inputs)
+        predicted = scored_output(self.model, batch.inputs, is_layered=isinstance(batch.targets, list))
         found, wanted = _shapes(predicted), _shapes(batch.targets)
         if found != wanted:  # broadcasting would hide this
             raise InputError(f"the model returned {found}, but the targets have the shape {wanted}.")
@@ -83,9 +89,9 @@ class ImagesWithLoss(ModelWithLoss):
         columns = {"loss": self._losses(batch, predicted), "error": error, "total": total}
         events = {name: column.double().cpu().numpy() for name, column in columns.items()}
         if self.own_metric:
-            values = [
-                self.own_metric(_event(predicted, n), _event(batch.targets, n)) for n in range(len(cells))
-            ]
+            given = (predicted, batch.targets), {"extras": self._extras} if self._gives_extras else {}
+            singly = (map_tensors(given, itemgetter(slice(n, n + 1))) for n in range(len(cells)))
+            values = [self.own_metric(*arguments, **named) for arguments, named in singly]
             events["own"] = np.array([float(torch.as_tensor(value).double().mean()) for value in values])
         if self.physics:
             events |= self.physics.per_event(cells.cpu().numpy(), true_cells.cpu().numpy())
@@ -98,11 +104,6 @@ def _shapes(returned: Any) -> Any:
     if not all(isinstance(part, Tensor) for part in parts):
         return type(returned).__name__
     return each(returned, lambda part: list(part.shape))
-
-
-def _event(images: Images, index: int) -> Images:
-    """Return one event as a batch of size one."""
-    return each(images, lambda part: part[index : index + 1])
 
 
 class ImageScorer(Scorer):
@@ -169,7 +170,8 @@ class ImageScorer(Scorer):
         return self.physics.details(events)
 
     def pictures(self, model: nn.Module, inputs: Images, targets: Images) -> dict[str, np.ndarray]:
-        count, predicted = self.settings.plots.events, call(model, inputs)
+        count = self.settings.plots.events
+        predicted = scored_output(model, inputs, is_layered=isinstance(targets, list))
         return {"truth": flatten(targets)[:count].numpy(), "predicted": flatten(predicted)[:count].numpy()}
 
     def baseline(self, train: Split) -> nn.Module | None:
