@@ -161,10 +161,7 @@ def test_a_killed_commands_draft_goes_with_the_next_one_and_a_live_ones_stays(tm
 def test_an_hls4ml_projects_edited_and_added_files_are_kept(space, run_cli, monkeypatch):
     pytest.importorskip("hls4ml")
     # Building the project takes g++ many seconds, and tests/export/test_fpga.py does that.
-    monkeypatch.setattr("tune_sr.export.targets.hls4ml.project._Check.__init__", lambda *arguments: None)
-    monkeypatch.setattr(
-        "tune_sr.export.targets.hls4ml.project._Check.rows", lambda self, rows, what: (rows, rows)
-    )
+    monkeypatch.setattr("tune_sr.export.targets.hls4ml.project.failure_of_bench", lambda *arguments: None)
     for name, widths in (("deep", [4, 4]), ("shallow", [4])):
         model = {"name": "mlp", "widths": widths}
         search_serially(space | {"model": model, "quantization": {"bits": 6}}, name)

@@ -36,6 +36,10 @@ class Firmware:
     name: str = ""  # It names the folder, if the model has several.
     splitter: Splitter | None = None  # It is set if the firmware runs on each hit cell of one layer.
 
+    @property
+    def project_name(self) -> str:
+        return f"network_{self.name}".rstrip("_")
+
 
 def firmware_of(model: nn.Module, summary: DataSummary) -> list[Firmware]:
     """Return the firmware of a deployed model. Raises UnsupportedError unless hls4ml would be exact."""

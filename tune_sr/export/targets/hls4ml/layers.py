@@ -28,13 +28,24 @@ class HlsLayer:
     name: str
     attributes: dict[str, Any]  # They have hls4ml's names.
     types: dict[str, FixedType]
+    shape: tuple[int, ...]  # It is that of the layer's result.
     rounds: bool = False  # Its result is rounded to the nearest value, with a tie to even, and saturates.
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        """The numbers of inputs and outputs of the matrix product, which a convolution has at each pixel."""
+        *inputs, outputs = self.attributes["weight_data"].shape
+        return math.prod(inputs), outputs
+
+    def width(self, name: str) -> int:
+        """Return the bits of one of the layer's types, with its sign."""
+        return self.types[name].signed + int(self.types[name].bits)
 
     def precision(self, name: str) -> str:
         """Return one of the layer's types in C++."""
         kind, modes = self.types[name], ",AP_RND_CONV,AP_SAT" if self.rounds else ""
-        width, integer = (kind.signed + int(bits) for bits in (kind.bits, kind.integer_bits))
-        return f"ap_{'' if kind.signed else 'u'}fixed<{width},{integer}{modes}>"
+        integer = kind.signed + int(kind.integer_bits)
+        return f"ap_{'' if kind.signed else 'u'}fixed<{self.width(name)},{integer}{modes}>"
 
 
 def _channels_last(shape: Sequence[int]) -> np.ndarray:
@@ -61,7 +72,7 @@ class HlsNetwork:
             self.add(node)
 
     @property
-    def streams(self) -> bool:
+    def can_stream(self) -> bool:
         """Whether images go through pixel by pixel. Channels with widths of their own cannot."""
         kinds = {layer.attributes["class_name"] for layer in self.layers}
         return "Conv2D" in kinds and "FixedPointQuantizer" not in kinds
@@ -73,7 +84,9 @@ class HlsNetwork:
         self, name: str, kind: str, types: dict[str, Any], rounds: bool = False, **attributes: Any
     ) -> None:
         attributes |= {"class_name": kind, "data_format": "channels_last"}
-        self.layers.append(HlsLayer(f"{name}{len(self.layers) or ''}", attributes, types, rounds))
+        self.layers.append(
+            HlsLayer(f"{name}{len(self.layers) or ''}", attributes, types, self._shape, rounds)
+        )
 
     def add(self, node: Node) -> None:
         if node.op == "gather_features":
@@ -139,9 +152,11 @@ class HlsNetwork:
             raise UnsupportedError("a Linear layer on several rows of an event")
         if len(self._shape) > 1:
             result, rounds = {"result": self.layers[-1].types["result"]}, self.layers[-1].rounds
+            self._shape = (inputs,)
             self._add("flatten", "Reshape", result, rounds, target_shape=[inputs])
+        self._shape = (outputs,)
         add("dense", "Dense", n_in=inputs, n_out=outputs, weight_data=weight.numpy()[:, self.order].T.copy())
-        self._shape, self.order = (outputs,), np.arange(outputs)
+        self.order = np.arange(outputs)
 
     def _window(self, node: Node, prefix: str) -> dict[str, Any]:
         """Return hls4ml's attributes for a convolution's or a pooling's window, and take on its image."""

@@ -3,9 +3,7 @@
 import re
 import runpy
 import shutil
-import threading
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,13 +16,13 @@ from tune_sr.data.loading.calling import call
 from tune_sr.data.loading.events import flatten, joined
 from tune_sr.errors import InputError, SearchError, require
 from tune_sr.export.targets.base import quietly
+from tune_sr.export.targets.hls4ml.bench import BenchRows, failure_of_bench, write_bench
 from tune_sr.export.targets.hls4ml.firmware import Firmware, firmware_of
 from tune_sr.export.targets.hls4ml.layers import HlsLayer
 from tune_sr.export.targets.hls4ml.prepare import prepare_script
+from tune_sr.export.targets.hls4ml.strategies import BuildPlan, Strategy, plan_build
 from tune_sr.export.trained import Trained
 
-_MOST_UNROLLED = 2**16  # A layer with more weights keeps them in memory.
-_STACK_BYTES = 2**29  # hls4ml's C++ keeps a layer's products on the stack.
 _SATURATING_EVENTS = 64
 _MOST_PRODUCTS = 2e8  # A check simulates this many, unless a few events take more.
 
@@ -57,24 +55,39 @@ def write_projects(trained: Trained, folder: Path, home: Path, device: Fpga) -> 
         raise InputError(
             "--format hls4ml checks the project by building it, and g++ was not found. Install it."
         )
+    plans = [plan_build(firmware.network, device.reuse_factor) for firmware in all_firmware]
     assert trained.bench is not None
     bench = trained.bench[: max(4, int(_MOST_PRODUCTS / trained.winner.result.macs_dense))]
     bench_rows = saturating_rows = 0
-    for number, firmware in enumerate(all_firmware):
+    for number, (firmware, plan) in enumerate(zip(all_firmware, plans, strict=True)):
         own = folder / firmware.name
-        _write(firmware, own, device)
+        _write(firmware, plan, own, device)
         script = prepare_script(firmware.lines, firmware.splitter, summary, trained.description)
         (own / "prepare.py").write_text(script, encoding="utf-8")
         check = _Check(trained, number, firmware, own)
-        inputs, outputs = check.rows(bench, "validation events")
-        saturating, _ = check.rows(_saturating(bench), "inputs that saturate")
-        _write_rows(own / "tb_data" / "tb_input_features.dat", inputs)
-        _write_rows(own / "tb_data" / "tb_output_predictions.dat", outputs)
-        for library in own.glob("firmware/*.so"):  # It would look for its weights in the draft.
-            library.unlink()
+        validation, saturating = check.rows(bench), check.rows(_saturating(bench))
+        check.run_bench(validation, saturating)
+        validation.write(own / "tb_data")
         _send_home(own / "hls4ml_config.yml", home / firmware.name)
-        bench_rows, saturating_rows = bench_rows + len(inputs), saturating_rows + len(saturating)
-    return _summary(trained, all_firmware, device, f"{bench_rows:,}", f"{saturating_rows:,}")
+        bench_rows += len(validation.inputs)
+        saturating_rows += len(saturating.inputs)
+    lines = _summary(trained, all_firmware, device, f"{bench_rows:,}", f"{saturating_rows:,}")
+    return lines + [line for both in zip(all_firmware, plans, strict=True) for line in _about_reuse(*both)]
+
+
+def _about_reuse(firmware: Firmware, plan: BuildPlan) -> list[str]:
+    """Return a line for each layer that is too large to compute all of its products at once."""
+    lines = []
+    for layer in firmware.network.layers:
+        if (strategy := plan.strategies.get(layer.name)) and strategy.name == "Resource":
+            inputs, outputs = layer.matrix_shape
+            where = f" of {firmware.name}" if firmware.name else ""
+            lines.append(
+                f"The layer {layer.name}{where} has {inputs:,} × {outputs:,} weights with its zeros, too "
+                "many to multiply at once. It uses the Resource strategy with a reuse factor of "
+                f"{strategy.reuse_factor:,}, so each event takes at least that many clock cycles."
+            )
+    return lines
 
 
 def _summary(
@@ -101,18 +114,18 @@ def _summary(
     ]
 
 
-def _write(firmware: Firmware, folder: Path, device: Fpga) -> None:
+def _write(firmware: Firmware, plan: BuildPlan, folder: Path, device: Fpga) -> None:
     from hls4ml.model import ModelGraph
     from hls4ml.utils.config import create_config
 
-    network = firmware.network
+    network, unweighted = firmware.network, Strategy("Latency", device.reuse_factor)
     config = create_config(
         output_dir=str(folder),
-        project_name=f"network_{firmware.name}".rstrip("_"),
+        project_name=firmware.project_name,
         backend="Vitis",
         part=device.part,
         clock_period=device.clock_period,
-        io_type="io_stream" if network.streams else "io_parallel",
+        io_type=plan.io_type,
     )
     config["HLSConfig"] = {
         # With BitExact, hls4ml would choose the types. Only tables that ReLU ignores get this precision.
@@ -122,19 +135,23 @@ def _write(firmware: Firmware, folder: Path, device: Fpga) -> None:
             "Strategy": "Latency",
             "BitExact": False,
         },
-        "LayerName": {layer.name: _layer_config(layer, device) for layer in network.layers},
+        "LayerName": {
+            layer.name: _layer_config(layer, plan.strategies.get(layer.name, unweighted))
+            for layer in network.layers
+        },
     }
     layers = [{"name": one.name} | one.attributes for one in network.layers]
     with quietly():
-        ModelGraph.from_layer_list(config, layers).write()
+        project = ModelGraph.from_layer_list(config, layers)
+        project.write()
+    write_bench(project)
 
 
-def _layer_config(layer: HlsLayer, device: Fpga) -> dict[str, Any]:
-    is_large = np.size(layer.attributes.get("weight_data", 0)) > _MOST_UNROLLED
+def _layer_config(layer: HlsLayer, strategy: Strategy) -> dict[str, Any]:
     return {
         "Precision": {name: layer.precision(name) for name in layer.types},
-        "ReuseFactor": device.reuse_factor,
-        "Strategy": "Resource" if is_large else "Latency",
+        "ReuseFactor": strategy.reuse_factor,
+        "Strategy": strategy.name,
     }
 
 
@@ -144,10 +161,6 @@ def _send_home(path: Path, home: Path) -> None:
 
     config = yaml.safe_load(path.read_bytes())
     path.write_text(yaml.safe_dump(config | {"OutputDir": str(home)}))
-
-
-def _write_rows(path: Path, rows: np.ndarray) -> None:
-    np.savetxt(path, rows.reshape(len(rows), -1), fmt="%.17g")
 
 
 def _saturating(bench: np.ndarray) -> np.ndarray:
@@ -161,46 +174,42 @@ def _saturating(bench: np.ndarray) -> np.ndarray:
 
 
 class _Check:
-    """Run a project as a user would: reopened from its folder, and fed by its own prepare.py."""
+    """Compare a project with the model, through its own prepare.py and its own test bench."""
 
     def __init__(self, trained: Trained, number: int, firmware: Firmware, folder: Path) -> None:
-        from hls4ml.converters import link_existing_project
-
-        self._trained, self._number, self._firmware = trained, number, firmware
-        self._title = trained.winner.experiment.title
+        self._trained, self._number, self._firmware, self._folder = trained, number, firmware, folder
         self._script = runpy.run_path(str(folder / "prepare.py"))
-        self._project = link_existing_project(folder)
-        try:
-            with quietly():
-                self._project.compile()
-        except Exception:  # hls4ml raises no type of its own.
-            raise SearchError(
-                f"g++ could not build the hls4ml project of {self._title}. Nothing was written."
-            ) from None
 
-    def rows(self, cells: np.ndarray, what: str) -> tuple[np.ndarray, np.ndarray]:
-        """Return the firmware's inputs and outputs. Raises SearchError unless they equal the model's."""
+    def rows(self, cells: np.ndarray) -> BenchRows:
+        """Return the firmware's inputs for these events, and the outputs that it must give."""
         model, firmware = self._trained.model, self._firmware
         if firmware.splitter is None:  # A user's model may have no answer for a negative energy.
             cells = cells[np.isfinite(self._of_model(model.branches(cells))[0]).all(1)]
         branches = model.branches(cells)
         sums, returned = self._of_model(branches)
+        outputs = (sums if firmware.has_finish or firmware.splitter else returned)[:, firmware.network.order]
         with np.errstate(all="ignore"):
             inputs = self._script["prepare"](dict(zip(model.input_names, branches, strict=True)))
-            predicted = _with_large_stack(lambda: self._project.predict(inputs.astype(float)))
-            outputs = np.reshape(predicted, sums.shape)
             finished = self._script["finish"](outputs)
-        in_order = outputs[:, np.argsort(firmware.network.order)]
-        wrong = (in_order != (sums if firmware.has_finish or firmware.splitter else returned)).any(1)
         if firmware.splitter is None:
             is_close = np.isclose(finished, returned, rtol=1e-4, atol=1e-5).all(1)
-            wrong |= ~is_close & np.isfinite(returned).all(1)
-        if wrong.any():
-            raise SearchError(
-                f"the hls4ml project of {self._title} differs from the trained model in {wrong.sum()} of "
-                f"{len(wrong)} {what}. Nothing was written."
-            )
-        return inputs, outputs
+            if (~is_close & np.isfinite(returned).all(1)).any():
+                raise self._difference("finish() does not return the model's outputs")
+        return BenchRows(flatten(torch.tensor(inputs)).numpy(), outputs)
+
+    def run_bench(self, *parts: BenchRows) -> None:
+        """Raise SearchError unless the firmware gives exactly these outputs."""
+        rows = BenchRows(np.vstack([one.inputs for one in parts]), np.vstack([one.outputs for one in parts]))
+        with tempfile.TemporaryDirectory() as scratch:
+            failure = failure_of_bench(self._folder, self._firmware.project_name, rows, Path(scratch))
+        if failure:
+            raise self._difference(failure)
+
+    def _difference(self, detail: str) -> SearchError:
+        return SearchError(
+            f"the hls4ml project of {self._trained.winner.experiment.title} differs from the trained model. "
+            f"{detail}. Nothing was written."
+        )
 
     @torch.no_grad()
     def _of_model(self, branches: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
@@ -215,12 +224,3 @@ class _Check:
         ):
             returned = call(model, joined([torch.tensor(branch) for branch in branches]))
         return flatten(seen[-1]).numpy(), flatten(returned).numpy()
-
-
-def _with_large_stack(job: Callable[[], Any]) -> Any:
-    before = threading.stack_size(_STACK_BYTES)
-    try:
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(job).result()
-    finally:
-        threading.stack_size(before)
