@@ -143,12 +143,15 @@ def with_numbers(values: Json) -> Json:
     return values | numbers
 
 
+def loss_definition(values: Json) -> Json:
+    """Return those of a drawn `training` section's values that define the validation loss."""
+    found = {key: lone_name(values.get(key, Training.model_fields[key].default)) for key in LOSS_KEYS}
+    return found if found["loss"] == "huber" else found | {"huber_delta": None}
+
+
 def loss_differences(one: Json, other: Json) -> list[str]:
-    """Return the keys by which two drawn `training` sections define different validation losses."""
-    keys = [key for key in LOSS_KEYS if key != "huber_delta" or lone_name(one.get("loss")) == "huber"]
-    defaults = {key: Training.model_fields[key].default for key in keys}
-    values = [{key: lone_name(own.get(key, defaults[key])) for key in keys} for own in (one, other)]
-    return [key for key in keys if values[0][key] != values[1][key]]
+    first, second = loss_definition(one), loss_definition(other)
+    return [key for key in LOSS_KEYS if first[key] != second[key]]
 
 
 def same_loss(one: Json, other: Json) -> bool:

@@ -1,14 +1,17 @@
 """The plan of one experiment: its starting network, its search space and its number of trials."""
 
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from tune_sr.spec.distributions import Point, values_at
 from tune_sr.spec.training import Training, with_numbers
 from tune_sr.store.records import Config, Goal, TrialRecord
 from tune_sr.store.run import Experiment
-from tune_sr.study.search.own_sampler import OwnSampler
 from tune_sr.support.json_values import Json
 from tune_sr.training.job import Job, Start
+
+if TYPE_CHECKING:  # it imports torch, which a launch puts off
+    from tune_sr.study.search.own_sampler import OwnSampler
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class Plan:
     fine_tune_factor: float | None = None  # if set, the learning rate is constant, at this multiple
     scout_epochs: int | None = None  # if set, each trial but the last trains for at most this many epochs
     goal: Goal = field(default_factory=Goal)
-    sampler: OwnSampler | None = None  # None for the built-in ones
+    sampler: "OwnSampler | None" = None  # None for the built-in ones
 
     @property
     def experiment(self) -> Experiment:
