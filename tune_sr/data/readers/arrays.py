@@ -46,7 +46,7 @@ class _Arrays(Tree):
     def __init__(self, arrays: dict[str, _Array]) -> None:
         self._arrays = arrays
         self.columns = {
-            name: Column(array.shape[1:], KINDS[array.dtype.kind])
+            name: Column.of(array.shape[1:], array.dtype)
             for name, array in arrays.items()
             if array.shape
             and array.dtype.kind in KINDS

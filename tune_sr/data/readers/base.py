@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Literal
 
@@ -21,6 +21,11 @@ class Column:
 
     shape: tuple[int | None, ...]
     kind: Kind
+    dtype: str = field(default="", compare=False)  # NumPy's name for the stored type, if the format has one
+
+    @classmethod
+    def of(cls, shape: tuple[int | None, ...], dtype: np.dtype) -> "Column":
+        return cls(shape, KINDS[dtype.kind], dtype.name)
 
     @property
     def is_scalar(self) -> bool:

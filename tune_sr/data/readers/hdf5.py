@@ -92,5 +92,5 @@ def _column(dtype: np.dtype, shape: tuple[int, ...]) -> Column | None:
     if h5py.check_string_dtype(dtype):
         return None if shape else Column((), "text")
     varying = None if shape else h5py.check_vlen_dtype(dtype)
-    kind = KINDS.get(np.dtype(varying or dtype.base).kind)
-    return Column((None,) if varying else (*shape, *dtype.shape), kind) if kind else None
+    stored = np.dtype(varying or dtype.base)
+    return Column.of((None,) if varying else (*shape, *dtype.shape), stored) if stored.kind in KINDS else None

@@ -28,7 +28,7 @@ def leaves(
         for name, content in zip(kind.fields or [], kind.contents, strict=False):
             yield from leaves(content, (*fields, name), shape)
     elif isinstance(kind, ak.types.NumpyType) and np.dtype(kind.primitive).kind in KINDS:
-        yield fields, Column(shape, KINDS[np.dtype(kind.primitive).kind])
+        yield fields, Column.of(shape, np.dtype(kind.primitive))
 
 
 class NestedTree(Tree):
