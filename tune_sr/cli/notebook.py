@@ -5,6 +5,7 @@ import sys
 import time
 import warnings
 from collections import deque
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Self
 
@@ -12,7 +13,6 @@ from tune_sr.errors import printable
 
 _LINES = 60
 _SECONDS = 0.5  # between two updates of the bars
-_BAR = 20
 
 
 def in_notebook() -> bool:
@@ -21,10 +21,12 @@ def in_notebook() -> bool:
 
 
 class Notebook:
+    is_live = True
+
     def __init__(self) -> None:
         self._lines: deque[str] = deque(maxlen=_LINES)
         self._warnings: list[str] = []  # they never scroll away
-        self._bars: dict[int, str] = {}
+        self._live_lines: Callable[[], list[str]] = list
         self._handle: Any = None
         self._shown = 0.0
         self._stack = ExitStack()
@@ -40,32 +42,22 @@ class Notebook:
 
     def __exit__(self, *error: object) -> None:
         self._stack.close()
-        self.experiment_ended()
+        self._live_lines = list
+        self._show()
 
     def say(self, text: str) -> None:
         (self._warnings if text.startswith("Warning") else self._lines).append(text)
         self._show()
 
-    def experiment_started(self, title: str, trials: int, done: int) -> None:
-        """Do nothing, since `say` has already shown the experiment's title."""
-
-    def trial_progressed(self, number: int, epochs: int, done: float, note: str) -> None:
-        bar = ("█" * round(_BAR * done / max(epochs, 1))).ljust(_BAR, "·")
-        self._bars[number] = f"  trial {number:<3} {bar} {int(done)}/{epochs} epochs  {note}"
+    def show(self, lines: Callable[[], list[str]]) -> None:
+        self._live_lines = lines
         if time.monotonic() - self._shown > _SECONDS:
             self._show()
-
-    def trial_ended(self, number: int) -> None:
-        del self._bars[number]
-
-    def experiment_ended(self) -> None:
-        self._bars.clear()
-        self._show()
 
     def _show(self) -> None:
         from IPython.display import display
 
-        content = {"text/plain": printable("\n".join([*self._warnings, *self._lines, *self._bars.values()]))}
+        content = {"text/plain": printable("\n".join([*self._warnings, *self._lines, *self._live_lines()]))}
         if self._handle is None:
             self._handle = display(content, raw=True, display_id=True)
         else:

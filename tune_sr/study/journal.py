@@ -1,5 +1,7 @@
 """Report a search's progress to log.txt, the trials' logs, TensorBoard, the CSV files and the terminal."""
 
+import time
+from collections.abc import Callable
 from typing import Protocol
 
 from tune_sr.data.statistics.summary import DataSummary
@@ -7,30 +9,32 @@ from tune_sr.reporting.board import Board
 from tune_sr.results.overview import metric_value
 from tune_sr.results.stored import StoredRun
 from tune_sr.results.tables import Tables
-from tune_sr.spec.distributions import extremes, values_at
-from tune_sr.spec.flat import differing, flatten
 from tune_sr.spec.settings import Settings
 from tune_sr.store.logs import Logs
 from tune_sr.store.records import Status, TrialRecord
 from tune_sr.store.run import LOG, Experiment, Run, Winner, log_line
-from tune_sr.study.search.plan import Plan
+from tune_sr.study.progress.forecast import Forecast
+from tune_sr.study.progress.standings import FEW_TRIALS, Standings
+from tune_sr.study.progress.workload import Place, Workload
+from tune_sr.study.search.plan import Plan, config_at
 from tune_sr.tasks import task_named
 from tune_sr.tasks.base import Task
 from tune_sr.training.job import Report
+
+# The seconds between two lines about the time left grow with the round's duration, so that there are few.
+_SHORTEST_GAP, _GAP_GROWTH, _LONGEST_GAP = 10.0, 0.4, 1800.0
+_SHOWN_FAILURES = 3
 
 
 class ProgressListener(Protocol):
     """Shows a search's progress to the user, as the terminal does."""
 
+    is_live: bool  # whether it redraws the lines of `show`
+
     def say(self, text: str) -> None: ...
 
-    def experiment_started(self, title: str, trials: int, done: int) -> None: ...
-
-    def trial_progressed(self, number: int, epochs: int, done: float, note: str) -> None: ...
-
-    def trial_ended(self, number: int) -> None: ...
-
-    def experiment_ended(self) -> None: ...
+    def show(self, lines: Callable[[], list[str]]) -> None:
+        """Keep these lines below what has been said. They may be asked for at any time, from any thread."""
 
 
 def describe_data(task: Task, summary: DataSummary) -> list[str]:
@@ -49,7 +53,9 @@ class Journal:
         self._run, self._settings, self._summary, self._display = run, settings, summary, display
         self._task = task_named(settings.task)
         self._metric = self._task.search_metric(settings, summary)
-        self._searched: list[str] = []  # the keys that vary in the current experiment
+        self._forecast = Forecast(settings, {_place(winner.experiment) for winner in run.winners()})
+        self._standings: Standings  # of the current experiment, as are the next two
+        self._next_status, self._failures = 0.0, 0
         self._logs = Logs(run.files, lambda text: display.say(f"Warning: {text}"))
         self._board = Board(run, self._logs)
 
@@ -79,13 +85,17 @@ class Journal:
     def experiment_started(self, plan: Plan, records: list[TrialRecord]) -> None:
         experiment = plan.experiment
         ended = [record for record in records if record.status != Status.RUNNING]
-        self._searched = differing([flatten(values_at(plan.tree, point)) for point in extremes(plan.tree)])
+        self._standings, self._next_status, self._failures = Standings(plan, self._metric, records), 0.0, 0
+        epochs, stopping = max(1, config_at(plan.tree, {}).epochs), self._settings.search.early_stopping
+        workload = Workload(plan.trials, epochs, stopping, plan.scout_epochs)
+        spent = max((record.clock for record in records), default=0.0)
+        self._forecast.begin(_place(experiment), workload, spent, time.monotonic())
         remarks = [] if experiment.control else [self._goal(plan)]
         remarks.append("1 trial" if plan.trials == 1 else f"{plan.trials} trials")
         if ended:
             remarks.append(f"{len(ended)} done before")
         self.say(f"\n{experiment.title.capitalize()}: {', '.join(remarks)}")
-        self._display.experiment_started(experiment.title, plan.trials, len(ended))
+        self._display.show(self._live_lines)
         for record in ended:
             self._board.catch_up(experiment, record)
 
@@ -110,28 +120,44 @@ class Journal:
     def trial_reported(self, experiment: Experiment, record: TrialRecord, report: Report) -> None:
         self._log_trial(experiment, record, report.log)
         self._board.catch_up(experiment, record, report)
-        best = self._metric.best_epoch(record.epochs)
-        quality = self._quality(best.val[self._metric.name]) if best else ""
         done: float = record.trained_epochs
         if snapshot := report.snapshot:
             done = snapshot.samples / self._summary.events["train"]
             trial = f"{experiment.title}, trial {record.number}"
             self.note(f"{trial}: {snapshot.samples:,} samples, loss {snapshot.loss:.5g}")
-        self._display.trial_progressed(record.number, record.config.epochs, done, quality)
+        self._standings.update(record, done)
+        self._forecast.pace.report(record, done, report.seconds, time.monotonic())
         if record.status != Status.RUNNING:
-            self._display.trial_ended(record.number)
-            self.say(self._last_line(record, quality))
+            self._trial_ended(record)
+        self._display.show(self._live_lines)
+        if time.monotonic() >= self._next_status:
+            self._log_status()
 
-    def _quality(self, value: float) -> str:
-        return f"val_{self._metric.name} {metric_value(value)}"
+    def _trial_ended(self, record: TrialRecord) -> None:
+        """Log a trial's last line. Of many trials, only the first few that fail are shown."""
+        has_failed = record.status == Status.FAILED
+        self._failures += has_failed
+        if self._standings.plan.trials <= FEW_TRIALS or (has_failed and self._failures <= _SHOWN_FAILURES):
+            self.say(self._standings.line(record))
+        else:
+            self.note(self._standings.line(record).strip())
 
-    def _last_line(self, record: TrialRecord, quality: str) -> str:
-        values = record.config.flat()
-        drawn = [f"{key.partition('.')[2]}={_short(values[key])}" for key in self._searched if key in values]
-        outcome = quality if record.status.succeeded else " ".join(str(record.reason).split())[:200]
-        epochs = f"{record.trained_epochs:>3}/{record.config.epochs} epochs {record.seconds:>4.0f} s"
-        line = f"  trial {record.number:<3} {record.status:<8} {epochs}  {outcome}  {' '.join(drawn)}"
-        return line.rstrip()
+    def _live_lines(self) -> list[str]:
+        left = self._forecast.time_left(self._standings.records, time.monotonic())
+        return self._standings.live_lines(
+            self._forecast.in_words(left) if left else "time left: not known yet"
+        )
+
+    def _log_status(self) -> None:
+        """Write the time left and the best trials into the log, and onto a display that is not redrawn."""
+        now, standings = time.monotonic(), self._standings
+        if left := self._forecast.time_left(standings.records, now):
+            status = f"  {standings.tally()}; {self._forecast.in_words(left)}; {standings.best_so_far()}"
+            if not self._display.is_live:
+                self._display.say(status)
+            self.note(status.strip())
+            elapsed = now - self._forecast.pace.first_report
+            self._next_status = now + min(_LONGEST_GAP, max(_SHORTEST_GAP, elapsed * _GAP_GROWTH))
 
     def winner_chosen(self, winner: Winner) -> None:
         """Add a winner to TensorBoard. Call it before saving the result, after which a resume skips it."""
@@ -142,13 +168,16 @@ class Journal:
 
     def experiment_ended(self, winner: Winner) -> None:
         Tables(StoredRun(self._run)).save()
-        self._display.experiment_ended()
-        result = winner.result
+        self._display.show(list)
+        if self._standings.plan.trials > FEW_TRIALS:
+            for line in (f"  {self._standings.tally()}. The best are:", *self._standings.leading_lines()):
+                self.say(line)
+        result, name = winner.result, self._metric.name
         self.say(
             f"  best: trial {result.trial}, epoch {result.epoch}, "
-            f"{self._quality(result.val[self._metric.name])}, {result.nonzero_weights:,} nonzero weights"
+            f"val_{name} {metric_value(result.val[name])}, {result.nonzero_weights:,} nonzero weights"
         )
 
 
-def _short(value: object) -> str:
-    return f"{value:.3g}" if isinstance(value, float) else str(value)
+def _place(experiment: Experiment) -> Place:
+    return experiment.replicate, experiment.round, experiment.control

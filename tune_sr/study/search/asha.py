@@ -9,7 +9,7 @@ from tune_sr.spec.settings import Asha
 from tune_sr.store.records import TrialRecord
 from tune_sr.study.search.ranking import Ranking
 
-_FEWEST_AT_RUNG = 3  # one rival's lucky start must not end a trial
+FEWEST_AT_RUNG = 3  # one rival's lucky start must not end a trial
 
 
 def rungs(asha: Asha, epochs: int) -> list[int]:
@@ -27,7 +27,7 @@ def falls_behind(record: TrialRecord, everyone: Iterable[TrialRecord], asha: Ash
     if epoch not in rungs(asha, record.config.epochs):
         return False
     rivals = [one for one in everyone if len(one.epochs) >= epoch and not one.status.broken]
-    if len(rivals) < _FEWEST_AT_RUNG:
+    if len(rivals) < FEWEST_AT_RUNG:
         return False
     standings = ranking.standings(rivals, epoch)
     own = standings[[one.number for one in rivals].index(record.number)]
