@@ -1,4 +1,4 @@
-"""Figures about one run's search: layers, hyperparameters and learning curves."""
+"""Figures about one run's search: its layers and its learning curves."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,11 +6,10 @@ from dataclasses import replace
 import pandas as pd
 from matplotlib.ticker import MaxNLocator
 
-from tune_sr.reporting.importance import importances, varied
 from tune_sr.reporting.quality_figures import drawn_rounds, metric_label
 from tune_sr.results.tables import Tables
 from tune_sr.support.json_values import Json
-from tune_sr.support.plot_style import Panel, legend, logarithmic, panel
+from tune_sr.support.plot_style import Panel, legend, panel
 from tune_sr.tasks.figures import round_style
 
 _MOST_CURVES = 30
@@ -38,51 +37,6 @@ def layers(tables: Tables) -> Iterator[Panel]:
     axes.grid(axis="y", alpha=0.3)
     legend(axes)
     yield replace(made, numbers=pd.DataFrame(numbers, columns=["series", "layer", "sparsity [%]"]))
-
-
-def hyperparameters(tables: Tables) -> Iterator[Panel]:
-    rounds = tables.rounds
-    trials = tables.trials[tables.trials["round"].isin(rounds["round"])]
-    by_round = dict(list(trials.groupby("round")))
-    if len(rounds) > 1:
-        searched = dict.fromkeys(name for own in by_round.values() for name in varied(own))
-        of_training = [name for name in searched if name.startswith("training.")]
-        for number, name in enumerate(of_training):
-            yield _best_values(number, name, rounds, trials)
-    drawn = drawn_rounds(tables) if len(rounds) else []
-    shares = {number: importances(by_round[number], tables.stored.metric) for number in drawn}
-    if known := {number: found for number, found in shares.items() if found}:
-        yield _importances(pd.DataFrame(known).fillna(0), drawn)
-
-
-def _best_values(number: int, name: str, rounds: pd.DataFrame, trials: pd.DataFrame) -> Panel:
-    caption = f"How the best {name} moves from round to round."
-    made, axes = panel(f"best_{number}", caption, "round", name, left=0.7)
-    tried, best = trials[name], rounds.reindex(columns=[name])[name]
-    is_numeric = tried.dtype.kind in "if"
-    if not is_numeric:
-        tried, best = tried.map(str), best.map(str)
-    axes.plot(trials["round"], tried, ".", color="#aaaaaa", label="tried")
-    axes.plot(rounds["round"], best, "o-", color="black", label="best")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    if is_numeric and 0 < 5 * tried.min() < tried.max():
-        logarithmic(axes, "y")
-    legend(axes)
-    return made
-
-
-def _importances(shares: pd.DataFrame, drawn: list[int]) -> Panel:
-    """Plot the importances. `shares` has a row for each hyperparameter and a column for each round."""
-    caption = "Importance of the hyperparameters (PED-ANOVA). With few trials it is a hint, no more."
-    made, axes = panel("importances", caption, "importance [fraction]", "", left=1.25)
-    for number in shares:
-        style = round_style(number, drawn.index(number), linestyle="")
-        axes.plot(shares[number], range(len(shares)), **style)
-    axes.set_yticks(range(len(shares)), [name[-22:] for name in shares.index], fontsize=6)
-    axes.set(xlim=(0, 1), ylim=(-0.5, len(shares) - 0.5))
-    axes.grid(axis="y", alpha=0.3)
-    legend(axes)
-    return replace(made, numbers=shares.add_prefix("round ").reset_index(names="hyperparameter"))
 
 
 def curves(tables: Tables) -> Iterator[Panel]:
