@@ -7,7 +7,7 @@ from argparse import Namespace
 import pandas as pd
 
 from tune_sr.errors import printable
-from tune_sr.results import comparison, overview, speed, text
+from tune_sr.results import comparison, overview, paired, speed, text
 from tune_sr.results.stored import StoredRun
 from tune_sr.results.tables import Tables, leading
 from tune_sr.store.run import Run
@@ -28,13 +28,17 @@ def show(tables: Tables) -> None:
 def main(arguments: Namespace) -> None:
     runs = [StoredRun(Run(location)) for location in arguments.runs]
     named = list(zip(comparison.names(runs), map(Tables, runs), strict=True))
+    pairings = list(paired.pairings(runs))
     if arguments.format:
-        print(_as_one_table(named, arguments.format), end="")
+        print(_as_one_table(named, pairings, arguments.format), end="")
     else:
         for name, tables in named:
             if len(runs) > 1:
                 print(printable(f"\n{name}"))
             show(tables)
+        for pairing in pairings:
+            print(printable(f"\n{pairing.title}:"), text.to_plain(pairing.table()), sep="\n", end="\n\n")
+            print(textwrap.fill(printable(f"{pairing.verdict()} {paired.NOTE}"), 100))
     if len(runs) > 1:
         differences = [f"  {line}" for line in comparison.differences(runs)]
         heading = "\nSettings that differ:" if differences else "\nThe settings are the same."
@@ -42,13 +46,25 @@ def main(arguments: Namespace) -> None:
         print(printable(notes), file=sys.stderr if arguments.format else sys.stdout)
 
 
-def _as_one_table(named: list[tuple[str, Tables]], form: str) -> str:
+def _as_one_table(named: list[tuple[str, Tables]], pairings: list[paired.Pairing], form: str) -> str:
     parts = []
     for name, tables in named:
         part = tables.rounds if form == "csv" else overview.rounds_table(tables, wide=True)
+        for pairing in pairings:
+            if pairing.stored is tables.stored:
+                part = _with_differences(part, pairing, form)
         parts.append(leading(part.assign(run=name), "run") if len(named) > 1 else part)
     table = pd.concat(parts, ignore_index=True)
     if form == "csv":
         return text.to_csv(table)
     write = text.to_latex if form == "latex" else text.to_markdown
     return write(table.fillna("")) + "\n"
+
+
+def _with_differences(table: pd.DataFrame, pairing: paired.Pairing, form: str) -> pd.DataFrame:
+    differences = pairing.by_round()
+    if form == "csv":
+        return table.join(differences)
+    cells = differences.apply(overview.with_interval, axis=1, args=(pairing.column, "+"))
+    cells.index += len(table) - len(pairing.stored.chain())  # the baseline may have the first row
+    return table.assign(**{f"test, minus {pairing.reference_name}": cells})

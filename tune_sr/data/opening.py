@@ -96,6 +96,8 @@ class OpenData:
             found[name] = np.zeros(len(kept), bool)
             found[name][np.flatnonzero(kept)[split.indices]] = True
             uses[own][split.indices] = number
+        groups = splits.test.groups  # they decide the bootstrap's resamples, which two runs may then share
+        found["test_groups"] = np.unique([] if groups is None else groups, return_inverse=True)[1]
         return found | as_arrays(self.identities, uses)
 
     def cutflow(self, splits: "Splits") -> list[str]:

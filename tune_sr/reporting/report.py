@@ -11,11 +11,10 @@ from pathlib import Path
 
 import jinja2
 
-from tune_sr.reporting import search_figures
-from tune_sr.reporting.importance import FEWEST_TRIALS
+from tune_sr.reporting import hyperparameter_figures, search_figures
 from tune_sr.reporting.numbers import numbers_of
 from tune_sr.reporting.quality_figures import fronts, quality
-from tune_sr.results import comparison, overview, speed
+from tune_sr.results import comparison, overview, paired, speed
 from tune_sr.results.answer import answer
 from tune_sr.results.tables import Tables
 from tune_sr.results.text import to_csv, to_latex, to_markdown
@@ -24,10 +23,6 @@ from tune_sr.support.plot_style import Panel, styled
 from tune_sr.tasks.figures import Outcome, ReportSection
 
 _MOST_FAILURES = 50
-_ABOUT_IMPORTANCES = (
-    f"Importances are given for rounds with {FEWEST_TRIALS} or more scored trials and two or more searched "
-    "values."
-)
 
 
 def render(runs: Sequence[Tables], figures: Path | None = None, style: str | None = None) -> str:
@@ -50,6 +45,8 @@ def render(runs: Sequence[Tables], figures: Path | None = None, style: str | Non
         quality=leading,
         differences=comparison.differences(stored),
         warnings=comparison.incomparable(stored),
+        pairings=list(paired.pairings(stored)),
+        about_pairings=paired.NOTE,
         most_failures=_MOST_FAILURES,
     )
 
@@ -91,7 +88,9 @@ def _sections(tables: Tables) -> Iterator[ReportSection]:
     if stored.settings.search.costs:
         yield ReportSection("The front", fronts(tables))
     yield ReportSection("Sparsity by layer", search_figures.layers(tables))
-    yield ReportSection("Hyperparameters", search_figures.hyperparameters(tables), _ABOUT_IMPORTANCES)
+    yield ReportSection(
+        "Hyperparameters", hyperparameter_figures.hyperparameters(tables), hyperparameter_figures.ABOUT
+    )
     yield ReportSection("Learning curves", search_figures.curves(tables))
     if stored.chain():
         outcome = Outcome(

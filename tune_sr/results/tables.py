@@ -6,11 +6,11 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 
-from tune_sr.results.intervals import interval_columns
+from tune_sr.results.intervals import interval_columns, paired_columns
 from tune_sr.results.stored import StoredRun
 from tune_sr.results.text import to_csv
 from tune_sr.spec.settings import FROM_DENSE
-from tune_sr.store.records import Config, Cost, Result, TrialRecord
+from tune_sr.store.records import Config, Cost, TrialRecord
 from tune_sr.store.run import Experiment, Winner, lineage, total_epochs
 from tune_sr.support.json_values import Json
 from tune_sr.support.limits import dominators
@@ -112,7 +112,7 @@ class Tables:
         answered = next(one.result for one in chain if one.experiment.round == experiment.round)
         row: Cells = {"control": experiment.control, "replicate": experiment.replicate}
         row |= self._winner_row(winner)
-        row |= self._difference(f"{self._test}_diff_to_round", winner.result, answered)
+        row |= paired_columns(f"{self._test}_diff_to_round", self._metric, winner.result, answered)
         return row | hyperparameters(winner.result.config)
 
     def _winner_row(self, winner: Winner) -> Cells:
@@ -129,7 +129,7 @@ class Tables:
             self._test: result.test.get(self._metric, np.nan),
         }
         row |= interval_columns(self._test, np.array(result.resampled, float))
-        row |= self._difference(f"{self._test}_diff", result, dense)
+        row |= paired_columns(f"{self._test}_diff", self._metric, result, dense)
         row |= {name: getattr(result, name) for name in ("parameters", "macs_dense", "macs_effective")}
         row["bops"] = np.nan if result.bops is None else result.bops
         row["unprunable_weights"] = np.nan if result.unprunable is None else sum(result.unprunable.values())
@@ -150,11 +150,6 @@ class Tables:
         if experiment.control:
             return total_epochs([chain[0], winner] if experiment.control in FROM_DENSE else [winner])
         return total_epochs(lineage(chain, experiment.round))
-
-    def _difference(self, name: str, result: Result, other: Result) -> Cells:
-        difference = result.test.get(self._metric, np.nan) - other.test.get(self._metric, np.nan)
-        paired = np.array(result.resampled, float) - np.array(other.resampled, float)
-        return {name: difference} | interval_columns(name, paired)
 
     def _trial_row(self, experiment: Experiment, record: TrialRecord) -> Cells:
         # What a trial reached before it diverged or failed stays in `epochs`, and does not rank it.
