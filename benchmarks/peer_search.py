@@ -19,6 +19,7 @@ from ruamel.yaml import YAML
 from torch.nn.utils import prune
 
 from tune_sr.backends.ray.local import local_ray
+from tune_sr.support.seeds import derive
 
 
 def layers(model: torch.nn.Module) -> list[tuple[torch.nn.Module, str]]:
@@ -55,7 +56,8 @@ def train(config: dict[str, Any], data: Any, split: Any, start: Any, sparsity: f
 
 def main(space: dict[str, Any], folder: str) -> None:
     coarse, fine = read_all(space["data"])
-    order, held_out = np.random.default_rng(0).permutation(len(fine)), round(0.15 * len(fine))
+    order = np.random.default_rng(derive(0, "split")).permutation(len(fine))  # as tune_sr splits them
+    held_out = round(0.15 * len(fine))
     split = {"validation": order[held_out : 2 * held_out], "train": order[2 * held_out :]}
     data, start, first, found = ([layer.numpy() for layer in coarse], fine.numpy()), None, None, []
     rounds = [(0.0, space["search"]["trials"], space["training"]["epochs"])]

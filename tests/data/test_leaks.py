@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 import tune_sr
 from tune_sr import InputError
 from tune_sr.data.splitting.groups import _roots
+from tune_sr.support.seeds import derive
 
 
 def table(count=400, seed=0, **columns):
@@ -44,6 +45,13 @@ def space_of(data):
     return {"task": "classification", "data": data, "training": {"epochs": 1, "lr": 0.01}}
 
 
+def test_a_file_that_was_shuffled_with_the_same_seed_gets_splits_with_even_classes(tmp_path):
+    frame = table(4000).assign(label=np.argsort(np.random.default_rng(0).permutation(4000)) // 2000)
+    splits = splits_of(space_of(sides(saved(tmp_path / "shuffled.root", frame))))
+    for split in (*splits, splits.train.sample(500)):
+        assert split.all_labels().mean() == pytest.approx(0.5, abs=0.08)
+
+
 def assert_together(splits, identity):
     parts = [set(np.asarray(identity)[split.indices].tolist()) for split in splits]
     assert sum(map(len, parts)) == len(set().union(*parts))
@@ -52,7 +60,7 @@ def assert_together(splits, identity):
 
 def assert_plain(splits, count):
     """The split is the one that entries get if each stands alone."""
-    order = np.random.default_rng(0).permutation(count)
+    order = np.random.default_rng(derive(0, "split")).permutation(count)
     np.testing.assert_array_equal(splits.test.indices, np.sort(order[: round(0.15 * count)]))
 
 

@@ -10,6 +10,7 @@ from tune_sr.data.decoding.precision import FLOAT32_MAX, loses_differences
 from tune_sr.data.inference.tables import Table, Window
 from tune_sr.data.readers.base import Ragged
 from tune_sr.errors import InputError
+from tune_sr.support.seeds import derive
 
 _FIRST_STEP, _MOST_ENTRIES, _MOST_VALUES = 1000, 2**17, 2**24  # of a chunk
 _SAMPLED_EVENTS = 1000  # of each class
@@ -86,7 +87,8 @@ def sampled_events(classes: np.ndarray) -> np.ndarray:
     """Return a flag for each event. Up to a thousand of each class are set, at random but reproducibly."""
     labelled = classes >= 0
     sizes = np.bincount(classes[labelled])
-    return labelled & (np.random.default_rng(0).random(len(classes)) * sizes[classes] < _SAMPLED_EVENTS)
+    draws = np.random.default_rng(derive("profiles")).random(len(classes))
+    return labelled & (draws * sizes[classes] < _SAMPLED_EVENTS)
 
 
 def profiles_of(

@@ -40,6 +40,7 @@ class Split:
     indices: np.ndarray
     resident: dict[Hashable, Any] = field(default_factory=dict)  # prepared batches, kept from trial to trial
     shared: Path | None = None  # a folder through which a launch's workers pass such batches on
+    sample_seed: int = 0
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -95,11 +96,12 @@ class Split:
         return self.events._labels(self.indices[positions])
 
     def first(self, events: int) -> "Split":
-        return Split(self.events, self.indices[:events])
+        return Split(self.events, self.indices[:events], sample_seed=self.sample_seed)
 
     def sample(self, events: int) -> "Split":
         """Return a random sample of at most this many events, which is the same each time."""
-        return Split(self.events, np.random.default_rng(0).permutation(self.indices)[:events])
+        shuffled = np.random.default_rng(self.sample_seed).permutation(self.indices)
+        return Split(self.events, shuffled[:events], sample_seed=self.sample_seed)
 
     def chunks(self, most: int = 1024) -> Iterator[np.ndarray]:
         """Yield all positions, in pieces that are small enough to hold as dense images."""
@@ -151,7 +153,7 @@ def deal(main: Events, settings: Data, seed: int) -> tuple[np.ndarray, np.ndarra
 
 
 def draw_splits(
-    samples: dict[str, Events], settings: Data, seed: int, swaps: Sequence[tuple[int, int]] = ()
+    samples: dict[str, Events], settings: Data, seed: int, swaps: Sequence[tuple[int, int]], sample_seed: int
 ) -> Splits:
     main = samples["main"]
     groups, of_groups = deal(main, settings, seed)
@@ -161,13 +163,13 @@ def draw_splits(
     for number, name in enumerate(Splits._fields):
         own = samples.get(name)
         if own is None:
-            splits.append(Split(main, np.flatnonzero(of_entries == number)))
+            splits.append(Split(main, np.flatnonzero(of_entries == number), sample_seed=sample_seed))
             continue
         if [a.shapes for a in own.layouts] != [a.shapes for a in main.layouts]:
             found, wanted = (" and ".join(map(str, events.layouts)) for events in (own, main))
             raise InputError(f"data.{name} holds {found}, but the training data holds {wanted}.")
         is_used = np.ones(len(own), bool) if own._groups is None else own._groups != LEFT_OUT
-        splits.append(Split(own, np.flatnonzero(is_used)))
+        splits.append(Split(own, np.flatnonzero(is_used), sample_seed=sample_seed))
     return Splits(*splits)
 
 
@@ -196,7 +198,8 @@ class SplitSource:
 
     def open(self, summary: DataSummary) -> Splits:
         """Return the splits of a run that has started, which must be those that it started with."""
-        splits = draw_splits(self.samples(), self.settings, self.seed, summary.swaps)
+        seed = self.seed if summary.split_seed is None else summary.split_seed
+        splits = draw_splits(self.samples(), self.settings, seed, summary.swaps, summary.sample_seed)
         if splits.digest != summary.split_digest:
             raise InputError(_CHANGED)
         return splits

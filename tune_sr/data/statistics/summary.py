@@ -31,6 +31,8 @@ class DataSummary:
     sets: list[list[str]] = field(default_factory=list)  # the lists that describe the same particles
     fill: float = 0.0  # the value that lists are padded with
     mean_weight: float | None = None  # None if the events have no weights
+    split_seed: int | None = None  # It drew the split. None stands for the space's own seed.
+    sample_seed: int = 0  # It draws the samples of a split, on which scales are fitted.
     swaps: list[tuple[int, int]] = field(default_factory=list)  # events that changed splits after the draw
     # whether the split kept together the entries that share an event number or are copies
     grouped: bool = False

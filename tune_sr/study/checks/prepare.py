@@ -27,6 +27,7 @@ from tune_sr.study.checks.own_step import with_own_training
 from tune_sr.study.checks.quantizable import check_quantization
 from tune_sr.study.space import completed
 from tune_sr.support.generators import seeded
+from tune_sr.support.seeds import derive
 from tune_sr.tasks import task_named
 from tune_sr.tasks.base import Task
 from tune_sr.training.problem import Problem
@@ -67,12 +68,16 @@ def _first_splits(source: SplitSource, settings: Settings, task: Task) -> tuple[
     """Draw a new run's splits, and measure what the run must know about its data."""
     samples, swaps = source.samples(), []
     main = samples["main"]
+    # Users shuffle their files with small seeds too. A draw from the same stream would depend on the class.
+    seed, sample_seed = derive(settings.seed, "split"), derive(settings.seed, "sample")
     if task.roles.targets == "labels" and main.layouts[1].size == 1:
-        groups, of_groups = deal(main, settings.data, settings.seed)
+        groups, of_groups = deal(main, settings.data, seed)
         used = np.flatnonzero(groups != LEFT_OUT)
         swaps = swaps_for_rare_classes(of_groups, groups[used], Split(main, used).all_labels())
-    splits = draw_splits(samples, settings.data, settings.seed, swaps)
-    summary = task.survey(splits, replace(survey(splits, settings.data), swaps=swaps, grouped=True), settings)
+    splits = draw_splits(samples, settings.data, seed, swaps, sample_seed)
+    summary = survey(splits, settings.data)
+    summary = replace(summary, swaps=swaps, grouped=True, split_seed=seed, sample_seed=sample_seed)
+    summary = task.survey(splits, summary, settings)
     return splits, with_mirrors(summary, splits.train, settings.data, task.roles)
 
 
