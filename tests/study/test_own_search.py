@@ -81,6 +81,14 @@ def test_optunas_samplers_continue_within_a_wave_as_if_unbroken(name):
         assert min(past.values[0] for past in whole.values()) < 0.02**2
 
 
+def test_a_withdrawn_trial_is_drawn_again_as_after_a_resume():
+    tree = dist.parse({"x": {"uniform": [0, 1]}}, ())
+    sampler, history = OwnSampler("own", lambda _: optuna.samplers.RandomSampler, tree, 1, 1), {}
+    for number in range(3):
+        history[number] = Past(sampler.next_point(number, history, lambda _: {}), [*history], False, None)
+    assert sampler.next_point(1, {0: history[0]}, lambda _: {}) == history[1].point
+
+
 def test_an_unseeded_sampler_learns_the_recorded_points_after_a_resume():
     told = []
 

@@ -9,6 +9,7 @@ import inspect
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 import optuna
@@ -43,9 +44,14 @@ class OwnSampler:
     ) -> None:
         self.name, self._tree, self._seed = name_of(setting), tree, seed
         self.drawn_at_random: set[str] = set()  # the distributions that the sampler says it cannot search
+        self._make = partial(_make, setting, code, seed, startup_trials(tree))
+        self._directions = ["minimize"] * objectives
+        self._start()
+
+    def _start(self) -> None:
         with self._running("make"):
-            self.sampler = _make(setting, code, seed, startup_trials(tree))
-            self._study = optuna.create_study(sampler=self.sampler, directions=["minimize"] * objectives)
+            self.sampler = self._make()
+            self._study = optuna.create_study(sampler=self.sampler, directions=self._directions)
         # A sampler that has tried every point calls `stop`, which raises outside Optuna's own loop.
         vars(self._study)["stop"] = lambda: None
         self._drawn: set[int] = set()
@@ -56,6 +62,8 @@ class OwnSampler:
         self, number: int, history: Mapping[int, Past], fixed: Callable[[int], dist.Point]
     ) -> dist.Point:
         """Return trial `number`'s point. `fixed` gives the values of a trial that are not the sampler's."""
+        if self._drawn - history.keys():  # a trial was withdrawn before it began
+            self._start()
         for earlier in sorted(history.keys() - self._drawn):
             past = history[earlier]
             self._tell(history, but=past.drawn_beside)
