@@ -53,7 +53,9 @@ def test_links_lead_to_files_and_headings_that_exist():
     assert broken == []
 
 
-@pytest.mark.parametrize("name", ["space", "data", "tables", "splits", "showers", "own-code"])
+@pytest.mark.parametrize(
+    "name", ["space", "data", "tables", "splits", "showers", "own-code", "training-step"]
+)
 def test_the_example_spaces_pass_check(name, run_cli, tmp_path):
     for folder in ("search_spaces", "tests/data", "tune_sr/sample"):
         (tmp_path / folder).parent.mkdir(exist_ok=True)

@@ -147,6 +147,18 @@ def test_several_workers_match_one(nodes, tmp_path, workers):
         )
 
 
+def test_several_workers_train_and_log_by_own_steps_as_one_does(nodes, tmp_path):
+    steps = ROOT / "tests" / "data" / "own" / "steps.py"
+    step = {"grid": ["training_step", {"name": f"{steps}:with_terms", "strength": 0.1}]}
+    space = blobs(tmp_path, model={"name": f"{steps}:Alike", "monitor": "val_loss"})
+    space["training"] |= {"batch_size": 83, "step": step}  # one worker has no event in the last batch
+    nodes.search(tmp_path, merged(space, {"resources": {"workers": 2, "cpus": 0.5}}))
+    team, alone = tune_sr.load(tmp_path / "runs/s"), search_serially(space, tmp_path / "alone")
+    assert team.epochs[["train_label", "train_fit", "val_size"]].count().tolist() == [4, 2, 2]
+    tables = (one.epochs.filter(regex="^(?!.*seconds)") for one in (team, alone))
+    pd.testing.assert_frame_equal(*tables, rtol=1e-4)
+
+
 def test_several_workers_learn_the_widths_that_one_does(nodes, tmp_path):
     space = blobs(
         tmp_path, training={"epochs": 3, "batch_size": 28, "optimizer": "sgd"}, quantization="learned"

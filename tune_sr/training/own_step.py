@@ -161,6 +161,13 @@ def trainee_of(
     """Wrap a model for training: with the user's step if there is one, and else with the task's loss."""
     if training.step:
         return ModelWithStep(scorer, model, training, loader, clock or Clock())
+    if defines(model, MODELS_STEP) and all(
+        one.get("step") is None for one in training_draws(scorer.settings)
+    ):
+        raise InputError(  # the launch could not build the model, and so has not found its methods
+            "the model has a training_step that this run does not know of. Set training.step: training_step, "
+            "or false to ignore it, and search with another --out."
+        )
     return scorer.trainee(model, training, loader)
 
 

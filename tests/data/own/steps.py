@@ -125,3 +125,28 @@ class Heads(nn.Module):
         if self.form == "dict":
             return {"main": self.head(hidden), "images": self.side(hidden), "penalty": self.side.bias.sum()}
         return self.head(hidden), self.side(hidden), None, [hidden]
+
+
+class Alike(nn.Module):
+    """It has Lightning's methods, without Lightning."""
+
+    def __init__(self, monitor="val_size", optimizers=1):
+        super().__init__()
+        self.monitor, self.optimizers = monitor, optimizers
+        self.layers = nn.Sequential(nn.Flatten(), nn.Linear(36, 8), nn.ReLU(), nn.Linear(8, 3))
+
+    def forward(self, images):
+        return self.layers(images)
+
+    def training_step(self, batch, batch_idx):
+        images, labels = (batch["img"], batch["target"] // 10) if isinstance(batch, dict) else batch
+        self.log("label", labels.float().mean())
+        return cross_entropy(self(images), labels)
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_size", self(batch["img"] if isinstance(batch, dict) else batch[0]).square().mean())
+
+    def configure_optimizers(self):
+        optimizers = [torch.optim.SGD(self.parameters(), 0.25) for _ in range(self.optimizers)]
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizers[0], factor=0.5, patience=0)
+        return optimizers, [{"scheduler": plateau, "monitor": self.monitor}]

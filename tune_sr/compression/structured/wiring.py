@@ -26,7 +26,7 @@ OUTPUT = " output"  # stands for the model's output among the names of layers
 _MOST_PROBED_SINGLY = 2048
 _MIXED = "the model mixes its units with each other"
 # An attribute of a model that is trained by a user's step, which may call layers that `forward` does not.
-# It is a function of the model, and returns a function that runs the step and gives its loss.
+# It is a function of the model, and returns a function that runs the step.
 TRAINING_STEP = "_tune_sr_training_step"
 
 Flags = dict[str, Tensor]  # by layer: a flag for each channel
@@ -56,14 +56,18 @@ def run_on_copy(model: nn.Module, inputs: Images, seed: int = 0) -> list[Tensor]
 
 
 def step_of(model: nn.Module) -> Callable[[], list[Tensor]] | None:
-    """Return a function that runs the model's training step as `run_on_copy` runs the model, or None."""
+    """Return a function that runs the model's training step as `run_on_copy` runs the model, or None.
+
+    It returns no outputs: units that reach only the step's loss, as in a penalty on activations, may be cut.
+    """
     if TRAINING_STEP not in vars(model):
         return None
-    loss = vars(model)[TRAINING_STEP](model)
+    step = vars(model)[TRAINING_STEP](model)
 
     def run() -> list[Tensor]:
         with torch.no_grad(), seeded(0):
-            return [loss()]
+            step()
+        return []
 
     return run
 

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from tune_sr.compression import carryover
 from tune_sr.compression.carryover import KEEP_MASKS, Probe
@@ -47,18 +46,18 @@ class Planner:
     def _show_steps(self, finish: Callable[[nn.Module], object] | None, model: nn.Module) -> None:
         """Finish a newly built model, and let structured pruning run the user's steps on any copy of it."""
 
-        def loss_of(copy: nn.Module) -> Callable[[], Tensor]:
+        def steps_of(copy: nn.Module) -> Callable[[], object]:
             steps = [
                 (trainee_of(self.scorer, copy, one, Loader()), one) for one in distinct_steps(self.settings)
             ]
             loads = [(trainee, partial(sample_batch, trainee, self._train, one)) for trainee, one in steps]
             for _, load in loads:  # the first batch may run the model, which the probing must not see
                 load()
-            return lambda: torch.stack([trainee(load()).loss for trainee, load in loads])
+            return lambda: [trainee(load()) for trainee, load in loads]
 
         if finish:
             finish(model)
-        vars(model)[TRAINING_STEP] = loss_of
+        vars(model)[TRAINING_STEP] = steps_of
 
     def plan(self, experiment: Experiment, chain: list[Winner], goal: Goal) -> Plan:
         """Plan the dense round if the chain is empty, and else a round that prunes its last winner."""

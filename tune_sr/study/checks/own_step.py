@@ -54,6 +54,7 @@ def with_own_training(space: Space, problem: Problem, train: Split, *, is_new: b
         )
         stated = replace(space, settings=problem.settings.model_copy(update={"training": training}))
         problem = replace(problem, settings=completed(stated, problem.task.default_model(problem.summary)))
+    _check_models_step(problem, train)
     return _with_fitting_scaling(problem, train, is_new=is_new)
 
 
@@ -110,10 +111,7 @@ def check_own_step(problem: Problem, splits: Splits, model_values: Json) -> list
     steps = distinct_steps(problem.settings)
     with seeded(problem.settings.seed):
         for training in steps:
-            model = problem.models.build(model_values)
-            if training.step == MODELS_STEP:
-                _check_models_step(problem, model, splits.train)
-            found += _try_step(problem, model, training, splits, columns)
+            found += _try_step(problem, problem.models.build(model_values), training, splits, columns)
         trainings = (Training.model_validate(values) for values in training_draws(problem.settings))
         for training in [one for one in trainings if isinstance(one.optimizer, ModelsOptimizer)][:1]:
             _try_optimizer(problem.models.build(model_values), training, columns)
@@ -125,12 +123,14 @@ def check_own_step(problem: Problem, splits: Splits, model_values: Json) -> list
     return list(dict.fromkeys(found))
 
 
-def _check_models_step(problem: Problem, model: nn.Module, train: Split) -> None:
+def _check_models_step(problem: Problem, train: Split) -> None:
     """Refuse settings that the batch of a `training_step` has no room for."""
-    if not defines(model, MODELS_STEP):
+    trainings = [values for values in training_draws(problem.settings) if values["step"] == MODELS_STEP]
+    if not trainings:
+        return
+    if not all(defines(model, MODELS_STEP) for model in problem.some_models()):
         raise InputError("training.step: the model has no training_step. Add one, or name file.py:callable.")
     gets_items = isinstance(train.events, DatasetEvents)
-    trainings = [values for values in training_draws(problem.settings) if values["step"] == MODELS_STEP]
     lost = {
         "data.weight": train.is_weighted and not gets_items,
         "training.class_weights": any(values["class_weights"] for values in trainings),
