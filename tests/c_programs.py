@@ -26,9 +26,9 @@ def sparsified(model, density):
     """With random zeros, and statistics that are not the initial ones."""
     with torch.no_grad():
         for layer in model.modules():
-            if isinstance(layer, nn.Linear):
+            if isinstance(layer, nn.Linear | nn.modules.conv._ConvNd):
                 layer.weight.mul_((torch.rand_like(layer.weight) < density) / density**0.5)
-            if isinstance(layer, nn.BatchNorm1d):
+            if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
                 layer.running_mean.normal_()
                 layer.running_var.uniform_(0.3, 3)
     return model.eval()

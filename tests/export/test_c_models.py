@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import torch
 from c_programs import assert_computes, built, needs, sources_for, sparsified
-from helpers import search_serially, showers
+from helpers import ROOT, blobs, search_serially, showers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from physics_models import Applied
 from torch import nn
 from torch.nn import functional
 
@@ -54,15 +55,6 @@ class Everything(nn.Module):
         return self.last(torch.cat([hidden, flat, (extra - 500) / 400, pooled], 1)), before
 
 
-class Applied(nn.Module):
-    def __init__(self, function, *layers):
-        super().__init__()
-        self.function, self.layers = function, nn.ModuleList(layers)
-
-    def forward(self, x):
-        return self.function(x, *self.layers)
-
-
 @pytest.mark.parametrize("density", [1, 0.3, 0.05])
 def test_sums_concatenation_shared_layers_and_batch_normalisation(density):
     model = sparsified(Everything(), density)
@@ -106,8 +98,13 @@ def test_a_nan_spoils_its_own_event_alone():
 @pytest.mark.parametrize(
     ("model", "named"),
     [
-        (nn.Conv1d(3, 2, 1), "conv1d"),
-        (nn.LayerNorm(4), "layer_norm"),
+        (Applied(lambda x: x.cumprod(1)), "cumprod"),
+        (Applied(lambda x: x[x > 0].sum().expand(len(x))), "index by a computed mask"),
+        (Applied(lambda x: x / len(x)), "size of the batch"),
+        (Applied(lambda x: x.softmax(0)), "across the events"),
+        (Applied(lambda x: x[:, 0] @ x[:, 0].T), "across the events"),
+        (Applied(lambda x: x + torch.arange(len(x))[:, None, None]), "differs between the events"),
+        (Applied(lambda x: x.long() + torch.arange(len(x))[:, None, None]), "differs between the events"),
         (Applied(lambda x, layer: layer(x)[0], nn.LSTM(4, 2, batch_first=True)), "lstm"),
         (Applied(lambda x: x - x.mean(0)), "across the events"),
         (Applied(lambda x: x.flip(0)), "across the events"),
@@ -122,8 +119,11 @@ def test_any_other_model_is_refused_by_the_name_of_its_operation(model, named):
         sources_for(model.eval(), (3, 4))
 
 
-def test_the_command_refuses_a_convolution_and_writes_nothing(run_cli, tmp_path):
-    search_serially(showers(model={"name": "cnn", "width": 2}, training={"epochs": 1}), tmp_path / "run")
+def test_the_command_refuses_an_unknown_operation_and_writes_nothing(run_cli, tmp_path):
+    model = {"name": f"{ROOT}/tests/physics_models.py:Recurrent"}
+    search_serially(
+        blobs(tmp_path, model=model, training={"epochs": 1}, search={"trials": 1}), tmp_path / "run"
+    )
     message = run_cli("export", tmp_path / "run", "--output", tmp_path / "out/m.c", status=2)
     assert "C export does not support" in message and "ONNX" in message and not (tmp_path / "out").exists()
 

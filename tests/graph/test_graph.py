@@ -164,7 +164,7 @@ def test_an_unknown_operation_stays_opaque_until_a_target_refuses_it():
 
 def test_every_name_in_the_table_is_an_operator_or_one_of_our_own():
     own = {"input", "constant", "cast", "quantize", "take", "overwrite", "affine", "gather_features"}
-    assert {name for name in OPS if not hasattr(torch.ops.aten, name)} <= own
+    assert {name for name in OPS if not hasattr(torch.ops.aten, name)} <= own | {"lookup"}
 
 
 def test_recording_leaves_the_inputs_alone_and_a_cached_tensor_can_be_trained_with():

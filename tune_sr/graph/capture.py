@@ -98,7 +98,7 @@ class _GraphRecorder(TorchDispatchMode):
             read = {"self": read["self"], "shape": [*returned.shape]}
         for place, result in enumerate(tensors_in(returned)):
             one = function if isinstance(returned, Tensor) else partial(_one_result, function, place)
-            self.bind(result, self._add(op, one, read, result))
+            self.bind(result, self._add(op, one, read, result)).result = place
         return returned
 
     def _write(self, target: Tensor, result: Tensor) -> Tensor:

@@ -45,6 +45,7 @@ class Node:
     function: Callable[..., Any] | None = None  # It computes the tensor from the arguments.
     called_as: str = ""  # Messages use this name of the function that the model called.
     modules: tuple[str, ...] = ()  # These watched modules were running, the innermost last.
+    result: int = 0  # It is the tensor's place among those that the operator returns.
     sources: list["Node"] = field(init=False)
     is_constant: bool = field(init=False)
 

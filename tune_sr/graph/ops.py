@@ -33,18 +33,24 @@ class Kind(Enum):
 _NAMES = {
     Kind.ELEMENTWISE: """
         add sub mul div maximum minimum clamp where eq ne gt ge lt le cast quantize affine
-        abs sign sqrt square reciprocal exp expm1 log log1p asinh round pow sin cos
+        bitwise_and bitwise_or bitwise_xor bitwise_not round floor ceil trunc
+        abs sign sqrt square reciprocal exp expm1 log log1p asinh pow erf sin cos tan asin acos atan atan2
         relu leaky_relu elu gelu silu mish sigmoid log_sigmoid tanh softplus hardswish hardsigmoid
     """,
     Kind.MOVEMENT: """
         reshape permute slice select cat expand repeat flip roll index index_select overwrite gather_features
         upsample_nearest1d upsample_nearest2d upsample_nearest3d
+        reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d
+        pixel_shuffle pixel_unshuffle channel_shuffle diagonal unfold
     """,
     Kind.LAYER: "linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d",
     Kind.PRODUCT: "matmul mm bmm addmm baddbmm",
     Kind.RECURRENT: "lstm gru rnn_tanh rnn_relu",
     Kind.POOLING: "max_pool1d max_pool2d avg_pool1d avg_pool2d",
-    Kind.OTHER: "input constant full full_like take batch_norm layer_norm softmax log_softmax sum mean",
+    Kind.OTHER: """
+        input constant full full_like take batch_norm layer_norm softmax log_softmax sum mean amax amin
+        embedding gather lookup topk
+    """,
 }
 OPS = {name: kind for kind, names in _NAMES.items() for name in names.split()}
 
@@ -110,6 +116,23 @@ def _adaptive(pool: Callable[..., Any]) -> Callable[..., Any]:
     return rewrite
 
 
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, *rest: Any
+) -> Any:
+    is_causal, scale, shares_keys = rest
+    if dropout or shares_keys or query.is_nested:
+        return NotImplemented
+    scores = (query * (query.shape[-1] ** -0.5 if scale is None else scale)) @ key.mT
+    if is_causal:
+        mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+    if mask is None:
+        return scores.softmax(-1) @ value
+    is_open = mask if mask.dtype is torch.bool else mask != -math.inf
+    scores = torch.where(mask, scores, -math.inf) if mask.dtype is torch.bool else scores + mask
+    # torch gives zeros for a query whose keys are all masked.
+    return torch.where(is_open.to(scores.dtype).amax(-1, keepdim=True) > 0, scores.softmax(-1) @ value, 0)
+
+
 def _full(
     like: Tensor | None, size: list[int], value: Any, dtype: Any, _: Any, device: Any, *rest: Any
 ) -> Any:
@@ -134,6 +157,14 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "max": lambda x, *axis: (x.amax(*axis), x.argmax(*axis)) if len(axis) == 2 else NotImplemented,
     "min": lambda x, *axis: (x.amin(*axis), x.argmin(*axis)) if len(axis) == 2 else NotImplemented,
     "rsqrt": lambda x: x.sqrt().reciprocal(),
+    "logical_and": lambda x, y: x.bool() & y.bool(),
+    "logical_or": lambda x, y: x.bool() | y.bool(),
+    "logical_xor": lambda x, y: x.bool() ^ y.bool(),
+    "logical_not": lambda x: ~x.bool(),
+    "isnan": lambda x: x != x,
+    "isinf": lambda x: x.abs() == math.inf,
+    "_unsafe_index": aten.index,
+    "scaled_dot_product_attention": _attention,
     "t": _transpose,
     "transpose": _transpose,
     "stack": _stack,
@@ -150,7 +181,9 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "ones": lambda size, *rest: _full(None, size, 1, *rest) if len(rest) == 4 else NotImplemented,
     "new_zeros": lambda x, size, *rest: _full(x, size, 0, *rest),
     "new_ones": lambda x, size, *rest: _full(x, size, 1, *rest),
+    "new_empty": lambda x, size, *rest: _full(x, size, 0, *rest),
     "new_full": _full,
+    "empty_like": lambda x, dtype, *_: torch.full_like(x, 0, dtype=dtype),
     "zeros_like": lambda x, dtype, *_: torch.full_like(x, 0, dtype=dtype),
     "ones_like": lambda x, dtype, *_: torch.full_like(x, 1, dtype=dtype),
 }

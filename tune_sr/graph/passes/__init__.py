@@ -5,6 +5,8 @@ normalisation   fold batch normalisation and constant scalings into the layers b
 dead_units      remove the units and the inputs that pruning has cut off
 ranges          infer the fixed-point type of each tensor
 per_event       rewrite a graph for targets that compute one event at a time
+numbering       follow elements through movements, for `per_event`
+composites      formulas for the operations that `per_event` computes from simpler ones
 count           count the multiply-accumulates
 """
 

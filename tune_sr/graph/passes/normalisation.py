@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tune_sr.graph.nodes import Graph, Node, aten_node, constant
+from tune_sr.graph.nodes import Graph, Node, PerEvent, aten_node, constant
 from tune_sr.graph.passes.ranges import infer_ranges, is_plain_layer, sum_bounds, unit_axis, weight_and_bias
 from tune_sr.graph.types import FLOAT32_BITS
 
@@ -36,6 +36,8 @@ def as_affine(node: Node) -> tuple[Node, Tensor, Tensor] | None:
     if node.op == "div" and (not is_first or node.arguments.get("rounding_mode")):
         return None
     other = node["other" if is_first else "self"]
+    if isinstance(other, PerEvent):
+        return None
     other = torch.as_tensor(other.value if isinstance(other, Node) else other, dtype=torch.float64).detach()
     if node.op in ("mul", "div"):
         return variable[0], other if node.op == "mul" else 1 / other, other.new_zeros(())

@@ -1,42 +1,60 @@
 """Rewrite a graph for the targets that compute one event at a time, such as C and firmware.
 
 The result has one input and one output, which hold all features of an event in turn. The first axis of every
-tensor is the events. No node broadcasts, softmax and sums run along the last axis, and it has two operations
-of its own:
+tensor is the events, and flags and whole numbers are floats. No node broadcasts: the operands of an
+elementwise operation have its own shape, and a constant among them is an `event_constant`. Only a function's
+parameters, such as the bounds of `clamp`, stay plain numbers. These operations are left, beside layers and
+pooling:
 
 affine            `self * scale + shift` stands for all arithmetic with constants.
 gather_features   `indices` into the flattened `tensors` of an event stand for any chain of movements.
+sum, amax, softmax, log_softmax   They run along the last axis.
+matmul            It multiplies (events, groups, M, K) by (events, groups, K, N).
+topk              It gives the positions of the `k` largest values along the last axis, the largest first.
+lookup            Each feature is the entry at its `position` in its row of `table`. `rows` has those rows.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tune_sr.graph.nodes import Graph, Node, UnsupportedError, aten_node, constant
+from tune_sr.graph.capture import capture
+from tune_sr.graph.nodes import Graph, Node, PerEvent, UnsupportedError, aten_node, constant
 from tune_sr.graph.ops import Kind
+from tune_sr.graph.passes.composites import COMPOSITES
 from tune_sr.graph.passes.normalisation import as_affine
-from tune_sr.graph.passes.ranges import infer_ranges, is_plain_layer
+from tune_sr.graph.passes.numbering import ACROSS, EVENTS, EventAxis, Numbering
+from tune_sr.graph.passes.ranges import infer_ranges
 from tune_sr.graph.types import TensorType
 
-_EVENTS = 3  # Movements are tried on a batch of this size.
-_ACROSS = "across the events of a batch"
+# Every argument of these is an operand. Other elementwise operations have one operand, and then parameters.
+OF_SEVERAL_OPERANDS = {"add", "mul", "div", "pow", "atan2", "maximum", "minimum", "where"}
+OF_SEVERAL_OPERANDS |= {"eq", "ne", "gt", "ge", "lt", "le"}
+_FILLING = {"constant_pad_nd", "triu", "tril", "im2col", "diag_embed"}  # They move values, and add constants.
+_INDEXING = {"index", "index_select", "gather", "embedding"}
+_RANKING = {"topk", "sort", "argmax", "argmin"}
 
 
 def per_event(graph: Graph) -> Graph:
     """Return the rewritten graph with its ranges. Raises UnsupportedError for what has no such form."""
     if graph.escapes:
         raise UnsupportedError(graph.escapes[0])
-    features, sizes = _Features(), [node.type.size for node in graph.inputs]
+    rewriter = _EventRewriter(divides_exactly=any(map(_makes_whole_numbers, graph.nodes)))
+    sizes = [node.type.size for node in graph.inputs]
     start = Node("input", {}, TensorType((None, sum(sizes)), graph.inputs[0].type.dtype))
-    for node, numbers in zip(graph.inputs, features.number(start).split(sizes, 1), strict=True):
-        features.numbers[node] = numbers.reshape(_EVENTS, *node.shape[1:])
+    for node, numbers in zip(graph.inputs, rewriter.number(start).split(sizes, 1), strict=True):
+        rewriter.numbers[node] = numbers.reshape(EVENTS, *node.shape[1:])
     for node in graph.nodes:
-        features.add(node)
-    outputs = torch.cat([features.of(node).reshape(_EVENTS, -1) for node in graph.outputs], 1)
-    return infer_ranges(Graph.between([start], [features.node(outputs, graph.outputs[0])]))
+        rewriter.add(node)
+    outputs = [rewriter.of(node) for node in graph.outputs]
+    if any(numbers.shape[:1] != (EVENTS,) for numbers in outputs):
+        raise UnsupportedError(f"an operation {ACROSS}")
+    joined = torch.cat([numbers.reshape(EVENTS, -1) for numbers in outputs], 1)
+    return infer_ranges(Graph.between([start], [rewriter.node(joined, graph.outputs[0].type.dtype)]))
 
 
 def affine(source: Node, scale: Any, shift: Any) -> Node:
@@ -45,132 +63,317 @@ def affine(source: Node, scale: Any, shift: Any) -> Node:
     return Node("affine", {"self": source, "scale": scale, "shift": shift}, source.changed().type)
 
 
-def gather_features(sources: Sequence[Node], indices: np.ndarray, like: Node) -> Node:
-    """Return the node that picks these features of its sources, in the shape of `indices`."""
-    kind = TensorType((None, *indices.shape), like.type.dtype)
-    return Node("gather_features", {"tensors": list(sources), "indices": indices.ravel()}, kind)
-
-
 def of_each_feature(node: Node, name: str) -> np.ndarray:
     """Return a constant argument of an elementwise node, with one value for each feature."""
     return np.broadcast_to(node[name].value.double().numpy(), node.shape[1:]).ravel()
 
 
-def _of_one_event(values: Tensor, rank: int) -> Tensor:
-    """Return a constant that broadcasts over a tensor of this rank, without an axis for the events."""
-    if values.ndim >= rank and (values.ndim > rank or (values != values[:1]).any()):
+def _makes_whole_numbers(node: Node) -> bool:
+    if node.op == "cast":
+        return node["self"].type.dtype.is_floating_point and not node.type.dtype.is_floating_point
+    is_named = node.op in ("round", "floor", "ceil", "trunc", "floor_divide", "remainder", "fmod")
+    return is_named or bool(node.arguments.get("rounding_mode"))
+
+
+def _of_one_event(values: Tensor, axis: EventAxis) -> Tensor:
+    """Return one event's part of a constant that broadcasts over the axis's tensor."""
+    if axis.is_first and values.ndim < len(axis.leading):
+        return values
+    by_event = axis.to_front(values if axis.is_first else values.expand(axis.leading))
+    if (by_event != by_event[:1]).any():
         raise UnsupportedError("a constant that differs between the events of a batch")
-    return values[0] if values.ndim == rank else values
+    return by_event[0]
 
 
-def _plain_elementwise(node: Node) -> Node:
-    """Return the node without `sub` and `div`, and with numbers in place of a function's constant tensors."""
-    first, *others = node.sources
-    if node.op == "sub":
-        return aten_node("add", node, self=first, other=affine(others[0], -1, 0))
-    if node.op == "div" and not node.arguments.get("rounding_mode"):
-        inverse = aten_node("reciprocal", node, self=node["other"])
-        if first.is_constant:
-            return affine(inverse, _of_one_event(first.value, len(node.shape)).numpy(), 0)
-        return aten_node("mul", node, self=first, other=inverse)
-    if node.op in ("add", "mul", "quantize"):
-        return node
-    if first.is_constant or not all(one.is_constant and one.type.size == 1 for one in others):
-        raise UnsupportedError(f"{node.called_as} with a tensor as its parameter")
-    return node.reading({first: first} | {one: one.value.item() for one in others})
+def _result(node: Node, op: str, shape: Sequence[int], /, **arguments: Any) -> Node:
+    """Return a node that takes this one's place, with this shape in each event."""
+    return Node(op, arguments, TensorType((None, *shape), node.type.dtype), called_as=node.called_as)
 
 
-class _Features:
-    """Number each element as `feature * _EVENTS + event`, and move the numbers as the graph moves values."""
+class _EventRewriter(Numbering):
+    """Rewrites the nodes of a graph in turn. Each method returns the numbers of an original node."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, divides_exactly: bool) -> None:
+        super().__init__()
         self.numbers: dict[Node, Tensor] = {}
         self._values: dict[Node, Tensor] = {}  # These nodes depend on no input.
-        self._nodes: list[Node] = []
-        self._starts = [0]
+        self._offsets: dict[Node, Tensor] = {}  # These positions have the start of their event added.
+        # Ahead of a rounding, a product with the inverse could miss a tie that the quotient has.
+        self._divides_exactly = divides_exactly
 
-    def number(self, node: Node) -> Tensor:
-        """Return new numbers for the elements of a rewritten node."""
-        features = self._starts[-1] + torch.arange(node.type.size, dtype=torch.float64)
-        self._nodes.append(node)
-        self._starts.append(self._starts[-1] + node.type.size)
-        return (features * _EVENTS + torch.arange(_EVENTS)[:, None]).reshape(_EVENTS, *node.shape[1:])
-
-    def of(self, node: Node) -> Tensor:
-        """Return the numbers of an original node. One that depends on no input becomes a constant."""
-        if node not in self.numbers:
-            values = self._values[node]
-            if values.shape[:1] != (_EVENTS,):
-                raise UnsupportedError(f"an operation {_ACROSS}")
-            one = constant(_of_one_event(values, values.ndim).detach().double())
-            self.numbers[node] = self.number(one.changed((None, *one.shape)))
-        return self.numbers[node]
-
-    def node(self, numbers: Tensor, like: Node) -> Node:
-        """Return a rewritten node whose elements have these numbers."""
-        if numbers.shape[:1] != (_EVENTS,):
-            raise UnsupportedError(f"a tensor whose first axis is not the events, as {_ACROSS}")
-        rows = numbers.reshape(_EVENTS, -1).long().numpy()
-        features = rows[0] // _EVENTS
-        if (rows != features * _EVENTS + np.arange(_EVENTS)[:, None]).any():
-            raise UnsupportedError(f"an operation {_ACROSS}")
-        owners = np.searchsorted(self._starts, features, side="right") - 1
-        used, positions = np.unique(owners, return_inverse=True)
-        sources = [self._nodes[owner] for owner in used]
-        starts = np.cumsum([0, *(source.type.size for source in sources)])[:-1]
-        offsets = starts - [self._starts[owner] for owner in used]
-        indices = (features + offsets[positions]).reshape(numbers.shape[1:])
-        is_whole = len(sources) == 1 and sources[0].shape[1:] == indices.shape
-        if is_whole and np.array_equal(indices.ravel(), np.arange(indices.size)):
-            return sources[0]
-        return gather_features(sources, indices, like)
+    def of(self, operand: Any) -> Tensor:
+        """Return the numbers of a node that was added, or of a plain number."""
+        if isinstance(operand, PerEvent) or operand in self._offsets:
+            raise UnsupportedError("a constant that differs between the events of a batch")
+        if not isinstance(operand, Node):
+            return self.number_constant(torch.tensor(operand, dtype=torch.float64))
+        if operand not in self.numbers:
+            self.numbers[operand] = self.number_constant(self._values[operand])
+        return self.numbers[operand]
 
     def add(self, node: Node) -> None:
-        variable = [source for source in node.sources if source not in self._values]
         if node.op == "full_like":
-            filled = node.compute({node["self"]: self.of(node["self"])}, _EVENTS)
-            self._values[node] = filled.to(node.type.dtype)
-        elif not variable:
-            self._values[node] = node.compute(self._values, _EVENTS)
-        elif node.op == "cast" and node.type.dtype in (torch.float32, torch.float64):
-            self.numbers[node] = self.numbers[variable[0]]
-        elif node.kind is Kind.MOVEMENT:
-            moved = dict.fromkeys(node.sources[: 1 if node.op.startswith("index") else None])
-            if any(source not in moved for source in variable):
-                raise UnsupportedError(f"{node.called_as} by computed positions")
-            given = {one: self.of(one) if one in moved else self._values[one] for one in node.sources}
-            self.numbers[node] = node.compute(given, _EVENTS)
-        elif node.op in ("softmax", "log_softmax", "sum", "mean"):
-            self.numbers[node] = self._along_last_axis(node)
+            self._values[node] = node.compute({node["self"]: self.of(node["self"])}, EVENTS).to(
+                node.type.dtype
+            )
+        elif all(source in self._values for source in node.sources):
+            self._values[node] = node.compute(self._values, EVENTS)
         else:
-            known = {one: one if one in variable else constant(self._values[one]) for one in node.sources}
-            self.numbers[node] = self.number(self._rewritten(node.reading(known), variable))
+            composed = self._composed(node, COMPOSITES[node.op]) if node.op in COMPOSITES else None
+            self.numbers[node] = self._rewritten(node) if composed is None else composed
 
-    def _rewritten(self, node: Node, variable: list[Node]) -> Node:
-        name, rank, parts = node.called_as, len(node.shape), as_affine(node)
+    def _rewritten(self, node: Node) -> Tensor:
+        variable = [source for source in node.sources if source not in self._values]
+        self._divides_exactly |= node.op == "quantize"
+        if node.op in _INDEXING and variable != node.sources[:1]:
+            return self._lookup(node)
+        if node.kind is Kind.MOVEMENT or node.op in _FILLING | _INDEXING:
+            return self._moved(node)
         if node.op == "cast":
-            raise UnsupportedError(f"values of the type {node.type.dtype}")
-        is_known = node.kind in (Kind.ELEMENTWISE, Kind.POOLING) or is_plain_layer(node) or parts
-        if not is_known or node.type.dtype is torch.bool:
-            raise UnsupportedError(name)
-        if not node.type.is_by_event or any(len(one.shape) != rank for one in variable):
-            raise UnsupportedError(f"{name} {_ACROSS}")
-        shape = (_EVENTS, *node.shape[1:]) if node.kind is Kind.ELEMENTWISE else [-1] * rank
-        read = {one: self.node(self.numbers[one].expand(shape), one) for one in variable}
+            return self._cast(node)
+        if node.kind is Kind.ELEMENTWISE or node.op == "batch_norm":
+            return self._elementwise(node, variable)
+        if node.op in ("softmax", "log_softmax", "sum", "mean", "amax"):
+            return self._along_last_axis(node)
+        if node.op in _RANKING:
+            return self._ranked(node)
+        if node.op in ("matmul", "mm", "bmm"):
+            return self._product(node)
+        if node.op == "linear" and (variable != node.sources[:1] or len(node["weight"].shape) != 2):
+            return self._formula(node, lambda x, weight, bias: x @ weight.t() + (0 if bias is None else bias))
+        if node.kind in (Kind.LAYER, Kind.POOLING) and variable == node.sources[:1]:
+            return self._layer(node)
+        raise UnsupportedError(node.called_as)
+
+    def _composed(self, node: Node, formula: Callable[..., Any]) -> Tensor | None:
+        """Record a formula of the node's arguments, and add its nodes. Returns None if it does not serve."""
+        variable = list(dict.fromkeys(source for source in node.sources if source not in self._values))
+        if isinstance(node.arguments.get("other"), PerEvent):
+            raise UnsupportedError(f"{node.called_as} with the size of the batch")
+
+        def forward(tensors: list[Tensor]) -> Any:
+            given = self._values | dict(zip(variable, tensors, strict=True))
+            return formula(*node.resolved(given, EVENTS).values())
+
+        graph = capture(forward, [torch.zeros(self.of(one).shape, dtype=one.type.dtype) for one in variable])
+        if not graph.outputs:
+            return None
+        if node.result >= len(graph.outputs):
+            raise UnsupportedError(node.called_as)
+        self.numbers |= {start: self.of(source) for start, source in zip(graph.inputs, variable, strict=True)}
+        for part in Graph.between(graph.inputs, [graph.outputs[node.result]]).nodes:
+            part.called_as = node.called_as
+            self.add(part)
+        return self.of(graph.outputs[node.result])
+
+    def _formula(self, node: Node, formula: Callable[..., Any]) -> Tensor:
+        numbers = self._composed(node, formula)
+        assert numbers is not None
+        return numbers
+
+    def _with_constants(self, node: Node) -> Node:
+        """Return the node with a constant for each source that depends on no input."""
+        return node.reading({x: constant(self._values[x]) if x in self._values else x for x in node.sources})
+
+    def _moved(self, node: Node) -> Tensor:
+        moved = node.sources[:1] if node.op in _INDEXING else node.sources
+        if node.op == "take":
+            raise UnsupportedError(f"{node.called_as} by computed positions")
+        if len(moved) == 1 and moved[0] in self._offsets and node.kind is Kind.MOVEMENT:
+            self._offsets[node] = node.compute(self._values | self._offsets, EVENTS)
+            return node.compute(self._values | self.numbers, EVENTS)
+        if node.op == "constant_pad_nd":
+            node = node.changed(value=self.of(node["value"]).item())
+        return node.compute({x: self.of(x) if x in moved else self._values[x] for x in node.sources}, EVENTS)
+
+    def _cast(self, node: Node) -> Tensor:
+        before, after = node["self"].type.dtype, node.type.dtype
+        if after is torch.bool and before is not torch.bool:
+            return self._formula(node, lambda x, _: x != 0)
+        if after.is_complex or (after.is_floating_point and after.itemsize < 4):
+            raise UnsupportedError(f"values of the type {after}")
+        if before.is_floating_point and not after.is_floating_point:
+            return self._formula(node, lambda x, _: x.trunc())
+        return self.of(node["self"])
+
+    def _elementwise(self, node: Node, variable: list[Node]) -> Tensor:
+        if node.op == "add" and node.type.dtype is torch.bool:
+            return self._formula(node, lambda x, y, _: x | y)
+        if any(isinstance(argument, PerEvent) for argument in node.arguments.values()):
+            raise UnsupportedError(f"{node.called_as} with the size of the batch")
+        known = self._with_constants(node)
+        parts = as_affine(known)
+        if parts and node.op == "div" and self._divides_exactly:
+            parts = parts if (parts[1].frexp().mantissa.abs() == 0.5).all() else None
+        if not parts and node.op == "batch_norm":
+            raise UnsupportedError(node.called_as)
+        if not parts and node.op == "sub":
+            return self._formula(node, lambda x, y, _: x + y * -1)
+        shapes = [self.of(one).shape for one in (variable if node.op == "batch_norm" else node.sources)]
+        shape = torch.broadcast_shapes(*shapes)
+        names = [name for name in node.arguments if name not in ("alpha", "rounding_mode")]
+        if parts or node.op not in OF_SEVERAL_OPERANDS:
+            names = [name for name in names if node[name] is variable[0]][:1]
+        operands = [self.of(node[name]).expand(shape) for name in names]
+        axis = EventAxis.of(operands, len(shape), node.called_as)
+        read = {
+            name: self.node(axis.to_front(numbers), getattr(node[name], "type", node.type).dtype)
+            for name, numbers in zip(names, operands, strict=True)
+        }
+        first = read[names[0]]
+        if (
+            parts
+            and node.op == "add"
+            and not node.type.dtype.is_floating_point
+            and len(parts[2].unique()) > 1
+        ):
+            try:
+                _of_one_event(parts[2], axis)
+            except UnsupportedError:
+                self._offsets[node] = parts[2].expand(shape)
+                return operands[0]
         if parts:
-            return affine(read[parts[0]], *(_of_one_event(part, rank).numpy() for part in parts[1:]))
-        node = node.reading({one: one for one in node.sources} | read)
-        return _plain_elementwise(node) if node.kind is Kind.ELEMENTWISE else node
+            rewritten = affine(first, *(_of_one_event(part, axis).numpy() for part in parts[1:]))
+        else:
+            rewritten = node.changed(first.shape, **read, **self._parameters(known, names, axis))
+        return axis.back(self.number(rewritten))
+
+    def _parameters(self, node: Node, operands: list[str], axis: EventAxis) -> dict[str, Any]:
+        """Return an elementwise node's other tensors, as plain numbers except for a rounding's grid."""
+        given = {
+            name: x for name, x in node.arguments.items() if isinstance(x, Node) and name not in operands
+        }
+        if not all(x.is_constant and (x.type.size == 1 or node.op == "quantize") for x in given.values()):
+            raise UnsupportedError(f"{node.called_as} with a tensor as its parameter")
+        if node.op == "quantize":
+            return {name: constant(_of_one_event(x.value, axis)) for name, x in given.items()}
+        return {name: x.value.item() for name, x in given.items()}
+
+    def _rows(self, node: Node, axes: Sequence[int]) -> tuple[Node, EventAxis]:
+        """Return the node's source with these axes merged into its last one, and where its events were."""
+        numbers = self.of(node["self"]).movedim(axes, list(range(-len(axes), 0))).flatten(-len(axes))
+        axis = EventAxis.of([numbers], numbers.ndim - 1, node.called_as)
+        try:
+            return self.node(axis.to_front(numbers), node["self"].type.dtype), axis
+        except UnsupportedError:
+            raise UnsupportedError(f"{node.called_as} {ACROSS}") from None
+
+    def _axes(self, node: Node) -> list[int]:
+        dims, rank = node.arguments.get("dim"), self.of(node["self"]).ndim
+        return [axis % rank for axis in np.ravel([] if dims is None else dims).tolist() or range(rank)]
 
     def _along_last_axis(self, node: Node) -> Tensor:
-        numbers, dims = self.numbers[node["self"]], node.arguments.get("dim")
-        axes = [axis % numbers.ndim for axis in np.ravel([] if dims is None else dims).tolist()]
-        if not axes or 0 in axes:
-            raise UnsupportedError(f"{node.called_as} {_ACROSS}")
-        last = list(range(-len(axes), 0))
-        source = self.node(numbers.movedim(axes, last).flatten(-len(axes)), node)
+        axes, shape = self._axes(node), self.of(node["self"]).shape
+        if node.op == "mean":
+            count = math.prod(shape[axis] for axis in axes)
+            return self._formula(
+                node, lambda x, *_: x.sum(axes, node.arguments.get("keepdim", False)) / count
+            )
+        source, axis = self._rows(node, axes)
         if "softmax" in node.op:
-            return self.number(node.changed(source.shape, self=source, dim=-1)).movedim(-1, axes[0])
-        total = aten_node("sum", node, source.shape[:-1], self=source, dim=[-1])
-        total = affine(total, 1 / source.shape[-1], 0) if node.op == "mean" else total
-        return self.number(total).reshape(_EVENTS, *node.shape[1:])
+            return axis.back(self.number(node.changed(source.shape, self=source, dim=-1))).movedim(
+                -1, axes[0]
+            )
+        reduced = axis.back(self.number(aten_node(node.op, node, source.shape[:-1], self=source, dim=[-1])))
+        kept = [1 if place in axes else length for place, length in enumerate(shape)]
+        return reduced.reshape(kept) if node.arguments.get("keepdim") else reduced
+
+    def _ranked(self, node: Node) -> Tensor:
+        axes, given = self._axes(node), node.arguments
+        if node.op in ("topk", "sort") and node.result == 0:
+            operator = getattr(torch.ops.aten, node.op)
+            return self._formula(node, lambda x, *_: x.gather(axes[0], operator(**given | {"self": x})[1]))
+        source, axis = self._rows(node, axes)
+        count = given.get("k", source.shape[-1] if node.op == "sort" else 1)
+        if not (given.get("largest") or given.get("descending") or node.op == "argmax"):
+            source = affine(source, -1, 0)
+        ranked = _result(node, "topk", (*source.shape[1:-1], count), self=source, k=count)
+        positions = axis.back(self.number(ranked)).movedim(-1, axes[0])
+        return positions if given.get("keepdim", True) else positions.squeeze(axes[0])
+
+    def _layer(self, node: Node) -> Tensor:
+        """Rewrite a layer or a pooling. One that runs on several images of an event is repeated for each."""
+        source, known = node.sources[0], self._with_constants(node)
+        numbers, inner = self.of(source), 1 if node.op == "linear" else int(node.op[-2]) + 1
+        if numbers.ndim == inner and node.kind is Kind.POOLING:  # Its channels are the events.
+            inner -= 1
+        axis = EventAxis.of([numbers], numbers.ndim - inner, node.called_as)
+
+        def applied(part: Tensor) -> Tensor:
+            read = known.reading({x: x for x in known.sources} | {source: self.node(part, source.type.dtype)})
+            return self.number(read.changed((None, *part.shape[1:-inner], *node.shape[-inner:])))
+
+        by_event = axis.to_front(numbers)
+        if axis.is_first or node.op == "linear":
+            return axis.back(applied(by_event))
+        return axis.back(torch.stack([applied(image) for image in by_event.unbind(1)], 1))
+
+    def _product(self, node: Node) -> Tensor:
+        left, right = node.sources
+        if len(left.shape) == 1 or len(right.shape) == 1:
+            return self._formula(node, _with_vector)
+        a, b = self.of(left), self.of(right)
+        groups = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
+        a, b = (one.expand(*groups, -1, -1) for one in (a, b))
+        if left in self._values or right in self._values:
+            matrices = (a if left in self._values else b).reshape(math.prod(groups), -1)
+            if (matrices == matrices[:1]).all():
+                return self._formula(node, lambda x, y: _by_layer(x, y, groups, left in self._values))
+        axis = EventAxis.of([a, b], len(groups), node.called_as)
+        x, y = (
+            self.node(axis.to_front(one).reshape(EVENTS, -1, *one.shape[-2:]), node.type.dtype)
+            for one in (a, b)
+        )
+        product = self.number(_result(node, "matmul", (*x.shape[1:3], y.shape[3]), self=x, other=y))
+        return axis.back(product.reshape(*axis.to_front(a).shape[:-1], -1))
+
+    def _lookup(self, node: Node) -> Tensor:
+        """Rewrite an indexing by computed positions along one axis."""
+        table, *others = node.sources
+        positions, *more = (source for source in others if source not in self._values)
+        if more or positions.type.dtype is torch.bool:
+            raise UnsupportedError(f"{node.called_as} by a computed mask, or by several computed positions")
+        dim = node["indices"].index(positions) if node.op == "index" else node.arguments.get("dim", 0)
+        entries, given = self.of(table).movedim(dim, -1), self.numbers[positions]
+        in_order = torch.arange(given.numel()).view(given.shape)
+
+        def of_each_result(values: Tensor) -> Tensor:
+            """Index a table that has an entry for each of the positions."""
+            values = values.expand(*entries.shape[:-1], given.numel()).movedim(-1, dim)
+            return node.compute(self._values | {table: values, positions: in_order}, EVENTS)
+
+        chosen = of_each_result(in_order.flatten())
+        rows = of_each_result(torch.arange(entries[..., 0].numel()).view(*entries.shape[:-1], 1))
+        length = entries.shape[-1]
+        if positions in self._offsets:  # The axis holds the events in turn.
+            length //= EVENTS
+            offsets = self._offsets[positions].flatten()[chosen].long()
+            if entries.shape[-1] % EVENTS or not torch.isin(offsets, length * torch.arange(EVENTS)).all():
+                raise UnsupportedError(f"{node.called_as} {ACROSS}")
+            rows = rows * EVENTS + offsets // length
+        numbers = given.flatten()[chosen]
+        axis = EventAxis.of([numbers], numbers.ndim, node.called_as)
+        rows = axis.to_front(rows).reshape(EVENTS, -1)
+        _, first, places = np.unique(rows[0].numpy(), return_index=True, return_inverse=True)
+        if not torch.equal(rows[:, first][:, places], rows):
+            raise UnsupportedError(f"{node.called_as} {ACROSS}")
+        read = {
+            "table": self.node(entries.reshape(-1, length)[rows[:, first]], node.type.dtype),
+            "position": self.node(axis.to_front(numbers), positions.type.dtype),
+        }
+        found = _result(
+            node, "lookup", read["position"].shape[1:], **read, rows=places, wraps=node.op == "index"
+        )
+        return axis.back(self.number(found))
+
+
+def _with_vector(x: Tensor, y: Tensor) -> Tensor:
+    return (x[None] @ y).squeeze(-2) if x.ndim == 1 else (x @ y[:, None]).squeeze(-1)
+
+
+def _by_layer(x: Tensor, y: Tensor, groups: Sequence[int], is_left_constant: bool) -> Tensor:
+    """Return `x @ y` by a Linear layer. One of the two is a constant, with the same matrix in all groups."""
+    if is_left_constant:
+        return _by_layer(y.mT, x.mT, groups, False).mT
+    weight = y.reshape(-1, *y.shape[-2:])[0].t()
+    return torch.nn.functional.linear(x, weight).expand(*groups, -1, -1)

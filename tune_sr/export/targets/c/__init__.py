@@ -4,6 +4,7 @@ rounding            spells out fixed-point rounding in operations that C has
 stages              lowers a graph to stages of numbered units
 network             packs the weights into tables, and writes the calls of the kernels in templates/layers.h
 events, hit_cells   run a network on whole events, or on each nonzero cell
+tensors/            runs networks on the particles or the pixels of an event
 sources             writes the two files
 library             builds them, and calls the result
 """

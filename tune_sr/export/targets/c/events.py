@@ -8,7 +8,7 @@ import numpy as np
 from tune_sr.export.description import Port
 from tune_sr.export.targets.c.literals import ConstantTables
 from tune_sr.export.targets.c.network import PlacedNetwork, StatementWriter, Workspace, place, runs
-from tune_sr.export.targets.c.stages import lower
+from tune_sr.export.targets.c.stages import stages_of
 from tune_sr.graph.nodes import Graph
 
 
@@ -40,7 +40,7 @@ def _readings(network: PlacedNetwork, inputs: Sequence[Port], tables: ConstantTa
 def event_program(
     graph: Graph, inputs: Sequence[Port], outputs: Sequence[Port], tables: ConstantTables
 ) -> EventProgram:
-    network = place(lower(graph))
+    network = place(stages_of(graph))
     ends = np.cumsum([port.size for port in outputs])
     assert ends[-1] == len(network.outputs)
     writer = StatementWriter(network, tables)

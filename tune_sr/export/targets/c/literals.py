@@ -9,6 +9,7 @@ import numpy as np
 from tune_sr.graph.nodes import UnsupportedError
 
 _PER_LINE = 8
+_INFINITIES = {np.inf: "INFINITY", -np.inf: "-INFINITY"}
 # Without * ? and the backslash, text can end no comment, spell no trigraph and join no lines.
 _HARMLESS = frozenset((string.ascii_letters + string.digits + " !#$%&'()+,-./:;<=>@[]^_{|}~").encode())
 
@@ -31,11 +32,18 @@ def identifier(text: str) -> str:
 
 def floats(values: np.ndarray | Sequence[float]) -> list[str]:
     """Return a literal for each value. Nine digits give a float32 back exactly."""
+    given = np.asarray(values).ravel()
     with np.errstate(over="ignore"):
-        rounded = np.asarray(values, np.float32).ravel()
-    if not np.isfinite(rounded).all():
-        raise UnsupportedError("a weight or a constant that is not finite")
-    return [f"{value:#.9g}f" if value else "0" for value in rounded.tolist()]
+        rounded = given.astype(np.float32)
+    if not (np.isfinite(rounded) | np.isinf(given)).all():
+        raise UnsupportedError("a weight or a constant that is NaN, or too large for a float")
+    return [_INFINITIES.get(value) or (f"{value:#.9g}f" if value else "0") for value in rounded.tolist()]
+
+
+def doubles(values: np.ndarray | Sequence[float]) -> list[str]:
+    if np.isnan(values).any():
+        raise UnsupportedError("a weight or a constant that is NaN")
+    return [_INFINITIES.get(value) or repr(value) for value in np.ravel(values).astype(float).tolist()]
 
 
 def braces(items: Iterable[object]) -> str:
@@ -52,10 +60,14 @@ class ConstantTables:
         return self._add("float", floats(values))
 
     def doubles(self, values: np.ndarray) -> str:
-        return self._add("double", list(map(repr, values.ravel().tolist())))
+        return self._add("double", doubles(values))
 
     def indices(self, values: np.ndarray | Sequence[int]) -> str:
         return self._add("uint32_t", list(map(str, np.ravel(values).tolist())))
+
+    def offsets(self, values: np.ndarray | Sequence[int]) -> str:
+        """Return the name of a table of whole numbers that may be negative."""
+        return self._add("int32_t", list(map(str, np.ravel(values).tolist())))
 
     def _add(self, kind: str, items: list[str]) -> str:
         lines = (",".join(items[start : start + _PER_LINE]) for start in range(0, len(items), _PER_LINE))

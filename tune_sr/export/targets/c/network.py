@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tune_sr.export.targets.c.literals import ConstantTables, floats
+from tune_sr.export.targets.c.literals import ConstantTables, doubles, floats
 from tune_sr.export.targets.c.stages import CFunction, Stage, StageKind, Stages
 
 PANEL = 16  # A dense layer's panel has this many units, and a vector at most this many lanes.
@@ -15,6 +15,8 @@ FIRST_INPUT_SLOT = PANEL
 _DENSE_ABOVE = 0.5
 _DENSE_ABOVE_SINGLE = 0.15
 _RELU = CFunction("relu")
+_CHEAP = {"relu", "at_least", "at_most", "multiply", "add", "round", "abs", "square"}
+_MOST_INLINED = 8  # Other functions are written out for at most this many units.
 _MOST_ON_STACK = 96 * 1024
 _FRAMES = 16 * 1024  # Everything else on the stack takes less than this.
 
@@ -24,6 +26,7 @@ class Workspace:
     """The memory for the slots, and the stack that a call may take with the widest vectors."""
 
     slots: int
+    local_slots: int = 0  # A function keeps so many more among its variables.
 
     @property
     def bytes(self) -> int:
@@ -31,14 +34,14 @@ class Workspace:
 
     @property
     def on_heap(self) -> bool:
-        return self.bytes > _MOST_ON_STACK
+        return self.bytes + 4 * PANEL * self.local_slots > _MOST_ON_STACK
 
     @property
     def stack_bytes(self) -> int:
-        return _FRAMES + (0 if self.on_heap else self.bytes)
+        return _FRAMES + 4 * PANEL * self.local_slots + (0 if self.on_heap else self.bytes)
 
 
-def _round_up(count: int, step: int) -> int:
+def round_up(count: int, step: int) -> int:
     return -(-count // step) * step
 
 
@@ -56,6 +59,11 @@ class PlacedNetwork:
         return sum(len(stage.weights) for stage in self.stages)
 
     @property
+    def dense_weights(self) -> int:
+        """The number of weights that the stages would have if each unit read all of its stage's sources."""
+        return sum(len(stage.units) * len(np.unique(stage.sources)) for stage in self.stages)
+
+    @property
     def input_slots(self) -> np.ndarray:
         return FIRST_INPUT_SLOT + np.arange(len(self.inputs))
 
@@ -68,7 +76,7 @@ def place(lowered: Stages) -> PlacedNetwork:
         stage = unsorted.keeping(np.argsort(-unsorted.lengths, kind="stable"))  # Groups are then even.
         slots = free + np.arange(len(stage.units))
         slot_of[stage.units] = slots
-        free += _round_up(len(slots), PANEL)
+        free += round_up(len(slots), PANEL)
         if len(slots):
             stages.append(replace(stage, units=slot_of[stage.units], sources=slot_of[stage.sources]))
     return PlacedNetwork(lowered.stages[0].units - 1, tuple(stages), slot_of[lowered.outputs], free)
@@ -76,7 +84,7 @@ def place(lowered: Stages) -> PlacedNetwork:
 
 def _dense_arguments(stage: Stage, tables: ConstantTables) -> str:
     sources, columns = np.unique(stage.sources, return_inverse=True)
-    matrix = np.zeros((_round_up(len(stage.units), PANEL), 1 + len(sources)))
+    matrix = np.zeros((round_up(len(stage.units), PANEL), 1 + len(sources)))
     matrix[: len(stage.units), 0] = stage.bias
     np.add.at(matrix, (stage.rows, 1 + columns), stage.weights)
     panels = matrix.reshape(-1, PANEL, matrix.shape[1]).transpose(0, 2, 1)
@@ -105,24 +113,45 @@ def _written_out(stage: Stage, relu: bool) -> list[str]:
     lengths = stage.lengths
     for first in range(0, len(stage.units), GROUP):
         rows = range(first, min(first + GROUP, len(stage.units)))
-        sums = ", ".join(f"s{row} = nn_all({biases[row]})" for row in rows)
+        # A compiler drops the addition of -0.0, and must keep that of 0.0.
+        sums = ", ".join(f"s{row} = nn_all({biases[row] if stage.bias[row] else '-0.0f'})" for row in rows)
         lines.append(f"{{ nn_floats {sums};")
         for step in range(lengths[first]):
             terms = [(row, starts[row] + step) for row in rows if step < lengths[row]]
             lines += [
-                f"  s{row} = nn_fma(nn_all({weights[n]}), x[{stage.sources[n]}], s{row});" for row, n in terms
+                f"  s{row} += x[{stage.sources[n]}];"
+                if stage.weights[n] == 1
+                else f"  s{row} = nn_fma(nn_all({weights[n]}), x[{stage.sources[n]}], s{row});"
+                for row, n in terms
             ]
         results = [f"x[{stage.units[row]}] = {'nn_relu' if relu else ''}(s{row});" for row in rows]
         lines.append(f"  {' '.join(results)} }}")
     return lines
 
 
-def _applied(functions: tuple[CFunction, ...]) -> str:
-    expression = "x[n]"
+def long_sum_arguments(
+    rows: np.ndarray, sources: np.ndarray, weights: np.ndarray, bias: np.ndarray, tables: ConstantTables
+) -> str:
+    """Pack a layer for nn_long_sums. Each weight has its unit in `rows`, which rise."""
+    lengths = np.bincount(rows, minlength=len(bias))
+    numbers = np.insert(weights, np.cumsum(lengths) - lengths, bias)
+    return f"{len(bias)}, {tables.doubles(numbers)}, {tables.indices(sources)}, {tables.indices(lengths)}"
+
+
+def _applied(functions: tuple[CFunction, ...], expression: str) -> str:
     for function in functions:
         arguments = ", ".join([expression, *floats(function.parameters)])
         expression = f"nn_{function.name}({arguments})"
     return expression
+
+
+def _assignment(stage: Stage, target: str, sources: list[str], parameters: list[str]) -> str:
+    """Return the statement that computes one vector of a formula."""
+    if stage.in_double:
+        sources = [f"nn_widen({source}, half)" for source in sources]
+    names = {f"x{n}": text for n, text in enumerate(sources)} | {f"p{n}": x for n, x in enumerate(parameters)}
+    expression = stage.formula.format(**names)
+    return f"NN_IN_DOUBLE({target}, {expression})" if stage.in_double else f"{target} = {expression};"
 
 
 class StatementWriter:
@@ -135,26 +164,58 @@ class StatementWriter:
 
     def _weighted_sum(self, stage: Stage, dense_above: float) -> tuple[str, str]:
         """Return the name of the stage's kernel, and the tables that it takes."""
-        dense_weights = _round_up(len(stage.units), PANEL) * len(np.unique(stage.sources))
-        dense = len(stage.weights) / max(dense_weights, 1) > dense_above
+        dense_weights = round_up(len(stage.units), PANEL) * len(np.unique(stage.sources))
+        dense = stage.is_layer and len(stage.weights) / max(dense_weights, 1) > dense_above
         if (stage, dense) not in self._packed:
             pack = _dense_arguments if dense else _sparse_arguments
             self._packed[stage, dense] = pack(stage, self.tables)
         return "nn_dense" if dense else "nn_sparse", self._packed[stage, dense]
 
-    def _formula(self, stage: Stage, lanes: str) -> str:
+    def _long_sums(self, stage: Stage) -> str:
+        packed = long_sum_arguments(stage.rows, stage.sources, stage.weights, stage.bias, self.tables)
+        return f"{packed}, {', '.join(doubles(stage.grid))}"
+
+    def _entries(self, stage: Stage, lanes: str) -> str:
         assert stage.parameters is not None
-        size, inputs, parameters = len(stage.units), stage.lengths[0], stage.parameters.shape[1]
-        sources, numbers = self.tables.indices(stage.sources), self.tables.doubles(stage.parameters)
-        tables = f"{sources}, {inputs}, {numbers}, {parameters}"
-        return f"NN_FORMULA({lanes}, {stage.units[0]}, {size}, {tables}, {stage.formula})"
+        units = f"{stage.units[0]}, {len(stage.units)}, {self.tables.indices(stage.sources)}"
+        entries = f"{self.tables.floats(stage.parameters)}, {stage.parameters.shape[1]}, {int(stage.wraps)}"
+        return f"nn_entries((float *)x, {lanes}, {units}, {entries});"
+
+    def _formula(self, stage: Stage, *, is_single: bool = False, written_out: bool = False) -> list[str]:
+        """Return the statements of a formula. For a single event, a vector holds neighbouring units."""
+        assert stage.parameters is not None
+        start, size = stage.units[0], len(stage.units)
+        sources, kind = stage.sources.reshape(size, -1), "_doubles" if stage.in_double else ""
+
+        def spread(values: np.ndarray) -> list[str]:
+            return [f"nn_all{kind}({text})" for text in (doubles if kind else floats)(values)]
+
+        if written_out:
+            each = zip(stage.units, sources, map(spread, stage.parameters), strict=True)
+            return [_assignment(stage, f"x[{to}]", [f"x[{n}]" for n in read], p) for to, read, p in each]
+        padding = [(0, -size % PANEL * is_single)]
+        names = [self.tables.indices(np.pad(column, padding, "edge")) for column in sources.T]
+        read = [f"nn_pick(slots, {name} + n)" if is_single else f"x[{name}[n]]" for name in names]
+        parameters = []
+        for column in stage.parameters.T:
+            if (column == column[0]).all():
+                parameters += spread(column[:1])
+                continue
+            name = (self.tables.doubles if kind else self.tables.floats)(np.pad(column, padding, "edge"))
+            side_by_side = f"nn_load{kind}({name} + n{', half' if kind else ''})"
+            parameters.append(side_by_side if is_single else f"nn_all{kind}({name}[n])")
+        step, target = ("NN_LANES", f"x[({start} + n) / NN_LANES]") if is_single else (1, f"x[{start} + n]")
+        return [f"for (size_t n = 0; n < {size}; n += {step}) {_assignment(stage, target, read, parameters)}"]
 
     def for_lanes(self, *, written_out: bool = False) -> list[str]:
         """Return the statements for vectors. A small network runs quicker written out, and builds slower."""
         lines = []
         for stage in self.network.stages:
             start, size, functions = stage.units[0], len(stage.units), stage.functions
-            if stage.kind is StageKind.WEIGHTED_SUM:
+            if stage.grid:
+                places = f"(float *)(x + {start}), NN_LANES, (float *)x, NN_LANES"
+                lines.append(f"nn_long_sums({places}, {self._long_sums(stage)});")
+            elif stage.kind is StageKind.WEIGHTED_SUM:
                 relu = functions[:1] == (_RELU,)
                 functions = functions[relu:]
                 if written_out:
@@ -162,13 +223,17 @@ class StatementWriter:
                 else:
                     kernel, arguments = self._weighted_sum(stage, _DENSE_ABOVE)
                     lines.append(f"{kernel}(x, {start}, {size}, {arguments}, {int(relu)});")
-            if stage.kind is StageKind.PRODUCT:
-                lines.append(f"nn_products(x, {start}, {size}, {self.tables.indices(stage.sources)});")
+            if stage.kind is StageKind.ENTRY:
+                lines.append(self._entries(stage, "NN_LANES"))
             if stage.kind is StageKind.FORMULA:
-                lines.append(self._formula(stage, "NN_LANES"))
-            if functions:
+                is_short = size <= _MOST_INLINED or not stage.in_double
+                lines += self._formula(stage, written_out=written_out and is_short)
+            is_short = size <= _MOST_INLINED or all(function.name in _CHEAP for function in functions)
+            if functions and written_out and is_short:
+                lines += [f"x[{unit}] = {_applied(functions, f'x[{unit}]')};" for unit in stage.units]
+            elif functions:
                 loop = f"for (size_t n = {start}; n < {start + size}; n++)"
-                lines.append(f"{loop} x[n] = {_applied(functions)};")
+                lines.append(f"{loop} x[n] = {_applied(functions, 'x[n]')};")
             if stage.softmax:
                 lines.append(f"nn_softmax(x + {start}, {size}, {int(stage.softmax == 'log_softmax')});")
         return lines
@@ -177,17 +242,18 @@ class StatementWriter:
         lines = []
         for stage in self.network.stages:
             start, size = stage.units[0], len(stage.units)
-            if stage.kind is StageKind.WEIGHTED_SUM:
+            if stage.grid:
+                lines.append(f"nn_long_sums_single(slots, {start}, {self._long_sums(stage)});")
+            elif stage.kind is StageKind.WEIGHTED_SUM:
                 kernel, arguments = self._weighted_sum(stage, _DENSE_ABOVE_SINGLE)
                 lines.append(f"{kernel}_single(slots, {start}, {size}, {arguments});")
-            if stage.kind is StageKind.PRODUCT:
-                sources = self.tables.indices(stage.sources)
-                lines.append(f"nn_products_single(slots, {start}, {size}, {sources});")
+            if stage.kind is StageKind.ENTRY:
+                lines.append(self._entries(stage, "1"))
             if stage.kind is StageKind.FORMULA:
-                lines.append(self._formula(stage, "1"))
+                lines += self._formula(stage, is_single=True)
             if stage.functions:
                 loop = f"for (size_t n = {start} / NN_LANES; n * NN_LANES < {start + size}; n++)"
-                lines.append(f"{loop} x[n] = {_applied(stage.functions)};")
+                lines.append(f"{loop} x[n] = {_applied(stage.functions, 'x[n]')};")
             if stage.softmax:
                 is_log = int(stage.softmax == "log_softmax")
                 lines.append(f"nn_softmax_single(slots + {start}, {size}, {is_log});")

@@ -1,58 +1,92 @@
 """Spell out a quantised model's rounding in operations that C has.
 
-Most hidden values are exact in float32. Long sums and the inputs' standardisation are not, so they become
-formulas in double, as in the model. Otherwise a value would now and then land on the next step.
+Most hidden values are exact in float32. Long sums and the inputs' standardisation are not, so they are
+computed in double, as in the model. Otherwise a value would now and then land on the next step.
 
-A `formula` node computes each feature as the C expression `text`. That reads `nn_in(k)`, the source's feature
-`inputs[feature, k]`, and `p[k]`, the number `parameters[feature, k]`.
+A `formula` node computes each feature as the C expression `text`, whose places `{0}`, `{1}` and so on hold
+the same feature of its `operands`. A layer with a `grid` sums in double, and rounds to that step and those
+bounds.
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from tune_sr.graph.nodes import Graph, Node
-from tune_sr.graph.passes.per_event import affine, gather_features, of_each_feature
-from tune_sr.graph.passes.ranges import weight_and_bias
+from tune_sr.graph.ops import Kind
+from tune_sr.graph.passes.numbering import event_constant, gather_features
+from tune_sr.graph.passes.per_event import affine, of_each_feature
+from tune_sr.graph.types import TensorType
 
+_FUNCTIONS = "abs sign square reciprocal relu sqrt exp expm1 log log1p tanh asinh sin cos"
+# Each @ is an operand, in the order of the node's sources and then of `_constants`.
 _IN_DOUBLE = {
-    **{name: f"{name}(@)" for name in ("sqrt", "exp", "expm1", "log", "log1p", "tanh", "asinh")},
-    "abs": "fabs(@)",
-    "sign": "nn_sign_of(@)",
-    "square": "pow(@, 2)",
-    "reciprocal": "(1 / @)",
-    "relu": "nn_within(@, 0, INFINITY)",
+    **{name: f"nn_double_{name}(@)" for name in _FUNCTIONS.split()},
+    "add": "(@ + @)",
+    "mul": "(@ * @)",
+    "div": "(@ / @)",
+    "where": "nn_double_where(@ != 0.0, @, @)",
+    "affine": "(@ * @ + @)",
+    "clamp": "nn_within(@, @, @)",
+    "quantize": "nn_on_grid(@, @, @, @)",
 }
+
+
+class _Features(NamedTuple):
+    """Some features of a node that a formula reads."""
+
+    node: Node
+    indices: np.ndarray
+
+
+Part = str | np.ndarray | _Features  # An array holds a constant for each feature.
 
 
 @dataclass(frozen=True)
 class _Piece:
-    """One expression for some features. Arrays of integers stand for inputs, and others for constants."""
+    """One expression for some features."""
 
     places: np.ndarray  # These rising positions are among the features that were asked for.
-    parts: tuple[str | np.ndarray, ...]
+    parts: tuple[Part, ...]
 
-    def at(self, places: np.ndarray) -> tuple[str | np.ndarray, ...]:
+    def at(self, places: np.ndarray) -> list[Part]:
         chosen = np.searchsorted(self.places, places)
-        return tuple(part if isinstance(part, str) else part[chosen] for part in self.parts)
+
+        def cut(part: Part) -> Part:
+            if isinstance(part, _Features):
+                return _Features(part.node, part.indices[chosen])
+            return part if isinstance(part, str) else part[chosen]
+
+        return list(map(cut, self.parts))
 
 
-class _NoFormula(Exception):
-    pass
+def formula(text: str, operands: Sequence[Node], *, in_double: bool = False) -> Node:
+    arguments = {"text": text, "operands": list(operands), "in_double": in_double}
+    return Node("formula", arguments, TensorType(operands[0].shape, torch.float32))
 
 
 def _grid(node: Node) -> list[np.ndarray]:
     return [of_each_feature(node, name) for name in ("step", "low", "high")]
 
 
+def _constants(node: Node) -> list[np.ndarray]:
+    """Return the operands of a node that are no nodes, each with a value for every feature."""
+    if node.op == "clamp":
+        bounds = (-np.inf, node["min"]), (np.inf, node["max"])
+        return [np.full(node.type.size, widest if x is None else x, float) for widest, x in bounds]
+    if node.op == "affine":
+        return [node["scale"] + 0.0, node["shift"] + 0.0]
+    return _grid(node) if node.op == "quantize" else []
+
+
 def _pieces(node: Node, features: np.ndarray) -> list[_Piece]:
+    """Return the expressions for these features. An operation that C lacks in double is read as a float."""
     everywhere = np.arange(len(features))
-    if node.op in ("input", "constant"):
-        part = features if node.op == "input" else node.value.numpy().ravel()[features]
-        return [_Piece(everywhere, (part,))]
+    if node.op == "constant":
+        return [_Piece(everywhere, (node.value.numpy().ravel()[features],))]
     if node.op == "gather_features":
         found, indices = [], node["indices"][features]
         for source in node.sources:
@@ -60,109 +94,67 @@ def _pieces(node: Node, features: np.ndarray) -> list[_Piece]:
                 found += [replace(piece, places=own[piece.places]) for piece in _pieces(source, indices[own])]
             indices = indices - source.type.size
         return found
-    if node.op in ("add", "mul"):
-        left, right = (_pieces(source, features) for source in node.sources)
-        return _paired(left, " + " if node.op == "add" else " * ", right)
-    before, after = (_Piece(everywhere, parts) for parts in _around(node, features))
-    inner = _pieces(node.sources[0], features)
-    return [_Piece(one.places, (*before.at(one.places), *one.parts, *after.at(one.places))) for one in inner]
-
-
-def _around(node: Node, features: np.ndarray) -> list[tuple[str | np.ndarray, ...]]:
-    """Return the parts of the node's expression that stand before its source, and those after it."""
-    if node.op == "affine":
-        return [("(",), (" * ", node["scale"][features] + 0.0, " + ", node["shift"][features] + 0.0, ")")]
-    if node.op == "quantize":
-        step, low, high = (part[features] for part in _grid(node))
-        return [("nn_on_grid(",), (", ", step, ", ", low, ", ", high, ")")]
-    if node.op == "clamp":
-        low, high = (
-            sign + "INFINITY" if x is None or np.isinf(x) else repr(x)
-            for sign, x in (("-", node["min"]), ("", node["max"]))
-        )
-        return [("nn_within(",), (f", {low}, {high})",)]
     if node.op not in _IN_DOUBLE:
-        raise _NoFormula
-    return [(text,) for text in _IN_DOUBLE[node.op].split("@")]
+        return [_Piece(everywhere, (_Features(node, features),))]
+    operands = [_pieces(source, features) for source in node.sources if not source.is_constant]
+    operands += [[_Piece(everywhere, (values[features],))] for values in _constants(node)]
+    first, *texts = _IN_DOUBLE[node.op].split("@")
+    pieces = [_Piece(everywhere, (first,))]
+    for operand, text in zip(operands, texts, strict=True):
+        pieces = _followed_by(pieces, operand, text)
+    return pieces
 
 
-def _paired(left: Sequence[_Piece], sign: str, right: Sequence[_Piece]) -> list[_Piece]:
-    shared = [(np.intersect1d(one.places, other.places), one, other) for one in left for other in right]
-    return [_Piece(at, ("(", *one.at(at), sign, *other.at(at), ")")) for at, one, other in shared if len(at)]
+def _followed_by(left: Sequence[_Piece], right: Sequence[_Piece], text: str) -> list[_Piece]:
+    shared = [(np.intersect1d(a.places, b.places, assume_unique=True), a, b) for a in left for b in right]
+    return [_Piece(at, (*one.at(at), *other.at(at), text)) for at, one, other in shared if len(at)]
 
 
-def _formula(piece: _Piece, source: Node) -> Node:
-    inputs: list[np.ndarray] = []
-    parameters: list[np.ndarray] = []
-    text = ""
+def _as_formula(piece: _Piece) -> Node:
+    text, operands = "", []
     for part in piece.parts:
         if isinstance(part, str):
             text += part
-        elif part.dtype.kind == "i":
-            text += f"nn_in({len(inputs)})"
-            inputs.append(part)
-        elif not np.isfinite(part).all():
-            raise _NoFormula
-        elif (part == part[0]).all():
-            text += repr(float(part[0]))
-        else:
-            text += f"p[{len(parameters)}]"
-            parameters.append(part)
-    count = len(piece.places)
-    read, numbers = (np.reshape(columns, (len(columns), count)).T for columns in (inputs, parameters))
-    arguments = {"self": source, "text": text, "inputs": read.astype(int), "parameters": numbers}
-    return Node("formula", arguments, source.changed((None, count)).type)
+            continue
+        text += f"{{{len(operands)}}}"
+        is_read = isinstance(part, _Features)
+        operands.append(
+            gather_features([part[0]], part[1], torch.float32) if is_read else event_constant(part)
+        )
+    return formula(text, operands, in_double=True)
 
 
-def _in_double(node: Node, start: Node) -> Node:
+def _in_double(node: Node) -> Node:
     pieces = _pieces(node, np.arange(node.type.size))
     order = np.argsort(np.concatenate([piece.places for piece in pieces])).reshape(node.shape[1:])
-    return gather_features([_formula(piece, start) for piece in pieces], order, node)
+    return gather_features(list(map(_as_formula, pieces)), order, torch.float32)
 
 
 def _in_float(node: Node) -> Node:
     step, low, high = (part.reshape(node.shape[1:]) for part in _grid(node))
-
-    def then(source: Node, op: str, **bounds: float) -> Node:
-        return Node(op, {"self": source, **bounds}, node.type)
-
-    steps = then(affine(node["values"], 1 / step, 0), "nearest")
+    steps = affine(node["values"], 1 / step, 0)
     if node.type.fixed and node.type.fixed.is_uniform:
-        return affine(then(steps, "clamp", min=(low / step).flat[0], max=(high / step).flat[0]), step, 0)
-    # A C function has one bound for all features, so two ReLUs clamp each feature to its own range.
-    above_low = then(affine(steps, 1, -low / step), "relu")
-    return affine(then(affine(above_low, -1, (high - low) / step), "relu"), -step, high)
-
-
-def _long_sums(node: Node) -> Node:
-    """Sum each unit's nonzero products in double, and round the sum to the one grid of all units."""
-    layer = node["values"]
-    weight, bias = (part.numpy() for part in weight_and_bias(layer))
-    terms = max(1, int(np.count_nonzero(weight, axis=1).max()))
-    inputs = np.argsort(weight == 0, axis=1, kind="stable")[:, :terms]
-    numbers = np.column_stack([np.take_along_axis(weight, inputs, 1), bias])
-    rows = np.arange(0, layer["input"].type.size, weight.shape[1])
-    bounds = ", ".join(repr(float(part[0])) for part in _grid(node))
-    arguments = {
-        "self": layer["input"],
-        "text": f"nn_on_grid(nn_long_sum((float *)x + lane, lanes, from, p, {terms}), {bounds})",
-        "inputs": (rows[:, None, None] + inputs).reshape(-1, terms),
-        "parameters": np.tile(numbers, (len(rows), 1)),
-    }
-    return Node("formula", arguments, node.type)
+        bounds = {"min": (low / step).flat[0], "max": (high / step).flat[0]}
+        whole = Node("round", {"self": Node("clamp", {"self": steps, **bounds}, node.type)}, node.type)
+    else:
+        operands = [steps, event_constant(low / step), event_constant(high / step)]
+        whole = formula("nn_round(nn_min({2}, nn_max({1}, {0})))", operands)
+    return affine(whole, step, 0)
 
 
 def spell_out_rounding(graph: Graph) -> Graph:
     """Return a graph in the form of `per_event` without its `quantize` nodes."""
+    hidden = graph.after(lambda node: any(source.op == "quantize" for source in node.sources))
 
-    def spelt_out(_: Node, node: Node) -> Node:
+    def spelt_out(old: Node, node: Node) -> Node:
         if node.op != "quantize":
             return node
         if node.type.dtype is torch.float64:
-            if node["values"].op == "linear" and node.type.fixed and node.type.fixed.is_uniform:
-                return _long_sums(node)
-            with suppress(_NoFormula):
-                return _in_double(node, graph.inputs[0])
+            joined = old["values"].sources if old["values"].op == "gather_features" else []
+            if old not in hidden or not hidden.issuperset(joined):  # It rounds some of the prepared inputs.
+                return _in_double(node)
+            if node["values"].kind is Kind.LAYER and node.type.fixed and node.type.fixed.is_uniform:
+                return node["values"].changed(grid=[float(part[0]) for part in _grid(node)])
         return _in_float(node)
 
     return graph.rewritten(spelt_out)

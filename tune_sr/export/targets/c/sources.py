@@ -13,13 +13,15 @@ from tune_sr.export.targets.base import templates_of
 from tune_sr.export.targets.c.events import EventProgram, event_program
 from tune_sr.export.targets.c.hit_cells import HitCellProgram, hit_cell_program
 from tune_sr.export.targets.c.literals import ConstantTables, braces, floats, identifier, literal, quoted
+from tune_sr.export.targets.c.stages import for_c
+from tune_sr.export.targets.c.tensors.program import TensorProgram, has_many_rows, tensor_program
 from tune_sr.graph.nodes import Graph, UnsupportedError
 from tune_sr.models.program import SMALLEST_CELL, CellProgram
 
 SIGNATURE = "/* Written by tune-sr."  # Both files start with it.
 _ADVICE = (
-    "which C export does not support. It serves shares, mlp, and models made of Linear layers, batch "
-    "normalisation, activations, sums and concatenation. Export this one as ONNX: --output NAME.onnx."
+    "which C export does not support. docs/export.md lists the operations that it does. "
+    "Export this model as ONNX: --output NAME.onnx."
 )
 
 
@@ -47,12 +49,15 @@ def _layout(ports: tuple[Port, ...]) -> Layout:
 def generate(describe: Callable[[], CellProgram | Graph], description: Description, stem: str) -> Sources:
     """Return the C for the network that `describe` returns, under the name of its files."""
     tables, inputs, outputs = ConstantTables(), description.inputs, description.outputs
-    program: EventProgram | HitCellProgram
+    program: EventProgram | HitCellProgram | TensorProgram
     try:
         if isinstance(model := describe(), CellProgram):
             program = hit_cell_program(model, _layout(inputs), _layout(outputs), tables)
         else:
-            program = event_program(model, inputs, outputs, tables)
+            graph = for_c(model)
+            program = (tensor_program if has_many_rows(graph) else event_program)(
+                graph, inputs, outputs, tables
+            )
     except UnsupportedError as error:
         raise UnsupportedError(error.what, _ADVICE) from None
     name = identifier(stem)

@@ -18,11 +18,23 @@ from tune_sr.graph.passes.normalisation import LARGE_SHIFT
 from tune_sr.graph.passes.per_event import per_event
 from tune_sr.graph.passes.ranges import weight_and_bias
 
-_MOST_ROWS = 512  # A layer may run on this many rows of one event, since each is written out.
 _HEADERS = "".join(
     (Path(__file__).parent / "templates" / name).read_text() for name in ("functions.h", "vectors.h")
 )
-_FUNCTIONS = set(re.findall(r"NN_INLINE nn_floats nn_(\w+)\(nn_floats x", _HEADERS))
+# Each function of one vector has the number of its parameters.
+_FUNCTIONS = {
+    name: rest.count(",")
+    for name, rest in re.findall(r"NN_INLINE nn_floats nn_(\w+)\(nn_floats x([^)]*)\)", _HEADERS)
+}
+_COMPARISONS = {"eq": "==", "ne": "!=", "gt": ">", "ge": ">=", "lt": "<", "le": "<="}
+_EXPRESSIONS = {
+    "mul": "{0} * {1}",
+    "div": "{0} / {1}",
+    "where": "nn_where({0} != 0.0f, {1}, {2})",
+    **{name: f"nn_{name}({{0}}, {{1}})" for name in ("maximum", "minimum", "pow", "atan2")},
+    **{name: f"nn_flag({{0}} {sign} {{1}})" for name, sign in _COMPARISONS.items()},
+}
+_WIDEST_MAXIMUM = 8  # One expression compares at most this many values.
 
 
 @dataclass(frozen=True)
@@ -36,8 +48,8 @@ class CFunction:
 class StageKind(Enum):
     INPUT = auto()
     WEIGHTED_SUM = auto()
-    PRODUCT = auto()
     FORMULA = auto()
+    ENTRY = auto()  # A unit is the entry of its row of `parameters` at the position that its source holds.
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,8 +66,13 @@ class Stage:
     weights: np.ndarray
     functions: tuple[CFunction, ...] = ()
     softmax: str = ""  # It is "softmax", "log_softmax" or empty.
-    formula: str = ""  # It computes each unit from the unit's sources and from its row of `parameters`.
+    # A formula is a C expression. `{x0}` is the unit's first source, and `{p0}` its first of `parameters`.
+    formula: str = ""
     parameters: np.ndarray | None = None
+    in_double: bool = False
+    wraps: bool = False  # An entry's negative position counts from the end.
+    is_layer: bool = False  # Other sums may read infinities, which a dense kernel's zeros would make NaN.
+    grid: tuple[float, ...] = ()  # A sum in double is rounded to this step, within these two bounds.
 
     def keeping(self, positions: np.ndarray) -> "Stage":
         """Return the stage with only the units at these positions, in this order."""
@@ -152,7 +169,7 @@ class _Lowering:
         view = self._centred(view)
         if view.stage is not None and not self.stages[view.stage].softmax:
             stage = self.stages[view.stage]
-            if stage.kind is StageKind.WEIGHTED_SUM and not stage.functions:
+            if stage.kind is StageKind.WEIGHTED_SUM and not stage.functions and not stage.grid:
                 weights = stage.weights * view.scale[stage.rows]
                 bias = stage.bias * view.scale + view.shift
                 self.stages[view.stage] = replace(stage, weights=weights, bias=bias)
@@ -182,17 +199,23 @@ class _Lowering:
             case "add":
                 return self._combine(StageKind.WEIGHTED_SUM, [self._centred(view) for view in views])
             case "sum":
-                terms = np.arange(len(views[0].units)).reshape(node.type.size, -1).T
-                centred = [self._centred(views[0].at(one)) for one in terms]
-                return self._combine(StageKind.WEIGHTED_SUM, centred)
-            case "mul":
-                return self._combine(StageKind.PRODUCT, [self.plain(view) for view in views])
+                view, size = self._centred(views[0]), node.type.size
+                rows = np.arange(size).repeat(len(view.units) // size)
+                bias = view.shift.reshape(size, -1).sum(1)
+                return self._add(StageKind.WEIGHTED_SUM, bias, rows, view.units, view.scale)
+            case "amax":
+                return self._maximum(views[0], node.type.size)
+            case "entry":
+                size, positions = node.type.size, self.plain(views[0]).units
+                view = self._add(StageKind.ENTRY, np.zeros(size), np.arange(size), positions, np.ones(size))
+                self.stages[-1] = replace(self.stages[-1], parameters=node["table"], wraps=node["wraps"])
+                return view
             case "formula":
-                return self._formula(node, views[0])
+                return self._formula(node["text"], views, in_double=node["in_double"])
+            case op if op in _EXPRESSIONS:
+                return self._formula(_EXPRESSIONS[op], views)
             case "linear" | "softmax" | "log_softmax":
                 rows = np.arange(len(views[0].units)).reshape(-1, node.sources[0].shape[-1])
-                if len(rows) > _MOST_ROWS:
-                    raise UnsupportedError(f"one layer on more than {_MOST_ROWS} rows of an event")
                 lower_row = self._linear if node.op == "linear" else self._softmax
                 return _joined([lower_row(node, views[0].at(row)) for row in rows])
         functions, index = _functions(node), self._own_stage(views[0])
@@ -207,22 +230,54 @@ class _Lowering:
         return replace(view.at(indices), stage=view.stage)
 
     def _linear(self, node: Node, view: _View) -> _View:
-        view, (weight, bias) = self._centred(view), (part.numpy() for part in weight_and_bias(node))
+        view = view if "grid" in node.arguments else self._centred(view)
+        weight, bias = (part.numpy() for part in weight_and_bias(node))
         rows, columns = np.nonzero(weight)
         weights = weight[rows, columns] * view.scale[columns]
         bias = bias + weight @ view.shift
-        return self._add(StageKind.WEIGHTED_SUM, bias, rows, view.units[columns], weights)
+        sums = self._add(StageKind.WEIGHTED_SUM, bias, rows, view.units[columns], weights)
+        self.stages[-1] = replace(self.stages[-1], is_layer=True, grid=tuple(node.arguments.get("grid", ())))
+        return sums
 
     def _softmax(self, node: Node, view: _View) -> _View:
         index = self._own_stage(view)
         self.stages[index] = replace(self.stages[index], softmax=node.op)
         return self._whole(index)
 
-    def _formula(self, node: Node, view: _View) -> _View:
-        sources = self.plain(view).units[node["inputs"]].ravel()
-        rows = np.arange(node.type.size).repeat(node["inputs"].shape[1])
-        view = self._add(StageKind.FORMULA, np.zeros(node.type.size), rows, sources, np.ones(len(rows)))
-        self.stages[-1] = replace(self.stages[-1], formula=node["text"], parameters=node["parameters"])
+    def _formula(self, text: str, views: list[_View], *, in_double: bool = False) -> _View:
+        """Add a stage whose unit n is the expression `text`, with feature n of each view in its places."""
+        size, sources, parameters, operands = len(views[0].units), [], [], []
+
+        def parameter(values: np.ndarray) -> str:
+            parameters.append(values)
+            return f"{{p{len(parameters) - 1}}}"
+
+        for view in map(self._centred, views):
+            if not view.scale.any():
+                operands.append(parameter(view.shift))
+                continue
+            operand = f"{{x{len(sources)}}}"
+            sources.append(view.units)
+            if (view.scale != 1).any():
+                operand = f"({operand} * {parameter(view.scale)})"
+            operands.append(f"({operand} + {parameter(view.shift)})" if view.shift.any() else operand)
+        rows, read = np.arange(size).repeat(len(sources)), np.array(sources, int).T.ravel()
+        result = self._add(StageKind.FORMULA, np.zeros(size), rows, read, np.ones(len(rows)))
+        numbers = np.reshape(parameters, (len(parameters), size)).T
+        changes = {"formula": text.format(*operands), "parameters": numbers, "in_double": in_double}
+        self.stages[-1] = replace(self.stages[-1], **changes)
+        return result
+
+    def _maximum(self, view: _View, size: int) -> _View:
+        """Return the maximum of each of the view's `size` rows."""
+        while (length := len(view.units) // size) > 1:
+            width = min(length, _WIDEST_MAXIMUM)
+            places = np.arange(-(-length // width) * width).clip(max=length - 1).reshape(-1, width)
+            terms = (length * np.arange(size)[:, None, None] + places).reshape(-1, width).T
+            text = "{0}"
+            for place in range(1, width):
+                text = f"nn_maximum({text}, {{{place}}})"
+            view = self._formula(text, [view.at(term) for term in terms])
         return view
 
 
@@ -240,9 +295,10 @@ def _functions(node: Node) -> tuple[CFunction, ...]:
         return tuple(CFunction(name, (x,)) for name, x in finite.items())
     _, *arguments = node.arguments.values()
     name = "_".join([node.op, *(one for one in arguments if isinstance(one, str))])
-    if name not in _FUNCTIONS:
+    parameters = tuple(one for one in arguments if not isinstance(one, str))
+    if _FUNCTIONS.get(name) != len(parameters):
         raise UnsupportedError(node.called_as)
-    return (CFunction(name, tuple(one for one in arguments if not isinstance(one, str))),)
+    return (CFunction(name, parameters),)
 
 
 def _without_unread(stages: list[Stage], outputs: np.ndarray, count: int) -> tuple[Stage, ...]:
@@ -259,10 +315,15 @@ def _without_unread(stages: list[Stage], outputs: np.ndarray, count: int) -> tup
     return tuple(reversed(kept))
 
 
-def lower(graph: Graph) -> Stages:
-    """Return the stages that compute a captured graph."""
-    graph = spell_out_rounding(per_event(simplify(graph)))
+def for_c(graph: Graph) -> Graph:
+    """Return a captured graph in the form of `per_event`, simplified and with its rounding spelt out."""
+    return spell_out_rounding(per_event(simplify(graph)))
+
+
+def stages_of(graph: Graph, *, keeps_inputs: bool = False) -> Stages:
+    """Return the stages for a graph of `for_c`. Unless it `keeps_inputs`, they may overwrite the inputs."""
     lowering, uses = _Lowering(graph.inputs[0].type.size), graph.uses()
+    uses[graph.inputs[0]] += 2 * keeps_inputs
     views: dict[Node, _View] = {}
     for node in (*graph.inputs, *(node for node in graph.nodes if not node.is_constant)):
         given = [views[source] for source in node.sources if not source.is_constant]
@@ -270,3 +331,8 @@ def lower(graph: Graph) -> Stages:
         views[node] = view if uses[node] <= 1 else replace(view, stage=None)
     outputs = lowering.plain(views[graph.outputs[0]]).units
     return Stages(_without_unread(lowering.stages, outputs, lowering.count), outputs, lowering.count)
+
+
+def lower(graph: Graph) -> Stages:
+    """Return the stages that compute a captured graph."""
+    return stages_of(for_c(graph))

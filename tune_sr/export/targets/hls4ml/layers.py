@@ -13,7 +13,7 @@ import numpy as np
 
 from tune_sr.graph.nodes import Node, UnsupportedError
 from tune_sr.graph.ops import Kind, window
-from tune_sr.graph.passes.ranges import weight_and_bias
+from tune_sr.graph.passes.ranges import is_plain_layer, weight_and_bias
 from tune_sr.graph.types import FixedType
 
 _REFUSED = {
@@ -140,6 +140,8 @@ class HlsNetwork:
     def _layer(self, node: Node) -> None:
         if node["input"].op != "quantize":
             raise UnsupportedError("a product that is no Linear or convolution layer's own")
+        if not is_plain_layer(node):
+            raise UnsupportedError(node.called_as + (" with groups" if node["groups"] > 1 else ""))
         weight, bias = weight_and_bias(node)
         types = {"weight": FixedType.of_values(weight), "bias": FixedType.of_values(bias)}
         sums, (outputs, inputs) = dict.fromkeys(("accum", "result"), node.type.fixed), weight.shape[:2]

@@ -93,7 +93,7 @@ class OnnxWriter:
             return self.read(node["self"], self.dtype)
         operands = [value for name, value in node.arguments.items() if name != "alpha" or node.op == "elu"]
         entry = self.operators.get(node.op)
-        if node.kind is Kind.ELEMENTWISE:
+        if node.kind is Kind.ELEMENTWISE and not node.op.startswith("bitwise"):
             if self.dtype is torch.bool and node.op != "where":  # A comparison works in its operands' type.
                 samples = {x: torch.empty([0] * len(x.shape), dtype=x.type.dtype) for x in node.sources}
                 self.dtype = torch.result_type(*(samples.get(x, x) for x in operands[:2]))

@@ -107,30 +107,34 @@ NN_INLINE nn_floats nn_gelu_none(nn_floats x) {
     return x * nn_where(x > 0.0f, 1.0f - tail, tail);
 }
 
-/* To the nearest whole number, and a tie to the even one. Adding 2^23 leaves it in the low bits. */
-NN_INLINE nn_floats nn_nearest(nn_floats x) {
-    const nn_floats shifted = nn_at_most(nn_abs(x), 8388608.0f) + 8388608.0f;
-    const nn_floats size = nn_to_floats((nn_ints)shifted - 0x4b000000);
-    return nn_where(x > 0.0f, size, nn_where(x < 0.0f, -size, x));
+/* For the x of a softmax, which is at most 0. A share under exp(-80) becomes zero. */
+NN_INLINE nn_floats nn_share(nn_floats x) {
+    return nn_where(x < -80.0f, nn_all(0.0f), nn_exp_in_range(nn_at_least(x, -80.0f)));
 }
 
-/* A quantised network's inputs are prepared one by one, in double. */
-NN_INLINE double nn_sign_of(double x) { return (x > 0) - (x < 0); }
-NN_INLINE double nn_within(double x, double low, double high) { return x < low ? low : x > high ? high : x; }
-NN_INLINE double nn_on_grid(double x, double step, double low, double high) {
-    return rint(nn_within(x, low, high) / step) * step;
+NN_INLINE nn_floats nn_flag(nn_ints mask) { return (nn_floats)(mask & (nn_ints)nn_all(1.0f)); }
+NN_INLINE nn_floats nn_floor(nn_floats x) { return nn_round(x) - nn_flag(nn_round(x) > x); }
+NN_INLINE nn_floats nn_ceil(nn_floats x) { return -nn_floor(-x); }
+NN_INLINE nn_floats nn_trunc(nn_floats x) { return nn_where(x < 0.0f, nn_ceil(x), nn_floor(x)); }
+NN_INLINE nn_floats nn_maximum(nn_floats a, nn_floats b) { return nn_where(a == a, nn_max(a, b), a); }
+NN_INLINE nn_floats nn_minimum(nn_floats a, nn_floats b) { return nn_where(a == a, nn_min(a, b), a); }
+
+/* The maths library computes these, a lane at a time. */
+#define NN_EACH_LANE(x, value) \
+    for (size_t lane = 0; lane < sizeof x / sizeof x[0]; lane++) x[lane] = value; \
+    return x;
+NN_INLINE nn_floats nn_sin(nn_floats x) { NN_EACH_LANE(x, sinf(x[lane])) }
+NN_INLINE nn_floats nn_cos(nn_floats x) { NN_EACH_LANE(x, cosf(x[lane])) }
+NN_INLINE nn_floats nn_tan(nn_floats x) { NN_EACH_LANE(x, tanf(x[lane])) }
+NN_INLINE nn_floats nn_asin(nn_floats x) { NN_EACH_LANE(x, asinf(x[lane])) }
+NN_INLINE nn_floats nn_acos(nn_floats x) { NN_EACH_LANE(x, acosf(x[lane])) }
+NN_INLINE nn_floats nn_atan(nn_floats x) { NN_EACH_LANE(x, atanf(x[lane])) }
+NN_INLINE nn_floats nn_erf(nn_floats x) { NN_EACH_LANE(x, erff(x[lane])) }
+NN_INLINE nn_floats nn_atan2(nn_floats a, nn_floats b) { NN_EACH_LANE(a, atan2f(a[lane], b[lane])) }
+NN_INLINE nn_floats nn_pow(nn_floats a, nn_floats b) { NN_EACH_LANE(a, powf(a[lane], b[lane])) }
+
+/* An entry of a table, or NaN for a position beyond it. If it `wraps`, a negative position counts from the end. */
+NN_INLINE float nn_entry(const float *table, float position, int32_t length, int wraps) {
+    if (wraps && position < 0.0f) position += (float)length;
+    return position >= 0.0f && position < (float)length ? table[(int32_t)position] : NAN;
 }
-/* The last of the numbers is the bias. */
-NN_INLINE double nn_long_sum(const float *slots, size_t lanes, const uint32_t *from, const double *numbers, size_t terms) {
-    double sum = numbers[terms];
-    for (size_t k = 0; k < terms; k++) sum += numbers[k] * (double)slots[from[k] * lanes];
-    return sum;
-}
-#define nn_in(k) ((double)((float *)x)[from[k] * lanes + lane])
-#define NN_FORMULA(lane_count, start, size, sources, inputs, parameters, count, formula) \
-    for (size_t n = 0, lanes = lane_count; n < size; n++) { \
-        const uint32_t *from = sources + n * inputs; \
-        const double *p = parameters + n * count; \
-        (void)from, (void)p; \
-        for (size_t lane = 0; lane < lanes; lane++) ((float *)x)[(start + n) * lanes + lane] = (float)formula; \
-    }

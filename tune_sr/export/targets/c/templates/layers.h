@@ -61,27 +61,17 @@ NN_KERNEL void nn_sparse(nn_floats *slots, size_t to, size_t units, const float 
 
 NN_KERNEL void nn_sparse_single(float *slots, size_t to, size_t units, const float *weights,
                                 const uint32_t *sources, const uint32_t *lengths) {
-    typedef float quad __attribute__((vector_size(16)));
     for (size_t first = 0; first < units; first += 4) {
-        quad sums, factors;
+        nn_quad sums, factors;
         memcpy(&sums, weights, sizeof sums);
         weights += 4;
         for (uint32_t left = *lengths++; left; left--, weights += 4, sources += 4) {
-            const quad x = {slots[sources[0]], slots[sources[1]], slots[sources[2]], slots[sources[3]]};
+            const nn_quad x = {slots[sources[0]], slots[sources[1]], slots[sources[2]], slots[sources[3]]};
             memcpy(&factors, weights, sizeof factors);
             sums += factors * x;
         }
         memcpy(slots + to + first, &sums, sizeof sums);
     }
-}
-
-/* Each unit is the product of two sources. */
-NN_KERNEL void nn_products(nn_floats *slots, size_t to, size_t units, const uint32_t *sources) {
-    for (size_t n = 0; n < units; n++) slots[to + n] = slots[sources[2 * n]] * slots[sources[2 * n + 1]];
-}
-
-NN_KERNEL void nn_products_single(float *slots, size_t to, size_t units, const uint32_t *sources) {
-    for (size_t n = 0; n < units; n++) slots[to + n] = slots[sources[2 * n]] * slots[sources[2 * n + 1]];
 }
 
 /* With `logarithm`, log_softmax. A share under exp(-80) becomes zero. */
@@ -90,7 +80,7 @@ NN_KERNEL void nn_softmax(nn_floats *x, size_t units, int logarithm) {
     for (size_t n = 1; n < units; n++) top = nn_max(top, x[n]);
     for (size_t n = 0; n < units; n++) {
         const nn_floats below = x[n] - top;
-        const nn_floats power = nn_where(below < -80.0f, nn_all(0.0f), nn_exp_in_range(below));
+        const nn_floats power = nn_share(below);
         x[n] = logarithm ? below : power;
         sum += power;
     }
@@ -112,4 +102,12 @@ NN_KERNEL void nn_softmax_single(float *x, size_t units, int logarithm) {
         sum += power;
     }
     for (size_t n = 0; n < units; n++) x[n] = logarithm ? x[n] - logf(sum) : x[n] / sum;
+}
+
+/* Each unit is an entry of its own table, at the position that its source holds. Slots have `lanes` floats. */
+NN_KERNEL void nn_entries(float *slots, size_t lanes, size_t to, size_t units, const uint32_t *sources,
+                          const float *tables, int32_t length, int wraps) {
+    for (size_t unit = 0; unit < units; unit++, tables += length)
+        for (size_t lane = 0; lane < lanes; lane++)
+            slots[(to + unit) * lanes + lane] = nn_entry(tables, slots[sources[unit] * lanes + lane], length, wraps);
 }

@@ -32,6 +32,8 @@
 typedef float nn_floats __attribute__((vector_size(4 * NN_LANES), may_alias));
 typedef int32_t nn_ints __attribute__((vector_size(4 * NN_LANES), may_alias));
 typedef uint32_t nn_bits __attribute__((vector_size(4 * NN_LANES), may_alias));
+typedef double nn_doubles __attribute__((vector_size(4 * NN_LANES))); /* They hold half of the lanes. */
+typedef float nn_quad __attribute__((vector_size(16)));
 
 NN_INLINE nn_floats nn_all(float x) {
     const nn_floats zero = {0};
@@ -41,6 +43,12 @@ NN_INLINE nn_floats nn_all(float x) {
 NN_INLINE nn_floats nn_load(const float *from) {
     nn_floats x;
     memcpy(&x, from, sizeof x);
+    return x;
+}
+
+NN_INLINE nn_floats nn_pick(const float *from, const uint32_t *at) {
+    nn_floats x = {0};
+    NN_UNROLL for (size_t lane = 0; lane < NN_LANES; lane++) x[lane] = from[at[lane]];
     return x;
 }
 
@@ -136,6 +144,79 @@ NN_INLINE uint32_t nn_flags(nn_ints mask) {
     return (uint32_t)((mask[0] & 1) | (mask[1] & 2) | (mask[2] & 4) | (mask[3] & 8));
 }
 NN_INLINE nn_floats nn_quads(const float *from, const uint32_t *at) { return nn_load(from + at[0]); }
+
+#endif
+
+/* Only the widest instruction sets have their own:
+ *   round(x)             to the nearest whole number, and a tie to the even one
+ *   only(flags, x)       zero in the lanes whose bits are not set
+ *   evens(a, b)          every second lane of a, then of b
+ *   upper(x, lanes)      its first lanes hold those from `lanes` on, which is 4 or 8
+ *   widen(x, half), narrow(low, high)    from floats to doubles, and back */
+#if defined(__AVX512F__)
+
+NN_INLINE nn_floats nn_round(nn_floats x) { return _mm512_maskz_roundscale_ps((__mmask16)0xffff, x, 8); }
+NN_INLINE nn_floats nn_only(uint32_t flags, nn_floats x) { return _mm512_maskz_mov_ps((__mmask16)flags, x); }
+NN_INLINE nn_floats nn_evens(nn_floats a, nn_floats b) {
+    const nn_ints places = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+    return _mm512_permutex2var_ps(a, (__m512i)places, b);
+}
+NN_INLINE nn_floats nn_upper(nn_floats x, int lanes) {
+    if (lanes == 8) return _mm512_maskz_shuffle_f32x4(0xffff, x, x, 0x4e);
+    return _mm512_maskz_shuffle_f32x4(0xffff, x, x, 0xb1);
+}
+NN_INLINE nn_doubles nn_widen(nn_floats x, int half) {
+    const __m256d low = _mm512_maskz_extractf64x4_pd(15, (__m512d)x, 0);
+    return _mm512_maskz_cvtps_pd(0xff, (__m256)(half ? _mm512_maskz_extractf64x4_pd(15, (__m512d)x, 1) : low));
+}
+NN_INLINE nn_floats nn_narrow(nn_doubles low, nn_doubles high) {
+    const __m512d x = _mm512_maskz_broadcast_f64x4(0xff, (__m256d)_mm512_maskz_cvtpd_ps(0xff, low));
+    return (nn_floats)_mm512_maskz_insertf64x4(0xff, x, (__m256d)_mm512_maskz_cvtpd_ps(0xff, high), 1);
+}
+
+#elif defined(__AVX2__)
+
+NN_INLINE nn_floats nn_round(nn_floats x) { return _mm256_round_ps(x, 8); }
+NN_INLINE nn_floats nn_only(uint32_t flags, nn_floats x) {
+    const nn_bits bits = {1, 2, 4, 8, 16, 32, 64, 128};
+    return (nn_floats)(((bits & flags) == bits) & (nn_ints)x);
+}
+NN_INLINE nn_floats nn_evens(nn_floats a, nn_floats b) {
+    return (nn_floats)_mm256_permute4x64_pd((__m256d)_mm256_shuffle_ps(a, b, 0x88), 0xd8);
+}
+NN_INLINE nn_floats nn_upper(nn_floats x, int lanes) { return (void)lanes, _mm256_permute2f128_ps(x, x, 1); }
+NN_INLINE nn_doubles nn_widen(nn_floats x, int half) {
+    return _mm256_cvtps_pd(half ? _mm256_extractf128_ps(x, 1) : _mm256_castps256_ps128(x));
+}
+NN_INLINE nn_floats nn_narrow(nn_doubles low, nn_doubles high) {
+    return _mm256_insertf128_ps(_mm256_castps128_ps256(_mm256_cvtpd_ps(low)), _mm256_cvtpd_ps(high), 1);
+}
+
+#else
+
+/* Adding 2^23 leaves the whole number in the low bits. */
+NN_INLINE nn_floats nn_round(nn_floats x) {
+    const nn_floats size = (nn_floats)((nn_ints)x & 0x7fffffff);
+    const nn_floats whole = __builtin_convertvector((nn_ints)(size + 8388608.0f) - 0x4b000000, nn_floats);
+    return nn_where(size < 8388608.0f, nn_where(x < 0.0f, -whole, whole), x);
+}
+NN_INLINE nn_floats nn_only(uint32_t flags, nn_floats x) {
+    const nn_bits bits = {1, 2, 4, 8};
+    return (nn_floats)(((bits & flags) == bits) & (nn_ints)x);
+}
+NN_INLINE nn_floats nn_evens(nn_floats a, nn_floats b) {
+    const nn_floats mixed = {a[0], a[2], b[0], b[2]};
+    return mixed;
+}
+NN_INLINE nn_floats nn_upper(nn_floats x, int lanes) { return (void)lanes, x; }
+NN_INLINE nn_doubles nn_widen(nn_floats x, int half) {
+    const nn_doubles wide = {x[2 * half], x[2 * half + 1]};
+    return wide;
+}
+NN_INLINE nn_floats nn_narrow(nn_doubles low, nn_doubles high) {
+    const nn_floats x = {(float)low[0], (float)low[1], (float)high[0], (float)high[1]};
+    return x;
+}
 
 #endif
 
