@@ -106,10 +106,16 @@ def test_the_model_learns_the_parts_and_conserves_their_sum(run):
         "test_misplaced_energy": np.abs(predicted - truth).sum() / 2 / truth.sum(),
         "test_misplaced_energy_L2": np.abs(predicted - truth)[:, :, 1].sum() / 2 / truth[:, :, 1].sum(),
     }
+    for part, name in enumerate(("charged", "neutral")):
+        own, true = predicted[:, part], truth[:, part]
+        wanted[f"test_misplaced_energy_{name}"] = np.abs(own - true).sum() / 2 / true.sum()
+        wanted[f"test_energy_response_{name}"] = own.sum() / true.sum()
     assert row[list(wanted)].to_dict() == pytest.approx(wanted, rel=1e-4)
     assert row["test_misplaced_energy"] < 0.7 * row["baseline_test_misplaced_energy"]
     assert "test_misplaced_energy_L3" not in row and row["test_layer_energy_error"] < 1e-5
-    assert "the sum of its parts" in (folder / "run/report.html").read_text()
+    report = (folder / "run/report.html").read_text()
+    assert all(words in report for words in ("sum of its parts", "The part neutral.", "Of the part charged"))
+    assert "Its energy response" not in report  # That of the sum is 1 by construction.
 
 
 def test_predictions_and_exports_have_a_branch_for_each_part(run, run_cli, tmp_path):
@@ -142,6 +148,21 @@ def test_real_charged_and_neutral_showers_take_the_fast_path(flip):
     inputs = train.take(np.arange(4))[0]
     torch.testing.assert_close(model(inputs).sum(1)[:, 1], inputs[1])
     assert not flatten(model([0 * layer for layer in inputs])).any()
+
+
+def test_a_neutral_target_alone_is_refused_only_if_its_events_are_shuffled(tmp_path):
+    with uproot.open(FORMS / "clean_hr.root") as file:
+        charged, neutral = (
+            file["EventTree"][f"cell{name}_Energy"].array(library="np") for name in ("Ch", "Nu")
+        )
+    totals = [part.sum((1, 2, 3), keepdims=True) for part in (charged, neutral)]
+    charged *= (1.2 * totals[1].max() - totals[1]) / totals[0] * GENERATOR.uniform(0.9, 1.1, totals[0].shape)
+    inputs = {"lr": (charged + neutral).reshape(-1, 6, 32, 2, 32, 2).sum((3, 5))}
+    assert np.corrcoef(inputs["lr"].sum((1, 2, 3)), totals[1].ravel())[0, 1] < 0.3
+    assert problem_of(space_of(tmp_path, {"neutral": neutral}, inputs)).summary.mismatch > 0.5
+    for shuffled in (np.roll(neutral, 1, 0), np.concatenate([neutral[:20], neutral[:19:-1]])):
+        with pytest.raises(InputError, match="different orders"):
+            problem_of(space_of(tmp_path, {"neutral": shuffled}, inputs))
 
 
 def test_the_names_of_two_layered_images_are_enough():

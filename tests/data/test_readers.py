@@ -135,6 +135,7 @@ def test_unconserved_and_upsampled_inputs_train_with_cnn(tmp_path, name):
     space = showers(
         data={"inputs": source(name)}, search={"trials": 1}, training={"epochs": 3}, model={"depth": 1}
     )
+    space["model"] |= {"name": "cnn"} if name.startswith("noisy") else {}  # Noisy inputs default to shares.
     results = search_serially(space, tmp_path)
     assert results.rounds["model.name"].tolist() == ["cnn"]
     dense = results.rounds.iloc[0]
@@ -142,8 +143,8 @@ def test_unconserved_and_upsampled_inputs_train_with_cnn(tmp_path, name):
         assert dense["baseline_val_misplaced_energy"] < 0.4 < dense["val_misplaced_energy"] < 1.9
     else:
         assert dense["val_misplaced_energy"] < dense["baseline_val_misplaced_energy"]
-    with pytest.raises(InputError, match=r"Use model\.name: cnn"):
-        problem_of(space | {"model": {"name": "shares"}})
+        with pytest.raises(InputError, match=r"Use model\.name: cnn"):
+            problem_of(space | {"model": {"name": "shares"}})
 
 
 def test_dataset_by_index_and_slice():

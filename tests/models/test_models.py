@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -125,8 +127,10 @@ def test_errors_in_a_copied_layer_count(tmp_path):
     problem = problem_of(
         showers(data={"inputs": str(tmp_path / "lr.npz"), "targets": str(tmp_path / "hr.npy")})
     )
+    exact = replace(problem.summary, fitted={})  # Without its calibration, the second layer is copied.
     batch = (
-        problem.models.build({"name": "shares"})
+        replace(problem, summary=exact)
+        .models.build({"name": "shares"})
         .fast_path(CellLoss("l1"), Loader())
         .batch(problem.open_splits().train, np.array([0]))
     )
@@ -194,4 +198,9 @@ def test_flips_mirror_the_last_two_axes():
 
 def test_the_default_model_follows_the_data():
     assert problem_of(showers()).settings.model["name"] == "shares"
-    assert problem_of(showers(data={"inputs": str(FORMS / "noisy_lr.root")})).settings.model["name"] == "cnn"
+    assert (
+        problem_of(showers(data={"inputs": str(FORMS / "noisy_lr.root")})).settings.model["name"] == "shares"
+    )
+    assert (
+        problem_of(showers(data={"inputs": str(FORMS / "upsampled_lr.root")})).settings.model["name"] == "cnn"
+    )

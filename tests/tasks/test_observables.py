@@ -78,6 +78,10 @@ def plain_metrics(predicted, truth, weights, threshold, brightest, grid):
 
     difference = predicted.astype(float) - truth
     found = {f"misplaced_energy_L{n + 1}": misplaced([n]) for n in range(LAYERS)}
+    for part, name in enumerate("ab" if truth.shape[1] > 1 else ""):
+        own, true = (one[:, part].reshape(EVENTS, -1).astype(float) for one in (predicted, truth))
+        found[f"misplaced_energy_{name}"] = mean(np.abs(own - true).sum(1)) / mean(np.abs(true).sum(1)) / 2
+        found[f"energy_response_{name}"] = mean(own.sum(1)) / mean(true.sum(1))
     found["misplaced_energy_resolved"] = misplaced([0, 2])
     sides = []
     for cells in (predicted.sum(1), truth.sum(1)):
@@ -93,6 +97,7 @@ def plain_metrics(predicted, truth, weights, threshold, brightest, grid):
         sides.append(side)
     model, true = sides
     response = model["energy"] / np.where(true["energy"], true["energy"], np.nan)
+    found["energy_response"] = mean(model["energy"]) / mean(true["energy"])
     found["response_error"] = abs(mean(response) - 1)
     found["energy_resolution"] = math.sqrt(max(0, mean((response - mean(response)) ** 2)))
     wrong = np.abs(model["layers"] - true["layers"]).sum(1)

@@ -20,6 +20,19 @@ _LAYER = re.compile(
 )
 
 
+def part_names(fine: Layout) -> list[str]:
+    """Return a name for each part, after its branches or else `part1` and so on. One image has no parts."""
+    if fine.parts == 1:
+        return []
+    each, rest = divmod(len(fine.names), fine.parts)
+    firsts = [] if rest else fine.names[::each]
+    names = [re.sub(r"\W+", "_", re.sub(r"_L\d+$", "", name)) for name in firsts]
+    are_clear = len(set(names)) == fine.parts and not any(
+        re.fullmatch(r"L\d+|resolved", one) for one in names
+    )
+    return names if are_clear else [f"part{n + 1}" for n in range(fine.parts)]
+
+
 def possible_parts(fine: Layout) -> list[int]:
     """Return the numbers of parts, above 1, that these branches could make.
 

@@ -22,6 +22,10 @@ class BuiltInModel(CompressionAware):
         """Return a quicker way to exactly this loss. `compression.layers` says how it follows compression."""
         return None
 
+    def penalty(self, inputs: Images, residuals: Tensor, loss: CellLoss) -> Tensor | None:
+        """Return what training adds to each event's loss, given the errors as (events, cells)."""
+        return None
+
     def prepare_inputs_in_double(self) -> None:
         for module in self.modules():
             if isinstance(module, Preparation):
@@ -63,6 +67,10 @@ def fast_path(model: nn.Module, loss: CellLoss, loader: Loader) -> ModelWithLoss
     if isinstance(model, BuiltInModel) and only_layers_are_changed(model):
         return model.fast_path(loss, loader)
     return None
+
+
+def penalty(model: nn.Module, inputs: Images, residuals: Tensor, loss: CellLoss) -> Tensor | None:
+    return model.penalty(inputs, residuals, loss) if isinstance(model, BuiltInModel) else None
 
 
 def cell_program(model: nn.Module) -> CellProgram | None:

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
+from tune_sr.data.layout import Layout
+from tune_sr.data.statistics.calibration import Calibration
+
 SMALLEST_CELL = 1e-30  # A hit cell's size counts as at least this.
 
 
@@ -38,25 +41,31 @@ class Splitter:
     """A network that shares out each hit cell of one coarse layer among its fine cells.
 
     `logits` takes a tensor of (cells, features), and gives a logit for each fine cell, in row-major order.
-    With sizes as absolute values, a neighbour's feature is sqrt(neighbour / (neighbour + own)). After the
-    neighbours come log(own), and the event's conditions as they are stored.
+    In an estimated layer one more output corrects the energy, and a lone fine cell has no logit.
+    `models.shares.energies` defines that correction and the cells' sizes. A neighbour's feature is
+    sqrt(its size / (its size + own size)). Then come log(own size), and the conditions as they are stored.
     """
 
     windows: tuple[NeighbourWindow, ...]
     neighbours: np.ndarray  # Each neighbour has its window, and its row and its column in that window.
     logits: Callable[[Tensor], Tensor]
     # The neighbours of the cell in row r and column c lie at seen_by_row[r] + seen_by_column[c] among the
-    # event's cells. A place from `cells` on is outside the image.
+    # event's cells. A place past the last layer is outside the image.
     seen_by_row: np.ndarray
     seen_by_column: np.ndarray
-    first_cell: int  # The layer starts at this cell of the event.
-    cells: int  # The coarse image has this many cells, and the conditions follow them.
-    conditions: int
+    inputs: Layout
+    layer: int
+    block: int  # A coarse cell has this many fine ones.
+    calibrations: tuple[Calibration, ...]  # Each coarse layer has one.
+
+    @property
+    def calibration(self) -> Calibration:
+        return self.calibrations[self.layer]
 
     @property
     def shape(self) -> tuple[int]:
         """The shape of one cell's features."""
-        return (len(self.neighbours) + 1 + self.conditions,)
+        return (len(self.neighbours) + 1 + self.inputs.of_conditions.size,)
 
 
 @dataclass(frozen=True)

@@ -90,17 +90,12 @@ def nesting_objection(name: str, summary: DataSummary) -> str | None:
 
 
 def sharing_objection(name: str, summary: DataSummary) -> str | None:
-    """Return an error message unless each coarse cell can be divided into fine cells that sum to it."""
+    """Return an error message unless each coarse cell can be divided into fine cells."""
     if not_nested := nesting_objection(name, summary):
         return not_nested
     if summary.targets.size == summary.inputs.image.size:
         return (
             f"{name} has nothing to divide: the inputs {summary.inputs} and the targets "
             f"{summary.targets} are on the same grid. Use model.name: cnn."
-        )
-    if not summary.conserved:
-        return (
-            f"{name} conserves energy, but the targets do not sum to the inputs (they are off by "
-            f"{summary.mismatch:.1%} of the energy). Use model.name: cnn."
         )
     return None

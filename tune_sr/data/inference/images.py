@@ -18,6 +18,7 @@ from tune_sr.data.inference.targets import MOST_NUMBERS
 from tune_sr.data.layout import Layout, blocks
 from tune_sr.data.selection.pairs import MIN_CORRELATION
 from tune_sr.data.selection.request import Request
+from tune_sr.data.selection.resemblance import compared_events, show_the_same_events
 from tune_sr.errors import listing
 from tune_sr.spec.data import Source
 from tune_sr.support.json_values import Json
@@ -197,8 +198,14 @@ def with_stated_target(images: Sequence[Image], stated: Sequence[str], say: Say)
     others = [own for image in images if image.name not in stated for own in sets_of(image, say)]
     for other in sorted(others, key=fineness):
         is_elsewhere = other.source["files"] != fine.source["files"]
-        if is_elsewhere or (
-            blocks(other.layout, fine.layout) and correlation(other, fine) >= MIN_CORRELATION
-        ):
+        if is_elsewhere or (blocks(other.layout, fine.layout) and _belong_together(other, fine)):
             return [other, fine]
     return [fine]
+
+
+def _belong_together(coarse: ImageSet, fine: ImageSet) -> bool:
+    if correlation(coarse, fine) >= MIN_CORRELATION:
+        return True
+    inputs, targets = (next(decode(_request(side.source))).values for side in (coarse, fine))
+    some = compared_events(0, min(len(inputs), len(targets)), fine.layout)
+    return show_the_same_events(inputs[some], coarse.layout, targets[some], fine.layout)

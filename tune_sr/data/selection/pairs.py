@@ -10,6 +10,7 @@ from tune_sr.data.selection.conditions import cached_conditions
 from tune_sr.data.selection.cuts import Branches, FileSet, reserved_branches
 from tune_sr.data.selection.extras import cached_extras
 from tune_sr.data.selection.request import Request, Roles, key_of_set
+from tune_sr.data.selection.resemblance import compared_events, show_the_same_events
 from tune_sr.data.selection.samples import open_classes
 from tune_sr.data.selection.wildcards import cached_inputs
 from tune_sr.data.storage.cache import Cached, cached
@@ -213,7 +214,10 @@ def _check_numbers(inputs: Cached, targets: Cached) -> None:
 
 
 def _check_totals(inputs: Cached, targets: Cached, both: str) -> None:
-    """Refuse uncorrelated energy sums. Each file is tested too, since one could hide among many."""
+    """Refuse uncorrelated energy sums, unless the images agree.
+
+    Each file is tested too, since one could hide among many.
+    """
     ranges = [(0, len(inputs))]
     for side in (inputs, targets):
         ends = np.cumsum([events for _, events in side.files]).tolist()
@@ -223,7 +227,10 @@ def _check_totals(inputs: Cached, targets: Cached, both: str) -> None:
         constant = any(totals.std() <= 1e-4 * np.abs(totals).mean() for totals in (x, y))
         if stop - start < _ENOUGH_EVENTS or constant:
             continue
-        if (correlation := np.corrcoef(x, y)[0, 1]) < MIN_CORRELATION:
+        if (correlation := np.corrcoef(x, y)[0, 1]) >= MIN_CORRELATION:
+            continue
+        some = compared_events(start, stop, targets.layout)
+        if not show_the_same_events(inputs.dense(some), inputs.layout, targets.dense(some), targets.layout):
             raise InputError(
                 f"{both}: the events' totals are uncorrelated (r = {correlation:.2f} over {stop - start} "
                 f"events from {inputs.locate(start)}), so the two sides seem to be in different orders. "

@@ -1,4 +1,4 @@
-"""`cnn` for super-resolution: for data whose energy is not conserved between the grids."""
+"""`cnn` for super-resolution: for inputs that are on the fine grid already."""
 
 from typing import TYPE_CHECKING, Literal
 

@@ -1,12 +1,13 @@
-"""`shares`: the energy-conserving network for super-resolution."""
+"""`shares`: the network that divides each hit coarse cell's energy among its fine cells."""
 
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field
 
+from tune_sr.data.statistics.calibration import has_estimated_layers
 from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.models.settings import Activation, ModelContext, ModelSettings, sharing_objection
-from tune_sr.spec.base import Count, Whole
+from tune_sr.spec.base import Count, NonNegative, Whole
 
 if TYPE_CHECKING:
     from tune_sr.models.network import BuiltInModel
@@ -24,6 +25,10 @@ class SharesSettings(ModelSettings):
     reach: Whole = 2
     """The neighbourhood reaches this many layers up and down."""
     activation: Activation = "relu"
+    threshold: NonNegative | None = None
+    """For noisy inputs: a cell is computed from this many times its layer's noise on. Fitted by default."""
+    energy_weight: NonNegative = 1.0
+    """For inputs that are no exact sums: the weight of the hits' and events' energies in training."""
 
     learning_rates = (3e-3, 3e-2)
     conserves_energy = True
@@ -35,4 +40,8 @@ class SharesSettings(ModelSettings):
 
     @classmethod
     def objection(cls, summary: DataSummary) -> str | None:
-        return sharing_objection("shares", summary)
+        if not_shared := sharing_objection("shares", summary):
+            return not_shared
+        if not (summary.conserved or has_estimated_layers(summary)):
+            return "shares needs the inputs' noise, which this run has not measured. Choose another --out."
+        return None

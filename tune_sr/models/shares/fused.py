@@ -9,39 +9,76 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tune_sr.data.statistics.calibration import Calibration
 from tune_sr.models.losses import CellLoss
+from tune_sr.models.shares.energies import correction_step, divided
+from tune_sr.models.shares.penalty import EnergyPenalty
 
 
-def _head(table: Tensor, parameters: Sequence[Tensor], loss: CellLoss) -> tuple[Tensor, list[Tensor]]:
-    weights, biases = parameters[::2], parameters[1::2]
-    features = weights[0].shape[1]
-    inputs, known = [table[:, :features]], table[:, features:].t().contiguous()
-    for weight, bias in zip(weights[:-1], biases, strict=False):
-        inputs.append(torch.addmm(bias, inputs[-1], weight.t()).relu_())
-    shares = torch.addmm(biases[-1][:, None], weights[-1], inputs[-1].t()).softmax(0)
-    predicted = shares * known[:1]
-    residual = predicted - known[1:]
-    pulled = predicted.mul_(loss.grad(residual))
-    grad = torch.addcmul(pulled, shares, pulled.sum(0), value=-1).t()  # It passes through the softmax.
-    gradients: list[Tensor] = []
-    for n in reversed(range(len(weights))):
-        gradients[:0] = [grad.t() @ inputs[n], grad.sum(0)]
-        if n:
-            grad = grad @ weights[n]
-            torch.ops.aten.threshold_backward.grad_input(grad, inputs[n], 0, grad_input=grad)
-    return loss.of(residual).sum(), gradients
+class _HeadPass:
+    """One head's forward pass, with what its backward pass needs."""
+
+    def __init__(self, table: Tensor, parameters: Sequence[Tensor], calibration: Calibration) -> None:
+        self._weights, biases, self._calibration = parameters[::2], parameters[1::2], calibration
+        features = self._weights[0].shape[1]
+        self._inputs, known = [table[:, :features]], table[:, features:].t().contiguous()
+        for weight, bias in zip(self._weights[:-1], biases, strict=False):
+            self._inputs.append(torch.addmm(bias, self._inputs[-1], weight.t()).relu_())
+        outputs = torch.addmm(biases[-1][:, None], self._weights[-1], self._inputs[-1].t())
+        self._shares, self._energies = divided(outputs, known[:1], calibration, dim=0)
+        self._predicted = self._energies if self._shares is None else self._shares * self._energies
+        self.residual, self._measured = self._predicted - known[1:], known[:1]
+
+    def gradients(self, loss: CellLoss, of_penalty: Tensor | None) -> list[Tensor]:
+        """Return the parameters' gradients. `of_penalty` is the penalty's gradient by each row's energy."""
+        shares, grad, of_outputs = self._shares, loss.grad(self.residual), []
+        if shares is not None:
+            pulled = self._predicted.mul_(grad)  # This passes the gradient through the softmax.
+            of_outputs.append(torch.addcmul(pulled, shares, pulled.sum(0), value=-1))
+        if self._calibration.is_estimated:
+            of_energies = grad if shares is None else (shares * grad).sum(0, keepdim=True)
+            of_energies = of_energies if of_penalty is None else of_energies + of_penalty
+            step = correction_step(self._measured.abs(), self._calibration)
+            of_outputs.append(of_energies * step * self._energies.sign())
+        grad = (torch.cat(of_outputs) if of_outputs[1:] else of_outputs[0]).t()
+        gradients: list[Tensor] = []
+        for n in reversed(range(len(self._weights))):
+            gradients[:0] = [grad.t() @ self._inputs[n], grad.sum(0)]
+            if n:
+                grad = grad @ self._weights[n]
+                torch.ops.aten.threshold_backward.grad_input(grad, self._inputs[n], 0, grad_input=grad)
+        return gradients
 
 
 class SummedLoss(torch.autograd.Function):
-    """Sum the heads' losses. `parameters` are the weight and the bias of each layer, head after head."""
+    """Sum the heads' losses and the penalty. The last of the tables holds the fixed residuals.
+
+    `parameters` are the weight and the bias of each layer, head after head.
+    """
 
     @staticmethod
-    def forward(context: Any, tables: list[Tensor], loss: CellLoss, *parameters: Tensor) -> Tensor:
-        each = len(parameters) // len(tables)
-        found = [_head(table, parameters[n * each : (n + 1) * each], loss) for n, table in enumerate(tables)]
-        context.gradients = [gradient for _, gradients in found for gradient in gradients]
-        return torch.stack([total for total, _ in found]).sum()
+    def forward(
+        context: Any,
+        tables: list[Tensor],
+        calibrations: list[Calibration],
+        loss: CellLoss,
+        penalty: EnergyPenalty | None,
+        *parameters: Tensor,
+    ) -> Tensor:
+        each = len(parameters) // len(calibrations)
+        passes = [
+            _HeadPass(tables[n], parameters[n * each : (n + 1) * each], calibration)
+            for n, calibration in enumerate(calibrations)
+        ]
+        total = torch.stack([loss.of(one.residual).sum() for one in passes]).sum()
+        of_penalty: Sequence[Tensor | None] = [None] * len(passes)
+        if penalty:
+            errors = penalty.errors([*(one.residual for one in passes), tables[-1].t()])
+            total, of_penalty = total + penalty.of(*errors), penalty.gradients(*errors)
+        by_head = [one.gradients(loss, grad) for one, grad in zip(passes, of_penalty, strict=True)]
+        context.gradients = [gradient for gradients in by_head for gradient in gradients]
+        return total
 
     @staticmethod
     def backward(context: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *(gradient * grads[0] for gradient in context.gradients)
+        return None, None, None, None, *(gradient * grads[0] for gradient in context.gradients)

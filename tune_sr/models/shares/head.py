@@ -9,12 +9,14 @@ from torch import Tensor, nn
 
 from tune_sr.compression.layers import can_bypass, weight_of
 from tune_sr.data.layout import Layout, blocks, parts_per_cell
+from tune_sr.data.statistics.calibration import Calibration
 from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.graph.ops import take
 from tune_sr.models.conditions import ScaledConditions
 from tune_sr.models.layers import Preparation, perceptron, root
 from tune_sr.models.program import SMALLEST_CELL, AxisWindow, NeighbourWindow, Splitter
 from tune_sr.models.shares import SharesSettings
+from tune_sr.models.shares.energies import divided
 
 FLIPS = ((1, 1), (-1, 1), (1, -1), (-1, -1))
 _GAIN = 2.0  # The neighbours' features are multiplied by it.
@@ -68,23 +70,30 @@ class SharesHead(Preparation):
     filled_by_column: Tensor
     neighbours: Tensor  # Each has its window, and its row and its column in that window.
     feature_flips: Tensor
-    share_flips: Tensor
+    output_flips: Tensor
 
     def __init__(
-        self, layer: int, settings: SharesSettings, summary: DataSummary, periodic: Sequence[str]
+        self,
+        layer: int,
+        settings: SharesSettings,
+        summary: DataSummary,
+        periodic: Sequence[str],
+        calibration: Calibration,
     ) -> None:
         super().__init__()
         coarse = summary.inputs.image
         self.conditions = ScaledConditions(summary)
         self.start, self.stop = coarse.layer_starts[layer : layer + 2]
-        self.cells, self.log_mean, self.log_std = coarse.size, summary.log_mean, summary.log_std
+        self.cells, self.calibration = coarse.size, calibration
+        self.log_mean, self.log_std = calibration.log_mean, calibration.log_std
         self._windows = _windows(layer, settings, coarse, periodic)
         tables = self._seen(layer, coarse) | self._filled(layer, coarse, summary.targets)
         for name, table in tables.items():
             kind = torch.int32 if name.startswith("seen") else torch.int64
             self.register_buffer(name, torch.tensor(np.array(table), dtype=kind), persistent=False)
-        widths = [self.feature_flips.shape[1], *[settings.width] * settings.depth, self.share_flips.shape[1]]
-        self.fine_cells = (self.stop - self.start) * widths[-1]
+        widths = [self.feature_flips.shape[1], *[settings.width] * settings.depth, self.output_flips.shape[1]]
+        self.block = self.filled_by_row.shape[1]  # A coarse cell has this many fine ones.
+        self.fine_cells = (self.stop - self.start) * self.block
         self.net = perceptron(widths, settings.activation)
 
     def _seen(self, layer: int, coarse: Layout) -> dict[str, np.ndarray]:
@@ -120,10 +129,13 @@ class SharesHead(Preparation):
         block = (parts_per_cell(coarse, fine) * depth, down, across)
         cells = np.arange(rows * columns * math.prod(block)).reshape(-1, rows, down, columns, across)
         places = np.arange(math.prod(block)).reshape(block)
+        flips = np.array([places[:, ::a, ::b].ravel() for a, b in FLIPS])
+        if self.calibration.is_estimated and places.size > 1:  # One more output corrects the energy.
+            flips = np.pad(flips, ((0, 0), (0, 1)), constant_values=places.size)
         return {
             "filled_by_row": cells[:, :, :, 0].transpose(1, 0, 2, 3).reshape(rows, -1),
             "filled_by_column": np.arange(columns)[:, None] * across,
-            "share_flips": np.array([places[:, ::a, ::b].ravel() for a, b in FLIPS]),
+            "output_flips": flips,
         }
 
     def features(self, sizes: Tensor, conditions: Tensor | None, event: Tensor, cell: Tensor) -> Tensor:
@@ -144,7 +156,7 @@ class SharesHead(Preparation):
             parts.append(_GAIN * (2 * self.conditions(conditions) - 1))
         return torch.cat(parts, dim=1)
 
-    def splitter(self) -> Splitter:
+    def splitter(self, inputs: Layout, layer: int, calibrations: tuple[Calibration, ...]) -> Splitter:
         own, count = len(self.neighbours), self.conditions.count
 
         def logits(features: Tensor) -> Tensor:
@@ -157,21 +169,24 @@ class SharesHead(Preparation):
             logits=logits,
             seen_by_row=self.seen_by_row.numpy(),
             seen_by_column=self.seen_by_column.numpy(),
-            first_cell=self.start,
-            cells=self.cells,
-            conditions=count,
+            inputs=inputs,
+            layer=layer,
+            block=self.block,
+            calibrations=calibrations,
         )
 
     def forward(self, cells: Tensor, sizes: Tensor, conditions: Tensor | None) -> Tensor:
         """Return the fine cells that this layer covers, part after part, as (events, cells)."""
-        count, energies = self.stop - self.start, cells[:, self.start : self.stop].flatten()
-        hit = energies.nonzero().flatten()
+        count, inputs = self.stop - self.start, cells[:, self.start : self.stop].flatten()
+        hit = self.calibration.excess(inputs).nonzero().flatten()
         event = torch.div(hit, count, rounding_mode="trunc")
         cell = hit - event * count
-        shares = self.net(self.features(sizes, conditions, event, cell)).float().softmax(1)
+        outputs = self.net(self.features(sizes, conditions, event, cell)).float()
+        measured = self.calibration.measured(take(inputs, hit))[:, None]
+        shares, energies = divided(outputs, measured, self.calibration, dim=1)
         filled = (self.filled_by_row[:, None] + self.filled_by_column).flatten(0, 1)
         places = filled.index_select(0, cell) + (event * self.fine_cells)[:, None]
-        values = shares * take(energies, hit)[:, None]
+        values = energies if shares is None else shares * energies
         fine = cells.new_zeros(cells.shape[0] * self.fine_cells).scatter(
             0, places.flatten(), values.flatten()
         )
@@ -185,20 +200,15 @@ class SharesHead(Preparation):
                 found += [weight_of(layer), layer.bias]
         if flip:
             found[0] = found[0].index_select(1, self.feature_flips[flip])
-            found[-2:] = [part.index_select(0, self.share_flips[flip]) for part in found[-2:]]
+            found[-2:] = [part.index_select(0, self.output_flips[flip]) for part in found[-2:]]
         return found
 
-    def shares(self, features: Tensor, flip: int = 0) -> Tensor:
-        """Return `softmax(net(features))` as (fine cells, rows), since a short last axis is slow."""
+    def outputs(self, features: Tensor, flip: int = 0) -> Tensor:
+        """Return `net(features)` as (outputs, rows), since a short last axis is slow."""
         if not can_bypass(self.net):
-            logits = self.net(features.index_select(1, self.feature_flips[flip]) if flip else features)
-            return logits.t().index_select(0, self.share_flips[flip]).float().softmax(0)
+            outputs = self.net(features.index_select(1, self.feature_flips[flip]) if flip else features)
+            return outputs.t().index_select(0, self.output_flips[flip]).float()
         *hidden, weight, bias = self.flipped(flip)
         for pair in zip(hidden[::2], hidden[1::2], strict=True):
             features = self.net[1](nn.functional.linear(features, *pair))
-        return torch.addmm(bias[:, None], weight, features.t()).float().softmax(0)
-
-
-def padded_sizes(cells: Tensor) -> Tensor:
-    """Return the cells' absolute values, and after each event the zero that stands for the outside."""
-    return nn.functional.pad(cells.abs(), (0, 1))
+        return torch.addmm(bias[:, None], weight, features.t()).float()

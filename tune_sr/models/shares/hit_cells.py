@@ -1,8 +1,8 @@
 """Train and evaluate `shares` without ever making a fine image.
 
-An empty coarse cell predicts zeros, and a layer that is already fine is copied. Whatever error is made there
-does not depend on the weights, and is carried along as a list of residuals. So the loss and the misplaced
-energy are exactly those of the whole image.
+A coarse cell that is no hit predicts zeros, and a layer that is already fine may be copied. Whatever error is
+made there does not depend on the weights, and is carried along as a list of residuals. So the loss and the
+misplaced energy are exactly those of the whole image.
 """
 
 from dataclasses import dataclass
@@ -16,10 +16,13 @@ from tune_sr.compression.layers import can_bypass
 from tune_sr.data.layout import Layout, parents
 from tune_sr.data.loading.batches import Loader
 from tune_sr.data.splitting.splits import Split
+from tune_sr.data.statistics.calibration import Calibration
 from tune_sr.data.storage.cache import runs
 from tune_sr.models.losses import BatchLoss, CellLoss, ModelWithLoss, PerEvent
+from tune_sr.models.shares.energies import divided, padded_sizes
 from tune_sr.models.shares.fused import SummedLoss
-from tune_sr.models.shares.head import SharesHead, padded_sizes
+from tune_sr.models.shares.head import SharesHead
+from tune_sr.models.shares.penalty import EnergyPenalty
 
 
 @dataclass(frozen=True)
@@ -30,11 +33,12 @@ class SharesGeometry:
     fine: Layout
     radius: int
     reach: int
+    calibrations: tuple[Calibration, ...]
 
 
 @dataclass(frozen=True)
 class HitCells:
-    """Each head has a table whose rows hold a hit cell's features, its energy and its true fine cells.
+    """Each head has a table whose rows hold a hit cell's features, its measured energy and its fine cells.
 
     A last table holds the fixed residuals. Rows are in the order of their events.
     """
@@ -64,10 +68,12 @@ class HitCellLoss(ModelWithLoss):
         heads: list[SharesHead],
         geometry: SharesGeometry,
         loss: CellLoss,
+        energy_weight: float,
         loader: Loader,
     ) -> None:
         super().__init__(model, loader)
         self._heads, self._geometry, self._loss = heads, geometry, loss
+        self._energy_weight = energy_weight
 
     @cached_property
     def _parents(self) -> tuple[np.ndarray, np.ndarray]:
@@ -88,11 +94,11 @@ class HitCellLoss(ModelWithLoss):
     def _all_events(self, split: Split) -> list[Tensor]:
         """Return the tables, the counts and the totals, or nothing if they do not fit."""
         heads, chunks = self._heads, list(split.chunks(most=32))
-        widths = [head.feature_flips.shape[1] + 1 + head.share_flips.shape[1] for head in heads]
-        hit = np.zeros(self._geometry.coarse.size, np.int64)
+        widths = [head.feature_flips.shape[1] + 1 + head.block for head in heads]
+        rows = np.zeros(len(heads), np.int64)
         for positions in chunks:
-            hit += np.bincount(split.hits(positions)[0].cell, minlength=len(hit))
-            rows = [int(hit[head.start : head.stop].sum()) for head in heads]
+            cells = split.cells_and_hits(positions)[0]
+            rows += [(head.calibration.excess(cells[:, head.start : head.stop]) != 0).sum() for head in heads]
             if not self.loader.fits(split, 4 * np.dot(rows, widths) / len(split)):
                 return []
         tables = [self.loader.empty(*shape) for shape in zip(rows, widths, strict=True)]
@@ -108,64 +114,75 @@ class HitCellLoss(ModelWithLoss):
         return [*tables, torch.cat(fixed), *map(torch.from_numpy, (counted, np.concatenate(totals)))]
 
     def _prepare(self, split: Split, positions: np.ndarray, flip: int = 0) -> HitCells:
-        coarse, fine = split.hits(positions)
-        events, size = len(positions), self._geometry.coarse.size
+        cells, fine = split.cells_and_hits(positions)
+        geometry, (events, size) = self._geometry, cells.shape
         parent, place = (table[fine.cell] for table in self._parents)
-        cells = np.zeros((events, size), np.float32)
-        cells[coarse.event, coarse.cell] = coarse.value
-        sizes = padded_sizes(self.loader.moved(torch.from_numpy(cells)))
+        sizes = padded_sizes(self._moved(cells), geometry.coarse, geometry.calibrations)
         numbers = split.conditions(positions)
-        conditions = self.loader.moved(torch.from_numpy(numbers)) if numbers.size else None
-        hit_at, parent_at = coarse.event * size + coarse.cell, fine.event * size + parent
-        row_at = np.full(events * size, -1, np.int32)
+        conditions = self._moved(numbers) if numbers.size else None
+        parent_at, row_at = fine.event * size + parent, np.full(events * size, -1, np.int32)
         tables, counts, missed = [], [], []
-        copied, copied_truth = np.ones(len(hit_at), bool), np.ones(len(parent_at), bool)
+        residuals, is_copied = cells.copy(), np.ones(len(parent), bool)
         for head in self._heads:
-            hit = (coarse.cell >= head.start) & (coarse.cell < head.stop)
-            inside = (parent >= head.start) & (parent < head.stop)
-            copied &= ~hit
-            copied_truth &= ~inside
-            row_at[hit_at[hit]] = np.arange(hit.sum())
+            inputs, inside = cells[:, head.start : head.stop], (parent >= head.start) & (parent < head.stop)
+            event, cell = np.divmod(np.flatnonzero(head.calibration.excess(inputs) != 0), inputs.shape[1])
+            residuals[:, head.start : head.stop] = 0
+            is_copied &= ~inside
+            row_at[event * size + head.start + cell] = np.arange(len(event))
             rows, values = row_at[parent_at[inside]], fine.value[inside]
-            known = np.zeros((hit.sum(), 1 + head.share_flips.shape[1]), np.float32)
-            known[:, 0] = coarse.value[hit]
+            known = np.zeros((len(event), 1 + head.block), np.float32)
+            known[:, 0] = head.calibration.measured(inputs[event, cell])
             known[rows[rows >= 0], 1 + place[inside][rows >= 0]] = values[rows >= 0]
             missed.append((fine.event[inside][rows < 0], -values[rows < 0]))
-            event, cell, rest = (
-                self.loader.moved(torch.from_numpy(array))
-                for array in (coarse.event[hit], coarse.cell[hit] - head.start, known)
-            )
-            tables.append(torch.cat([head.features(sizes, conditions, event, cell), rest], dim=1))
-            counts.append(np.bincount(coarse.event[hit], minlength=events))
-        residuals = cells.reshape(-1)
-        residuals[parent_at[copied_truth]] -= fine.value[copied_truth]
-        touched = np.concatenate([hit_at[copied], parent_at[copied_truth]])
-        wrong = np.unique(touched[residuals[touched] != 0])
+            features = head.features(sizes, conditions, self._moved(event), self._moved(cell))
+            tables.append(torch.cat([features, self._moved(known)], dim=1))
+            counts.append(np.bincount(event, minlength=events))
+        residuals = residuals.reshape(-1)
+        residuals[parent_at[is_copied]] -= fine.value[is_copied]
+        wrong = np.flatnonzero(residuals != 0)
         owners, errors = (
             np.concatenate(column) for column in zip(*missed, (wrong // size, residuals[wrong]), strict=True)
         )
-        tables.append(self.loader.moved(torch.from_numpy(errors[np.argsort(owners, kind="stable")][:, None])))
+        tables.append(self._moved(errors[np.argsort(owners, kind="stable")][:, None]))
         counts.append(np.bincount(owners, minlength=events))
         return HitCells(tables, counts, np.bincount(fine.event, np.abs(fine.value), events), flip)
+
+    def _moved(self, array: np.ndarray) -> Tensor:
+        return self.loader.moved(torch.from_numpy(array))
 
     def _residuals(self, batch: HitCells) -> list[Tensor]:
         """Return the errors as (fine cells, rows), for each table."""
 
         def of_head(head: SharesHead, table: Tensor) -> Tensor:
             features = head.feature_flips.shape[1]
-            known = table[:, features:].t().contiguous()
-            return head.shares(table[:, :features], batch.flip) * known[:1] - known[1:]
+            known, outputs = (
+                table[:, features:].t().contiguous(),
+                head.outputs(table[:, :features], batch.flip),
+            )
+            shares, energies = divided(outputs, known[:1], head.calibration, dim=0)
+            return (energies if shares is None else shares * energies) - known[1:]
 
         return [*map(of_head, self._heads, batch.tables), batch.tables[-1].t()]
 
+    def _penalty(self, batch: HitCells) -> EnergyPenalty | None:
+        if not self._energy_weight:
+            return None
+        events = np.arange(len(batch.totals))
+        owners = [self._moved(events.repeat(counts)) for counts in batch.counts]
+        return EnergyPenalty(self._energy_weight, self._loss, owners, len(events))
+
     def forward(self, batch: HitCells) -> BatchLoss:
-        is_relu = isinstance(self._heads[0].net[1], nn.ReLU)
+        is_relu, penalty = isinstance(self._heads[0].net[1], nn.ReLU), self._penalty(batch)
         if is_relu and can_bypass(self.model) and not torch.is_autocast_enabled(self.loader.device.type):
             parameters = [part for head in self._heads for part in head.flipped(batch.flip)]
-            total = SummedLoss.apply(batch.tables[:-1], self._loss, *parameters)
+            calibrations = [head.calibration for head in self._heads]
+            total = SummedLoss.apply(batch.tables, calibrations, self._loss, penalty, *parameters)
             total = total + self._loss.of(batch.tables[-1]).sum()
         else:
-            total = self._loss.of(torch.cat([part.flatten() for part in self._residuals(batch)])).sum()
+            residuals = self._residuals(batch)
+            total = self._loss.of(torch.cat([part.flatten() for part in residuals])).sum()
+            if penalty:
+                total = total + penalty.of(*penalty.errors(residuals))
         return BatchLoss(total / (len(batch.totals) * self._geometry.fine.size))
 
     def per_event(self, batch: HitCells) -> PerEvent:

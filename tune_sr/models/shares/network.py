@@ -1,26 +1,29 @@
 """The heads of all layers, as one network."""
 
 import math
+from functools import cached_property
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
-from tune_sr.data.layout import blocks, covered_layers, parts_per_cell
+from tune_sr.data.layout import blocks, covered_layers, parents, parts_per_cell
 from tune_sr.data.loading.batches import Loader
 from tune_sr.data.loading.events import Images
+from tune_sr.data.statistics.calibration import calibrations_of
 from tune_sr.models.conditions import cells_and_conditions
 from tune_sr.models.losses import CellLoss, ModelWithLoss
 from tune_sr.models.network import BuiltInModel
 from tune_sr.models.program import CellProgram
 from tune_sr.models.settings import ModelContext
 from tune_sr.models.shares import SharesSettings
-from tune_sr.models.shares.head import SharesHead, padded_sizes
+from tune_sr.models.shares.energies import padded_sizes
+from tune_sr.models.shares.head import SharesHead
 from tune_sr.models.shares.hit_cells import HitCellLoss, SharesGeometry
 
 
 class Shares(BuiltInModel):
-    """A network with a head for each coarse layer. A layer that is already fine is copied instead."""
+    """A network with a head for each coarse layer. A layer that is already fine and exact is copied."""
 
     def __init__(self, settings: SharesSettings, context: ModelContext) -> None:
         super().__init__()
@@ -28,16 +31,23 @@ class Shares(BuiltInModel):
         self.inputs, self.fine = context.summary.inputs, context.summary.targets
         self.coarse = self.inputs.image
         self.heads, self._parts = nn.ModuleDict(), parts_per_cell(self.coarse, self.fine)
+        self.calibrations = tuple(
+            one if settings.threshold is None else one.with_threshold(settings.threshold)
+            for one in calibrations_of(context.summary)
+        )
         for layer, block in enumerate(blocks(self.coarse, self.fine) or []):
-            if self._parts * math.prod(block) > 1:
-                self.heads[f"L{layer + 1}"] = SharesHead(layer, settings, context.summary, context.periodic)
+            if self._parts * math.prod(block) > 1 or self.calibrations[layer].is_estimated:
+                head = SharesHead(
+                    layer, settings, context.summary, context.periodic, self.calibrations[layer]
+                )
+                self.heads[f"L{layer + 1}"] = head
 
     def all_heads(self) -> list[SharesHead]:
         return [head for head in self.heads.values() if isinstance(head, SharesHead)]
 
     def forward(self, images: Images) -> Images:
         cells, conditions = cells_and_conditions(images, self.inputs)
-        sizes, fine = padded_sizes(cells), []
+        sizes, fine = padded_sizes(cells, self.coarse, self.calibrations), []
         for n, (start, stop) in enumerate(pairwise(self.coarse.layer_starts)):
             name = f"L{n + 1}"
             is_copied = name not in self.heads
@@ -50,16 +60,40 @@ class Shares(BuiltInModel):
             return torch.cat([part.reshape(-1, depth, rows, columns) for part in fine], dim=1)
         return self.fine.shaped(torch.cat(fine, dim=1))
 
+    def _energy_weight(self, loss: CellLoss) -> float:
+        is_biased = loss.name != "mse" and any(one.is_estimated for one in self.calibrations)
+        return self.settings.energy_weight if is_biased else 0.0
+
+    def penalty(self, inputs: Images, residuals: Tensor, loss: CellLoss) -> Tensor | None:
+        """Compute the penalty of `shares.penalty` on whole images."""
+        if not (weight := self._energy_weight(loss)):
+            return None
+        cells = cells_and_conditions(inputs, self.inputs)[0]
+        by_cell = torch.zeros_like(cells).index_add(1, self._parents.to(cells.device), residuals)
+        total = loss.of(residuals.sum(1))
+        for head in self.all_heads():
+            is_hit = head.calibration.excess(cells[:, head.start : head.stop]) != 0
+            total = total + (loss.of(by_cell[:, head.start : head.stop]) * is_hit).sum(1)
+        return weight * total / self.fine.size
+
+    @cached_property
+    def _parents(self) -> Tensor:
+        return torch.from_numpy(parents(self.coarse, self.fine)[0])
+
     def fast_path(self, loss: CellLoss, loader: Loader) -> ModelWithLoss:
-        geometry = SharesGeometry(self.coarse, self.fine, self.settings.radius, self.settings.reach)
-        return HitCellLoss(self, self.all_heads(), geometry, loss, loader)
+        window = self.settings.radius, self.settings.reach
+        geometry = SharesGeometry(self.coarse, self.fine, *window, self.calibrations)
+        return HitCellLoss(self, self.all_heads(), geometry, loss, self._energy_weight(loss), loader)
 
     def traceable(self) -> nn.Module:
         return _Perceptrons(self)
 
     def cell_program(self) -> CellProgram:
-        splitters = {head.start: head.splitter() for head in self.all_heads()}
-        by_layer = tuple(splitters.get(start) for start in self.coarse.layer_starts[:-1])
+        heads = {head.start: head for head in self.all_heads()}
+        by_layer = tuple(
+            heads[start].splitter(self.inputs, layer, self.calibrations) if start in heads else None
+            for layer, start in enumerate(self.coarse.layer_starts[:-1])
+        )
         return CellProgram(by_layer, covered_layers(self.coarse, self.fine).tolist())
 
 

@@ -33,6 +33,11 @@ class SplitsSettings(ModelSettings):
     def objection(cls, summary: DataSummary) -> str | None:
         if not_shared := sharing_objection("splits", summary):
             return not_shared
+        if not summary.conserved:
+            return (
+                "splits conserves energy, but the targets do not sum to the inputs (they are off by "
+                f"{summary.mismatch:.1%} of the energy). Use model.name: shares, or inputs without noise."
+            )
         if parts_per_cell(summary.inputs, summary.targets) > 1:
             return (
                 f"splits cannot divide a cell's energy among the targets {summary.targets}. "

@@ -25,14 +25,15 @@ from tune_sr.support.json_values import Json
 from tune_sr.tasks.base import Proposal, Task
 from tune_sr.tasks.super_resolution.details import (
     CLASSIFIER_AUC,
+    ENERGY_RESPONSE,
     FEWEST_TO_CLASSIFY,
-    NOISE_ABOVE,
     PEAKS_FOUND,
     PHYSICS_METRICS,
     RESOLVED,
     ShowerDetails,
-    copied_layers,
+    copied_names,
 )
+from tune_sr.tasks.super_resolution.remarks import describe_calibration, remarks_on
 
 if TYPE_CHECKING:
     from tune_sr.data.splitting.splits import Splits
@@ -45,6 +46,7 @@ _CALO_CHALLENGE_RADIUS = 41.85  # mm
 _UNITS = {
     "misplaced_energy": "fraction",
     RESOLVED: "fraction",
+    ENERGY_RESPONSE: "ratio",
     PEAKS_FOUND: "fraction",
     "centroid_error": "cells",
     "width_error": "cells",
@@ -139,6 +141,9 @@ class SuperResolution(Task):
             )
         return survey_showers(splits.train, summary, settings.data)
 
+    def describe_targets(self, summary: DataSummary) -> str:
+        return f"{summary.targets}{describe_calibration(summary)}"
+
     def default_model(self, summary: DataSummary) -> str:
         return "cnn" if SharesSettings.objection(summary) else "shares"
 
@@ -154,25 +159,10 @@ class SuperResolution(Task):
         return ShowerDetails.model_validate(details).physics
 
     def columns(self, summary: DataSummary) -> Json:
-        return {"copied_layers": " ".join(f"L{layer + 1}" for layer in copied_layers(summary))}
+        return {"copied_layers": copied_names(summary)}
 
     def remarks(self, summary: DataSummary, details: Json) -> list[str]:
-        copied, metrics, found = self.columns(summary)["copied_layers"], self.further_metrics(details), []
-        if NOISE_ABOVE in summary.fitted:
-            found.append(
-                "The inputs are noisy, so the even split first drops the cells below a threshold, "
-                "which was fitted on the training events."
-            )
-        if copied and RESOLVED in metrics:
-            found.append(
-                f"The inputs hold {copied} at full resolution already. In the other layers, "
-                f"it misplaces {metrics[RESOLVED]:.3g} of the energy."
-            )
-        if math.isfinite(auc := metrics.get(CLASSIFIER_AUC, math.nan)):
-            found.append(
-                f"A classifier tells its showers from true ones with an AUC of {auc:.2f}; 0.5 is chance."
-            )
-        return found
+        return remarks_on(summary, ShowerDetails.model_validate(details))
 
     def report(self, outcome: "Outcome") -> Iterator["ReportSection"]:
         from tune_sr.tasks.super_resolution.displays import events_section

@@ -1,6 +1,7 @@
-"""The baseline: split each coarse cell evenly, after a noise threshold if the inputs are noisy."""
+"""The baseline: split each coarse cell evenly, after a calibration and a noise threshold where needed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from tune_sr.data.layout import Layout, parents
 from tune_sr.data.loading.events import Images, flatten
 from tune_sr.data.splitting.splits import Split
+from tune_sr.data.statistics.calibration import Calibration, calibrations_of
 from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.data.storage.cache import block_sums
 from tune_sr.models.even_split import even_split
@@ -23,7 +25,7 @@ _LEAST_NOISE = 1e-3  # of a layer's energy
 
 
 class EvenSplit(nn.Module):
-    """Drops the cells that lie within the run's noise thresholds, and divides the others equally."""
+    """Calibrates the cells, drops those within the run's noise thresholds, and divides the others equally."""
 
     above: Tensor
     below: Tensor
@@ -31,17 +33,26 @@ class EvenSplit(nn.Module):
     def __init__(self, summary: DataSummary) -> None:
         super().__init__()
         self.coarse, self.fine = summary.inputs.image, summary.targets
+        self._calibrations = calibrations_of(summary)
         for name, key in (("above", NOISE_ABOVE), ("below", NOISE_BELOW)):
             thresholds = np.array(summary.fitted.get(key, [0] * len(self.coarse.layers)), np.float32)
-            self.register_buffer(name, torch.from_numpy(thresholds[_layer_of_cells(self.coarse)]))
+            self.register_buffer(name, torch.from_numpy(self.coarse.of_each_cell(thresholds)))
 
     def forward(self, images: Images) -> Images:
-        cells = flatten(images)[:, : self.coarse.size].float()
+        cells = torch.cat(_measured(flatten(images).float(), self.coarse, self._calibrations), dim=1)
         kept = cells.masked_fill((cells < self.above) & (cells > -self.below), 0)
         return self.fine.shaped(even_split(kept, self.coarse, self.fine))
 
 
-def noise_thresholds(train: Split, coarse: Layout, fine: Layout) -> dict[str, list[float]]:
+def _measured(inputs: Any, coarse: Layout, calibrations: Sequence[Calibration]) -> list[Any]:
+    """Return each layer's measured energies as (events, cells), from an array or a tensor of inputs."""
+    starts = coarse.layer_starts
+    return [one.measured(inputs[:, starts[n] : starts[n + 1]]) for n, one in enumerate(calibrations)]
+
+
+def noise_thresholds(
+    train: Split, coarse: Layout, fine: Layout, calibrations: Sequence[Calibration]
+) -> dict[str, list[float]]:
     """Return each layer's noise thresholds, fitted so that the even split misplaces the least energy.
 
     The cut is a multiple of each layer's noise, with one factor above zero and one below. A layer is noisy if
@@ -50,7 +61,7 @@ def noise_thresholds(train: Split, coarse: Layout, fine: Layout) -> dict[str, li
     """
     layers = len(coarse.layers)
     gains, sums = np.zeros((2, layers * 2 * _BINS)), np.zeros((4, layers))
-    for bins, own_gains, own_sums in _gains(train.sample(_EVENTS), coarse, fine):
+    for bins, own_gains, own_sums in _gains(train.sample(_EVENTS), coarse, fine, calibrations):
         for total, own in zip(gains, own_gains, strict=True):
             np.add.at(total, bins, own)
         sums += own_sums
@@ -74,31 +85,28 @@ def _bin(sizes: np.ndarray) -> np.ndarray:
     return np.minimum(sizes, np.finfo(np.float32).max).astype(np.float32).view(np.int32) >> _SHIFT
 
 
-def _gains(sample: Split, coarse: Layout, fine: Layout) -> Iterator[tuple[np.ndarray, ...]]:
+def _gains(
+    sample: Split, coarse: Layout, fine: Layout, calibrations: Sequence[Calibration]
+) -> Iterator[tuple[np.ndarray, ...]]:
     """Yield three arrays for each batch.
 
-    They hold each nonzero input cell's bin; how much error is saved by dropping that cell, on the coarse and
+    They hold each input cell's bin; how much error is saved by dropping that cell, on the coarse and
     on the fine grid; and four sums for each layer: the error of its energy, that energy, the errors of its
     nonzero input cells, and their number.
     """
-    parent, layer_of, starts = parents(coarse, fine)[0], _layer_of_cells(coarse), coarse.layer_starts[:-1]
-    children = np.bincount(parent)
+    parent, starts = parents(coarse, fine)[0], coarse.layer_starts[:-1]
+    children, layer_of = np.bincount(parent), coarse.of_each_cell(np.arange(len(starts)))
     for positions in sample.chunks(most=32):
-        (inputs, targets), weights = sample.hits(positions), sample.weights(positions)
-        cells = np.zeros((len(positions), coarse.size))
-        cells[inputs.event, inputs.cell] = inputs.value
-        sums = block_sums(targets, parent, *cells.shape)
-        share = (cells / children)[targets.event, parent[targets.cell]]
+        (inputs, targets), weights = sample.cells_and_hits(positions), sample.weights(positions)
+        cells = np.hstack(_measured(inputs, coarse, calibrations))
+        sums = block_sums(targets, parent, *cells.shape).astype(np.float32)
+        share = cells[targets.event, parent[targets.cell]] / children[parent[targets.cell]]
         overlap = np.abs(share) + np.abs(targets.value) - np.abs(share - targets.value)
         overlap = block_sums(targets._replace(value=overlap), parent, *cells.shape)
-        gains = np.stack([np.abs(cells - sums) - np.abs(sums), np.abs(cells) - overlap])
-        terms = np.stack([cells - sums, sums, np.abs(cells - sums) * (cells != 0), cells != 0])
+        errors, sizes = np.abs(cells - sums), np.abs(cells)
+        terms = (cells - sums, sums, errors * (cells != 0), cells != 0)
         yield (
-            (2 * layer_of[inputs.cell] + (inputs.value < 0)) * _BINS + _bin(np.abs(inputs.value)),
-            gains[:, inputs.event, inputs.cell] * weights[inputs.event],
-            np.abs(weights) @ np.abs(np.add.reduceat(terms, starts, axis=2)),
+            ((2 * layer_of + (cells < 0)) * _BINS + _bin(sizes)).ravel(),
+            (np.stack([errors - np.abs(sums), sizes - overlap]) * weights[:, None]).reshape(2, -1),
+            np.abs(weights) @ np.abs([np.add.reduceat(one, starts, axis=1, dtype=float) for one in terms]),
         )
-
-
-def _layer_of_cells(layout: Layout) -> np.ndarray:
-    return np.repeat(np.arange(len(layout.layers)), np.diff(layout.layer_starts))

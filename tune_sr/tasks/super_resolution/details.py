@@ -22,6 +22,7 @@ PHYSICS_METRICS = (
     "occupancy_error",
     *(f"{name}_separation" for name in HISTOGRAMS),
 )
+ENERGY_RESPONSE = "energy_response"
 RESOLVED = "misplaced_energy_resolved"
 PEAKS_FOUND = "peaks_found"
 CLASSIFIER_AUC = "classifier_auc"
@@ -69,3 +70,7 @@ def copied_layers(summary: DataSummary) -> list[int]:
     """Return the fine layers, counted from 0, that the inputs already hold. If all are, return none."""
     copied = [int(layer) for layer in summary.fitted[COPIED]]
     return copied if len(copied) < len(summary.targets.total.layers) else []
+
+
+def copied_names(summary: DataSummary) -> str:
+    return " ".join(f"L{layer + 1}" for layer in copied_layers(summary))

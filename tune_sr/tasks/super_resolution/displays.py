@@ -9,6 +9,7 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter
 
+from tune_sr.data.parts import part_names
 from tune_sr.support.archives import unpacked
 from tune_sr.support.plot_style import WIDTH, Panel, plain_number
 from tune_sr.tasks.figures import Outcome, ReportSection
@@ -23,7 +24,7 @@ _FEWEST_CELLS = 12
 def events_section(outcome: Outcome) -> ReportSection:
     note = "A coarse cell's energy is spread evenly over its fine cells. The brightest layers are shown."
     if outcome.summary.targets.parts > 1:
-        note += " Each cell shows the sum of its parts."
+        note += " Each event is shown as the sum of its parts, and then part by part."
     return ReportSection("Events", _panels(outcome), note)
 
 
@@ -36,6 +37,11 @@ def _panels(outcome: Outcome) -> Iterator[Panel]:
     for number in range(len(first["truth"])):
         predicted = {label: own["predicted"][number] for label, own in kept.items()}
         yield _display(outcome, first, number, predicted)
+        for part, name in enumerate(part_names(outcome.summary.targets)):
+            made = _display(outcome, first, number, predicted, part)
+            yield replace(
+                made, name=f"{made.name}_part{part + 1}", caption=f"The part {name}. {made.caption}"
+            )
     content = outcome.pictures(outcome.recommended)
     stored = unpacked(content) if content else {}
     if "draws" in stored and len(stored["truth"]):
@@ -55,12 +61,16 @@ def zoom(profile: np.ndarray) -> slice:
 
 
 def _display(
-    outcome: Outcome, stored: Mapping[str, np.ndarray], number: int, predicted: dict[str, np.ndarray]
+    outcome: Outcome,
+    stored: Mapping[str, np.ndarray],
+    number: int,
+    predicted: dict[str, np.ndarray],
+    part: int | None = None,
 ) -> Panel:
-    """Draw one stored event: its coarse image, each of the predictions, and the truth."""
+    """Draw one stored event: its coarse image, each of the predictions, and the truth, or one part."""
     fine, fine_cells = outcome.summary.targets, predicted | {"truth": stored["truth"][number]}
-    sides = {"coarse": on_one_grid(outcome.summary.inputs, stored["inputs"][number], fine)}
-    sides |= {label: on_one_grid(fine, cells, fine) for label, cells in fine_cells.items()}
+    sides = {"coarse": on_one_grid(outcome.summary.inputs, stored["inputs"][number], fine, part)}
+    sides |= {label: on_one_grid(fine, cells, fine, part) for label, cells in fine_cells.items()}
     plots, sizes = outcome.settings.plots, np.abs(sides["truth"])
     layers = sorted(np.argsort(-sizes.sum((1, 2)), kind="stable")[:_MOST_LAYERS].tolist())
     rows, columns = zoom(sizes.sum((0, 2))), zoom(sizes.sum((0, 1)))

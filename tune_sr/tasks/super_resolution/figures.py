@@ -11,10 +11,12 @@ from matplotlib.markers import MarkerStyle
 from matplotlib.ticker import MaxNLocator
 
 from tune_sr.data.layout import blocks
+from tune_sr.data.statistics.calibration import has_estimated_layers
 from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.support.plot_style import GREY, MARKERS, Panel, legend, logarithmic, panel, set_aside, with_ratio
 from tune_sr.tasks.figures import Outcome, ReportSection, Series
 from tune_sr.tasks.super_resolution.details import (
+    ENERGY_RESPONSE,
     PEAK_DISTANCES,
     QUANTILES,
     ROUNDING,
@@ -37,13 +39,15 @@ def physics_section(outcome: Outcome, *, conserving: bool) -> ReportSection:
     free = _by_construction(outcome.summary) if conserving else set()
     note = (
         f"On the {outcome.held_out} events, with 95% bootstrap intervals; rounds.csv has every round. "
-        "Lower is better, except for peaks found. "
+        "Lower is better, except for peaks found, and for the energy response, which is best at 1. "
         "A separation is 0 for equal histograms and 1 for disjoint ones. In the histograms, "
         "bars and the truth's band are one standard deviation, and arrows mark what lies off the scale. "
         f"A cell is occupied from {data.threshold or outcome.summary.faintest:g} {data.cell_unit} on."
     )
     if outcome.summary.targets.parts > 1:
-        note += " The misplaced energy counts each part of a cell, and the other observables see their sum."
+        note += (
+            " The misplaced energy counts each part of a cell. Observables that name no part see their sum."
+        )
     length, copied = "cells" if data.cylinder is None else "mm", copied_layers(outcome.summary)
     panels = chain(
         _by_layer(lines, copied), _peaks(lines), _physics_panels(lines, data.cell_unit, free, length)
@@ -53,9 +57,9 @@ def physics_section(outcome: Outcome, *, conserving: bool) -> ReportSection:
 
 def _by_construction(summary: DataSummary) -> set[str]:
     """Return the observables that an energy-conserving model cannot get wrong on this data."""
-    if (summary.mismatch or 0) > ROUNDING:
+    if (summary.mismatch or 0) > ROUNDING or has_estimated_layers(summary):
         return set()
-    free = {"response_error", "energy_resolution", "energy_separation"}
+    free = {ENERGY_RESPONSE, "response_error", "energy_resolution", "energy_separation"}
     if all(depth == 1 for depth, _, _ in blocks(summary.inputs, summary.targets) or []):
         free.add("layer_energy_error")
     return free

@@ -1,7 +1,8 @@
 """Shower observables. Each batch of images is reduced at once to a few numbers for each event.
 
 docs/comparing.md defines them. An event without energy has no centroid, width or response, and is left out of
-those. If the targets have parts, the misplaced energy counts each part, and the others use their sum.
+those. If the targets have parts, the misplaced energy counts each part, each part has a misplaced energy
+and a response of its own, and the other observables use their sum.
 """
 
 from collections.abc import Iterable, Sequence
@@ -11,10 +12,12 @@ from itertools import islice
 import numpy as np
 
 from tune_sr.data.layout import Layout
+from tune_sr.data.parts import part_names
 from tune_sr.models.losses import PerEvent, weights_of
 from tune_sr.tasks.super_resolution.classifier import Contest
 from tune_sr.tasks.super_resolution.details import (
     CLASSIFIER_AUC,
+    ENERGY_RESPONSE,
     HISTOGRAMS,
     PEAK_DISTANCES,
     PEAKS_FOUND,
@@ -32,6 +35,7 @@ from tune_sr.tasks.super_resolution.texture import texture
 BINS = 30
 _SIDES = ("model", "truth")
 _AXES = {"row": 0, "column": 1}
+_SEPARATIONS = {f"{name}_separation" for name in HISTOGRAMS}
 _SAME = 1e-5  # values that differ by a smaller share differ by the rounding of float32 alone
 _NARROW_BIN = 1e-3  # as a share of the value, for an observable that is the same in all true events
 _COUNTS_AT_ONCE = 2**23
@@ -113,8 +117,9 @@ class Physics:
         sides = {"model": self.observe(predicted), "truth": self.observe(truth)}
         events = {f"{side}_{name}": values for side, found in sides.items() for name, values in found.items()}
         layout = self.layout
-        for name, cells in (("layer_error", predicted - truth), ("layer_total", truth)):
-            events[name] = layout.summed(self._by_layer(np.abs(cells)))
+        for name, cells in (("error", predicted - truth), ("total", truth)):
+            sums = self._by_layer(np.abs(cells))
+            events[f"layer_{name}"], events[f"part_{name}"] = layout.summed(sums), self._by_part(sums)
         model, true = (
             projected([images[n] for n in self._resolved])
             for images in (layout.total.images(layout.summed(cells)) for cells in (predicted, truth))
@@ -125,6 +130,15 @@ class Physics:
     def _by_layer(self, cells: np.ndarray) -> np.ndarray:
         """Return the sum of each layer of each part, as (events, layers)."""
         return np.stack([image.sum((1, 2), np.float64) for image in self.layout.images(cells)], axis=1)
+
+    def _by_part(self, by_layer: np.ndarray) -> np.ndarray:
+        return by_layer.reshape(len(by_layer), self.layout.parts, -1).sum(2)
+
+    @property
+    def _of_parts(self) -> dict[str, tuple[str, int]]:
+        """The parts' own metrics, each with the metric that it stands for and the number of its part."""
+        names = list(enumerate(part_names(self.layout)))
+        return {f"{of}_{name}": (of, n) for of in ("misplaced_energy", ENERGY_RESPONSE) for n, name in names}
 
     def observe(self, cells: np.ndarray) -> PerEvent:
         """Return the observables of (events, cells)."""
@@ -137,6 +151,7 @@ class Physics:
         found = {
             "energy": layers.sum(1),
             "layers": layers,
+            "parts": self._by_part(energies),
             "occupancy": spectrum.sum(1).astype(float),
             "spectrum": spectrum.astype(np.int32),
             "too_bright": np.bincount(event[values > self.spectrum_edges[-1]], minlength=len(cells)),
@@ -207,7 +222,15 @@ class Physics:
     @property
     def metrics(self) -> list[str]:
         layers = [f"misplaced_energy_L{layer + 1}" for layer in range(len(self.layout.total.layers))]
-        return [RESOLVED, *layers, PEAKS_FOUND, *PHYSICS_METRICS, CLASSIFIER_AUC]
+        return [
+            RESOLVED,
+            *layers,
+            *self._of_parts,
+            PEAKS_FOUND,
+            ENERGY_RESPONSE,
+            *PHYSICS_METRICS,
+            CLASSIFIER_AUC,
+        ]
 
     def contest(self, events: PerEvent) -> Contest:
         groups = events["group"] if "group" in events else None  # noqa: SIM401 - `get` fills no column
@@ -217,7 +240,7 @@ class Physics:
     def metric(self, name: str, events: PerEvent) -> float:
         if name == CLASSIFIER_AUC:
             return self.contest(events).auc()
-        if name.endswith("_separation"):
+        if name in _SEPARATIONS:
             return float(separation_power(*self.histograms(name.removesuffix("_separation"), events)[1:]))
         return float(self._from_sums(name, _summed(self._terms(name, events), weights_of(events))))
 
@@ -238,13 +261,20 @@ class Physics:
                 pieces[CLASSIFIER_AUC].append(contest.resampled(some))
         found = {name: np.concatenate(own) for name, own in pieces.items()}
         for name, values in found.items():
-            if name.endswith("_separation"):  # a resample's noise can only add to a separation
+            if name in _SEPARATIONS:  # a resample's noise can only add to a separation
                 found[name] = (values - np.median(values) + self.metric(name, events)).clip(0, 1)
         return found
 
     def _terms(self, name: str, events: PerEvent) -> np.ndarray:
         """Return a metric's terms as (events, terms). `_from_sums` computes the metric from their sums."""
-        if name.endswith("_separation"):
+        if name in self._of_parts:
+            of, part = self._of_parts[name]
+            if of == ENERGY_RESPONSE:
+                return np.column_stack([events[f"{side}_parts"][:, part] for side in _SIDES])
+            return np.column_stack([events["part_error"][:, part], 2 * events["part_total"][:, part]])
+        if name == ENERGY_RESPONSE:
+            return np.column_stack([events[f"{side}_energy"] for side in _SIDES])
+        if name in _SEPARATIONS:
             observable = name.removesuffix("_separation")
             return np.hstack([self._binned(observable, side, events) for side in _SIDES])
         if name.startswith("misplaced_energy"):
@@ -271,7 +301,7 @@ class Physics:
         return np.column_stack([values, values**2, defined])
 
     def _from_sums(self, name: str, sums: np.ndarray) -> np.ndarray:
-        if name.endswith("_separation"):
+        if name in _SEPARATIONS:
             return separation_power(*np.split(sums.clip(0), 2, axis=-1))
         if sums.shape[-1] == 2:
             return _ratio(sums[..., 0], sums[..., 1])

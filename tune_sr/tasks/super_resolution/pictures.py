@@ -7,6 +7,7 @@ from matplotlib import colormaps
 from matplotlib.colors import Normalize, SymLogNorm
 
 from tune_sr.data.layout import Layout
+from tune_sr.data.parts import part_names
 from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.spec.settings import Plots
 from tune_sr.support.archives import unpacked
@@ -21,7 +22,7 @@ _MOST_PIXELS = 256
 class EventDisplay:
     """The images of one event. Each has its layers side by side, with NaN between them."""
 
-    images: dict[str, np.ndarray]  # coarse, predicted, true
+    images: dict[str, np.ndarray]  # coarse, predicted and true, and the last two for each part
     layers: list[int]  # the fine layers shown, counted from 1
     norm: Normalize
 
@@ -35,17 +36,18 @@ def _strip(layers: list[np.ndarray], rows: int, columns: int) -> np.ndarray:
     return strip.reshape(rows, -1)[:, :-1]
 
 
-def _layers(layout: Layout, cells: np.ndarray) -> list[np.ndarray]:
-    """Return each layer of one event as (1, rows, columns), with its parts summed."""
-    return layout.total.images(layout.summed(cells[None, : layout.image.size]))
+def _layers(layout: Layout, cells: np.ndarray, part: int | None = None) -> list[np.ndarray]:
+    """Return each layer of one event as (1, rows, columns): of one part if it has any, or of their sum."""
+    parts = cells[: layout.image.size].reshape(layout.parts, -1)
+    return layout.total.images((parts.sum(0) if part is None or layout.parts == 1 else parts[part])[None])
 
 
-def on_one_grid(layout: Layout, cells: np.ndarray, fine: Layout) -> np.ndarray:
+def on_one_grid(layout: Layout, cells: np.ndarray, fine: Layout, part: int | None = None) -> np.ndarray:
     """Return one event as (fine layers, rows, columns) of the finest grid.
 
-    A cell's parts are summed, and a larger cell's energy is spread evenly.
+    A cell's parts are summed unless one is chosen, and a larger cell's energy is spread evenly.
     """
-    layers, count = _layers(layout, cells), len(fine.total.layers)
+    layers, count = _layers(layout, cells, part), len(fine.total.layers)
     finest = np.zeros((1, *(max(axis) for axis in zip(*fine.layers, strict=True))), np.float32)
     spread = [projected([finest, layer])[0][: finest.shape[1], : finest.shape[2]] for layer in layers]
     return np.array([spread[k * len(layers) // count] for k in range(count)]) * min(1, len(layers) / count)
@@ -72,6 +74,9 @@ def displays(content: bytes | None, summary: DataSummary, plots: Plots) -> list[
             "predicted": _layers(summary.targets, predicted),
             "true": _layers(summary.targets, truth),
         }
+        for part, name in enumerate(part_names(summary.targets)):
+            sides[f"predicted_{name}"] = _layers(summary.targets, predicted, part)
+            sides[f"true_{name}"] = _layers(summary.targets, truth, part)
         energies = np.array([np.abs(layer).sum() for layer in sides["true"]])
         shown = sorted(np.argsort(-energies, kind="stable")[:_MOST_LAYERS].tolist())
         images = {

@@ -26,7 +26,7 @@ from tune_sr.models.losses import (
     weighted,
     weights_of,
 )
-from tune_sr.models.network import fast_path
+from tune_sr.models.network import fast_path, penalty
 from tune_sr.spec.data import edges_of
 from tune_sr.spec.training import Training
 from tune_sr.support.nested import map_tensors
@@ -76,11 +76,15 @@ class ImagesWithLoss(ModelWithLoss):
     def forward(self, batch: Batch) -> BatchLoss:
         assert self.loss is not None
         predicted = self._predict(batch)
+        residuals = flatten(predicted) - flatten(batch.targets)
+        of_cells = self.loss if isinstance(self.loss, CellLoss) else CellLoss("l1")
+        added = penalty(self.model, batch.inputs, residuals, of_cells)
         if isinstance(self.loss, CellLoss):
-            return BatchLoss(
-                weighted(self.loss.of(flatten(predicted) - flatten(batch.targets)), batch.weights)
-            )
-        return BatchLoss(self.loss.mean(predicted, batch.targets, batch.weights))
+            loss, scale = weighted(self.loss.of(residuals), batch.weights), 1.0
+        else:  # The penalty is brought to the unit of the user's loss.
+            loss = self.loss.mean(predicted, batch.targets, batch.weights)
+            scale = 1.0 if added is None else abs(loss.item()) / (residuals.abs().mean().item() or 1)
+        return BatchLoss(loss if added is None else loss + scale * weighted(added[:, None], batch.weights))
 
     def per_event(self, batch: Batch) -> PerEvent:
         predicted = self._predict(batch)

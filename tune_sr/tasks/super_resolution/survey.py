@@ -7,6 +7,7 @@ import numpy as np
 from tune_sr.data.layout import Layout, blocks, parents
 from tune_sr.data.loading.events import flatten
 from tune_sr.data.splitting.splits import Split
+from tune_sr.data.statistics.calibration import as_fitted, measure_layers
 from tune_sr.data.statistics.conditions import with_condition_scales
 from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.data.storage.cache import block_sums
@@ -17,6 +18,7 @@ from tune_sr.tasks.super_resolution.details import COPIED, LAYER_ENERGIES, ROUND
 from tune_sr.tasks.super_resolution.parts import layouts_with_parts
 
 _BRIGHTEST_EVENTS = 1000
+_CALIBRATED_CELLS, _FEWEST_CALIBRATED = 2**22, 8  # the sample's cells, and its events
 _STEP_EVENTS = 256
 _STEPS_CHECKED = 1000  # beyond so many steps, float rounding hides a step such as 0.1
 _FEWEST_REPEATS = 1.5  # mean count of each value; a few unrounded values can lie on a grid by chance
@@ -37,8 +39,12 @@ def survey_showers(train: Split, summary: DataSummary, data: Data) -> DataSummar
     if coarse.parts == fine.parts:
         is_same = (np.prod(sizes, axis=1) == 1) & (wrong <= ROUNDING * total)
         fitted[COPIED] = np.flatnonzero(is_same.reshape(fine.parts, -1).all(0)).astype(float).tolist()
+    mismatches = np.divide(wrong, total, out=np.where(wrong > 0, np.inf, 0), where=total > 0)
+    if mismatches.max() > ROUNDING:
+        calibrations = measure_layers(*_cells_and_sums(train, coarse, fine), mismatches, is_signed=lowest < 0)
+        fitted |= as_fitted(calibrations)
     if mismatch > ROUNDING:
-        fitted |= noise_thresholds(train, coarse, fine)
+        fitted |= noise_thresholds(train, coarse, fine, calibrations)
     return replace(summary, mismatch=mismatch, fitted=summary.fitted | fitted | {"lowest": [lowest]})
 
 
@@ -46,16 +52,26 @@ def _mismatch(split: Split, coarse: Layout, fine: Layout) -> tuple[np.ndarray, n
     """Return Σ|input − sum of its fine cells| and Σ|target| of each coarse layer, and the lowest target."""
     parent, wrong, total, lowest = parents(coarse, fine)[0], np.zeros(coarse.size), np.zeros(coarse.size), 0.0
     for positions in split.chunks(most=32):
-        inputs, targets = split.hits(positions)
+        inputs, targets = split.cells_and_hits(positions)
         sums = block_sums(targets, parent, len(positions), coarse.size).astype(np.float64, copy=False)
-        sums[inputs.event, inputs.cell] -= inputs.value
-        wrong += np.abs(sums).sum(0)
+        wrong += np.abs(sums - inputs).sum(0)
         total += np.bincount(parent[targets.cell], np.abs(targets.value), coarse.size)
         lowest = min(lowest, float(targets.value.min(initial=0)))
     if not total.any():
         raise InputError(f"every cell of the training targets {fine} is zero. Check data.targets.")
     starts = coarse.layer_starts[:-1]
     return np.add.reduceat(wrong, starts), np.add.reduceat(total, starts), lowest
+
+
+def _cells_and_sums(split: Split, coarse: Layout, fine: Layout) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Return a sample of each coarse layer's inputs, and the sums of their fine cells, as flat arrays."""
+    parent, pieces = parents(coarse, fine)[0], []
+    sample = split.sample(max(_FEWEST_CALIBRATED, _CALIBRATED_CELLS // coarse.size))
+    for positions in sample.chunks(most=32):
+        inputs, targets = sample.cells_and_hits(positions)
+        pieces.append(np.array([inputs, block_sums(targets, parent, *inputs.shape)], np.float32))
+    inputs, sums = np.concatenate(pieces, axis=1)
+    return [one.ravel() for one in coarse.images(inputs)], [one.ravel() for one in coarse.images(sums)]
 
 
 def _brightest_sum(split: Split, fine: Layout) -> float:

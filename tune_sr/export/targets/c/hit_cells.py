@@ -6,9 +6,11 @@ import numpy as np
 import torch
 
 from tune_sr.data.layout import Layout
-from tune_sr.export.targets.c.literals import ConstantTables
+from tune_sr.data.statistics.calibration import Calibration
+from tune_sr.export.targets.c.literals import ConstantTables, braces, floats
 from tune_sr.export.targets.c.network import (
     FIRST_INPUT_SLOT,
+    SPARE_SLOT,
     PlacedNetwork,
     StatementWriter,
     Workspace,
@@ -49,6 +51,8 @@ class Gather:
     run_count: int
     cells: str  # This table has a row, a column and a slot for each neighbour.
     count: int
+    first_slot: int  # The neighbours' slots follow each other.
+    calibration: str
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,8 @@ class Fill:
 class HeadCode:
     layer: LayerPlace
     gathers: list[Gather]
-    neighbours: range  # These are their slots.
+    calibration: str
+    correction_slot: int | None  # It is set if the network estimates the energy.
     own_slot: int | None
     conditions: list[tuple[int, int, int]]  # Each one that is read has its slot, its branch and its offset.
     statements: list[str]
@@ -118,7 +123,12 @@ def _first(position: str, positions: int, span: AxisWindow, skipped: int) -> str
 
 
 def _gather(
-    own: LayerPlace, window: NeighbourWindow, layer: LayerPlace, seen: np.ndarray, tables: ConstantTables
+    own: LayerPlace,
+    window: NeighbourWindow,
+    layer: LayerPlace,
+    calibration: Calibration,
+    seen: np.ndarray,
+    tables: ConstantTables,
 ) -> Gather:
     """Return how one window is read. `seen` has a row, a column and a slot for each neighbour."""
     top, left = seen[:, :2].min(0).tolist()
@@ -139,12 +149,29 @@ def _gather(
         run_count=len(covering),
         cells=tables.indices(seen),
         count=len(seen),
+        first_slot=seen[:, 2].min(),
+        calibration=_calibration(calibration),
     )
 
 
+def _calibration(layer: Calibration) -> str:
+    """Return the initialiser of an nn_calibration."""
+    numbers = floats([layer.gain, layer.pedestal, layer.low, layer.high, layer.error, layer.relative_error])
+    return braces([*numbers, int(layer.is_signed)])
+
+
 def _network(splitter: Splitter) -> PlacedNetwork:
-    graph = capture_shapes(lambda x: splitter.logits(x).softmax(1), [splitter.shape], torch.float32)
-    return place(lower(graph))
+    """Return the network whose outputs are the shares, if there are several, and any correction."""
+
+    def outputs(features: torch.Tensor) -> torch.Tensor:
+        logits = splitter.logits(features)
+        if splitter.block == 1:
+            return logits
+        if splitter.calibration.is_estimated:
+            return torch.cat([logits[:, :-1].softmax(1), logits[:, -1:]], dim=1)
+        return logits.softmax(1)
+
+    return place(lower(capture_shapes(outputs, [splitter.shape], torch.float32)))
 
 
 def _head(
@@ -164,15 +191,18 @@ def _head(
     gathers = []
     for number in np.unique(read[:, 0]):
         window = splitter.windows[number]
-        gathers.append(_gather(own, window, coarse[window.layer], read[read[:, 0] == number, 1:], tables))
-    by_layer = network.outputs.reshape(len(fine), -1)
+        layer, calibration = coarse[window.layer], splitter.calibrations[window.layer]
+        gathers.append(_gather(own, window, layer, calibration, read[read[:, 0] == number, 1:], tables))
+    shares = network.outputs[: splitter.block] if splitter.block > 1 else np.array([SPARE_SLOT])
+    by_layer = shares.reshape(len(fine), -1)
     return HeadCode(
         layer=own,
         gathers=gathers,
-        neighbours=range(FIRST_INPUT_SLOT, FIRST_INPUT_SLOT + len(read)),
+        calibration=_calibration(splitter.calibration),
+        correction_slot=network.outputs[-1] if splitter.calibration.is_estimated else None,
         own_slot=slot_of.get(len(splitter.neighbours)),
         conditions=[
-            (slot, *_branch_and_offset(inputs, splitter.cells + feature - first_condition))
+            (slot, *_branch_and_offset(inputs, splitter.inputs.image.size + feature - first_condition))
             for feature, slot in slot_of.items()
             if feature >= first_condition
         ],

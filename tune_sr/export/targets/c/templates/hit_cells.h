@@ -20,30 +20,50 @@ typedef struct {
     size_t count;
 } nn_window;
 
+/* How a layer's inputs relate to its energies. An input from `low` to `high` counts as empty. */
+typedef struct {
+    float gain, pedestal, low, high;
+    float error, relative_error; /* of a hit's measured energy */
+    int is_signed;               /* If not, a negative energy is noise. */
+} nn_calibration;
+
+NN_INLINE nn_floats nn_measured(nn_floats inputs, const nn_calibration *layer) {
+    return (inputs - layer->pedestal) * layer->gain;
+}
+
+NN_INLINE nn_floats nn_corrected(nn_floats measured, nn_floats correction, const nn_calibration *layer) {
+    const nn_floats size = nn_abs(measured);
+    return nn_sign(measured) * nn_relu(size + (layer->error + layer->relative_error * size) * correction);
+}
+
 typedef void nn_head(nn_event *event, const uint32_t *cells, size_t count);
 
 /* A bit for each hit cell among the next 64, or among those that are left. */
-NN_INLINE uint64_t nn_hit_flags(const float *cells, size_t left) {
+NN_INLINE uint64_t nn_hit_flags(const float *cells, size_t left, float low, float high) {
     uint64_t flags = 0;
     if (left >= 64) {
         /* Short layers end before the processor would read ahead by itself. A prefetch cannot fault. */
         NN_UNROLL for (size_t n = 0; n < 64; n += 16)
             __builtin_prefetch((const void *)((uintptr_t)(cells + n) + 3072));
-        NN_UNROLL for (size_t n = 0; n < 64; n += NN_LANES)
-            flags |= (uint64_t)nn_flags(nn_load(cells + n) != 0.0f) << n;
+        NN_UNROLL for (size_t n = 0; n < 64; n += NN_LANES) {
+            const nn_floats x = nn_load(cells + n);
+            flags |= (uint64_t)nn_flags(~((x >= low) & (x <= high))) << n;
+        }
     } else {
-        for (size_t n = 0; n < left; n++) flags |= (uint64_t)(cells[n] != 0.0f) << n;
+        for (size_t n = 0; n < left; n++) flags |= (uint64_t)!(cells[n] >= low && cells[n] <= high) << n;
     }
     return flags;
 }
 
 /* Calls the head on a layer's hit cells, a vector at a time. Idle lanes repeat the last cell. */
-NN_KERNEL void nn_each_hit(nn_event *event, const float *layer, size_t size, nn_head *head) {
+NN_KERNEL void nn_each_hit(nn_event *event, const float *layer, size_t size, const nn_calibration *calibration,
+                           nn_head *head) {
+    const float low = calibration->low, high = calibration->high;
     enum { ENOUGH = 256 };
     uint32_t found[ENOUGH + 64 + NN_LANES];
     size_t count = 0;
     for (size_t start = 0; start < size; start += 64) {
-        for (uint64_t flags = nn_hit_flags(layer + start, size - start); flags; flags &= flags - 1)
+        for (uint64_t flags = nn_hit_flags(layer + start, size - start, low, high); flags; flags &= flags - 1)
             found[count++] = (uint32_t)start + (uint32_t)__builtin_ctzll(flags);
         if (count >= ENOUGH) {
             for (size_t done = 0; done < ENOUGH; done += NN_LANES) head(event, found + done, NN_LANES);
@@ -60,8 +80,8 @@ NN_KERNEL void nn_each_hit(nn_event *event, const float *layer, size_t size, nn_
 NN_INLINE int32_t nn_wrapped(int32_t position, int32_t size) { return (position % size + size) % size; }
 
 /* For one cell whose box crosses an edge of the layer. `lane` is its lane of slot 0. */
-NN_KERNEL void nn_read_at_edge(float *lane, const float *layer, const nn_window *window, int32_t top,
-                               int32_t left) {
+NN_KERNEL void nn_read_at_edge(float *lane, const float *layer, const nn_window *window, float empty,
+                               int32_t top, int32_t left) {
     const int32_t rows = window->layer_rows, columns = window->layer_columns;
     const uint32_t *cell = window->cells;
     for (size_t n = window->count; n; n--, cell += 3) {
@@ -70,13 +90,13 @@ NN_KERNEL void nn_read_at_edge(float *lane, const float *layer, const nn_window 
         if (window->periodic_columns) column = nn_wrapped(column, columns);
         const int inside = ((uint32_t)row < (uint32_t)rows) & ((uint32_t)column < (uint32_t)columns);
         const float value = layer[(row * columns + column) & -inside];
-        lane[cell[2] * NN_LANES] = inside ? value : 0.0f;
+        lane[cell[2] * NN_LANES] = inside ? value : empty;
     }
 }
 
-/* `top` and `left` are each lane's corner of the box. */
-NN_INLINE void nn_read_window(nn_floats *slots, const float *layer, const nn_window *window, nn_ints top,
-                              nn_ints left, size_t count) {
+/* `top` and `left` are each lane's corner of the box. A cell outside the layer holds `empty`. */
+NN_INLINE void nn_read_window(nn_floats *slots, const float *layer, const nn_window *window, float empty,
+                              nn_ints top, nn_ints left, size_t count) {
     const int32_t rows = window->layer_rows, columns = window->layer_columns;
     const nn_ints corner = top * columns + left;
     const nn_ints inside = (top >= 0) & (top <= rows - window->box_rows) & (left >= 0)
@@ -88,14 +108,15 @@ NN_INLINE void nn_read_window(nn_floats *slots, const float *layer, const nn_win
     else for (size_t n = 0; n < window->count; n++) slots[window->cells[3 * n + 2]] = nn_all(0.0f);
     for (uint32_t edge = ~nn_flags(inside) & ((1u << count) - 1); edge; edge &= edge - 1) {
         const int lane = __builtin_ctz(edge);
-        nn_read_at_edge((float *)slots + lane, layer, window, top[lane], left[lane]);
+        nn_read_at_edge((float *)slots + lane, layer, window, empty, top[lane], left[lane]);
     }
 }
 
 /* Turns neighbours into their features. */
-NN_KERNEL void nn_relate(nn_floats *neighbours, size_t count, nn_floats own) {
+NN_INLINE void nn_relate(nn_floats *neighbours, size_t count, const nn_calibration *layer, nn_floats own) {
     for (size_t n = 0; n < count; n++) {
-        const nn_floats size = nn_abs(neighbours[n]);
+        const nn_floats energy = nn_measured(neighbours[n], layer);
+        const nn_floats size = layer->is_signed ? nn_abs(energy) : nn_relu(energy);
         neighbours[n] = nn_sqrt(size / (size + own));
     }
 }
@@ -140,7 +161,7 @@ NN_INLINE void nn_write_blocks(nn_event *event, const nn_block *block, nn_bits r
 NN_KERNEL void nn_list_layer(nn_event *event, const float *layer, size_t size, uint32_t first) {
     nn_event list = *event;
     for (size_t start = 0; start < size; start += 64) {
-        for (uint64_t flags = nn_hit_flags(layer + start, size - start); flags; flags &= flags - 1) {
+        for (uint64_t flags = nn_hit_flags(layer + start, size - start, 0.0f, 0.0f); flags; flags &= flags - 1) {
             const size_t cell = start + (size_t)__builtin_ctzll(flags);
             nn_append(&list, first + (uint32_t)cell, layer[cell]);
         }
