@@ -72,6 +72,23 @@ def test_a_marker_leaves_the_other_events_as_they_are_without_it(marker, share, 
     assert (found[marked][0] - found[~marked]).abs().min() > 1
 
 
+@pytest.mark.parametrize("marker", [-999, LARGEST])
+def test_the_robust_transform_is_a_logarithm_of_the_distance_from_the_median(marker):
+    measured = np.float32(50 + np.random.default_rng(0).standard_t(4, size=501))
+    values = torch.from_numpy(np.float32([*measured, *[marker] * 700]))[:, None]
+    values = torch.cat([values, torch.ones_like(values)], 1)
+    layer = ClampedStandardiseEach("robust", 2)
+    layer.fit(values)
+    distance = np.float64(measured) - np.median(measured)
+    unit = np.sort(np.abs(distance))[250] / 2
+    wanted, found = np.sign(distance) * np.log1p(np.abs(distance) / unit), layer(values).numpy()
+    assert found[:501, 0] - found[:501, 0].mean() == pytest.approx(
+        (wanted - wanted.mean()) / wanted.std(), abs=1e-4
+    )
+    assert np.abs(found[501, 0] - found[:501, 0]).min() == pytest.approx(2, abs=1e-4)
+    assert not found[:, 1].any()
+
+
 def test_markers_are_told_from_honest_values():
     generator = np.random.default_rng(0)
     normal = generator.normal(size=500)
