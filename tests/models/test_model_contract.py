@@ -53,6 +53,8 @@ class Case:
     def training_loss(self, model):
         """As a training step computes it, by whatever fast path the model has."""
         trainee = self.problem.scorer.trainee(model, Training(), Loader()).train()
+        for norm in (one for one in model.modules() if isinstance(one, nn.BatchNorm1d)):
+            norm.eval()  # a batch's own statistics would give another loss
         return trainee(trainee.batch(self.train, np.arange(6))).loss
 
     def plain_loss(self, model):

@@ -19,6 +19,8 @@ class DeepSetsSettings(ModelSettings):
     """Layers that each particle passes."""
     context: bool = True
     """Each of those layers but the first also sees the sum over all particles of the layer before it."""
+    batch_norm: bool | Literal["auto"] = "auto"
+    """Batch normalisation after each layer that reads a sum. `auto` has it for classes only."""
     transform: Transform = "log"
     """Applied to each input ahead of the standardisation."""
     activation: Activation = "relu"
@@ -26,7 +28,10 @@ class DeepSetsSettings(ModelSettings):
     def build(self, context: ModelContext) -> "BuiltInModel":
         from tune_sr.models.deep_sets.network import DeepSets
 
-        return DeepSets(self, context)
+        # A sum varies little between events, so a classifier learns far quicker from normalised ones. But the
+        # noise of a batch's statistics costs a regression its precision.
+        batch_norm = bool(context.summary.classes) if self.batch_norm == "auto" else self.batch_norm
+        return DeepSets(self.model_copy(update={"batch_norm": batch_norm}), context)
 
     @classmethod
     def objection(cls, summary: DataSummary) -> str | None:

@@ -11,13 +11,18 @@ from tune_sr.data.loading.events import Images
 from tune_sr.data.splitting.splits import Split
 from tune_sr.models.deep_sets import DeepSetsSettings, sets_of
 from tune_sr.models.deep_sets.particles import Packed, Padded
-from tune_sr.models.layers import ClampedStandardiseEach, activation, perceptron
+from tune_sr.models.layers import ClampedStandardiseEach, activation
 from tune_sr.models.network import BuiltInModel
 from tune_sr.models.settings import ModelContext
 
 # The scales are fitted on this many training events, or on the larger number for a rare kind of particle.
 _FITTED_ON = (4000, 200_000)
 _ENOUGH_PARTICLES = 200
+
+
+def _reader_of_sums(settings: DeepSetsSettings, inputs: int, *, bias: bool) -> list[nn.Module]:
+    linear = nn.Linear(inputs, settings.width, bias=bias and not settings.batch_norm)
+    return [linear, nn.BatchNorm1d(settings.width)] if settings.batch_norm else [linear]
 
 
 class SetEncoder(nn.Module):
@@ -35,7 +40,9 @@ class SetEncoder(nn.Module):
         self.standardise = ClampedStandardiseEach(settings.transform, features)
         self.layers = nn.ModuleList([nn.Linear(features, width), *(nn.Linear(width, width) for _ in later)])
         self.context = nn.ModuleList(
-            nn.Linear(width + event_width, width, bias=False) for _ in later if settings.context
+            nn.Sequential(*_reader_of_sums(settings, width + event_width, bias=False))
+            for _ in later
+            if settings.context
         )
         self.activation = activation(settings.activation)
         self.register_buffer("inverse_count", torch.ones(()))
@@ -76,8 +83,8 @@ class DeepSets(BuiltInModel):
         if numbers:
             self.standardise = ClampedStandardiseEach(settings.transform, numbers)
             self.numbers = nn.Sequential(nn.Linear(numbers, width), activation(settings.activation))
-        head = [len(self.sets) * width + event_width, width, context.outputs]
-        self.head = perceptron(head, settings.activation)
+        hidden = _reader_of_sums(settings, len(self.sets) * width + event_width, bias=True)
+        self.head = nn.Sequential(*hidden, activation(settings.activation), nn.Linear(width, context.outputs))
 
     def fit(self, train: Split) -> None:
         """Fit each input's scale. Those of the lists come from the real particles alone."""
