@@ -14,7 +14,7 @@ training:
   weight_decay: 0.01
   flips: true                         # this detector looks the same in a mirror
 pruning:
-  sparsity: [0.94, 0.9679]
+  sparsity: [0.9373, 0.9687]          # 3,997 and 1,995 of 63,744 weights
   criterion: taylor                   # it moves the weights to the layers that misplace the most energy
   method: global
   gradual: 0.6
