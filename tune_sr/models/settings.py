@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from tune_sr.models.network import BuiltInModel
 
 Activation = Literal["relu", "silu"]
-Transform = Literal["log", "sqrt", "linear"]
+Transform = Literal["log", "sqrt", "linear", "robust"]
 LEARNING_RATES = (3e-4, 1e-2)  # searched where a space gives none
 
 
