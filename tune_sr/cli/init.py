@@ -6,9 +6,10 @@ import re
 import textwrap
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tune_sr.cli.output import Outputs
+from tune_sr.cli.recipes import recipe
 from tune_sr.data.inference.discover import Options, discover
 from tune_sr.data.inference.discovery import Discovery
 from tune_sr.data.inference.tables import relative
@@ -22,11 +23,13 @@ from tune_sr.support.remote import is_url
 from tune_sr.tasks import TASKS, task_named
 from tune_sr.tasks.base import Proposal
 
+if TYPE_CHECKING:
+    from tune_sr.training.problem import Problem
+
 SAMPLE = Path(__file__).parent.parent / "sample"
 _TARGET = Path("space.yaml")
 _FORMS = "docs/data.md has the forms, hit lists too."
 
-_MANY_EVENTS = 10_000
 _WIDTH = 110
 
 _TEMPLATE = """\
@@ -34,16 +37,7 @@ _TEMPLATE = """\
 {remarks}task: {task}
 data:                                 # paths are relative to this file
 {data}  split: {{validation: 0.15, test: 0.15}}
-# model: {{name: my_model.py:MyNet}}    # your own; left out, a built-in one is chosen for the data
-training:
-  epochs: 10
-{batch}  lr: {{loguniform: [1e-3, 3e-2]}}      # any value under model and training may be a distribution
-search:
-  trials: 6                           # for the dense network
-pruning:
-  sparsity: [0.5, 0.75, 0.875]        # cumulative, one round each
-  trials: 1                           # with the last winner's values: one long trial beats several short ones
-"""
+{recipe}"""
 
 
 def main(arguments: Namespace) -> None:
@@ -111,17 +105,17 @@ def _space_for(options: Options, wanted: str | None) -> str:
             f"cannot tell what {listing(unused, 3)} is for. "
             f"Leave it out, or write the space by hand; {_FORMS}"
         )
-    events, is_table = _check(task, data)
+    problem = _check(task, data)
     return _TEMPLATE.format(
         remarks="".join(map(_comment, remarks)),
         task=task,
         data="".join(_entry(key, value) for key, value in data.items()),
-        batch="  batch_size: 256\n" if events > _MANY_EVENTS and is_table else "",
+        recipe=recipe(problem.task, problem.settings, problem.summary),
     )
 
 
-def _check(task: str, data: Json) -> tuple[int, bool]:
-    """Put the data through the checks of `check`. Return its number of events, and whether it is a table."""
+def _check(task: str, data: Json) -> "Problem":
+    """Put the data through the checks of `check`, and return what they have found out about it."""
     # This imports torch, for which a question to the user need not wait.
     from tune_sr.study.checks.prepare import prepare
 
@@ -137,7 +131,7 @@ def _check(task: str, data: Json) -> tuple[int, bool]:
     if len(inputs) > _WIDTH:
         inputs = f"{len(summary.inputs.names)} branches ({summary.inputs.size:,} numbers)"
     _say(f"Task: {task}, from {inputs} to {summary.targets}, on {events:,} events.")
-    return events, summary.tabular
+    return problem
 
 
 def _best_proposal(found: Discovery, tasks: list[str]) -> tuple[str, Proposal]:
