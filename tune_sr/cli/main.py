@@ -96,10 +96,10 @@ def _parser() -> argparse.ArgumentParser:
         one.add_argument("--output", required=True, metavar="FILE", help=kinds)
         one.add_argument("--round", type=int, metavar="K", help="default: the recommended round")
     export.add_argument(
-        "--format", choices=FORMATS, help="for a quantised round; with hls4ml, the output is a folder"
+        "--format", choices=FORMATS, help="for a quantised round; all but qonnx write a folder"
     )
-    export.add_argument("--part", help="for hls4ml: the FPGA; default: xcvu13p-flga2577-2-e")
-    export.add_argument("--clock-period", type=float, metavar="NS", help="for hls4ml; default: 5")
+    export.add_argument("--part", help="the FPGA of such a folder; default: xcvu13p-flga2577-2-e")
+    export.add_argument("--clock-period", type=float, metavar="NS", help="default: quantization.clock_period")
     export.add_argument("--reuse-factor", type=int, metavar="N", help="for hls4ml; default: 1")
     for one in (init, evaluate):
         _add_list(one, "--sample", "NAME=FILE", "a class's name, and a file or pattern that holds its events")

@@ -77,8 +77,10 @@ class Quantization(Section):
     layers: Json = Field(default_factory=dict)
     bops: _Limits | None = None
     """With learned widths: the most bit operations of each round after the first, or null for no limit."""
-    target: Literal["hls4ml"] | None = None
+    target: Literal["hls4ml", "verilog", "vhdl"] | None = None
     """Refuse, before any training, a model that this export target cannot write."""
+    clock_period: Positive = 5.0
+    """In ns. Verilog and VHDL are pipelined for it, and `latency_cycles` counts its cycles."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -90,7 +92,7 @@ class Quantization(Section):
 
     @property
     def _widths(self) -> Json:
-        given = self.model_dump(exclude={"bops", "target"}, exclude_none=True)
+        given = self.model_dump(exclude={"bops", "target", "clock_period"}, exclude_none=True)
         return {key: value for key, value in given.items() if value != {}}
 
     @property

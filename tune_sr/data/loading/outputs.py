@@ -61,3 +61,13 @@ def _named_tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
 def scored_output(model: nn.Module, images: Images, *, is_layered: bool = False) -> Any:
     """Run the model on a batch, and return its first output."""
     return with_batch_axis(first_output(call(model, images), is_layered=is_layered), images)
+
+
+def outputs_of_events(model: nn.Module, images: Images) -> dict[str, Tensor]:
+    """Run the model on several events. Return its first output under "", and others with a row for each."""
+    returned = call(model, images)
+    first = first_output(returned)
+    further = further_outputs(returned).items()
+    return {"": first} | {
+        name: one for name, one in further if one.shape[:1] == first.shape[:1] and one.numel()
+    }

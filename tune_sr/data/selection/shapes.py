@@ -25,7 +25,8 @@ def layout_of(tree: Tree, branches: list[str], request: Request, path: str) -> L
         declared = _declared_shapes(request, len(branches))
         shapes = (_shape(tree, *pair, request, path) for pair in zip(branches, declared, strict=True))
         kinds = tuple(tree.columns[branch].kind for branch in branches)
-        layout = Layout(tuple(branches), tuple(shapes), kinds)
+        dtypes = tuple(tree.columns[branch].dtype for branch in branches)
+        layout = Layout(tuple(branches), tuple(shapes), kinds, dtypes=dtypes)
     if layout.size > MAX_CELLS:
         raise InputError(
             f"{path}: {layout} has {layout.size:,} cells in an event, over the limit of {MAX_CELLS:,}. "

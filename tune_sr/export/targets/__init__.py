@@ -11,6 +11,8 @@ TARGETS = {
     ".pt": "state_dict",
     "hls4ml": "hls4ml",
     "qonnx": "qonnx",
+    "verilog": "verilog",
+    "vhdl": "vhdl",
 }
 ENDINGS = [key for key in TARGETS if key.startswith(".")]
 FORMATS = [key for key in TARGETS if key not in ENDINGS]

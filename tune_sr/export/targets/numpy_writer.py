@@ -9,12 +9,18 @@ from tune_sr.graph.nodes import Graph, Node, UnsupportedError
 from tune_sr.graph.passes.per_event import of_each_feature
 from tune_sr.graph.passes.ranges import weight_and_bias
 
+_COMPARISONS = {"eq": "==", "ne": "!=", "gt": ">", "ge": ">=", "lt": "<", "le": "<="}
 # Each line has the operation's arguments in its places, the source first.
 _LINES = {
     **{name: f"np.{name}({{0}})" for name in ("abs", "sign", "sqrt", "square", "reciprocal", "tanh")},
-    **{name: f"np.{name}({{0}})" for name in ("exp", "expm1", "log", "log1p")},
+    **{name: f"np.{name}({{0}})" for name in ("exp", "expm1", "log", "log1p", "sin", "cos")},
     "add": "{0} + {1}",
     "mul": "{0} * {1}",
+    "div": "{0} / {1}",
+    **{name: f"np.{name}({{0}}, {{1}})" for name in ("maximum", "minimum")},
+    **{name: f"1.0 * ({{0}} {sign} {{1}})" for name, sign in _COMPARISONS.items()},
+    "where": "np.where({0} != 0, {1}, {2})",
+    "atan2": "np.arctan2({0}, {1})",
     "asinh": "np.arcsinh({0})",
     "relu": "np.maximum({0}, 0)",
     "clamp": "np.clip({0}, {1}, {2})",
@@ -67,8 +73,8 @@ class NumpyWriter:
                 weight, bias = weight_and_bias(node)
                 matrix, shift = self.array("MATRIX", weight.T), self.numbers("SHIFT", bias.numpy())
                 return f"({rows} @ {matrix} + {shift}).{flat}"
-            case "sum":
-                return f"{rows}.sum(1).{flat}"
+            case "sum" | "amax":
+                return f"{rows}.{node.op.removeprefix('a')}(1).{flat}"
             case "softmax" | "log_softmax":
                 logarithms = f"({rows} - np.logaddexp.reduce({rows}, axis=1, keepdims=True)).{flat}"
                 return f"np.exp({logarithms})" if node.op == "softmax" else logarithms

@@ -11,10 +11,11 @@ from tune_sr.compression.fixed_point.training import FixedPoint, refuse_long_sum
 from tune_sr.compression.method import Loop
 from tune_sr.compression.state import CompressedModel
 from tune_sr.compression.weights import matches
-from tune_sr.data.loading.events import Images
+from tune_sr.data.loading.events import Images, flatten
 from tune_sr.data.splitting.splits import Split
 from tune_sr.errors import InputError, suggest
 from tune_sr.export.targets.hls4ml.firmware import firmware_of
+from tune_sr.export.targets.verilog.design import dry_run
 from tune_sr.models.network import fit
 from tune_sr.spec.document import Key
 from tune_sr.spec.quantization import FLOAT, Widths
@@ -54,13 +55,24 @@ def check_quantization(space: Space, problem: Problem, train: Split) -> None:
             proof.prove(model, sites, events)
             if settings.quantization and settings.quantization.target:
                 key = ("quantization", "target")
-                firmware_of(_deployed(model, events, all_widths[-1]), problem.summary)
+                _check_target(_deployed(model, events, all_widths[-1]), problem, events)
         except InputError as error:
             raise space.document.error(key, str(error).removeprefix("quantization: ")) from None
     for pattern in all_widths[0].layers if layers else ():
         if not any(matches(f"{name}.weight".lstrip("."), pattern) for name in layers):
             message = f"no layer is named '{pattern}'. {suggest(pattern, layers)}"
             raise space.document.error(("quantization", "layers", pattern), message)
+
+
+def _check_target(deployed: nn.Module, problem: Problem, events: Images) -> None:
+    settings = problem.settings
+    assert settings.quantization is not None
+    if settings.quantization.target == "hls4ml":
+        firmware_of(deployed, problem.summary)
+        return
+    cells, period = flatten(events).numpy(), settings.quantization.clock_period
+    will_shrink = settings.rounds > 0 or settings.pruning.is_auto
+    dry_run(deployed, problem.summary, settings.data, cells, period, will_shrink=will_shrink)
 
 
 def _drawn_widths(settings: Settings) -> Iterator[Widths]:
