@@ -23,6 +23,10 @@ class CompressionAware(nn.Module):
     def use_masks(self, masks: Mapping[str, Tensor]) -> None:
         """Take note of the masks. Training calls this whenever they have changed."""
 
+    def sparse_weights(self) -> list[str]:
+        """Return the names of the weights whose masked entries get no gradient in training."""
+        return []
+
     def traceable(self) -> nn.Module:
         """Return a module that calls the same layers, in a way that structured pruning can follow."""
         return self

@@ -17,10 +17,12 @@ def activation(name: str) -> nn.Module:
     return nn.ReLU(inplace=True) if name == "relu" else nn.SiLU()
 
 
-def perceptron(widths: Sequence[int], kind: str, dropout: float = 0.0) -> nn.Sequential:
+def perceptron(
+    widths: Sequence[int], kind: str, dropout: float = 0.0, dropout_kind: type[nn.Dropout] = nn.Dropout
+) -> nn.Sequential:
     layers: list[nn.Module] = []
     for fan_in, fan_out in pairwise(widths[:-1]):
-        layers += [nn.Linear(fan_in, fan_out), activation(kind), nn.Dropout(dropout)]
+        layers += [nn.Linear(fan_in, fan_out), activation(kind), dropout_kind(dropout)]
     return nn.Sequential(*layers, nn.Linear(widths[-2], widths[-1]))
 
 

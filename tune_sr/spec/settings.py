@@ -88,11 +88,19 @@ class Rejection(Section):
     """
 
 
+def _stack_size(value: Any) -> Any:
+    if value == AUTO or (type(value) is int and value >= 1):
+        return value
+    raise ValueError(f"must be 'auto', or a number of trials from 1 on, but it is {value!r:.60}")
+
+
 class Search(Section):
     trials: Count | None = None
     """Trials in round 0. Default: the size of the grid, 8 without a grid, 1 with nothing to search."""
     concurrency: Count | None = None
-    """Trials at a time. Default: as many as the resources allow."""
+    """Trials at a time, where a stack counts as one. Default: as many as the resources allow."""
+    stack: Annotated[Count | Literal["auto"], BeforeValidator(_stack_size)] = "auto"
+    """The most trials that train as one, in one process. `auto` chooses the quickest, and 1 stacks none."""
     sampler: Annotated[OwnOrNamed, among("tpe", "random", "grid")] = "tpe"
     """tpe, random or grid; or any Optuna sampler, such as optuna.samplers:GPSampler."""
     early_stopping: Annotated[

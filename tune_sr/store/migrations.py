@@ -44,6 +44,7 @@ def _header_to_3(header: Json) -> Json:
     pruning.pop("recurrent", None)
     space.get("controls", {}).pop("epochs", None)
     header["written"] = _written_by_the_user(space)
+    space["search"] = space.get("search", {}) | {"stack": 1}
     if pruning.get("sparsity") or pruning.get("rounds") or space.get("quantization"):
         space["pruning"] = pruning | {"kept_gain": 0}  # rounds were recommended by the tolerance alone
     for sample in (data, data.get("validation") or {}, data.get("test") or {}):
@@ -60,6 +61,7 @@ def _header_to_3(header: Json) -> Json:
     layouts = (Layout.from_json(summary[side]) for side in ("inputs", "targets"))
     copied = [layer for layer, block in enumerate(blocks(*layouts) or []) if math.prod(block) == 1]
     summary["fitted"] = {"mirrors": [3], "copied": copied} | summary.get("fitted", {})
+    summary["fitted"]["torch_dropout"] = []  # the mlp drew its masks in another way
     return header
 
 

@@ -123,6 +123,8 @@ class TrialRecord(Record):
     point: Point
     config: Config
     drawn_beside: list[int] = Field(default_factory=list)  # the trials that ran as a user's sampler drew it
+    wave: int | None = None  # if it was drawn together with others: the number after the last of them
+    stack: int | None = None  # if it trains in a stack: the number of that stack's first trial
     status: Status = Status.RUNNING
     reason: str | None = None
     traceback: str | None = None

@@ -216,6 +216,10 @@ class Experiment:
     def save_trial(self, record: TrialRecord) -> None:
         trial_files.write(self.run.files, self._trial_stem(record.number), record)
 
+    def remove_trial(self, number: int) -> None:
+        """Delete the record of a trial that has not begun."""
+        self.run.files.remove(f"{self._trial_stem(number)}.json")
+
     def save_progress(self, record: TrialRecord, *, every_epoch: bool) -> None:
         """Save a running trial that has only gained epochs since it was last saved."""
         trial_files.write_latest(self.run.files, self._trial_stem(record.number), record, every_epoch)

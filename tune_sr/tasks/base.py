@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     from tune_sr.data.loading.events import Images
     from tune_sr.data.splitting.splits import Splits
     from tune_sr.models.factory import ModelFactory
+    from tune_sr.models.losses import ModelWithLoss
+    from tune_sr.models.stacking import StackedLoss
     from tune_sr.tasks.figures import BoardImage, Outcome, ReportSection
     from tune_sr.tasks.scorer import Scorer
 
@@ -57,6 +59,10 @@ class Task(ABC):
     @abstractmethod
     def scorer(self, settings: Settings, summary: DataSummary, code: Code) -> "Scorer":
         """Return the object that computes the task's losses, metrics and baseline."""
+
+    def stacked_loss(self, trainee: "ModelWithLoss") -> "StackedLoss | None":
+        """Return the loss of `Scorer.trainee` for a stack of trials, or None if it has no such form."""
+        return None
 
     # The data and the model
 

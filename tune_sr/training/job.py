@@ -54,6 +54,26 @@ class Job:
         )
 
 
+@dataclass(frozen=True)
+class StackJob:
+    """Trials of one shape and at one position, which take each step together."""
+
+    jobs: tuple[Job, ...]
+    pauses: tuple[int, ...]  # the epochs after which the driver must get a report
+
+    def config(self) -> Json:
+        stack = [job.config() for job in self.jobs]
+        return {"trial": self.jobs[0].number, "stack": stack, "pauses": list(self.pauses)}
+
+    @classmethod
+    def from_config(cls, config: Json) -> "StackJob":
+        return cls(tuple(map(Job.from_config, config["stack"])), tuple(config["pauses"]))
+
+
+class CannotStack(Exception):
+    """These trials can only train alone. The message says why."""
+
+
 class Snapshot(NamedTuple):
     samples: int  # since the trial began
     loss: float
@@ -78,8 +98,25 @@ class Report:
     checkpoint: CheckpointFile | None = None
     histograms: dict[str, TensorHistogram] = field(default_factory=dict)
     log: str = ""
-    seconds: float = 0.0
+    seconds: float = 0.0  # in a stack, the trial's share
     node: str | None = None
+    # A report from a stack may cover several epochs, of which `row` and `checkpoint` are the last.
+    earlier_rows: list[EpochRow] = field(default_factory=list)
+    earlier_checkpoints: list[CheckpointFile] = field(default_factory=list)
+
+
+@dataclass
+class StackReport:
+    """The outcome of training a stack to its next pause. A stack whose trials have all ended has none."""
+
+    reports: dict[int, Report] = field(default_factory=dict)  # by trial number
+    failure: Report | None = None  # of the stack as a whole, since nobody knows which trial caused it
+    seconds: float = 0.0
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the worker has nothing left to train."""
+        return not self.failure and all(report.status != Status.RUNNING for report in self.reports.values())
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,13 @@ import importlib
 import io
 import time
 import traceback
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
 from functools import partial
-from typing import TextIO
+from typing import TextIO, TypeVar
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from tune_sr.compression.fixed_point.training import FixedPoint
 from tune_sr.compression.state import CompressedModel
@@ -20,17 +21,24 @@ from tune_sr.data.loading.batches import Loader
 from tune_sr.data.splitting.splits import Splits
 from tune_sr.errors import InputError, SearchError
 from tune_sr.models.network import fit
+from tune_sr.models.stacking import Stackable
 from tune_sr.store.records import Status
 from tune_sr.support import heartbeat
 from tune_sr.support.generators import seeded
 from tune_sr.training.checkpoint import read_checkpoint
 from tune_sr.training.devices import begin_on, claim, release_memory
-from tune_sr.training.job import Job, Report, Start, TensorHistogram
+from tune_sr.training.job import CannotStack, Job, Report, StackJob, StackReport, Start, TensorHistogram
 from tune_sr.training.parallel import ALONE, ProcessGroup
 from tune_sr.training.problem import Problem
+from tune_sr.training.stacks.built_in import PreparedInputs
+from tune_sr.training.stacks.member import Member
+from tune_sr.training.stacks.stack import Stack
 from tune_sr.training.trial import Trial
 
 _MAX_PRINTED = 100_000
+
+T = TypeVar("T")
+AnyTrial = TypeVar("AnyTrial", bound=Trial)
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,7 @@ class WorkerData:
 
     splits: Splits
     loader: Loader
+    fitted: dict[Hashable, list[Tensor]] = field(default_factory=dict)  # see `Stackable.preparation`
 
 
 def set_up(problem: Problem) -> WorkerData:
@@ -55,6 +64,12 @@ def begin_trial(
     problem: Problem, node: WorkerData, start: Start, job: Job, group: ProcessGroup = ALONE
 ) -> Trial:
     """Build a job's trial, at its start or at the position of its checkpoint."""
+    return _begin(Trial, problem, node, start, group, job)
+
+
+def _begin(
+    kind: type[AnyTrial], problem: Problem, node: WorkerData, start: Start, group: ProcessGroup, job: Job
+) -> AnyTrial:
     begin_on(node.loader.device, job.training)
     with heartbeat.excused():
         checkpoint = read_checkpoint(start.experiment.run, job.resume) if job.resume else None
@@ -63,16 +78,29 @@ def begin_trial(
     device = node.loader.device
     compressed = CompressedModel.restore(fresh, state, device) if state else CompressedModel(fresh)
     with seeded(problem.settings.seed):  # a Dataset may draw its events
-        fit(compressed.model, node.splits.train)
+        if state is None and isinstance(fresh, Stackable):
+            _fit_once(fresh, node)
+        else:
+            fit(compressed.model, node.splits.train)
     methods = start.methods
     if job.widths:
         methods += (partial(FixedPoint, widths=job.widths, bops=start.bops),)
     else:
         compressed.grids = None
-    trial = Trial(job, compressed, methods, problem.scorer, node.splits, node.loader, group)
+    trial = kind(job, compressed, methods, problem.scorer, node.splits, node.loader, group)
     if checkpoint:
         trial.resume(checkpoint)
     return trial
+
+
+def _fit_once(model: Stackable, node: WorkerData) -> None:
+    """Fit a new model, or copy the buffers of an earlier one: fitting can take as long as several epochs."""
+    key = type(model), model.preparation
+    if key not in node.fitted:
+        model.fit(node.splits.train)
+        node.fitted[key] = [buffer.clone() for buffer in model.buffers()]
+    for buffer, fitted in zip(model.buffers(), node.fitted[key], strict=True):
+        buffer.copy_(fitted)
 
 
 class UnusableDevice(RuntimeError):
@@ -88,25 +116,43 @@ class Worker:
         self._output = output or io.StringIO()
         self._node: WorkerData | None = None
         self._trial: Trial | None = None
+        self._stack: Stack | None = None
+        self._prepared: PreparedInputs = {}
         self._is_usable = True
 
     def advance(self, job: Job) -> Report:
         """Train a job to its next epoch or snapshot, save its checkpoint, and return the report."""
+        started = time.perf_counter()
+        report = self._guarded(partial(self._advance, job))
+        report.log = self._printed() + report.log + (report.traceback or "")
+        report.seconds = time.perf_counter() - started
+        return report
+
+    def advance_stack(self, job: StackJob) -> StackReport:
+        """Train a stack for one or more epochs, save its trials' checkpoints, and return their reports."""
+        started = time.perf_counter()
+        reports = self._guarded(partial(self._advance_stack, job))
+        printed, seconds = self._printed(), time.perf_counter() - started
+        if isinstance(reports, Report):
+            return StackReport(failure=reports, seconds=seconds)
+        for report in reports.values():
+            report.log, report.seconds = printed + report.log, seconds / len(reports)
+        return StackReport(reports, seconds=seconds)
+
+    def _guarded(self, train: Callable[[], T]) -> T | Report:
+        """Collect what `train` prints, and turn its error into a report."""
         if not self._is_usable:
             raise UnusableDevice("an error in the trial before left this process without its GPU")
-        started, output = time.perf_counter(), self._output
+        output = self._output
         try:
             with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output), heartbeat.watched():
-                report = self._advance(job)
+                return train()
         except (Exception, SystemExit) as error:
             if isinstance(error, SystemExit) and _is_from_ray(error):
                 raise
-            self._trial = None
+            self._trial = self._stack = None
             report = self._failure(error)
-        if self._trial is None:
-            self._is_usable = release_memory()
-        report.log = self._printed() + report.log + (report.traceback or "")
-        report.seconds = time.perf_counter() - started
+        self._is_usable = release_memory()
         return report
 
     def _printed(self) -> str:
@@ -116,13 +162,23 @@ class Worker:
         self._output.truncate()
         return printed
 
+    def _make_room(self) -> WorkerData:
+        """Free the memory of the last trial or stack, and set this process up if it is new."""
+        self._trial = self._stack = None
+        with heartbeat.excused():
+            self._node = self._node or set_up(self._problem)
+        return self._node
+
+    def _advance_stack(self, job: StackJob) -> dict[int, Report]:
+        if self._stack is None or self._stack.job != job:
+            begin = partial(_begin, Member, self._problem, self._make_room(), self._start, self._group)
+            self._stack = Stack(job, self._problem, self._start.experiment, begin, self._prepared)
+        return self._stack.advance()
+
     def _advance(self, job: Job) -> Report:
         settings = self._problem.settings
         if self._trial is None or self._trial.job != job:
-            self._trial = None  # free the last trial's memory first
-            with heartbeat.excused():
-                self._node = self._node or set_up(self._problem)
-            self._trial = begin_trial(self._problem, self._node, self._start, job, self._group)
+            self._trial = begin_trial(self._problem, self._make_room(), self._start, job, self._group)
         trial = self._trial
         report = trial.advance(settings.checkpoints.every_samples)
         if report.row and settings.plots.histograms:
@@ -139,7 +195,7 @@ class Worker:
         """Report an error. It is fatal if it would fail every trial, like a full disk or a failed setup."""
         disk_is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
         fatal = disk_is_full or isinstance(error, SearchError) or self._node is None
-        if isinstance(error, InputError | SearchError):
+        if isinstance(error, InputError | SearchError | CannotStack):
             return Report(Status.FAILED, str(error), fatal=fatal)
         return Report(Status.FAILED, f"{type(error).__name__}: {error}", traceback.format_exc(), fatal=fatal)
 

@@ -28,6 +28,7 @@ from tune_sr.study.search.ledger import Ledger
 from tune_sr.support.json_values import Json
 from tune_sr.support.processes import scratch_folder
 from tune_sr.support.s3 import S3_SECRETS
+from tune_sr.training.job import Job, StackJob
 from tune_sr.training.problem import Problem
 
 # Tune's own work on each step grows with the trials that it has seen, so a long round takes several Tuners.
@@ -79,10 +80,10 @@ class _LedgerSearcher(Searcher):
             return None
         if bridge.issued >= TRIALS_PER_TUNER:
             return Searcher.FINISHED
-        job = bridge.guarded(bridge.ledger.next_job)
-        if job is None:
-            return None if bridge.running and bridge.ledger.awaits_scouts() else Searcher.FINISHED
-        bridge.running.started(trial_id, job.number)
+        job = bridge.guarded(lambda: bridge.ledger.next_work(bridge.capacity()))
+        if job is None:  # a running stack may yet be queued again, with fewer trials
+            return None if bridge.running else Searcher.FINISHED
+        bridge.running.started(trial_id, job)
         bridge.issued += 1
         experiment = bridge.ledger.plan.experiment
         place = {"round": experiment.round, "replicate": experiment.replicate, "control": experiment.control}
@@ -102,12 +103,21 @@ class _LedgerScheduler(FIFOScheduler):
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: Json) -> str:
         bridge = self._bridge
-        number, report = bridge.running.reported(trial.trial_id), pickle.loads(result[REPORT])
-        goes_on = bridge.guarded(lambda: bridge.ledger.record(number, report))
-        if goes_on:
+        job, report = bridge.running.reported(trial.trial_id), pickle.loads(result[REPORT])
+        if bridge.guarded(lambda: self._record(job, report)):
             return TrialScheduler.CONTINUE
         bridge.guarded(lambda: bridge.running.ended(trial.trial_id))
         return TrialScheduler.STOP
+
+    def _record(self, job: Job | StackJob, report: Any) -> bool:
+        """Record a report, and return whether its Tune trial goes on."""
+        ledger = self._bridge.ledger
+        if isinstance(job, Job):
+            return ledger.record(job.number, report)
+        if ledger.record_stack(job, report):
+            return True
+        # A stack that has ended idles until the next wave is drawn, since Tune would end its process.
+        return report.has_ended and ledger.awaits_running_trials()
 
     def on_trial_error(self, tune_controller: Any, trial: Any) -> None:
         bridge = self._bridge

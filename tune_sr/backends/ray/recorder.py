@@ -28,7 +28,7 @@ _LAST_BYTES = 30_000
 _LAST_OUTPUT = 3_000
 _DUMP = re.compile(r"^(Fatal Python error: |(Current thread|Thread) 0x\w+ .*most recent call first)", re.M)
 _THREAD = re.compile(r"^(?:Current thread|Thread) 0x.*\n((?:  .*\n)+)", re.M)
-_OUR_FRAME = re.compile(r'^  File ".*training/worker\.py".* in _advance$', re.M)
+_OUR_FRAME = re.compile(r'^  File ".*training/worker\.py".* in _advance(?:_stack)?$', re.M)
 _FATAL = {
     "Segmentation fault": "SIGSEGV",
     "Aborted": "SIGABRT",

@@ -1,6 +1,7 @@
-"""The Tune Trainable. One step trains to the end of an epoch, or to a snapshot."""
+"""The Tune Trainable. One step trains a trial to its next epoch or snapshot, or a stack to its next report."""
 
 import pickle
+import time
 
 from ray import tune
 
@@ -12,7 +13,9 @@ from tune_sr.store.lock import holder
 from tune_sr.store.records import Status
 from tune_sr.support.json_values import Json
 from tune_sr.support.processes import collect_rarely
-from tune_sr.training.job import Job, Report
+from tune_sr.training.job import Job, Report, StackJob, StackReport
+
+_FIRST_NAP, _LONGEST_NAP = 0.03, 1.0  # seconds between the empty reports of a stack that has ended
 
 
 class EpochTrainable(tune.Trainable):
@@ -29,29 +32,45 @@ class EpochTrainable(tune.Trainable):
         self.reset_config(config)
 
     def reset_config(self, new_config: Json) -> bool:
-        self._job = Job.from_config(new_config)  # the worker rebuilds everything for a new job
-        self._is_announced = False
+        # The worker rebuilds everything for a new job.
+        self._job = (StackJob if "stack" in new_config else Job).from_config(new_config)
+        self._is_announced, self._nap = False, _FIRST_NAP
         return True
 
     def step(self) -> Json:
-        if self._unshared:
-            cause = f"node {node_name()} does not share {self._unshared}."
-            remedy = "Mount it there, then run the same command again."
-            report = Report(Status.FAILED, f"{cause} {remedy}", fatal=True)
-        else:
-            report = self._advance()
+        failure = self._announce()
+        if isinstance(self._job, StackJob):
+            return {
+                REPORT: pickle.dumps(StackReport(failure=failure) if failure else self._advance(self._job))
+            }
+        report = failure or self._workers.advance(self._job)
         report.node = report.node or node_name()
         return _named(report) | {REPORT: pickle.dumps(report)}
 
-    def _advance(self) -> Report:
+    def _advance(self, job: StackJob) -> StackReport:
+        assert isinstance(self._workers, _OneWorker)
+        outcome = self._workers.advance_stack(job)
+        for report in filter(None, (*outcome.reports.values(), outcome.failure)):
+            report.node = node_name()
+        if not (outcome.reports or outcome.failure):
+            time.sleep(self._nap)
+            self._nap = min(_LONGEST_NAP, 1.1 * self._nap)
+        return outcome
+
+    def _announce(self) -> Report | None:
+        """Tell the driver where a new job runs. Return a failure if the run's storage cannot be used."""
+        if self._unshared:
+            cause = f"node {node_name()} does not share {self._unshared}."
+            remedy = "Mount it there, then run the same command again."
+            return Report(Status.FAILED, f"{cause} {remedy}", fatal=True, node=node_name())
         if not self._is_announced:
             workers = [one.model_dump() for one in self._workers.whereabouts()]
             try:
                 self._run.files.write_json(note_name(self.trial_id), workers)
             except StorageError as error:
-                return Report(Status.FAILED, str(error), fatal=True)
+                return Report(Status.FAILED, str(error), fatal=True, node=node_name())
             self._is_announced = True
-        return self._workers.advance(self._job)
+        return None
 
 
 class _OneWorker:
@@ -59,7 +78,8 @@ class _OneWorker:
         from tune_sr.training.worker import Worker
 
         self._recorder = Recorder(context.scratch)
-        self.advance = Worker(*context.unpack(), output=self._recorder.output).advance
+        worker = Worker(*context.unpack(), output=self._recorder.output)
+        self.advance, self.advance_stack = worker.advance, worker.advance_stack
 
     def whereabouts(self) -> list[Whereabouts]:
         return [self._recorder.whereabouts]

@@ -19,7 +19,7 @@ from tune_sr.backends.ray.recorder import Whereabouts
 from tune_sr.store.run import Run
 from tune_sr.study.search.ledger import Ledger
 from tune_sr.study.search.stalls import Supervisor
-from tune_sr.training.job import WorkerDiagnostics
+from tune_sr.training.job import Job, StackJob, WorkerDiagnostics
 
 _ANSWER_SECONDS = 20
 _LOOKS_EVERY = 1.0  # seconds, at most
@@ -29,9 +29,14 @@ T = TypeVar("T")
 
 @dataclass
 class _Running:
-    number: int
+    job: Job | StackJob
     progressed: float = field(default_factory=time.monotonic)  # the latest known progress
     killed_as: WorkerDiagnostics | None = None
+
+    @property
+    def number(self) -> int:
+        """The trial's number. A stack goes by that of its first trial."""
+        return self.job.number if isinstance(self.job, Job) else self.job.jobs[0].number
 
 
 class Watch:
@@ -45,13 +50,13 @@ class Watch:
     def __len__(self) -> int:
         return len(self._running)
 
-    def started(self, trial_id: str, number: int) -> None:
-        self._running[trial_id] = _Running(number)
+    def started(self, trial_id: str, job: Job | StackJob) -> None:
+        self._running[trial_id] = _Running(job)
 
-    def reported(self, trial_id: str) -> int:
-        """Note a trial's progress, and return its number."""
+    def reported(self, trial_id: str) -> Job | StackJob:
+        """Note the progress of a trial or a stack, and return its job."""
         self._running[trial_id].progressed = time.monotonic()
-        return self._running[trial_id].number
+        return self._running[trial_id].job
 
     def ended(self, trial_id: str) -> None:
         del self._running[trial_id]
@@ -64,11 +69,15 @@ class Watch:
         trial = self._running[trial_id]
         found = [_on_its_node(recorder.examine, worker) for worker in _workers(self._run, trial_id)]
         self.ended(trial_id)
-        if trial.killed_as:
-            self._supervisor.worker_killed(trial.number, trial.killed_as)
-            return
         telling = max(filter(None, found), key=lambda one: bool(one.cause), default=WorkerDiagnostics())
-        self._supervisor.worker_died(trial.number, replace(telling, cause=telling.cause or cause))
+        diagnostics = trial.killed_as or replace(telling, cause=telling.cause or cause)
+        if isinstance(trial.job, StackJob):
+            numbers = [job.number for job in trial.job.jobs]
+            self._supervisor.stack_lost(numbers, diagnostics, is_killed=trial.killed_as is not None)
+        elif trial.killed_as:
+            self._supervisor.worker_killed(trial.number, diagnostics)
+        else:
+            self._supervisor.worker_died(trial.number, diagnostics)
 
     def look(self) -> None:
         if time.monotonic() - self._looked < _LOOKS_EVERY:

@@ -21,33 +21,35 @@ _STAGES = 25
 class Freezer:
     def __init__(self, layers: Sequence[LiveLayer], workers: Workers) -> None:
         self._layers, self._workers = layers, workers
-        self._frozen = [torch.zeros_like(layer.layer.weight, dtype=torch.bool) for layer in layers]
+        self.frozen = [torch.zeros_like(layer.layer.weight, dtype=torch.bool) for layer in layers]
         self._before: list[Tensor] = []
 
     @torch.no_grad()
     def before_step(self, progress: Progress) -> None:
-        if _stage(progress.start):
+        if freezing_stage(progress.start):
             self._before = [layer.layer.weight.clone() for layer in self._layers]
 
     @torch.no_grad()
     def after_step(self, progress: Progress) -> None:
-        for layer, frozen, before in zip(self._layers, self._frozen, self._before, strict=False):
+        for layer, frozen, before in zip(self._layers, self.frozen, self._before, strict=False):
             torch.where(frozen, before, layer.layer.weight, out=layer.layer.weight)
-        stage = _stage(progress.end)
-        if stage != _stage(progress.start):
-            chosen = [_largest(layer, stage / _STAGES).cpu() for layer in self._layers]
-            for frozen, largest in zip(self._frozen, self._workers.first(chosen), strict=True):
-                frozen |= largest.to(frozen.device)
+        if freezing_stage(progress.start) != freezing_stage(progress.end):
+            self.freeze_more(progress)
+
+    def freeze_more(self, progress: Progress) -> None:
+        chosen = [_largest(layer, freezing_stage(progress.end) / _STAGES).cpu() for layer in self._layers]
+        for frozen, largest in zip(self.frozen, self._workers.first(chosen), strict=True):
+            frozen |= largest.to(frozen.device)
 
     def state_dict(self) -> dict[str, Tensor | float]:
-        return {f"frozen_{place}": frozen.cpu() for place, frozen in enumerate(self._frozen)}
+        return {f"frozen_{place}": frozen.cpu() for place, frozen in enumerate(self.frozen)}
 
     def load_state_dict(self, state: dict[str, Tensor | float]) -> None:
-        for place, frozen in enumerate(self._frozen):
+        for place, frozen in enumerate(self.frozen):
             frozen.copy_(torch.as_tensor(state[f"frozen_{place}"]))
 
 
-def _stage(progress: float) -> int:
+def freezing_stage(progress: float) -> int:
     return max(0, min(_STAGES, int(_STAGES * (progress - SETTLED_FROM) / (_FROZEN_FROM - SETTLED_FROM))))
 
 

@@ -57,12 +57,12 @@ class FixedPoint(Method):
         sites = self._sites()
         for site in sites:
             refuse_long_sums(model, site, widths)
-        self._layers = [LiveLayer(model, site, *widths_at(widths, site)) for site in sites]
+        self.layers = [LiveLayer(model, site, *widths_at(widths, site)) for site in sites]
         self._take_up(compressed.grids)
-        self._find_scales()
-        is_learned = any(layer.is_learned for layer in self._layers)
-        self._learner = Learner(self._layers, loop, bops) if is_learned else None
-        self._freezer = Freezer(self._layers, loop.workers)
+        self.find_scales()
+        is_learned = any(layer.is_learned for layer in self.layers)
+        self.learner = Learner(self.layers, loop, bops) if is_learned else None
+        self.freezer = Freezer(self.layers, loop.workers)
         self._given = compressed.grids
         self._double_inputs = takes_double_inputs(model, self._quantized, self._sample)
         self.end()
@@ -86,50 +86,53 @@ class FixedPoint(Method):
 
     @property
     def _quantized(self) -> list[Quantized]:
-        return [layer.quantized for layer in self._layers]
+        return [layer.quantized for layer in self.layers]
 
     def _take_up(self, grids: Grids | None) -> None:
         stored = {one["site"]["layer"]: one for one in grids["layers"]} if grids else {}
-        for layer in self._layers:
+        for layer in self.layers:
             if layer.site.layer in stored:
                 layer.take_up(Quantized.restored(stored[layer.site.layer], layer.device))
 
-    def _find_scales(self) -> None:
-        find_scales(self.compressed.model, self._layers, self._sample, is_training=self.loop.steps > 0)
+    def find_scales(self) -> None:
+        find_scales(self.compressed.model, self.layers, self._sample, is_training=self.loop.steps > 0)
         # All workers take the first one's scales, since their running statistics differ.
         self._take_up(self.loop.workers.first(self._stored(double_inputs=False)))
 
+    def are_scales_due(self, progress: Progress) -> bool:
+        is_due = _scaling(progress.start) != _scaling(progress.end)
+        return is_due and not all(layer.is_all_learned for layer in self.layers)
+
     def before_step(self, progress: Progress) -> None:
         self._progress = progress
-        is_due = _scaling(progress.start) != _scaling(progress.end)
-        if is_due and not all(layer.is_all_learned for layer in self._layers):
-            self._find_scales()
-        self._freezer.before_step(progress)
+        if self.are_scales_due(progress):
+            self.find_scales()
+        self.freezer.before_step(progress)
 
     def after_step(self) -> None:
-        if self._learner:
-            self._learner.after_step(self._progress)
-        self._freezer.after_step(self._progress)
+        if self.learner:
+            self.learner.after_step(self._progress)
+        self.freezer.after_step(self._progress)
 
     def end(self) -> None:
-        if self._learner:
-            self._learner.end()
+        if self.learner:
+            self.learner.end()
         self.compressed.grids = self._stored(self._double_inputs)
 
     def _stored(self, double_inputs: bool) -> Grids:
         return {"layers": [one.stored() for one in self._quantized], "double_inputs": double_inputs}
 
     def is_complete(self) -> bool:
-        return self._learner is None or self._learner.is_complete()
+        return self.learner is None or self.learner.is_complete()
 
     def state_dict(self) -> dict[str, Tensor | float]:
-        return self._freezer.state_dict() | (self._learner.state_dict() if self._learner else {})
+        return self.freezer.state_dict() | (self.learner.state_dict() if self.learner else {})
 
     def load_state_dict(self, state: dict[str, Tensor | float]) -> None:
         self._take_up(self._given)  # The checkpoint's scales replace those that were just found.
-        self._freezer.load_state_dict(state)
-        if self._learner:
-            self._learner.load_state_dict(state)
+        self.freezer.load_state_dict(state)
+        if self.learner:
+            self.learner.load_state_dict(state)
         self.end()
 
 

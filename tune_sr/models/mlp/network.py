@@ -9,17 +9,19 @@ from torch import Tensor, nn
 from tune_sr.compression.layers import can_bypass, weight_of
 from tune_sr.data.loading.events import Images, flatten
 from tune_sr.data.splitting.splits import Split
+from tune_sr.models.dropout import WindowDropout
 from tune_sr.models.layers import StandardiseEach, perceptron, standardiser
 from tune_sr.models.mlp import PerceptronSettings
 from tune_sr.models.mlp.sparse import WORTH_IT, Pattern, SparseProduct
-from tune_sr.models.network import BuiltInModel
 from tune_sr.models.settings import ModelContext
+from tune_sr.models.stacking import Apply, Stackable
 
 _CENTRED_ON = 2000  # The means come from this many training events.
 _SCALED_ON = 1_000_000  # The inputs' scales come from this many values.
 
 
-class Perceptron(BuiltInModel):
+class Perceptron(Stackable):
+    varies_in_stack = ("dropout", "activation", "transform", "standardize")
     centre: Tensor | None  # It holds each standardised cell's mean.
 
     def __init__(self, settings: PerceptronSettings, context: ModelContext) -> None:
@@ -28,11 +30,13 @@ class Perceptron(BuiltInModel):
         each = settings.standardize == "each" or (settings.standardize == "auto" and context.summary.tabular)
         self.register_buffer("centre", None if each else torch.zeros(cells))
         self.standardise = standardiser(settings.transform, context.summary, each=each)
-        self.net = perceptron(
-            [cells, *settings.widths, context.outputs], settings.activation, settings.dropout
-        )
+        self.preparation = settings.transform, each
+        dropout = nn.Dropout if "torch_dropout" in context.summary.fitted else WindowDropout
+        widths = [cells, *settings.widths, context.outputs]
+        self.net = perceptron(widths, settings.activation, settings.dropout, dropout)
         self._dropout = settings.dropout
-        self._patterns: dict[str, Pattern] = {}  # Each thin layer has one, under its name in `net`.
+        self._thin: dict[str, Tensor] = {}  # The masks of the thin layers, by their weights' names.
+        self._patterns: dict[str, Pattern] = {}  # Each thin layer gets one when it is first computed.
 
     def fit(self, train: Split) -> None:
         """Scale and centre the inputs. A unit with few inputs left trains better if they are centred."""
@@ -50,14 +54,22 @@ class Perceptron(BuiltInModel):
         for layer in self.net:
             if isinstance(layer, nn.Dropout):
                 layer.p = self._dropout * math.sqrt(kept)
-        thin = [name for name, mask in masks.items() if float(mask.float().mean()) <= WORTH_IT]
-        self._patterns = {name.split(".")[1]: Pattern(masks[name]) for name in thin}
+        self._thin = {name: mask for name, mask in masks.items() if float(mask.float().mean()) <= WORTH_IT}
+        self._patterns = {}
+
+    def sparse_weights(self) -> list[str]:
+        return list(self._thin) if self._sparse_products_serve(next(self.parameters())) else []
+
+    def prepared(self, images: Images) -> Tensor:
+        values = self.standardise(flatten(images))
+        return values if self.centre is None else values.sub_(self.centre)
+
+    def stacked_forward(self, inputs: Tensor, apply: Apply) -> Tensor:
+        return apply(self.net, inputs.mT)
 
     def forward(self, images: Images) -> Tensor:
-        values = self.standardise(flatten(images))
-        if self.centre is not None:
-            values = values.sub_(self.centre)
-        if self.training and self._patterns and self._sparse_products_serve(values):
+        values = self.prepared(images)
+        if self.training and self._thin and self._sparse_products_serve(values):
             return self._sparse_forward(values)
         return self.net(values)
 
@@ -68,9 +80,13 @@ class Perceptron(BuiltInModel):
         """Compute `net` on (cells, events), and skip the masked weights of the thin layers."""
         values = values.t()[None].contiguous()[0]  # torch's own routine for two axes is slower.
         for name, layer in self.net.named_children():
-            if not isinstance(layer, nn.Linear):
+            if isinstance(layer, WindowDropout):
+                values = layer(values.t()).t()
+            elif not isinstance(layer, nn.Linear):
                 values = layer(values)
-            elif name in self._patterns:
+            elif (mask := self._thin.get(f"net.{name}.weight")) is not None:
+                if name not in self._patterns:
+                    self._patterns[name] = Pattern(mask)
                 product = SparseProduct.apply(weight_of(layer), values, self._patterns[name])
                 values = product + layer.bias[:, None]
             else:

@@ -16,7 +16,9 @@ from tune_sr.study.journal import Journal
 from tune_sr.study.search.ledger import Ledger
 from tune_sr.study.search.plan import Plan
 from tune_sr.study.search.ranking import Ranking
+from tune_sr.study.search.waves import Waves
 from tune_sr.training.problem import Problem
+from tune_sr.training.stacks.rules import StackRules
 
 
 class Rounds:
@@ -34,6 +36,7 @@ class Rounds:
         self._assessor = Assessor(problem.settings, self._planner.models, self._planner.scorer, splits)
         self._metric = self._planner.scorer.search_metric
         self._goals = Goals(problem.settings, self._metric)
+        self._stack_rules = StackRules(problem, splits.train)
         self._baseline_name = problem.task.baseline_name
 
     def complete(self) -> None:
@@ -103,7 +106,8 @@ class Rounds:
 
     def _best_trial(self, plan: Plan) -> TrialRecord:
         ranking = self._ranking(plan.experiment)
-        ledger = Ledger(self._settings, plan, ranking, self._journal, self._assessor.costs)
+        waves = Waves(self._settings, plan, self._stack_rules)
+        ledger = Ledger(self._settings, plan, ranking, self._journal, self._assessor.costs, waves)
         while ledger.has_work():
             self._run_trials(ledger)
         if record := ledger.winner():

@@ -67,6 +67,10 @@ def _next_point(
         for record, score in zip(records, ranking.for_sampler(records, seed), strict=True)
     ]
     fixed = fixed_part(plan.tree, number, plan.first, kind)
+    # TPE avoids running trials, and a whole wave of them would drive it away from all that it has learned.
+    # They stay in a space without a continuous range, where it would else draw the same point again.
+    if any(isinstance(one, dist.Range) and not one.step for one in dist.walk(plan.tree)):
+        history = [seen for seen in history if not (seen.record.wave and seen.record.status == Status.RUNNING)]
     if kind == "tpe":
         scrambling = derive(plan.experiment.seed(settings.seed, 0), "first wave")
         fixed = _startup_point(plan.tree, number, history, scrambling) | fixed
@@ -91,10 +95,10 @@ def _startup_point(tree: Any, number: int, history: Sequence[Observation], seed:
     if not found or sum(seen.record.status != Status.RUNNING for seen in history) >= startup_trials(tree):
         return {}
     fractions = SobolEngine(len(found), scramble=True, seed=seed).fast_forward(number).draw()[0].tolist()
-    return {one.name: _drawn_at(one, fraction) for one, fraction in zip(found, fractions, strict=True)}
+    return {one.name: drawn_at(one, fraction) for one, fraction in zip(found, fractions, strict=True)}
 
 
-def _drawn_at(found: dist.Distribution, fraction: float) -> float:
+def drawn_at(found: dist.Distribution, fraction: float) -> float:
     if isinstance(found, dist.Range) and not found.step:
         return found.at(fraction)
     count = len(found.options) if isinstance(found, dist.Choice) else dist.grid_size(found, everything=True)

@@ -5,6 +5,7 @@ A worker stalls when it finishes no training step and evaluates no batch.
 
 import math
 import statistics
+from collections.abc import Sequence
 
 from tune_sr.store.records import Status
 from tune_sr.study.search.ledger import BUDGET_SPENT, Ledger
@@ -30,6 +31,21 @@ class Supervisor:
             self._fail(number, f"its worker died {_MAX_DEATHS + 1} times in a row ({cause})", diagnostics)
         else:
             self._retry(number, f"lost its worker ({cause})", diagnostics)
+
+    def stack_lost(self, numbers: Sequence[int], diagnostics: WorkerDiagnostics, *, is_killed: bool) -> None:
+        """Retry a stack whose worker has died, once. After that, or after a stall, its trials go on alone."""
+        ledger = self._ledger
+        running = [number for number in numbers if ledger.records[number].status == Status.RUNNING]
+        if not running:
+            return
+        setbacks, cause = ledger.setbacks[running[0]], diagnostics.cause or _UNKNOWN_CAUSE
+        setbacks.deaths += 1
+        if is_killed:
+            ledger.dissolve(running, f"their stack made no progress for {diagnostics.stalled:.0f} s")
+        elif setbacks.deaths > 1:
+            ledger.dissolve(running, f"their stack lost its worker twice in a row ({cause})")
+        else:
+            self._retry(running[0], f"lost its worker ({cause}) with its whole stack", diagnostics)
 
     def patience(self, number: int) -> float:
         """Return for how many seconds a trial may stall before the backend should call `must_kill`."""

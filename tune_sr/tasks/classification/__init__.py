@@ -32,6 +32,8 @@ if TYPE_CHECKING:
 
     from tune_sr.data.loading.events import Images
     from tune_sr.data.splitting.splits import Splits
+    from tune_sr.models.losses import ModelWithLoss
+    from tune_sr.models.stacking import StackedLoss
     from tune_sr.tasks.figures import Outcome, ReportSection
     from tune_sr.tasks.scorer import Scorer
 
@@ -65,6 +67,11 @@ class Classification(Task):
 
         kind = ClassScorer if settings.search.rate is None else EfficiencyScorer
         return kind(self.search_metric(settings, summary), settings, summary, code)
+
+    def stacked_loss(self, trainee: "ModelWithLoss") -> "StackedLoss | None":
+        from tune_sr.tasks.classification.stacked import stacked_loss
+
+        return stacked_loss(trainee)
 
     def propose(self, found: Discovery) -> Proposal | None:
         if found.inputs and found.target and found.target.has_classes:

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
     from tune_sr.data.loading.events import Images
     from tune_sr.data.splitting.splits import Splits
     from tune_sr.models.factory import ModelFactory
+    from tune_sr.models.losses import ModelWithLoss
+    from tune_sr.models.stacking import StackedLoss
     from tune_sr.tasks.figures import Outcome, ReportSection
     from tune_sr.tasks.scorer import Scorer
 
@@ -49,6 +51,11 @@ class Regression(Task):
         from tune_sr.tasks.regression.scoring import NumberScorer
 
         return NumberScorer(self.search_metric(settings, summary), settings, summary, code)
+
+    def stacked_loss(self, trainee: "ModelWithLoss") -> "StackedLoss | None":
+        from tune_sr.tasks.regression.stacked import stacked_loss
+
+        return stacked_loss(trainee)
 
     def propose(self, found: Discovery) -> Proposal | None:
         if found.inputs and found.target and not found.target.has_classes:

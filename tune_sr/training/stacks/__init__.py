@@ -1,0 +1,1 @@
+"""Stacks: several trials of one shape that take each training step together, in one process."""
