@@ -61,7 +61,9 @@ def test_to_the_user_they_stay_trials(unbroken):
         assert {one.epoch for one in record.checkpoints} == {1, best, epochs[-1]}  # 1 is for the rewind
         log = (out / f"experiments/round_0/logs/trial_{record.number:04}.txt").read_text()
         assert log.count("val_loss") == len(epochs)
-    listed = {out / one.file for number in (0, 1) for own in records_of(out, number) for one in own.checkpoints}
+    listed = {
+        out / one.file for number in (0, 1) for own in records_of(out, number) for one in own.checkpoints
+    }
     assert set(out.rglob("*.pt")) == listed
 
 
@@ -135,7 +137,11 @@ def ledger_of(folder, **changes):
         ({}, 5, {3: 5}),
         ({"search": {"trials": 24, "sampler": "random"}}, 2, {12: 2}),
         ({"search": {"trials": 24, "stack": 5}}, 3, {5: 3}),
-        ({"model": {"activation": {"grid": ["relu", "silu"]}, "dropout": {"uniform": [0, 1 / 2]}}}, 2, {6: 2}),
+        (
+            {"model": {"activation": {"grid": ["relu", "silu"]}, "dropout": {"uniform": [0, 1 / 2]}}},
+            2,
+            {6: 2},
+        ),
         ({"model": {"widths": [{"grid": [4, 8, 16]}]}}, 2, {4: 3}),
         ({"model": {"widths": [{"int": [4, 4000]}]}}, 2, {0: 24}),
         ({"model": {"widths": [1000, 1000]}}, 2, {0: 24}),
@@ -155,7 +161,9 @@ def test_the_stacks_of_the_first_wave(tmp_path, changes, slots, sizes):
 def test_tpe_learns_between_waves(tmp_path):
     training = {"lr": {"loguniform": [1e-9, 1e-1]}, "epochs": 1}
     space = blobs(tmp_path, model={"widths": [8], "name": "mlp"}, training=training)
-    trials = search_serially(merged(space, {"search": {"trials": 24, "metric": "loss"}}), tmp_path / "run").trials
+    trials = search_serially(
+        merged(space, {"search": {"trials": 24, "metric": "loss"}}), tmp_path / "run"
+    ).trials
     assert trials["training.lr"][12:].median() > 100 * trials["training.lr"][:12].median()
 
 

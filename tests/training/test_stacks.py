@@ -85,7 +85,9 @@ def assert_as_alone(problem, folder, jobs, state=None, methods=(), bops=None):
             for row, lone in zip([*report.earlier_rows, report.row], own[skipped:], strict=True):
                 untimed = {name: value for name, value in lone.row.flat().items() if "seconds" not in name}
                 assert {name: row.flat()[name] for name in untimed} == pytest.approx(untimed, rel=1e-4)
-            found, wanted = (read_checkpoint(start.experiment.run, one.checkpoint) for one in (report, own[-1]))
+            found, wanted = (
+                read_checkpoint(start.experiment.run, one.checkpoint) for one in (report, own[-1])
+            )
             for part in (lambda one: one.model.model, lambda one: one.model.masks, lambda one: one.optimizer):
                 torch.testing.assert_close(part(found), part(wanted), rtol=1e-3, atol=2e-5)
     return expected
@@ -104,7 +106,9 @@ def test_each_trial_has_its_own_hyperparameters(problem, folder, changes):
     assert_as_alone(problem, folder, jobs_of(**changes))
 
 
-@pytest.mark.parametrize(("task", "loss"), [("classification", None), *(("regression", one) for one in ("l1", "mse", "huber"))])
+@pytest.mark.parametrize(
+    ("task", "loss"), [("classification", None), *(("regression", one) for one in ("l1", "mse", "huber"))]
+)
 def test_weighted_tables_and_each_built_in_loss(tmp_path, task, loss):
     columns = dict(zip("abcw", np.random.default_rng(0).lognormal(size=(4, 150)), strict=True))
     np.savez(tmp_path / "t.npz", **columns, y=columns["a"] * columns["b"], z=columns["c"], k=columns["a"] > 1)

@@ -70,7 +70,9 @@ def _next_point(
     # TPE avoids running trials, and a whole wave of them would drive it away from all that it has learned.
     # They stay in a space without a continuous range, where it would else draw the same point again.
     if any(isinstance(one, dist.Range) and not one.step for one in dist.walk(plan.tree)):
-        history = [seen for seen in history if not (seen.record.wave and seen.record.status == Status.RUNNING)]
+        history = [
+            seen for seen in history if not (seen.record.wave and seen.record.status == Status.RUNNING)
+        ]
     if kind == "tpe":
         scrambling = derive(plan.experiment.seed(settings.seed, 0), "first wave")
         fixed = _startup_point(plan.tree, number, history, scrambling) | fixed
