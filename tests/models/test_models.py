@@ -161,7 +161,7 @@ def test_sparse_products_change_no_output_or_gradient(tmp_path, keep, sparse_lay
     model, (inputs, _) = network.model.train(), problem.open_splits().train.take(np.arange(events))
     whole = model(inputs).square().sum()
     model.use_masks(network.masks)
-    assert len(model.sparse_weights()) == sparse_layers
+    assert len(model._patterns) == sparse_layers
     skipped = model(inputs).square().sum()
     torch.testing.assert_close(skipped, whole)
     gradients = [torch.autograd.grad(loss, list(model.parameters())) for loss in (whole, skipped)]

@@ -119,7 +119,8 @@ def test_a_finished_run_returns_without_ray_or_torch(shower_run):
 
 
 def test_rounds_and_trials_extend_a_run(tmp_path):
-    plain, reports = blobs(tmp_path, training={"lr": {"loguniform": [1e-4, 1e-1]}}, search={"trials": 1}), []
+    training, reports = {"lr": {"loguniform": [1e-4, 1e-1]}}, []
+    plain = blobs(tmp_path, training=training, search={"trials": 1, "stack": 1})
     longer = merged(
         plain, {"search": {"trials": 2}, "pruning": {"sparsity": [0.5], "trials": 1}, "controls": ["reinit"]}
     )

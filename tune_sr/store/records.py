@@ -206,6 +206,8 @@ class Result(Scores):
     trained_epochs: int = 0  # the epochs that the winning trial ran, which early stopping may have cut short
     goal: Goal = Goal()
     measured: Metrics = Field(default_factory=dict)  # the bytes and latencies that steered `sparsity: auto`
+    # By how much more luck flatters the validation metric of the dense winner than that of this one.
+    selection_bias: float = 0.0
 
     def cost(self, name: str) -> float:
         """Return a cost by its column's name, or NaN if it does not apply or was not measured."""

@@ -55,7 +55,7 @@ class Stepper:
         passes: list[BatchLoss] = []
 
         def closure() -> Tensor:
-            passes.append(self._backward(batch, len(mine), weight))
+            passes.append(self.backward(batch, len(mine), weight))
             return passes[-1].loss + self._penalty() if self.optimizer.needs_closure else passes[-1].loss
 
         self.optimizer.set_learning_rate(lr)
@@ -69,11 +69,11 @@ class Stepper:
         sums = passes[0]._replace(loss=passes[0].loss * len(mine))
         return sums if len(mine) else map_tensors(sums, torch.zeros_like)
 
-    def _backward(self, batch: Any, events: int, weight: float) -> BatchLoss:
+    def backward(self, batch: Any, events: int, weight: float) -> BatchLoss:
         """Compute the loss, and leave the gradients masked and clipped for the optimiser."""
         precision, parameters = self._training.precision, self.optimizer.parameters
         autocast = torch.autocast(self._device, _MIXED.get(precision), enabled=precision in _MIXED)
-        statistics = _running_statistics(self.trainee) if events < 2 else nullcontext()
+        statistics = running_statistics(self.trainee) if events < 2 else nullcontext()
         with statistics, autocast:
             loss, *counts = self._parallel(batch)
         for parameter in parameters:
@@ -107,7 +107,7 @@ class Stepper:
 
 
 @contextmanager
-def _running_statistics(model: nn.Module) -> Iterator[None]:
+def running_statistics(model: nn.Module) -> Iterator[None]:
     """Make batch normalisation use its running statistics, since one event has no batch statistics."""
     norms = [m for m in model.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training]
     for norm in norms:

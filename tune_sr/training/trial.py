@@ -72,6 +72,7 @@ class Trial:
         self.stepper = Stepper(self.trainee, job.training, self.methods, group, scorer.code, self._clock)
         self.manager = RunManager(f"val_{scorer.search_metric.name}", scorer.search_metric.mode)
         self.position = Position()
+        self.steps_between_checks = max(1, len(splits.train) // self.batch_size // _CHECKS_PER_EPOCH)
         self._schedule, self._lr = make_schedule(job.training, scorer.code), self.stepper.optimizer.lr
         self._log = TrialLog()
 
@@ -122,17 +123,15 @@ class Trial:
     def _train_until(self, stop: int) -> float:
         """Train up to sample `stop` of the epoch, and return the mean loss of the last few steps."""
         started, at, events = time.perf_counter(), self.position, len(self.splits.train)
-        generator = np.random.default_rng(derive(self.job.seed, at.epoch))
-        order = generator.permutation(events)
+        order, generator = self._shuffled()
         flips = generator.integers(4, size=events) * self.job.training.flips & mirrors_of(self.scorer.summary)
-        check_every = max(1, events // self.batch_size // _CHECKS_PER_EPOCH)
         self.trainee.train()
         pending, checked, mean = [], at.samples, math.nan
         while at.samples < stop:
             positions = order[at.samples : at.samples + self.batch_size]
             pending.append(self._step(positions, int(flips[at.samples])))
             at.samples += len(positions)
-            if len(pending) == check_every or at.samples >= stop:
+            if len(pending) == self.steps_between_checks or at.samples >= stop:
                 mean = self._track(pending, at.samples - checked)
                 pending, checked = [], at.samples
         for module in (self.compressed.model, *own_losses(self.trainee)):
@@ -143,11 +142,20 @@ class Trial:
         at.train_seconds += time.perf_counter() - started
         return mean
 
-    def _step(self, positions: np.ndarray, flip: int) -> BatchLoss:
+    def _shuffled(self) -> tuple[np.ndarray, np.random.Generator]:
+        """Return the order of this epoch's events, and the generator that has drawn it."""
+        generator = np.random.default_rng(derive(self.job.seed, self.position.epoch))
+        return generator.permutation(len(self.splits.train)), generator
+
+    def progress(self, first: int, samples: int) -> Progress:
+        """Return the place in the training of a step that begins at this sample of the epoch."""
         events = len(self.splits.train)
         length = self.job.training.epochs * events
-        start = (self.position.epoch * events + self.position.samples) / length
-        progress = Progress(start, start + len(positions) / length)
+        start = (self.position.epoch * events + first) / length
+        return Progress(start, start + samples / length)
+
+    def _step(self, positions: np.ndarray, flip: int) -> BatchLoss:
+        progress = self.progress(self.position.samples, len(positions))
         self._clock.step = (
             self.position.epoch * self._clock.batches + self.position.samples // self.batch_size
         )
@@ -167,17 +175,25 @@ class Trial:
         own_terms = totals(step.terms for step in steps if step.terms)
         sums = self.group.all_gather((loss, int(sum(counts)), float(sum(weights)), own_terms))
         losses, corrects, correct_weights, terms = zip(*sums, strict=True)
-        mean, at = sum(losses) / samples, self.position
+        right = [sum(corrects)] * bool(counts) + [sum(correct_weights)] * bool(weights)
+        mean = self._note(samples, sum(losses), *right)
+        for name, (total, events) in totals(terms).items():
+            self.manager._add_term(name, total, events)
+        return mean
+
+    def _note(
+        self, samples: int, loss: float, correct: float | None = None, correct_weight: float | None = None
+    ) -> float:
+        """Log the sums over the latest samples, add them to the epoch's, and return their mean loss."""
+        mean, at = loss / samples, self.position
         self._log.step(at.epoch + 1, math.ceil(at.samples / self.batch_size), at.samples, mean, self._lr)
         if not math.isfinite(mean):
             raise Diverged(f"the training loss became {mean}")
         self.manager.track_loss(mean, samples)
-        if counts:
-            self.manager.track_correct(sum(corrects), samples)
-        if weights:
-            self.manager._add("train", "correct_weight", sum(correct_weights), samples)
-        for name, (total, events) in totals(terms).items():
-            self.manager._add_term(name, total, events)
+        if correct is not None:
+            self.manager.track_correct(correct, samples)
+        if correct_weight is not None:
+            self.manager._add("train", "correct_weight", correct_weight, samples)
         return mean
 
     def evaluate(self, model: nn.Module, split: Split) -> PerEvent:

@@ -31,8 +31,8 @@ from tune_sr.training.job import CannotStack, Job, Report, StackJob, StackReport
 from tune_sr.training.parallel import ALONE, ProcessGroup
 from tune_sr.training.problem import Problem
 from tune_sr.training.stacks.built_in import PreparedInputs
-from tune_sr.training.stacks.member import Member
 from tune_sr.training.stacks.stack import Stack
+from tune_sr.training.stacks.trial import StackedTrial
 from tune_sr.training.trial import Trial
 
 _MAX_PRINTED = 100_000
@@ -171,7 +171,7 @@ class Worker:
 
     def _advance_stack(self, job: StackJob) -> dict[int, Report]:
         if self._stack is None or self._stack.job != job:
-            begin = partial(_begin, Member, self._problem, self._make_room(), self._start, self._group)
+            begin = partial(_begin, StackedTrial, self._problem, self._make_room(), self._start, self._group)
             self._stack = Stack(job, self._problem, self._start.experiment, begin, self._prepared)
         return self._stack.advance()
 

@@ -1,4 +1,4 @@
-"""The Tune Trainable. One step trains a trial to its next epoch or snapshot, or a stack to its next report."""
+"""The Tune Trainable. One step trains a trial to its next epoch or snapshot, or a stack to its report."""
 
 import pickle
 import time

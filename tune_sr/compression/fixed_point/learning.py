@@ -71,7 +71,7 @@ class Learner:
             self._update(target)
 
     def count_step(self, progress: Progress) -> float:
-        """Count a step, and settle the widths in time. Return the target `bops` of an update, or 0 for none."""
+        """Count a step, and settle the widths in time. Return the target of a due update, or else 0."""
         self._steps += 1
         if progress.end > SETTLED_FROM:
             self._settle()

@@ -35,8 +35,7 @@ class Perceptron(Stackable):
         widths = [cells, *settings.widths, context.outputs]
         self.net = perceptron(widths, settings.activation, settings.dropout, dropout)
         self._dropout = settings.dropout
-        self._thin: dict[str, Tensor] = {}  # The masks of the thin layers, by their weights' names.
-        self._patterns: dict[str, Pattern] = {}  # Each thin layer gets one when it is first computed.
+        self._patterns: dict[str, Pattern] = {}  # Each thin layer has one, under its name in `net`.
 
     def fit(self, train: Split) -> None:
         """Scale and centre the inputs. A unit with few inputs left trains better if they are centred."""
@@ -54,11 +53,12 @@ class Perceptron(Stackable):
         for layer in self.net:
             if isinstance(layer, nn.Dropout):
                 layer.p = self._dropout * math.sqrt(kept)
-        self._thin = {name: mask for name, mask in masks.items() if float(mask.float().mean()) <= WORTH_IT}
-        self._patterns = {}
+        thin = [name for name, mask in masks.items() if float(mask.float().mean()) <= WORTH_IT]
+        self._patterns = {name.split(".")[1]: Pattern(masks[name]) for name in thin}
 
     def sparse_weights(self) -> list[str]:
-        return list(self._thin) if self._sparse_products_serve(next(self.parameters())) else []
+        are_used = self._patterns and self._sparse_products_serve(next(self.parameters()))
+        return [f"net.{name}.weight" for name in self._patterns] if are_used else []
 
     def prepared(self, images: Images) -> Tensor:
         values = self.standardise(flatten(images))
@@ -69,7 +69,7 @@ class Perceptron(Stackable):
 
     def forward(self, images: Images) -> Tensor:
         values = self.prepared(images)
-        if self.training and self._thin and self._sparse_products_serve(values):
+        if self.training and self._patterns and self._sparse_products_serve(values):
             return self._sparse_forward(values)
         return self.net(values)
 
@@ -84,9 +84,7 @@ class Perceptron(Stackable):
                 values = layer(values.t()).t()
             elif not isinstance(layer, nn.Linear):
                 values = layer(values)
-            elif (mask := self._thin.get(f"net.{name}.weight")) is not None:
-                if name not in self._patterns:
-                    self._patterns[name] = Pattern(mask)
+            elif name in self._patterns:
                 product = SparseProduct.apply(weight_of(layer), values, self._patterns[name])
                 values = product + layer.bias[:, None]
             else:

@@ -1,6 +1,7 @@
 """Products with a masked weight matrix that touch only the weights which the mask keeps."""
 
 import warnings
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -25,13 +26,24 @@ class _Rows:
 
 
 class Pattern:
+    """A mask's forms for sparse products. They are made when first needed, which in a stack is never."""
+
     def __init__(self, mask: Tensor) -> None:
-        places = torch.arange(mask.numel()).view_as(mask)
-        self.rows, self.transposed = _Rows(mask, places), _Rows(mask.t(), places.t())
+        self._mask, self._places = mask, torch.arange(mask.numel()).view_as(mask)
+
+    @cached_property
+    def rows(self) -> _Rows:
+        return _Rows(self._mask, self._places)
+
+    @cached_property
+    def transposed(self) -> _Rows:
+        return _Rows(self._mask.t(), self._places.t())
+
+    @cached_property
+    def matrix(self) -> Tensor:
+        offsets, columns = self.rows.offsets, self.rows.columns
         with warnings.catch_warnings(action="ignore"):  # torch calls its CSR tensors a beta.
-            self.matrix = torch.sparse_csr_tensor(
-                self.rows.offsets, self.rows.columns, torch.zeros(len(self.rows.columns)), mask.shape
-            )
+            return torch.sparse_csr_tensor(offsets, columns, torch.zeros(len(columns)), self._mask.shape)
 
     def __deepcopy__(self, memo: object) -> "Pattern":
         return self  # It never changes, and torch cannot copy a CSR tensor.

@@ -17,8 +17,8 @@ from tune_sr.models.stacking import Stackable, StackedLoss
 from tune_sr.support import heartbeat
 from tune_sr.training.job import CannotStack
 from tune_sr.training.stacks.layers import StackedLayers
-from tune_sr.training.stacks.member import Member
 from tune_sr.training.stacks.passes import StackedPass
+from tune_sr.training.stacks.trial import StackedTrial
 
 # The prepared inputs of a split, by the split and the model's class and `preparation`.
 PreparedInputs = dict[Hashable, Tensor]
@@ -29,7 +29,7 @@ _FEWEST_VALIDATED_AT_ONCE = 256
 class _Inputs:
     """A split's prepared inputs, once for each way in which the stack's trials prepare them."""
 
-    def __init__(self, members: Sequence[Member], split: Split, cache: PreparedInputs) -> None:
+    def __init__(self, members: Sequence[StackedTrial], split: Split, cache: PreparedInputs) -> None:
         keys = []
         for member in members:
             model: Any = member.compressed.model
@@ -61,7 +61,7 @@ class _Computed(nn.Module):
 class BuiltInPass(StackedPass):
     def __init__(
         self,
-        members: Sequence[Member],
+        members: Sequence[StackedTrial],
         weights: StackedWeights,
         methods: Sequence[StackedMethod[Any]],
         loss: StackedLoss,

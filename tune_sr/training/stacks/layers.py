@@ -14,14 +14,14 @@ from tune_sr.compression.stacked.method import StackedMethod, StackedOperation
 from tune_sr.compression.stacked.weights import StackedWeights
 from tune_sr.models.dropout import STARTS, WindowDropout, windows
 from tune_sr.training.job import CannotStack
-from tune_sr.training.stacks.member import Member
+from tune_sr.training.stacks.trial import StackedTrial
 
 _ACTIVATIONS = {nn.ReLU, nn.SiLU}
 _RELU_GRAD = torch.ops.aten.threshold_backward.grad_input
 _SILU_GRAD = torch.ops.aten.silu_backward.grad_input
 
 
-class _Product(StackedOperation):
+class _StackedLinear(StackedOperation):
     """A Linear layer."""
 
     learns = True
@@ -78,7 +78,7 @@ class _Dropouts(StackedOperation):
 
     in_place = True
 
-    def __init__(self, modules: Sequence[Any], members: Sequence[Member]) -> None:
+    def __init__(self, modules: Sequence[Any], members: Sequence[StackedTrial]) -> None:
         self._modules, self._generators = modules, [member.generator for member in members]
 
     def forward(self, values: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -130,7 +130,7 @@ class StackedLayers:
     """The `Apply` that a model's `stacked_forward` gets. It takes the modules of the first trial's model."""
 
     def __init__(
-        self, members: Sequence[Member], weights: StackedWeights, methods: Sequence[StackedMethod[Any]]
+        self, members: Sequence[StackedTrial], weights: StackedWeights, methods: Sequence[StackedMethod[Any]]
     ) -> None:
         self._members, self._weights, self._methods = members, weights, methods
         self._names = {module: name for name, module in members[0].compressed.model.named_modules()}
@@ -156,7 +156,7 @@ class StackedLayers:
         elif kinds == {nn.Linear}:
             yield from filter(None, (method.layer_input(name) for method in self._methods))
             changed = (method.layer_weight(name) for method in self._methods)
-            yield _Product(name, self._weights, next((one for one in changed if one is not None), None))
+            yield _StackedLinear(name, self._weights, next((one for one in changed if one is not None), None))
         elif kinds <= _ACTIVATIONS:
             yield _Activations(modules)
         elif kinds <= {WindowDropout, nn.Dropout} and not any(one.p for one in modules):

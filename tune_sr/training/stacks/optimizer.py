@@ -9,7 +9,7 @@ from torch import Tensor
 from tune_sr.compression.stacked.weights import StackedWeights
 from tune_sr.compression.weights import matrices
 from tune_sr.spec.training import Optimizer
-from tune_sr.training.stacks.member import Member
+from tune_sr.training.stacks.trial import StackedTrial
 
 _EPSILON = 1e-8  # torch's default for Adam
 _CLIP_EPSILON = 1e-6  # that of torch's clip_grad_norm_
@@ -18,7 +18,7 @@ _CLIP_EPSILON = 1e-6  # that of torch's clip_grad_norm_
 class StackedOptimizer:
     """Takes over the trials' optimiser states, and keeps them in the form that torch's optimisers save."""
 
-    def __init__(self, members: Sequence[Member], weights: StackedWeights) -> None:
+    def __init__(self, members: Sequence[StackedTrial], weights: StackedWeights) -> None:
         trainings = [member.job.training for member in members]
         settings = [one.optimizer for one in trainings if isinstance(one.optimizer, Optimizer)]
         self._weights, self._name, self._nesterov = weights, settings[0].name, settings[0].nesterov
@@ -37,7 +37,7 @@ class StackedOptimizer:
         """Shape values whose last axis is the trials to broadcast over the weights."""
         return torch.from_numpy(values[..., None]).to(self._weights.values)
 
-    def _take_over(self, members: Sequence[Member]) -> None:
+    def _take_over(self, members: Sequence[StackedTrial]) -> None:
         weights = self._weights
         states = [member.moments or member.stepper.optimizer.state() for member in members]
         keys = ("momentum_buffer",) if self._name == "sgd" else ("exp_avg", "exp_avg_sq")

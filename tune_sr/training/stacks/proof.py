@@ -8,8 +8,8 @@ from tune_sr.compression.state import BUILD_SEED
 from tune_sr.support.generators import random_state, seeded
 from tune_sr.training.checkpoint import to_bytes
 from tune_sr.training.job import CannotStack
-from tune_sr.training.stacks.member import Member
 from tune_sr.training.stacks.stepper import StackStepper
+from tune_sr.training.stacks.trial import StackedTrial
 
 # Of a difference's norm, relative to the whole's. In fixed point, a last digit can move a value by a step.
 _TOLERANCE, _QUANTISED_TOLERANCE = 1e-3, 5e-2
@@ -41,13 +41,13 @@ def prove(stepper: StackStepper) -> None:
                 raise CannotStack("its first step in a stack differs from that of a trial alone")
 
 
-def _attributes(member: Member) -> bytes:
+def _attributes(member: StackedTrial) -> bytes:
     model = member.compressed.model
     return to_bytes(save_attributes(model)) if BUILD_SEED in vars(model) else b""
 
 
 @torch.no_grad()
-def _swap_buffers(member: Member, values: list[Tensor]) -> list[Tensor]:
+def _swap_buffers(member: StackedTrial, values: list[Tensor]) -> list[Tensor]:
     """Give the model's buffers these values, and return those that they had."""
     before = [buffer.clone() for buffer in member.compressed.model.buffers()]
     for buffer, value in zip(member.compressed.model.buffers(), values, strict=True):
@@ -55,9 +55,9 @@ def _swap_buffers(member: Member, values: list[Tensor]) -> list[Tensor]:
     return before
 
 
-def _alone(member: Member, samples: int) -> list[Tensor]:
+def _alone(member: StackedTrial, samples: int) -> list[Tensor]:
     batch = member.trainee.batch(member.splits.train, member.order[:samples])
-    loss = member.stepper._backward(batch, samples, 1).loss
+    loss = member.stepper.backward(batch, samples, 1).loss
     grads = [parameter.grad for parameter in member.stepper.optimizer.parameters]
     if any(grad is None for grad in grads):  # an optimiser skips those, and a stack would let them decay
         raise CannotStack("some of the model's parameters get no gradient")

@@ -17,9 +17,9 @@ from tune_sr.support import heartbeat
 from tune_sr.training.job import Job, Report, StackJob
 from tune_sr.training.problem import Problem
 from tune_sr.training.stacks.built_in import PreparedInputs
-from tune_sr.training.stacks.member import Member
 from tune_sr.training.stacks.proof import prove
 from tune_sr.training.stacks.stepper import StackStepper
+from tune_sr.training.stacks.trial import StackedTrial
 
 _REPORT_SECONDS = 4.0  # about the most work that a killed search loses
 _WRITERS = 8  # threads, since saving a small file is mostly waiting
@@ -31,7 +31,7 @@ class Stack:
         job: StackJob,
         problem: Problem,
         experiment: Experiment,
-        begin: Callable[[Job], Member],
+        begin: Callable[[Job], StackedTrial],
         cache: PreparedInputs,
     ) -> None:
         self.job, self._experiment, self._problem, self._cache = job, experiment, problem, cache
@@ -80,7 +80,7 @@ class Stack:
             self._stepper = StackStepper(running, self._problem, self._cache)
         self._members = running
 
-    def _saved_report(self, member: Member) -> tuple[int, Report]:
+    def _saved_report(self, member: StackedTrial) -> tuple[int, Report]:
         number, (report, checkpoints) = member.job.number, member.take_report()
         saved: list[CheckpointFile] = [
             self._experiment.save_checkpoint(number, one.position.epoch, 0, one.to_bytes())
@@ -91,6 +91,6 @@ class Stack:
         return number, report
 
 
-def _module_kinds(member: Member) -> list[str]:
+def _module_kinds(member: StackedTrial) -> list[str]:
     """Return a key that puts the trials with the same activation side by side."""
     return [type(module).__name__ for module in member.compressed.model.modules()]

@@ -14,9 +14,9 @@ from tune_sr.support import heartbeat
 from tune_sr.training.job import CannotStack
 from tune_sr.training.problem import Problem
 from tune_sr.training.stacks.built_in import BuiltInPass, PreparedInputs
-from tune_sr.training.stacks.member import Member
 from tune_sr.training.stacks.optimizer import StackedOptimizer
 from tune_sr.training.stacks.passes import StackedPass
+from tune_sr.training.stacks.trial import StackedTrial
 from tune_sr.training.stacks.vmapped import VmappedPass
 
 
@@ -27,7 +27,7 @@ class StackStepper:
     """
 
     @torch.no_grad()
-    def __init__(self, members: Sequence[Member], problem: Problem, cache: PreparedInputs) -> None:
+    def __init__(self, members: Sequence[StackedTrial], problem: Problem, cache: PreparedInputs) -> None:
         first, own_models = members[0], [member.compressed.model for member in members]
         if any(one.dtype != torch.float32 for one in own_models[0].parameters() if one.requires_grad):
             raise CannotStack("the model has parameters that are not float32")

@@ -13,15 +13,15 @@ from tune_sr.compression.stacked.weights import StackedWeights
 from tune_sr.models.trained_loss import own_losses
 from tune_sr.support.nested import map_tensors, tensors_in
 from tune_sr.training.job import CannotStack
-from tune_sr.training.stacks.member import Member
 from tune_sr.training.stacks.passes import StackedPass
-from tune_sr.training.stepper import _running_statistics
+from tune_sr.training.stacks.trial import StackedTrial
+from tune_sr.training.stepper import running_statistics
 
 
 class VmappedPass(StackedPass):
     """Runs the first trial's model and loss on each trial's parameters, buffers and events."""
 
-    def __init__(self, members: Sequence[Member], weights: StackedWeights) -> None:
+    def __init__(self, members: Sequence[StackedTrial], weights: StackedWeights) -> None:
         self._trainee, self._train = members[0].trainee, members[0].splits.train
         if any(loss.state_dict() for loss in own_losses(self._trainee)):
             raise CannotStack("the loss has a state of its own")
@@ -44,7 +44,7 @@ class VmappedPass(StackedPass):
             return list(tensors_in(torch.func.functional_call(self._trainee, state, arguments)))
 
         events = positions.shape[1]
-        statistics = _running_statistics(self._trainee) if events < 2 else nullcontext()
+        statistics = running_statistics(self._trainee) if events < 2 else nullcontext()
         with torch.enable_grad(), statistics, warnings.catch_warnings():
             warnings.filterwarnings("error", "There is a performance drop")  # vmap would loop over the trials
             tensors = [tensor.unflatten(0, positions.shape) for tensor in tensors_in(joined)]
@@ -58,7 +58,7 @@ class VmappedPass(StackedPass):
         return torch.stack(self._sums).sum(0)
 
 
-def _stacked_constants(members: Sequence[Member]) -> dict[str, Tensor]:
+def _stacked_constants(members: Sequence[StackedTrial]) -> dict[str, Tensor]:
     """Stack the buffers and the frozen parameters, and make each trial's own a view of its part."""
     models = [member.compressed.model for member in members]
     rows = [dict(model.named_buffers()) | dict(model.named_parameters()) for model in models]

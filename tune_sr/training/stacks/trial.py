@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from tune_sr.compression.method import Gradients, Progress
 from tune_sr.data.splitting.splits import Split
-from tune_sr.models.losses import BatchLoss, PerEvent
+from tune_sr.models.losses import PerEvent
 from tune_sr.store.records import EpochRow, Status
 from tune_sr.support.nested import map_tensors
 from tune_sr.support.seeds import derive
@@ -24,7 +24,7 @@ from tune_sr.training.trial import Diverged, Trial
 _VALIDATED_AT_ONCE = 256  # as a batch size. Only small models are stacked
 
 
-class Member(Trial):
+class StackedTrial(Trial):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.generator = torch.Generator()  # it stands for torch's global one, which a trial alone draws from
@@ -39,21 +39,10 @@ class Member(Trial):
 
     def begin_epoch(self) -> None:
         self.generator.manual_seed(derive(self.job.seed, self.position.epoch, 0, self.group.rank))
-        self.order = np.random.default_rng(derive(self.job.seed, self.position.epoch)).permutation(
-            len(self.splits.train)
-        )
+        self.order = self._shuffled()[0]
         self.manager.begin_epoch()
         self._log.begin_epoch()
         self.trainee.train()
-
-    @property
-    def steps_between_checks(self) -> int:
-        return max(1, len(self.order) // self.batch_size // 10)
-
-    def progress(self, start: int, samples: int) -> Progress:
-        length = self.job.training.epochs * len(self.order)
-        begin = (self.position.epoch * len(self.order) + start) / length
-        return Progress(begin, begin + samples / length)
 
     def learning_rates(self, steps: list[Progress]) -> list[float]:
         rates = list(map(self._schedule, steps))
@@ -64,7 +53,7 @@ class Member(Trial):
         """Note the leading fields of `BatchLoss`, summed over the steps that the stack has just taken."""
         self.position.samples += samples
         try:
-            self._track([BatchLoss(*torch.tensor(sums, dtype=torch.float64))], samples)
+            self._note(samples, *sums)
         except Diverged as error:
             self._diverged(error)
 
