@@ -4,6 +4,7 @@ import heapq
 import io
 import re
 import sys
+from itertools import pairwise
 
 import pytest
 from helpers import blobs, search_serially
@@ -12,6 +13,7 @@ from tune_sr.cli.progress import Terminal
 from tune_sr.spec.settings import Asha
 from tune_sr.store.records import Config, Status, TrialRecord
 from tune_sr.study.progress.forecast import Forecast
+from tune_sr.study.progress.pace import Pace
 from tune_sr.study.progress.workload import Workload
 from tune_sr.study.space import completed, load_space
 
@@ -27,9 +29,9 @@ def simulated_reports(trials, stack, every, stops, start):
     for first in range(0, trials, stack):
         now = heapq.heappop(workers)
         lengths = {n: (EPOCHS, 10, 20, 10)[n % 4] if stops else EPOCHS for n in range(first, first + stack)}
-        for epoch in range(every, max(lengths.values()) + 1, every):
+        for before, epoch in pairwise(sorted({1, *range(0, max(lengths.values()) + 1, every)})):
             running = [n for n, length in lengths.items() if length >= epoch]
-            seconds = every * (0.8 + 0.2 * len(running))
+            seconds = (epoch - before) * (0.8 + 0.2 * len(running))
             now += seconds
             yield from (
                 (now + 1e-4 * n, n, epoch, seconds / len(running), epoch == lengths[n]) for n in running
@@ -45,7 +47,7 @@ def test_the_time_left_is_right_for_lone_trials_and_for_stacks(tmp_path, stack, 
     space = load_space(blobs(tmp_path, training={"epochs": EPOCHS}, search=search, pruning=pruning))
     forecast, now, estimates, ends = Forecast(completed(space, "mlp"), ()), 0.0, [], []
     for number, trials in enumerate((64, 32, 32)):
-        forecast.begin((0, number, None), Workload(trials, EPOCHS, stopping), 0, now)
+        forecast.begin((0, number, None), Workload(trials, EPOCHS, stopping), [], now)
         records, config = {}, Config(model={}, training={"epochs": EPOCHS})
         reports = sorted(simulated_reports(trials, stack, every, stops, now + PAUSE))
         for place, (now, trial, epoch, seconds, has_ended) in enumerate(reports):
@@ -60,6 +62,15 @@ def test_the_time_left_is_right_for_lone_trials_and_for_stacks(tmp_path, stack, 
         length = ends[number] - [0, *ends][number]
         assert left.experiment == pytest.approx(ends[number] - then, abs=0.3 * length)
         assert left.search == pytest.approx(ends[-1] + PAUSE - then, abs=0.3 * ends[-1])
+
+
+def test_the_first_reports_of_a_resumed_stack_give_no_pace():
+    pace = Pace(Workload(8, EPOCHS, Asha()), resumed=range(8))
+    for number in range(8):
+        status = Status.RUNNING if number % 2 else Status.STOPPED
+        config = Config(model={}, training={"epochs": EPOCHS})
+        pace.report(TrialRecord(number=number, point={}, config=config, status=status), 20, 1, now=number)
+    assert not pace.is_known
 
 
 def test_early_stopping_shortens_the_expected_trial():

@@ -88,8 +88,7 @@ class Journal:
         self._standings, self._next_status, self._failures = Standings(plan, self._metric, records), 0.0, 0
         epochs, stopping = max(1, config_at(plan.tree, {}).epochs), self._settings.search.early_stopping
         workload = Workload(plan.trials, epochs, stopping, plan.scout_epochs)
-        spent = max((record.clock for record in records), default=0.0)
-        self._forecast.begin(_place(experiment), workload, spent, time.monotonic())
+        self._forecast.begin(_place(experiment), workload, records, time.monotonic())
         remarks = [] if experiment.control else [self._goal(plan)]
         remarks.append("1 trial" if plan.trials == 1 else f"{plan.trials} trials")
         if ended:

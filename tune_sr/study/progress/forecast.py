@@ -22,20 +22,20 @@ class Forecast:
         self._settings = settings
         self._all = dict(workloads(settings))
         self._ahead = {place: one for place, one in self._all.items() if place not in complete}
-        self._workload = self._all[0, 0, None]
-        self.pace, self._earlier_pace = Pace(), Pace()
+        self.pace = self._earlier_pace = Pace(self._all[0, 0, None])
         self._started = self._spent = 0.0
         self._pauses: list[
             float
         ] = []  # the seconds from one experiment's last report to the next one's first
 
-    def begin(self, place: Place, workload: Workload, spent: float, now: float) -> None:
-        """Move on to an experiment that has run for `spent` seconds in earlier launches."""
+    def begin(self, place: Place, workload: Workload, records: Sequence[TrialRecord], now: float) -> None:
+        """Move on to an experiment, which has these trials from earlier launches."""
         if (pause := self._latest_pause) is not None:
             self._pauses.append(pause)
         self._ahead.pop(place, None)
         self._earlier_pace = self.pace if self.pace.is_known else self._earlier_pace
-        self._workload, self._started, self._spent, self.pace = workload, now, spent, Pace()
+        self.pace = Pace(workload, {record.number for record in records})
+        self._started, self._spent = now, max((record.clock for record in records), default=0.0)
 
     @property
     def _latest_pause(self) -> float | None:
@@ -48,7 +48,7 @@ class Forecast:
             return None
         budget, pace = self._settings.search.time_budget or math.inf, self.pace
         unspent = max(0.0, budget - self._spent - (now - pace.first_report))
-        own = min(unspent, pace.seconds_for(self._workload, records, now))
+        own = min(unspent, pace.seconds_for(pace.workload, records, now))
         pause = median([*self._pauses, self._latest_pause or pace.first_report - self._started])
         is_auto = self._settings.pruning.is_auto
         ahead = [self._all[0, 1, None]] if is_auto else list(self._ahead.values())

@@ -5,11 +5,13 @@ by trials or by reports, and the epochs that running trials have not reported ye
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from tune_sr.store.records import Status, TrialRecord
 from tune_sr.study.progress.workload import Workload
+
+_BURST_SECONDS = 1.0  # in which the reports of one stack are recorded
 
 
 class _Mark(NamedTuple):
@@ -18,11 +20,13 @@ class _Mark(NamedTuple):
 
 
 class Pace:
-    def __init__(self) -> None:
+    def __init__(self, workload: Workload, resumed: Collection[int] = ()) -> None:
+        """`resumed` are the numbers of the trials that go on from an earlier launch."""
+        self.workload, self._resumed = workload, resumed
         self.first_report = self.last_report = math.nan
         self._running: dict[int, _Mark] = {}  # each trial's latest report
         self._has_ended_any = False
-        self._epochs = 0.0  # trained since the first report
+        self._epochs = self._stacked_epochs = 0.0  # trained since the first report, and their cost in stacks
         self._most_running = 1
         # Sums over the intervals between two reports of one trial. In a stack, it has a share of that time.
         self._interval_epochs = self._interval_seconds = self._share_seconds = 0.0
@@ -35,12 +39,12 @@ class Pace:
         self.last_report = now
         previous = self._running.get(record.number)
         if previous and epochs > previous.epochs:
-            self._epochs += epochs - previous.epochs
+            self._count(record, previous.epochs, epochs)
             self._interval_epochs += epochs - previous.epochs
             self._interval_seconds += now - previous.time
             self._share_seconds += seconds
-        elif not previous and self._has_ended_any:  # the first trials began before the first report
-            self._epochs += epochs
+        elif not previous and self._has_ended_any and record.number not in self._resumed:
+            self._count(record, 0, epochs)  # unlike the first trials, this one began after the first report
             self._first_epoch_seconds = seconds / max(epochs, 1)
         self._running[record.number] = _Mark(now, epochs)
         self._most_running = max(self._most_running, len(self._running))
@@ -48,9 +52,14 @@ class Pace:
             self._has_ended_any = True
             del self._running[record.number]
 
+    def _count(self, record: TrialRecord, first: float, last: float) -> None:
+        self._epochs += last - first
+        self._stacked_epochs += self.workload.in_a_stack(record.config.epochs, first, last)
+
     @property
     def is_known(self) -> bool:
-        return self._epochs > 0 and self.last_report > self.first_report
+        is_past_first_reports = self.last_report - self.first_report > _BURST_SECONDS
+        return self._interval_epochs > 0 or (self._epochs > 0 and is_past_first_reports)
 
     @property
     def _latency(self) -> float:
@@ -62,10 +71,16 @@ class Pace:
     def _stack_size(self) -> float:
         return max(1.0, self._interval_seconds / self._share_seconds) if self._share_seconds else 1.0
 
+    @property
+    def _is_stacked(self) -> bool:
+        """Whether trials share their steps. A lone one has all of the time between its reports, or nearly."""
+        return self._stack_size > 2
+
     def seconds_for(self, workload: Workload, records: Sequence[TrialRecord], now: float) -> float:
         """Return the time left for an experiment that has these trials so far."""
         marks, new = dict(self._running), workload.trials - len(records)
-        epochs, longest = workload.of_new_trials(new), float(workload.epochs if new > 0 else 0)
+        epochs = workload.of_new_trials(new, stacked=self._is_stacked)
+        longest = float(workload.epochs if new > 0 else 0)
         for record in records:
             if record.status == Status.RUNNING:
                 mark, length = (
@@ -73,19 +88,19 @@ class Pace:
                     record.config.epochs,
                 )
                 unreported = (now - mark.time) / self._latency
-                epochs += max(0.0, workload.expected(length, mark.epochs) - unreported)
+                epochs += max(
+                    0.0, workload.expected(length, mark.epochs, stacked=self._is_stacked) - unreported
+                )
                 longest = max(longest, length - mark.epochs - unreported)
         return self._seconds(epochs, longest, workload.trials)
 
     def _seconds(self, epochs: float, longest: float, trials: int) -> float:
-        """Return the time for these epochs, of which `longest` belong to one trial and cannot be shared out.
-
-        A stack's step is taken to cost the square root of its size, in steps of a lone trial.
-        """
+        """Return the time for these epochs, of which `longest` belong to one trial and cannot be shared."""
         unreported = (
             sum(self.last_report - mark.time for mark in list(self._running.values())) / self._latency
         )
-        per_epoch = (self.last_report - self.first_report) / (self._epochs + unreported)
+        trained = self._stacked_epochs if self._is_stacked else self._epochs
+        per_epoch = (self.last_report - self.first_report) / (trained + unreported)
         smaller_stacks = min(self._stack_size, max(1.0, self._most_running / trials))
         lone_latency = self._latency / math.sqrt(self._stack_size)
         return max(epochs * per_epoch * math.sqrt(smaller_stacks), longest * lone_latency)

@@ -1,8 +1,13 @@
-"""Count the epochs that an experiment is expected to train for, before its trials are drawn."""
+"""Count the epochs that an experiment is expected to train for, before its trials are drawn.
 
+A stack's step is taken to cost the square root of its size, in steps of a lone trial. So its trials become
+dearer as early stopping thins it.
+"""
+
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from itertools import pairwise
 
 from tune_sr.spec.settings import FROM_DENSE, Asha, Settings
 from tune_sr.spec.space import search_tree, trial_count
@@ -19,31 +24,33 @@ class Workload:
     stopping: Asha
     scout_epochs: int | None = None
 
-    @cached_property
-    def _survival(self) -> list[float]:
-        """The share of the trials that goes on, at each rung."""
-        shares, arriving = [], float(self.trials)
-        for _ in range(self.epochs.bit_length() + 1):
-            spared = min(arriving, asha.FEWEST_AT_RUNG - 1)
-            shares.append((spared + (arriving - spared) / self.stopping.factor) / arriving)
-            arriving *= shares[-1]
-        return shares
+    def _stages(self, epochs: int) -> Iterator[tuple[int, int, float]]:
+        """Yield the epochs from each rung to the next, and the share of the trials that reaches them."""
+        alive = float(self.trials)
+        for start, end in pairwise([0, *asha.rungs(self.stopping, epochs), epochs]):
+            yield start, end, alive / self.trials
+            spared = min(alive, asha.FEWEST_AT_RUNG - 1)
+            alive = spared + (alive - spared) / self.stopping.factor
 
-    def expected(self, epochs: int, done: float = 0) -> float:
-        """Return how many more epochs a trial of this length trains for on average, with early stopping."""
-        expected = max(0, epochs - done)
-        alive = 1.0
-        for rung, share in zip(asha.rungs(self.stopping, epochs), self._survival, strict=False):
-            if rung > done:
-                expected -= alive * (1 - share) * (epochs - rung)
-                alive *= share
-        return expected
+    def in_a_stack(self, epochs: int, first: float, last: float) -> float:
+        """Return the cost of a trial's epochs from `first` to `last`, in epochs of a full stack."""
+        stages = self._stages(epochs)
+        return sum(
+            max(0, min(end, last) - max(start, first)) / math.sqrt(alive) for start, end, alive in stages
+        )
 
-    def of_new_trials(self, count: int) -> float:
-        """Return the expected epochs of the last `count` trials together."""
-        short = min(self.scout_epochs or self.epochs, self.epochs)
-        last = self.epochs if self.scout_epochs else self.expected(self.epochs)
-        return (count - 1) * self.expected(short) + last if count > 0 else 0.0
+    def expected(self, epochs: int, done: float = 0, *, stacked: bool = False) -> float:
+        """Return how many more epochs a trial of this length trains on average, or their cost in a stack."""
+        ahead = [(max(start, done), end, alive) for start, end, alive in self._stages(epochs) if end > done]
+        return sum(
+            alive / ahead[0][2] * (self.in_a_stack(epochs, start, end) if stacked else end - start)
+            for start, end, alive in ahead
+        )
+
+    def of_new_trials(self, count: int, *, stacked: bool = False) -> float:
+        """Return the sum of `expected` over the last `count` trials."""
+        each = self.expected(min(self.scout_epochs or self.epochs, self.epochs), stacked=stacked)
+        return (count - 1) * each + (self.epochs if self.scout_epochs else each) if count > 0 else 0.0
 
 
 def workloads(settings: Settings) -> Iterator[tuple[Place, Workload]]:
