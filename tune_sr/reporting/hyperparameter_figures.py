@@ -18,6 +18,7 @@ ABOUT = (
     f"little. Rounds with fewer than {FEWEST_TRIALS} trials are left out."
 )
 _MOST_ROWS, _MOST_LABELLED_ROUNDS = 16, 12
+_BLUE = "#0072b2"
 _GOOD = 0.25  # the share of a round's trials that is drawn as good
 
 
@@ -71,14 +72,16 @@ def _best_values(place: int, name: str, tables: Tables, by_round: dict[int, pd.D
         own.assign(x=rounds[x][number], is_good=np.arange(len(own)) < _GOOD * len(own))
         for number, own in by_round.items()
     ).dropna(subset=name)
-    winners = rounds.reindex(columns=[x, name]).dropna().sort_values(x)
+    winners = rounds.reindex(columns=[x, name]).dropna()
     is_numeric = trials[name].dtype.kind in "if"
     if not is_numeric:
         trials, winners = trials.astype({name: str}).sort_values(name), winners.astype({name: str})
     good = trials[trials["is_good"]]
     axes.plot(trials["x"], trials[name], "_", color="#bbbbbb", markersize=6, label="tried")
-    axes.plot(good["x"], good[name], "x", color="#0072b2", label="best quarter")
-    axes.plot(winners[x], winners[name], "o-", color="black", label="winner")
+    axes.plot(good["x"], good[name], "x", color=_BLUE, label="best quarter")
+    if is_numeric:  # it shows a trend, where one winner's value is largely chance
+        axes.plot(good.groupby("x")[name].median(), color=_BLUE, label="its median")
+    axes.plot(winners[x], winners[name], "o", color="black", label="winner")
     if is_by_size:
         logarithmic(axes, "x")
         axes.invert_xaxis()
