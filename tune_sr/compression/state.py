@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from tune_sr.compression.attributes import Attributes, load_attributes, save_attributes
+from tune_sr.compression.fixed_point.attention import expose_projections
 from tune_sr.compression.fixed_point.deployment import deploy
 from tune_sr.compression.fixed_point.quantized import Quantized
 
@@ -72,11 +73,12 @@ class CompressedModel:
         return sum(layer.bops(self.model) for layer in self._quantized(self.grids)) if self.grids else None
 
     def _quantized(self, grids: Grids) -> list[Quantized]:
+        expose_projections(self.model)
         device = next(self.model.parameters()).device
         return [Quantized.restored(layer, device) for layer in grids["layers"]]
 
     def state(self) -> ModelState:
-        sizes = {name: _sizes(module) for name, module in self.model.named_modules()} if self.cuts else {}
+        sizes = _all_sizes(self.model) if self.cuts else {}
         seed, loss = vars(self.model).get(BUILD_SEED), vars(self.model).get(TRAINED_LOSS)
         attributes = {} if seed is None else save_attributes(self.model)
         weights = self.model.state_dict()
@@ -112,6 +114,10 @@ def _fit_buffers(fresh: nn.Module, weights: dict[str, Any]) -> None:
             saved = weights.get(f"{prefix}.{name}".lstrip("."))
             if isinstance(saved, Tensor) and (buffer is None or buffer.shape != saved.shape):
                 module._buffers[name] = torch.empty_like(saved)
+
+
+def _all_sizes(model: nn.Module) -> dict[str, Sizes]:
+    return {name: sizes for name, module in model.named_modules() if (sizes := _sizes(module))}
 
 
 def _sizes(module: nn.Module) -> Sizes:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from tune_sr.compression.fixed_point.attention import avoid_nested_tensors
 from tune_sr.compression.parts import mark_eval_modes, mark_frozen, mark_training_only
 from tune_sr.compression.state import BUILD_SEED, CompressedModel, ModelState
 from tune_sr.data.loading.calling import Calling, call, candidates, typed
@@ -91,6 +92,7 @@ class ModelFactory:
                 )
             vars(model)[BUILD_SEED] = seed
             mark_eval_modes(model)
+            avoid_nested_tensors(model)
             mark_frozen(model)
             with seeded(seed):
                 self._attach_calling(model)

@@ -2,6 +2,7 @@
 
 sites        a layer to quantise, and its channels
 discovery    which layers there are, and the batch normalisation that folds into each
+attention    torch's attention, with its projections as Linear layers
 products     the product inside a layer that has a forward of its own
 grids        the choice of a fixed-point type for given values
 scales       the choice of a grid for each input, for a layer's results and for its weights

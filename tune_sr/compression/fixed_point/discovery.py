@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from tune_sr.compression.fixed_point.attention import expose_projections
 from tune_sr.compression.fixed_point.products import Product, intercepting_products
 from tune_sr.compression.fixed_point.sites import NORMS, Site, named
 from tune_sr.compression.parts import training_only_ids
@@ -31,6 +32,7 @@ def find_sites(model: nn.Module, events: Images) -> list[Site]:
 
     The model must be in eval mode. Raises InputError, naming the layer, if one cannot be quantised.
     """
+    expose_projections(model)
     layers: dict[str, Any] = {name: one for name, one in model.named_modules() if isinstance(one, LAYERS)}
     _refuse_other_weights(model, layers)
     graph = _captured(model, layers, events)
@@ -134,7 +136,8 @@ def _can_be_neutralised(module: Any) -> bool:
 
 def _refuse_other_weights(model: nn.Module, layers: dict[str, Any]) -> None:
     undeployed = training_only_ids(model)
-    layers = {name: one for name, one in layers.items() if not set(map(id, one.parameters())) <= undeployed}
+    held = {name: list(one.parameters()) or [one.weight] for name, one in layers.items()}
+    layers = {name: one for name, one in layers.items() if not set(map(id, held[name])) <= undeployed}
     for name, layer in layers.items():
         if parametrize.is_parametrized(layer):
             raise InputError(
@@ -142,15 +145,15 @@ def _refuse_other_weights(model: nn.Module, layers: dict[str, Any]) -> None:
                 "would multiply by values in float. Take it off with "
                 "torch.nn.utils.parametrize.remove_parametrizations."
             )
-    weights = Counter(id(layer._parameters.get("weight")) for layer in layers.values())
+    weights = Counter(id(layer.weight) for layer in layers.values())
     tables = {id(module.weight) for module in model.modules() if isinstance(module, _TABLES)}
     others = [name for name, matrix in matrices(model).items() if id(matrix) not in (*weights, *tables)]
     others += [name for name, module in model.named_modules() if isinstance(module, torch.jit.ScriptModule)]
     if others:
         raise InputError(
-            "quantization: serves plain Linear and convolution layers, "
+            "quantization: serves plain Linear, convolution and attention layers, "
             f"and {listing(others, 3)} would stay in "
-            "float. Recurrent and attention layers, weight normalisation and TorchScript are not supported."
+            "float. Recurrent layers, weight normalisation and TorchScript are not supported."
         )
     for name, layer in layers.items():
         if weights[id(layer.weight)] > 1 or id(layer.weight) in tables:
