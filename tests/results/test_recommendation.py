@@ -18,13 +18,14 @@ from tune_sr.tasks.metric import Metric
 ACCURACY = Metric("value", "max")
 
 
-def bar_and_chain(values, baseline, metric=ACCURACY, losses=None, **pruning):
+def bar_and_chain(values, baseline, metric=ACCURACY, losses=None, bias=0.0, **pruning):
     """Each round has half the weights of the last. The baseline's loss is 1."""
     chain = [
         SimpleNamespace(
             experiment=SimpleNamespace(round=number),
             result=SimpleNamespace(
                 val={"value": value, "loss": losses[number] if losses else 0},
+                selection_bias=bias if number else 0.0,
                 goal=SimpleNamespace(share=0.5**number),
                 config=SimpleNamespace(training={}),
             ),
@@ -43,6 +44,9 @@ def bar_and_chain(values, baseline, metric=ACCURACY, losses=None, **pruning):
         ([0.995, 0.9945, 0.99, 0.985], None, {}, 3),
         ([0.995, 0.9945, 0.99, 0.985], math.nan, {}, 3),
         ([0.9, 0.89, 0.87], 0.1, {}, 1),
+        ([0.9, 0.89, 0.87], 0.1, {"bias": 0.015}, 2),
+        ([0.995, 0.9945, 0.99, 0.985], 0.985, {"bias": 0.005}, 2),
+        ([0.995, 0.9945, 0.99, 0.985], 0.985, {"bias": 0.5}, 2),
         ([0.6, 0.7, 0.6], 0.6, {}, 0),
         ([0.6, 0.7, 0.6], 0.6, {"kept_gain": 0}, 2),
         ([-100, -99.95, -99.5], -99, {"metric": Metric("value", "min")}, 1),
@@ -74,6 +78,12 @@ def test_a_budget_never_buys_a_network_that_has_lost_all_gain(values, first_to_f
     bar, chain = bar_and_chain(values, 0.5, kept_gain=kept_gain)
     best = bar.best(chain, lambda winner: winner.experiment.round >= first_to_fit)
     assert (best and best.experiment.round) == wanted
+
+
+@pytest.mark.parametrize(("bias", "wanted"), [(0.005, 0), (0.015, 1), (0.5, 1)])
+def test_within_a_budget_the_dense_round_must_lead_by_more_than_its_luck(bias, wanted):
+    bar, chain = bar_and_chain([0.9, 0.89, 0.88], 0.5, bias=bias)
+    assert bar.best(chain, lambda winner: True) is chain[wanted]
 
 
 def classes_of(counts, weights=None, **sections):

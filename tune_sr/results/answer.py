@@ -34,7 +34,11 @@ def _which(tables: Tables, row: pd.Series) -> str:
         gain += " and most of its gain in the loss"
     if row["round"]:
         keeping = f" that {gain}," if bar.uses_baseline else ""
-        return f"{lead}, the smallest network {margin} the dense one{keeping} on validation events."
+        luck = (
+            f", allowing {metric_value(row['selection_bias'])} for the luck of the dense round's many trials"
+        )
+        allowing = luck if row["selection_bias"] else ""
+        return f"{lead}, the smallest network {margin} the dense one{keeping} on validation events{allowing}."
     if len(tables.rounds) == 1:
         return f"{lead}, the dense network."
     return f"{lead}, the dense network, as no other is {margin} it{f' and {gain}' * bar.uses_baseline}."

@@ -20,7 +20,10 @@ MORE_EVENTS = "Add events, or raise data.split.validation."
 
 @dataclass(frozen=True)
 class QualityBar:
-    """The quality that a round must keep, given the dense round and the baseline, on validation events."""
+    """The quality that a round must keep, given the dense round and the baseline, on validation events.
+
+    Wherever a round is compared with the dense one, the dense score first loses the round's `selection_bias`.
+    """
 
     metric: Metric
     pruning: Pruning
@@ -68,16 +71,25 @@ class QualityBar:
 
         `allowance` scales both losses that are allowed.
         """
-        tolerance = allowance * self.pruning.tolerance
-        if not self.metric.is_within(tolerance, self._value(winner), self._value(self.dense)):
+        if self._shortfall(winner) > allowance * self.pruning.tolerance * abs(self._value(self.dense)):
             return False
-        return self._keeps_gain(winner, allowance) and self._keeps_gain_in_loss(winner, allowance)
+        keeps_gain = self._keeps_gain(winner, allowance, winner.result.selection_bias)
+        return keeps_gain and self._keeps_gain_in_loss(winner, allowance)
 
-    def _keeps_gain(self, winner: Winner, allowance: float) -> bool:
+    def _score(self, winner: Winner) -> float:
+        return self.metric.score(self._value(winner))
+
+    def _shortfall(self, winner: Winner) -> float:
+        """Return how much worse than the dense winner a winner is, beyond what luck accounts for."""
+        return self._score(winner) - self._score(self.dense) - winner.result.selection_bias
+
+    def _keeps_gain(self, winner: Winner, allowance: float, bias: float = 0.0) -> bool:
         own, dense = self.gain(winner), self.gain(self.dense)
         if own is None or dense is None or dense <= 0 or not self.pruning.kept_gain:
             return True
-        return own >= (1 - allowance * (1 - self.pruning.kept_gain)) * dense
+        if bias >= dense:
+            return own > 0
+        return own >= (1 - allowance * (1 - self.pruning.kept_gain)) * (dense - bias)
 
     def _keeps_gain_in_loss(self, winner: Winner, allowance: float) -> bool:
         """Check the loss too if the metric has a blind spot, provided that both rounds have the same loss."""
@@ -96,8 +108,10 @@ class QualityBar:
         """Return the best round that fits a budget, unless it has lost all of the dense round's gain."""
         if self.only_dense_passes and fits(self.dense):
             return self.dense
-        fitting = filter(fits, reversed(chain))
-        best = min(fitting, key=lambda one: self.metric.score(self._value(one)), default=None)
-        if best and self.uses_baseline and self.has_no_gain(best) and not self.only_dense_passes:
-            return None
-        return best
+        best = min(filter(fits, reversed(chain[1:])), key=self._score, default=None)
+        if fits(self.dense) and (best is None or self._shortfall(best) > 0 or self._has_lost_all_gain(best)):
+            return self.dense
+        return None if best and self._has_lost_all_gain(best) else best
+
+    def _has_lost_all_gain(self, winner: Winner) -> bool:
+        return self.uses_baseline and self.has_no_gain(winner) and not self.only_dense_passes

@@ -103,6 +103,7 @@ class Tables:
         row[f"baseline_{self._val}"] = baseline.val.get(self._metric, np.nan) if baseline else np.nan
         row[f"baseline_{self._test}"] = baseline.test.get(self._metric, np.nan) if baseline else np.nan
         row["parent"] = np.nan if winner.parent is None else winner.parent
+        row["selection_bias"] = winner.result.selection_bias
         row["recommended"] = experiment.round == self.stored.recommended(experiment.replicate)
         return row | hyperparameters(winner.result.config)
 

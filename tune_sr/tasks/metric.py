@@ -33,7 +33,3 @@ class Metric:
     def best_epoch(self, epochs: Iterable[EpochRow]) -> EpochRow | None:
         """Return the best eligible epoch. Among equal ones, the earliest wins."""
         return min((row for row in epochs if row.eligible), key=self.order, default=None)
-
-    def is_within(self, tolerance: float, value: float, reference: float) -> bool:
-        """Return whether `value` is worse than `reference` by at most the relative `tolerance`."""
-        return self.score(value) - self.score(reference) <= tolerance * abs(reference)

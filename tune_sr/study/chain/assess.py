@@ -31,8 +31,10 @@ from tune_sr.store.records import (
     TrialRecord,
 )
 from tune_sr.store.run import Experiment, Winner
+from tune_sr.study.chain.selection_bias import FEW_TRIALS, selection_bias
 from tune_sr.study.checks.reloaded import verify_winner
 from tune_sr.study.search.plan import Plan
+from tune_sr.study.search.ranking import Ranking
 from tune_sr.support.archives import packed, unpacked
 from tune_sr.support.generators import seeded
 from tune_sr.tasks.scorer import Scorer
@@ -77,8 +79,33 @@ class Assessor:
             "trained_epochs": record.trained_epochs,
             "goal": plan.goal,
             "measured": self._measured(Winner(experiment, counted), steering),
+            "selection_bias": self._selection_bias(Winner(experiment, counted), dense),
         }
         return Winner(experiment, counted.model_copy(update=dict(scores) | assessed))
+
+    def _selection_bias(self, winner: Winner, dense: Winner | None) -> float:
+        """Return by how much more luck flatters the dense winner's validation score than this winner's."""
+        if dense is None or winner.experiment.control or dense.result.trials <= FEW_TRIALS:
+            return 0.0
+        of_dense, own = (self._trial_scores(one.experiment) for one in (dense, winner))
+        if len(own) >= len(of_dense):
+            return 0.0
+        return selection_bias(of_dense, own, self._on_resamples(winner) - self._on_resamples(dense))
+
+    def _trial_scores(self, experiment: Experiment) -> list[float]:
+        scores = map(Ranking(self.scorer.search_metric).score, experiment.trials())
+        return [score for score in scores if score is not None]
+
+    def _on_resamples(self, winner: Winner) -> np.ndarray:
+        """Return a winner's score on each bootstrap resample of the validation events."""
+        metric, training = self.scorer.search_metric, Training.model_validate(winner.result.config.training)
+        model = load_winner(self.models, winner).deployed()
+        with seeded(self.settings.seed):
+            evaluator = self.scorer.evaluator(model, training, Loader())
+            batch_size = training.global_batch(self.settings.resources.workers)
+            events = evaluate(evaluator, self.splits.validation, batch_size)
+            values = self.scorer.bootstrap(events, [metric.name])[metric.name]
+        return np.array([metric.score(value) for value in values])
 
     def costs(
         self, experiment: Experiment, record: TrialRecord, checkpoint: CheckpointFile, names: Sequence[str]
