@@ -128,7 +128,9 @@ def _quantization(stored: StoredRun, rounds: list[Winner]) -> Json:
         limits.pop()
     if any(limits):
         section["bops"] = limits
-    return section | ({"target": settings.quantization.target} if settings.quantization.target else {})
+    return section | settings.quantization.model_dump(
+        include={"target", "clock_period"}, exclude_defaults=True
+    )
 
 
 def _by_round(values: list[Any]) -> Any:

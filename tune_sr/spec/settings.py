@@ -21,14 +21,15 @@ from tune_sr.spec.base import (
 )
 from tune_sr.spec.data import Data, Names, name_shorthand
 from tune_sr.spec.functions import OwnOrNamed, among
-from tune_sr.spec.quantization import Quantization, Width, bits_shorthand
+from tune_sr.spec.quantization import LEARNED, Quantization, Width, bits_shorthand
 from tune_sr.support.json_values import Json
 
 Mode = Literal["min", "max"]
 Control = Literal["dense_longer", "one_shot", "random_mask", "reinit", "narrow"]
 FROM_DENSE = ("one_shot", "random_mask")  # the controls that start from the dense winner's weights
 # The cost columns of the tables. COUNTED_COSTS come from the model, and the others are measured on an export.
-COUNTED_COSTS = ("nonzero_weights", "parameters", "macs_dense", "macs_effective", "bops")
+GATE_COSTS = ("luts", "latency_cycles")  # those of the circuit that the Verilog export writes
+COUNTED_COSTS = ("nonzero_weights", "parameters", "macs_dense", "macs_effective", "bops", *GATE_COSTS)
 COSTS = (
     *COUNTED_COSTS,
     *("export_bytes", "export_bytes_compressed"),
@@ -329,6 +330,24 @@ class Settings(Section):
     checkpoints: Checkpoints = Checkpoints()
     plots: Plots = Plots()
 
+    @model_validator(mode="before")
+    @classmethod
+    def _rounds_to_a_budget_in_luts(cls, values: Any) -> Any:
+        """Let learned widths come down to a budget in look-up tables, unless the space lists its rounds."""
+        try:
+            quantization, pruning = bits_shorthand(values["quantization"]), values.get("pruning", {})
+            is_listed = quantization.get("bops") or {"sparsity", "rounds"} & pruning.keys()
+            is_learned = LEARNED in as_list(quantization["bits"])
+            if "luts" in values["search"]["budget"] and is_learned and not is_listed:
+                return values | {"pruning": pruning | {"sparsity": AUTO}}
+        except (
+            AttributeError,
+            KeyError,
+            TypeError,
+        ):  # The fields' own checks say what is wrong, if anything.
+            pass
+        return values
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         rounds, pruning = self.rounds, self.pruning
@@ -336,10 +355,11 @@ class Settings(Section):
             raise fault("pruning", _GIVE_ROUNDS)
         if isinstance(pruning.trials, list) and len(pruning.trials) != rounds:
             raise fault("pruning.trials", f"give one number, or one for each of the {rounds} rounds")
-        if "bops" in (*self.search.budget, *self.search.costs) and not self.quantization:
-            raise fault(
-                "search", "only a quantised network has bops. Add 'quantization', or name another cost"
-            )
+        for name in (*self.search.budget, *self.search.costs):
+            if name in ("bops", *GATE_COSTS) and not self.quantization:
+                raise fault(
+                    "search", f"only a quantised network has {name}. Add 'quantization', or name another cost"
+                )
         if pruning.is_auto and self.quantization and self.quantization.bops:
             raise fault("quantization.bops", "sparsity: auto chooses the limits. Move yours to search.budget")
         if pruning.regrow and self.search.initial_weights and self.search.initial_weights.keep_zeros:
@@ -352,6 +372,12 @@ class Settings(Section):
     def rounds(self) -> int:
         """The number of rounds after round 0."""
         return max(len(self.pruning.levels()), self.quantization.rounds if self.quantization else 0)
+
+    @property
+    def counts_gates(self) -> bool:
+        """Whether the search is for Verilog or VHDL, and so measures the `GATE_COSTS`."""
+        is_named = not {*self.search.budget, *self.search.costs}.isdisjoint(GATE_COSTS)
+        return self.quantization is not None and (is_named or self.quantization.target in ("verilog", "vhdl"))
 
     def sparsity_of(self, round_: int) -> float:
         """Return a round's sparsity. The last level holds for any further rounds of `quantization`."""

@@ -183,6 +183,9 @@ class Goal(Record):
     share: float = 1.0  # the fraction of round 0's weights, or else of its bit operations, that is to stay
     sparsity: float = 0.0
     bops: float | None = None  # the limit on bit operations, for learned widths
+    lands_on_luts: bool = (
+        False  # whether it aims at the budget in look-up tables, which then ranks its trials
+    )
 
 
 class Result(Scores):
@@ -203,6 +206,9 @@ class Result(Scores):
     # The size of each matrix that pruning leaves alone, or None if they were not counted.
     unprunable: dict[str, int] | None = None
     bops: float | None = None  # None unless the model is quantised
+    # These two are None unless the search is for Verilog or VHDL, and the model can be written so.
+    luts: float | None = None
+    latency_cycles: float | None = None
     trained_epochs: int = 0  # the epochs that the winning trial ran, which early stopping may have cut short
     goal: Goal = Goal()
     measured: Metrics = Field(default_factory=dict)  # the bytes and latencies that steered `sparsity: auto`

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from tune_sr.compression.fixed_point.learning import GENEROUS_BOPS
 from tune_sr.results.recommendation import MORE_EVENTS, TOO_FEW_EVENTS, QualityBar
-from tune_sr.spec.settings import COUNTED_COSTS, Settings
+from tune_sr.spec.settings import COUNTED_COSTS, GATE_COSTS, Settings
 from tune_sr.store.records import Baseline, Goal
 from tune_sr.store.run import Winner
 from tune_sr.support.limits import excess
@@ -22,6 +22,9 @@ _STEP_TO_A_BUDGET = 3.0  # the largest step; the last one lands on the budget
 _WELL_WITHIN = 0.8  # of a budget: a round below this leaves enough room for another try
 _MOST_TRIES = 2  # further rounds that try to use that room
 _MARGIN = 0.95  # the share of a limit to aim at, where a cost cannot be predicted exactly
+_LUTS_WITHIN = 0.9  # of a budget in look-up tables: a round must reach this share of it
+_MOST_LUT_TRIES = 4
+_LAST_STEP_TO_LUTS = 0.5  # a short step, since the tables for each bit operation change with the size
 _LEAST_GAIN = 0.97  # pruning ends if a step leaves more than this share of the cost
 
 
@@ -76,8 +79,8 @@ class Goals:
 
     def _from(self, parent: Winner, step: float, chain: Sequence[Winner]) -> NextRound:
         """Return the goal that lies `step` octaves beyond a parent."""
-        share = 2 ** -(self._octaves(parent) + step)
-        is_by_bits = _learns_widths(parent) and set(self.settings.search.budget) == {"bops"}
+        share, budget = 2 ** -(self._octaves(parent) + step), self.settings.search.budget
+        is_by_bits = _learns_widths(parent) and bool(budget) and set(budget) <= {"bops", *GATE_COSTS}
         sparsity, bops = 0.0 if is_by_bits else 1 - share, _dense_bops(chain[0]) * share
         return NextRound(Goal(parent=parent.experiment.round, share=share, sparsity=sparsity, bops=bops))
 
@@ -98,6 +101,8 @@ class Goals:
     def _to_the_budget(self, chain: Sequence[Winner]) -> NextRound:
         """Step towards the budget, assuming that a cost falls as a power of the network's size."""
         fitting = [one for one in chain if self._excess(one) <= 1]
+        if "luts" in self.settings.search.budget and (near := self._near_the_luts(chain)):
+            return near
         best = min(fitting, key=self._octaves, default=None)
         denser = [one for one in chain if best is None or self._octaves(one) < self._octaves(best)]
         over = max(denser, key=self._octaves, default=None)
@@ -117,7 +122,36 @@ class Goals:
         if math.isinf(self._excess(over)):  # a round in float has no bit operations yet
             return self._from(over, _SMALL_STEP, chain)
         left = self._step_to_fit(over, self._exponent(before, over) if before else 1.0)
+        if "luts" in self.settings.search.budget:
+            if left < 2 * _LAST_STEP_TO_LUTS:
+                return _landing_on_luts(self._from(over, left, chain))
+            left -= _LAST_STEP_TO_LUTS
         return self._from(over, left / math.ceil(left / _STEP_TO_A_BUDGET), chain)
+
+    def _near_the_luts(self, chain: Sequence[Winner]) -> NextRound | None:
+        """Once a round has come near a budget in look-up tables or below it, aim again from the nearest one.
+
+        The count scatters by a few percent between trainings, so one more try may be all that is needed.
+        """
+        near = [one for one in chain if self._excess(one) < 1 / _LUTS_WITHIN]
+        if not near:
+            return None
+        best = max((one for one in near if self._excess(one) <= 1), key=self._excess, default=None)
+        is_last = len(chain) - near[0].experiment.round > _MOST_LUT_TRIES
+        if best and (is_last or best is chain[0] or self._excess(best) >= _LUTS_WITHIN):
+            return _end(f"Round {best.experiment.round} is within the budget")
+        if is_last:
+            return None
+
+        def octaves_to_go(winner: Winner) -> float:
+            return math.log2(max(self._excess(winner), 1e-3) / _MARGIN)
+
+        nearest = min(reversed(chain), key=lambda one: abs(octaves_to_go(one)))
+        aim = self._octaves(nearest) + octaves_to_go(nearest)
+        over = [one for one in chain if self._excess(one) > 1]
+        parent = max((one for one in over if self._octaves(one) < aim), key=self._octaves, default=over[0])
+        step = max(_FINEST_STEP / 4, aim - self._octaves(parent))
+        return _landing_on_luts(self._from(parent, step, chain))
 
     def _exponent(self, denser: Winner, sparser: Winner) -> float:
         """Estimate the power of the size with which the cost fell between two winners."""
@@ -145,6 +179,10 @@ class Goals:
 
 def _end(cause: str) -> NextRound:
     return NextRound(reason=f"{cause}, so pruning ends here.")
+
+
+def _landing_on_luts(step: NextRound) -> NextRound:
+    return NextRound(step.goal and step.goal.model_copy(update={"lands_on_luts": True}))
 
 
 def _learns_widths(winner: Winner) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from tune_sr.compression.weights import OutOfReach
 from tune_sr.data.splitting.splits import Splits
 from tune_sr.errors import SearchError
+from tune_sr.spec.settings import GATE_COSTS
 from tune_sr.spec.space import trial_count
 from tune_sr.store.records import Goal, TrialRecord
 from tune_sr.store.run import Experiment, Run, Winner, lineage
@@ -95,17 +96,20 @@ class Rounds:
         self._journal.experiment_ended(winner)
         return winner
 
-    def _ranking(self, experiment: Experiment) -> Ranking:
-        """Return an experiment's ranking. It applies only the limits that no later round could meet."""
+    def _ranking(self, experiment: Experiment, goal: Goal) -> Ranking:
+        """Return an experiment's ranking. It applies only the limits that no later round is to meet."""
         search, pruning = self._settings.search, self._settings.pruning
         limits = search.budget
         if self._settings.rounds:
-            fixed = () if pruning.structured or experiment.round else ("parameters", "macs_dense")
+            fixed: tuple[str, ...] = (
+                () if pruning.structured or experiment.round else ("parameters", "macs_dense")
+            )
+            fixed = GATE_COSTS if goal.lands_on_luts else fixed
             limits = {name: limit for name, limit in limits.items() if name in fixed}
         return Ranking(self._metric, search.costs, limits)
 
     def _best_trial(self, plan: Plan) -> TrialRecord:
-        ranking = self._ranking(plan.experiment)
+        ranking = self._ranking(plan.experiment, plan.goal)
         waves = Waves(self._settings, plan, self._stack_rules)
         ledger = Ledger(self._settings, plan, ranking, self._journal, self._assessor.costs, waves)
         while ledger.has_work():

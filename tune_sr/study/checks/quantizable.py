@@ -53,8 +53,8 @@ def check_quantization(space: Space, problem: Problem, train: Split) -> None:
                 for site in sites:
                     refuse_long_sums(model, site, widths)
             proof.prove(model, sites, events)
-            if settings.quantization and settings.quantization.target:
-                key = ("quantization", "target")
+            if settings.quantization and (settings.quantization.target or settings.counts_gates):
+                key = ("quantization", "target") if settings.quantization.target else key
                 _check_target(_deployed(model, events, all_widths[-1]), problem, events)
         except InputError as error:
             raise space.document.error(key, str(error).removeprefix("quantization: ")) from None
@@ -69,10 +69,10 @@ def _check_target(deployed: nn.Module, problem: Problem, events: Images) -> None
     assert settings.quantization is not None
     if settings.quantization.target == "hls4ml":
         firmware_of(deployed, problem.summary)
-        return
-    cells, period = flatten(events).numpy(), settings.quantization.clock_period
-    will_shrink = settings.rounds > 0 or settings.pruning.is_auto
-    dry_run(deployed, problem.summary, settings.data, cells, period, will_shrink=will_shrink)
+    if settings.counts_gates:
+        cells, period = flatten(events).numpy(), settings.quantization.clock_period
+        will_shrink = settings.rounds > 0 or settings.pruning.is_auto
+        dry_run(deployed, problem.summary, settings.data, cells, period, will_shrink=will_shrink)
 
 
 def _drawn_widths(settings: Settings) -> Iterator[Widths]:
