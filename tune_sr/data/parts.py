@@ -8,6 +8,7 @@ from typing import Any
 
 from tune_sr.data.layout import Layout, coarsened
 from tune_sr.errors import InputError, listing
+from tune_sr.spec.data import Data
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _PART = re.compile(
@@ -71,6 +72,13 @@ def named_parts(fine: Layout, stated: int | None) -> int | None:
     if not possible_parts(fine) or any(map(_LAYER.fullmatch, words[0] if is_numbered else telling)):
         return 1
     return None
+
+
+def stated_parts(fine: Layout, data: Data) -> int | None:
+    """Return `data.parts`. Collections of hits are layers, unless that key or their names say otherwise."""
+    if data.parts or not (data.targets and data.targets.collections[1:]):
+        return data.parts
+    return named_parts(fine, None) or 1
 
 
 def with_parts_to_coarsen(fine: Layout, block: list[Any], stated: int | None) -> Layout:

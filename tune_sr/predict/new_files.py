@@ -189,7 +189,7 @@ def request_like_the_runs(
     )
     # If the tree that held all the run's events is there, it is read. A class's tree has no such priority.
     if not tree and (data.targets is None or not present):
-        names = hits.branches if hits else source.branch or []
+        names = source.hit_branches or source.branch or []
         fitting = [key for key, one in trees.items() if not is_metadata(key) and all(map(one.named, names))]
         choices = fitting if names and len(present) < 2 else present
         if len(choices) > 1:

@@ -9,7 +9,7 @@ import numpy as np
 from tune_sr.compression.weights import LAYERS
 from tune_sr.data.decoding.chunks import CHUNK_CELLS
 from tune_sr.data.decoding.entry_range import EntryRange
-from tune_sr.data.decoding.hit_lists import Dropped, HitList
+from tune_sr.data.decoding.hit_lists import Dropped, HitLists
 from tune_sr.errors import InputError
 from tune_sr.export.branches import BranchModel
 from tune_sr.models.noise import Noise
@@ -104,8 +104,8 @@ def _predicted(model: BranchModel, noise: Noise, cells: np.ndarray) -> Columns:
 
 def _centres(entries: EntryRange) -> Columns:
     """Return where each event's window lies, if it is centred."""
-    hits = entries.request.source.hits
-    centres = HitList(entries, hits).centres() if hits and hits.centre else {}
+    is_centred = any(one.centre for one in entries.request.source.collections)
+    centres = HitLists(entries).centres if is_centred else {}
     return {f"centre_{name}": values for name, values in centres.items()}
 
 

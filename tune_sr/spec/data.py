@@ -109,7 +109,8 @@ class Source(Section):
     """The value that short lists are padded with."""
     shape: Shape | list[Shape] | None = None
     """The shape of one event; with several branches, one shape for all or one for each."""
-    hits: HitSettings | None = None
+    hits: HitSettings | Annotated[list[HitSettings], Field(min_length=1)] | None = None
+    """Build the image from a list of hits, or from several collections whose layers follow each other."""
     coarsen: Shape | list[Shape] | None = None
     """Make the inputs by summing blocks of the targets: one block, or [rows, columns] for each layer."""
     noise: NonNegative | Annotated[list[NonNegative], Field(min_length=1)] | None = None
@@ -125,9 +126,23 @@ class Source(Section):
             raise fault("noise", "is added to the inputs that 'coarsen' makes. Add 'coarsen', or remove it")
         if self.hits and self.branch:
             raise fault("branch", "'hits' names the branches. Remove 'branch'")
-        if self.hits and self.hits.indices and not self.shape:
+        collections = self.collections
+        if any(one.indices for one in collections) and not self.shape:
             raise fault("shape", "hit indices need the image's shape, such as shape: [6, 64, 64]")
+        if len({one.value for one in collections}) < len(collections):
+            raise fault("hits", "each collection needs a 'value' branch of its own")
+        if len({(frozenset(one.centre or []), one.whole_cells) for one in collections}) > 1:
+            raise fault("hits", "the collections share one window, so give them all the same 'centre'")
         return self
+
+    @property
+    def collections(self) -> list[HitSettings]:
+        return self.hits if isinstance(self.hits, list) else [self.hits] if self.hits else []
+
+    @property
+    def hit_branches(self) -> list[str]:
+        """The names of all branches that the collections of hits are read from."""
+        return [branch for one in self.collections for branch in one.branches]
 
 
 class UserDataset(Section):
@@ -280,7 +295,7 @@ class Data(Sample):
     @property
     def cell_unit(self) -> str:
         """The unit of an image's cells: the stated one, GeV for EDM4hep's hits, and MeV otherwise."""
-        hits = [source.hits for source in (self.inputs, self.targets) if source and source.hits]
+        hits = [one for source in (self.inputs, self.targets) if source for one in source.collections]
         is_edm4hep = any(one.value.endswith(".energy") and ".position" in "".join(one.xyz) for one in hits)
         return self.unit or ("GeV" if is_edm4hep else "MeV")
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tune_sr.data.decoding.entry_range import EntryRange
-from tune_sr.data.decoding.hit_lists import Dropped, HitList
+from tune_sr.data.decoding.hit_lists import Dropped, HitLists
 from tune_sr.data.decoding.labels import read_labels, text_codes
 from tune_sr.data.layout import Layout, Shape
 from tune_sr.data.readers import open_file
@@ -111,7 +111,7 @@ def read_values(entries: EntryRange, selection: Selection) -> tuple[np.ndarray, 
     if request.role == "column":
         return _column(entries, layout.names[0]), Dropped()
     if request.source.hits:
-        return HitList(entries, request.source.hits).images(layout.shapes[0])
+        return HitLists(entries).images(layout.shapes)
     parts = [_images(entries, *pair) for pair in zip(layout.names, layout.shapes, strict=True)]
     return np.concatenate(parts, axis=1) if len(parts) > 1 else parts[0], Dropped()
 

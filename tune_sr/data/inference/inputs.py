@@ -14,6 +14,7 @@ from tune_sr.data.inference.images import Image
 from tune_sr.data.inference.tables import Say, Table, joined
 from tune_sr.data.inference.targets import Answers
 from tune_sr.errors import InputError, listing
+from tune_sr.spec.data import Source
 from tune_sr.support.json_values import Json
 
 
@@ -108,7 +109,8 @@ def _inputs(
         chosen = images.read_together(list(by_name.values())[::-1], first, say)
         source, used = chosen.source, [*used, *chosen.layout.names]
     elif hits := binned_hits(table, has_target=True, remarks=found.remarks):
-        source, used = first.source | {"hits": hits[0]}, [*used, hits[0]["value"], *hits[0]["coordinates"]]
+        source = first.source | {"hits": hits[0]}
+        used += Source(**source).hit_branches
         is_energy = answers.class_names or all(map(names.is_energy, answers.branches))
         found.further |= {"unit": "GeV"} if hits[1] and is_energy else {}
     else:

@@ -78,7 +78,7 @@ def _is_reserved(tree: Tree, branch: str, request: Request) -> bool:
 def _refuse_unreadable(trees: dict[str, Tree], request: Request, path: str) -> None:
     """Refuse a branch that cannot be read as numbers, where a pattern or a guess would pass it over."""
     source = request.source
-    patterns = source.branch or (source.hits.branches if source.hits else ["*"])
+    patterns = source.branch or source.hit_branches or ["*"]
     for tree_name, tree in trees.items():
         wanted = (source.tree or tree_name).strip("/")
         for name, reason in tree.unreadable.items():
@@ -122,7 +122,7 @@ def _choose_branches(tree: Tree, request: Request, path: str) -> list[str]:
     source, groups = request.source, image_groups(tree)
     wanted = source.branch
     if source.hits:
-        return [_named(tree, name, f"{request.key}.hits", path) for name in source.hits.branches]
+        return [_named(tree, name, f"{request.key}.hits", path) for name in source.hit_branches]
     if wanted:
         return _listed(tree, request, path)
     if request.role in ("numbers", "labels"):

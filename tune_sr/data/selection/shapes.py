@@ -11,14 +11,14 @@ from tune_sr.data.readers import reading
 from tune_sr.data.readers.base import Ragged, Tree
 from tune_sr.data.selection.request import Request
 from tune_sr.errors import InputError
-from tune_sr.spec.data import Bins, Source
+from tune_sr.spec.data import Bins, HitSettings, Source
 
 MAX_CELLS = 2**24
 
 
 def layout_of(tree: Tree, branches: list[str], request: Request, path: str) -> Layout:
-    if hits := request.source.hits:
-        layout = Layout((hits.value,), (_hit_shape(tree, branches, request, path),))
+    if collections := request.source.collections:
+        layout = _of_hits(tree, branches, collections, request, path)
     elif request.role in ("labels", "column"):
         layout = _one_value(tree, branches, request, path)
     else:
@@ -44,19 +44,26 @@ def _declared_shapes(request: Request, branches: int) -> list[Shape | None]:
     return [tuple(one) for one in shape]
 
 
-def _hit_shape(tree: Tree, branches: list[str], request: Request, path: str) -> Shape:
-    hits, declared = request.source.hits, _declared_shapes(request, 1)[0]
-    assert hits is not None
+def _of_hits(
+    tree: Tree, branches: list[str], collections: list[HitSettings], request: Request, path: str
+) -> Layout:
+    """Return the layout in which each collection of hits is one branch."""
     for branch in branches:
         if len(tree.columns[branch].shape) != 1:
             raise InputError(f"{path}: branch {branch} is not a flat list of hits. Check {request.key}.hits.")
+    declared = _declared_shapes(request, len(collections))
+    shapes = (_hit_shape(*pair, request) for pair in zip(collections, declared, strict=True))
+    return Layout(tuple(hits.value for hits in collections), tuple(shapes))
+
+
+def _hit_shape(hits: HitSettings, declared: Shape | None, request: Request) -> Shape:
     if hits.edges:
         shape = tuple(axis.bins if isinstance(axis, Bins) else len(axis) - 1 for axis in hits.edges)
         if declared not in (None, shape):
             raise InputError(f"{request.key}.shape: the edges make {list(shape)}. Remove 'shape'.")
         return shape
     assert declared is not None
-    if len(branches) - 1 not in (1, len(declared)):
+    if len(hits.indices or []) not in (1, len(declared)):
         raise InputError(f"{request.key}.hits.indices: name one branch for each axis of {list(declared)}.")
     return declared
 

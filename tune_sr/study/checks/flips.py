@@ -31,8 +31,8 @@ def with_mirrors(summary: DataSummary, train: Split, data: Data, roles: Roles) -
     if data.cylinder is not None:
         axes.discard(COLUMNS)
     for source in (data.inputs, data.targets):
-        if source and source.hits:
-            axes = {axis for axis in axes if not _is_one_sided(source.hits, _AXES[axis])}
+        for hits in source.collections if source else []:
+            axes = {axis for axis in axes if not _is_one_sided(hits, _AXES[axis])}
     if axes:
         events = _MOST_CELLS // (summary.inputs.size + summary.targets.size)
         axes -= _asymmetric(train.sample(min(max(events, _FEWEST_EVENTS), _MOST_EVENTS)), summary, roles)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from tune_sr.data.layout import Layout, blocks, parents
-from tune_sr.data.parts import named_parts, possible_parts, unclear_parts, with_parts_to_coarsen
+from tune_sr.data.parts import named_parts, possible_parts, stated_parts, unclear_parts, with_parts_to_coarsen
 from tune_sr.data.splitting.splits import Split
 from tune_sr.data.storage.cache import block_sums
 from tune_sr.spec.data import Data
@@ -23,8 +23,8 @@ def layouts_with_parts(train: Split, data: Data) -> Reading:
     """
     coarse, fine = train.events.layouts[0].image, train.events.layouts[1]
     if data.inputs and data.inputs.coarsen:
-        return coarse, with_parts_to_coarsen(fine, data.inputs.coarsen, data.parts)
-    named = named_parts(fine, data.parts)
+        return coarse, with_parts_to_coarsen(fine, data.inputs.coarsen, stated_parts(fine, data))
+    named = named_parts(fine, stated_parts(fine, data))
     parts = named or 1
     readings = [(coarse, replace(fine, parts=parts))]
     if coarse.divides_into(parts):
