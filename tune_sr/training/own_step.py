@@ -161,9 +161,8 @@ def trainee_of(
     """Wrap a model for training: with the user's step if there is one, and else with the task's loss."""
     if training.step:
         return ModelWithStep(scorer, model, training, loader, clock or Clock())
-    if defines(model, MODELS_STEP) and all(
-        one.get("step") is None for one in training_draws(scorer.settings)
-    ):
+    steps = (values.get("step") for values in training_draws(scorer.settings))
+    if training.step is None and defines(model, MODELS_STEP) and False not in steps:
         raise InputError(  # the launch could not build the model, and so has not found its methods
             "the model has a training_step that this run does not know of. Set training.step: training_step, "
             "or false to ignore it, and search with another --out."

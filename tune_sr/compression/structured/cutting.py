@@ -136,11 +136,10 @@ def _compare(larger: nn.Module, smaller: nn.Module, events: Images, training: bo
 
 def _step_error(model: nn.Module) -> Exception | None:
     """Run a user's training step on a copy. Its loss is not compared, since it may penalise the weights."""
+    if TRAINING_STEP not in vars(model):
+        return None
     try:
-        if TRAINING_STEP in vars(model) and (
-            run := step_of(use_branches(copy.deepcopy(model), training=True))
-        ):
-            run()
+        step_of(use_branches(copy.deepcopy(model), training=True))()
     except Exception as error:
         return error
     return None

@@ -5,9 +5,10 @@ outputs, some channels set to NaN. Wherever NaN arrives, that channel is read. S
 between its layers needs no rule here: sums, concatenation, reshaping, pooling, attention.
 """
 
+import io
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -55,17 +56,15 @@ def run_on_copy(model: nn.Module, inputs: Images, seed: int = 0) -> list[Tensor]
         return list(tensors_in(call(model, each(inputs, Tensor.clone))))
 
 
-def step_of(model: nn.Module) -> Callable[[], list[Tensor]] | None:
-    """Return a function that runs the model's training step as `run_on_copy` runs the model, or None.
+def step_of(model: nn.Module) -> Callable[[], list[Tensor]]:
+    """Return a function that runs the model's training step as `run_on_copy` runs the model.
 
     It returns no outputs: units that reach only the step's loss, as in a penalty on activations, may be cut.
     """
-    if TRAINING_STEP not in vars(model):
-        return None
     step = vars(model)[TRAINING_STEP](model)
 
     def run() -> list[Tensor]:
-        with torch.no_grad(), seeded(0):
+        with torch.no_grad(), seeded(0), redirect_stdout(io.StringIO()):
             step()
         return []
 
@@ -132,8 +131,9 @@ def trace(model: nn.Module, layers: Mapping[str, ChannelLayout], example: Images
     """Find the connections in a user's step and in both modes. The model is left in eval mode."""
     wiring = Wiring()
     widths = {name: layout.writes.width for name, layout in layers.items() if layout.writes}
-    forward, step = partial(run_on_copy, model, example), step_of(model)
-    for training, run in [*([(True, step)] if step else []), (True, forward), (False, forward)]:
+    forward = partial(run_on_copy, model, example)
+    steps = [(True, step_of(model))] if TRAINING_STEP in vars(model) else []
+    for training, run in [*steps, (True, forward), (False, forward)]:
         try:
             replay = _Replay(use_branches(model, training=training), layers, run)
         except Exception:

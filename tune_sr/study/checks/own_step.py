@@ -1,8 +1,9 @@
 """Adopt a model's own training code, and refuse a step with which the results would be wrong."""
 
+import io
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
 
 import torch
@@ -40,10 +41,8 @@ def with_own_training(space: Space, problem: Problem, train: Split, *, is_new: b
     A run that has started keeps its settings, unless it would ignore a `training_step`.
     """
     steps = [values.get("step") for values in training_draws(problem.settings)]
-    names = (name_shorthand(draw.values)["name"] for draw in draws(problem.settings.model, ("model",)))
-    models = (
-        list(problem.some_models()) if any(map(is_code, names)) and set(map(repr, steps)) != {"False"} else []
-    )
+    is_wanted = any(step is not False for step in steps)
+    models = list(problem.some_models()) if is_wanted and _may_have_methods(problem) else []
     methods = {method for method in (MODELS_STEP, MODELS_OPTIMIZER) if _all_define(models, method)}
     for model in models if methods else ():
         with space.document.blaming(("model",)):
@@ -56,6 +55,15 @@ def with_own_training(space: Space, problem: Problem, train: Split, *, is_new: b
         problem = replace(problem, settings=completed(stated, problem.task.default_model(problem.summary)))
     _check_models_step(problem, train)
     return _with_fitting_scaling(problem, train, is_new=is_new)
+
+
+def _may_have_methods(problem: Problem) -> bool:
+    """Return False if that shows without building a model: for built-in ones, and for plain classes."""
+    names = {name_shorthand(draw.values)["name"] for draw in draws(problem.settings.model, ("model",))}
+    return any(
+        not isinstance(make, type) or hasattr(make, MODELS_STEP) or hasattr(make, MODELS_OPTIMIZER)
+        for make in map(problem.code.load, filter(is_code, names))
+    )
 
 
 def _all_define(models: list[nn.Module], method: str) -> bool:
@@ -148,7 +156,7 @@ def _check_models_step(problem: Problem, train: Split) -> None:
 def _leaving_errors_to_the_trials() -> Iterator[None]:
     """Let only refusals through. A trial records any other error of the user's code, with its traceback."""
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()):
             warnings.filterwarnings("error", "Using a target size", UserWarning)
             yield
     except UserWarning as broadcast:
