@@ -5,8 +5,11 @@ import onnxruntime
 import pytest
 import torch
 import uproot
-from helpers import ROOT, blobs, search_serially, showers, splits_of
+from helpers import ROOT, blobs, problem_of, search_serially, showers, splits_of
 from torch import nn
+
+from tune_sr import InputError
+from tune_sr.export.targets.hls4ml.firmware import firmware_of
 
 STEPS = ROOT / "tests" / "data" / "own" / "steps.py"
 
@@ -45,6 +48,9 @@ def test_the_first_output_is_scored_and_all_are_exported_and_predicted(tmp_path,
     program = torch.export.load(tmp_path / "model.pt2").module()
     for found in (map(torch.tensor, session.run(None, {"images": images.numpy()})), program(images=images)):
         torch.testing.assert_close(list(found), wanted, rtol=1e-4, atol=1e-4)
+
+    with pytest.raises(InputError, match="several outputs, which the hls4ml export"):
+        firmware_of(results.model(1), problem_of(space).summary)
 
     output = tmp_path / "predicted.root"
     run_cli("predict", tmp_path / "run", "--round", 1, "--input", tmp_path / "blobs.npz", "--output", output)

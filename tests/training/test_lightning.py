@@ -1,5 +1,6 @@
 """A model's own training_step, validation_step and configure_optimizers."""
 
+import json
 import sys
 
 import numpy as np
@@ -121,6 +122,18 @@ def test_what_would_be_skipped_is_refused_by_name(tmp_path, changes, words):
     with pytest.raises(InputError, match=words):
         search_serially(space_of(tmp_path, **changes), tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_run_of_an_earlier_release_goes_on_without_the_models_methods(tmp_path):
+    ignoring = space_of(tmp_path, training={"step": False})
+    with pytest.raises(Interrupted):
+        search_serially(ignoring, tmp_path / "old", stop_after=1)
+    for path in (tmp_path / "old/run.json", *(tmp_path / "old").glob("experiments/*/trials/*.json")):
+        stored = json.loads(path.read_text())
+        del stored.get("space", stored.get("config"))["training"]["step"]
+        path.write_text(json.dumps(stored | ({"format_version": 2} if "space" in stored else {})))
+    resumed = search_serially(space_of(tmp_path), tmp_path / "old")
+    assert resumed.epochs.val_loss.equals(search_serially(ignoring, tmp_path / "new").epochs.val_loss)
 
 
 def test_event_weights_that_the_step_cannot_see_are_refused(tmp_path):

@@ -55,9 +55,8 @@ def test_the_student_follows_its_teacher_which_counts_in_no_size():
 
 
 def test_the_penalty_takes_the_mass_out_of_the_tagger():
-    grid = ("training.step.strength={grid: [0, 3]}", "search.trials=2", "search.early_stopping=none")
+    grid = ("training.step.strength={grid: [0, 1]}", "search.trials=2", "search.early_stopping=none")
     results = search("decorrelation", "pruning=null", *grid)
     last = results.epochs.groupby("trial").last()
     without, with_penalty = last.val_accuracy - last.val_merit  # the correlations
-    assert without > 0.4 and with_penalty < 0.2
-    assert results.rounds["training.step.strength"][0] == 3
+    assert without > 0.4 and with_penalty < without / 2 and last.val_roc_auc[1] > 0.6

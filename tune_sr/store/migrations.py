@@ -19,9 +19,10 @@ from tune_sr.data.layout import Layout, blocks
 from tune_sr.errors import InputError
 from tune_sr.spec.base import is_code
 from tune_sr.spec.data import sample_key
+from tune_sr.spec.distributions import map_options
 from tune_sr.spec.document import dotted
 from tune_sr.store.records import Header
-from tune_sr.support.json_values import Json
+from tune_sr.support.json_values import Json, strings_in
 
 if TYPE_CHECKING:
     from tune_sr.data.selection.pairs import Pair
@@ -47,6 +48,8 @@ def _header_to_3(header: Json) -> Json:
     space["search"] = space.get("search", {}) | {"stack": 1}
     if pruning.get("sparsity") or pruning.get("rounds") or space.get("quantization"):
         space["pruning"] = pruning | {"kept_gain": 0}  # rounds were recommended by the tolerance alone
+    if any(map(is_code, strings_in(space["model"]))):  # a model's own training methods were ignored
+        space["training"] = map_options(space["training"], (), lambda own, _: own | {"step": False})
     for sample in (data, data.get("validation") or {}, data.get("test") or {}):
         hits = (sample.get("targets") or {}).get("hits")
         if hits and hits.get("centre"):

@@ -58,6 +58,8 @@ def firmware_of(model: nn.Module, summary: DataSummary) -> list[Firmware]:
 
 def _firmware(forward: Callable[..., object], shapes: list | tuple, dtype: torch.dtype) -> Firmware:
     graph, finish = fold_constants(capture_shapes(forward, shapes, dtype)), None
+    if len(graph.outputs) > 1:
+        raise UnsupportedError("several outputs")
     preparation, chain = _split(graph)
     if chain[-1].kind not in (Kind.LAYER, Kind.POOLING) and chain[-1].op not in ("quantize", "relu"):
         sums = _last_sums(graph)
