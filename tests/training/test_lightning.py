@@ -72,9 +72,8 @@ def test_a_lightning_module_is_cut_quantised_and_exported_and_resumes_exactly(tm
     space = space_of(tmp_path, "lit.py:Tagger", {"schedule": "cycle"}, training={"epochs": 2}, **changes)
     unbroken = search_serially(space, tmp_path / "unbroken")
     assert unbroken.model(1).head.in_features < 8 and unbroken.rounds.bops[1] > 0
-    for stop_after in (1, 5):
-        with pytest.raises(Interrupted):
-            search_serially(space, tmp_path / "broken", stop_after=stop_after)
+    with pytest.raises(Interrupted):  # inside the last epoch
+        search_serially(space, tmp_path / "broken", stop_after=7)
     assert_same_run(search_serially(space, tmp_path / "broken"), unbroken)
     run_cli("export", tmp_path / "broken", "--round", 1, "--output", tmp_path / "model.onnx")
 

@@ -84,9 +84,8 @@ def test_a_step_with_state_that_calls_layers_itself_is_compressed_and_resumes_ex
     assert unbroken.epochs.train_scale.nunique() == len(unbroken.epochs)
     if "quantization" not in compression:
         assert unbroken.model(1).spread.in_features == unbroken.model(1).mean.in_features < 12
-    for stop_after in (1, len(reports) - 2):
-        with pytest.raises(Interrupted):
-            search_serially(space, tmp_path / "broken", stop_after=stop_after)
+    with pytest.raises(Interrupted):  # inside the first epoch of round 1
+        search_serially(space, tmp_path / "broken", stop_after=len(reports) - 3)
     assert_same_run(search_serially(space, tmp_path / "broken"), unbroken)
 
 

@@ -40,7 +40,7 @@ def with_own_training(space: Space, problem: Problem, train: Split, *, is_new: b
 
     A run that has started keeps its settings, unless it would ignore a `training_step`.
     """
-    steps = [values.get("step") for values in training_draws(problem.settings)]
+    steps = [one.step for one in _drawn(problem)]
     is_wanted = any(step is not False for step in steps)
     models = list(problem.some_models()) if is_wanted and _may_have_methods(problem) else []
     methods = {method for method in (MODELS_STEP, MODELS_OPTIMIZER) if _all_define(models, method)}
@@ -55,6 +55,10 @@ def with_own_training(space: Space, problem: Problem, train: Split, *, is_new: b
         problem = replace(problem, settings=completed(stated, problem.task.default_model(problem.summary)))
     _check_models_step(problem, train)
     return _with_fitting_scaling(problem, train, is_new=is_new)
+
+
+def _drawn(problem: Problem) -> list[Training]:
+    return list(map(Training.model_validate, training_draws(problem.settings)))
 
 
 def _may_have_methods(problem: Problem) -> bool:
@@ -120,8 +124,7 @@ def check_own_step(problem: Problem, splits: Splits, model_values: Json) -> list
     with seeded(problem.settings.seed):
         for training in steps:
             found += _try_step(problem, problem.models.build(model_values), training, splits, columns)
-        trainings = (Training.model_validate(values) for values in training_draws(problem.settings))
-        for training in [one for one in trainings if isinstance(one.optimizer, ModelsOptimizer)][:1]:
+        for training in [one for one in _drawn(problem) if isinstance(one.optimizer, ModelsOptimizer)][:1]:
             _try_optimizer(problem.models.build(model_values), training, columns)
     if steps and problem.scorer.search_metric.name == "loss":
         found.append(
@@ -133,7 +136,7 @@ def check_own_step(problem: Problem, splits: Splits, model_values: Json) -> list
 
 def _check_models_step(problem: Problem, train: Split) -> None:
     """Refuse settings that the batch of a `training_step` has no room for."""
-    trainings = [values for values in training_draws(problem.settings) if values["step"] == MODELS_STEP]
+    trainings = [one for one in _drawn(problem) if one.step == MODELS_STEP]
     if not trainings:
         return
     if not all(defines(model, MODELS_STEP) for model in problem.some_models()):
@@ -141,8 +144,8 @@ def _check_models_step(problem: Problem, train: Split) -> None:
     gets_items = isinstance(train.events, DatasetEvents)
     lost = {
         "data.weight": train.is_weighted and not gets_items,
-        "training.class_weights": any(values["class_weights"] for values in trainings),
-        "training.flips": gets_items and any(values["flips"] for values in trainings),
+        "training.class_weights": any(one.class_weights for one in trainings),
+        "training.flips": gets_items and any(one.flips for one in trainings),
     }
     for key in (key for key, is_lost in lost.items() if is_lost):
         given = "the Dataset's own items" if gets_items else "(inputs, targets)"
