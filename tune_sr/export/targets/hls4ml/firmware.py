@@ -89,6 +89,8 @@ def _split(captured: Graph) -> tuple[Graph, list[Node]]:
     chain = [graph.outputs[0]]
     while chain[-1] in rounded:
         source, *others = (one for one in chain[-1].sources if not one.is_constant)
+        if others and chain[-1].called_as not in ("", "add", "sub", "mul"):
+            raise UnsupportedError(f"{chain[-1].called_as} between its layers")
         if others:
             raise UnsupportedError("layers side by side, a skip connection, or a product of its own values")
         chain.append(source)
