@@ -15,7 +15,7 @@ import numpy as np
 from common import show
 
 from tune_sr.data.selection.pairs import open_pairs
-from tune_sr.data.splitting.splits import SplitSource
+from tune_sr.data.splitting.splits import Split, open_samples
 from tune_sr.export.check import deviation, export
 from tune_sr.export.costs import BATCH, timing_batch
 from tune_sr.export.targets.c import sources_of
@@ -65,10 +65,8 @@ def floor_job(compiler, flags, batches, outputs):
 def validation_cells(stored):
     settings = stored.settings
     pairs = open_pairs(settings.data, stored.task.roles, settings.seed)
-    keys = {name: pair.keys for name, pair in pairs.items()}
-    return timing_batch(
-        SplitSource(settings.data, settings.seed, None, keys).open(stored.summary).validation, settings.seed
-    )
+    events = open_samples(settings.data, settings.seed, pairs, None)["main"]
+    return timing_batch(Split(events, stored.entries_by_split()["validation"], sample_seed=0), settings.seed)
 
 
 def measure(location, compiler, flags):
