@@ -183,9 +183,7 @@ class Goal(Record):
     share: float = 1.0  # the fraction of round 0's weights, or else of its bit operations, that is to stay
     sparsity: float = 0.0
     bops: float | None = None  # the limit on bit operations, for learned widths
-    lands_on_luts: bool = (
-        False  # whether it aims at the budget in look-up tables, which then ranks its trials
-    )
+    lands_on_luts: bool = False  # whether it aims at the budget in look-up tables, which ranks its trials
 
 
 class Result(Scores):

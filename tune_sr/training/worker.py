@@ -84,7 +84,9 @@ def _begin(
             fit(compressed.model, node.splits.train)
     methods = start.methods
     if job.widths:
-        methods += (partial(FixedPoint, widths=job.widths, bops=start.bops),)
+        methods += (
+            partial(FixedPoint, widths=job.widths, bops=start.bops, for_gates=problem.settings.counts_gates),
+        )
     else:
         compressed.grids = None
     trial = kind(job, compressed, methods, problem.scorer, node.splits, node.loader, group)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from tune_sr.compression.fixed_point.grids import SHORT_SUM_BITS
 from tune_sr.compression.fixed_point.products import Product, intercept_products
 from tune_sr.compression.fixed_point.quantized import Quantized, folded_bias
-from tune_sr.compression.fixed_point.sites import by_input, over_channels, sum_by_output
+from tune_sr.compression.fixed_point.sites import Summands, by_input, over_channels, sum_by_output
 from tune_sr.compression.layers import CompressionAware, untransformed_copy
 from tune_sr.errors import InputError
 from tune_sr.graph.types import FLOAT64_BITS, FixedType, last_bits, quantize
@@ -92,6 +92,9 @@ def deploy(trained: nn.Module, layers: Sequence[Quantized], *, double_inputs: bo
 def _put_on_grids(model: nn.Module, quantized: Quantized) -> None:
     site, grid = quantized.site, quantized.inputs
     layer: Any = model.get_submodule(site.layer)
+    if isinstance(layer, Summands):
+        layer.register_forward_pre_hook(RoundInput(grid, layer))
+        return
     weight = quantized.rounded_weight(model)
     bias = folded_bias(model, site, weight)
     largest = sum_by_output(layer, weight.abs().double() * by_input(layer, -grid.low)) + bias.abs()

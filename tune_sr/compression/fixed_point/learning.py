@@ -33,8 +33,10 @@ _FIRST_PENALTY = 0.05  # The penalty's gradient starts at this share of the loss
 
 
 class Learner:
-    def __init__(self, layers: Sequence[LiveLayer], loop: Loop, limit: float | None) -> None:
-        self._layers, self._workers = layers, loop.workers
+    def __init__(
+        self, layers: Sequence[LiveLayer], loop: Loop, limit: float | None, *, for_gates: bool
+    ) -> None:
+        self._layers, self._workers, self.for_gates = layers, loop.workers, for_gates
         self._every = max(1, min(_MOST_STEPS_PER_UPDATE, loop.steps // _UPDATES))
         self.rate = min(_LARGEST_RATE, _TRAVEL * self._every / max(1, loop.steps))
         self.widths, self.is_settled = RealWidths(layers), False
@@ -82,6 +84,8 @@ class Learner:
 
     def _update(self, target: float) -> None:
         bops = self._workers.first(self._measure_costs())
+        if self.for_gates:
+            self.widths.price_in_gates()
         both = self._workers.mean(self.widths.state[1:3])
         loss, cost = both[0].nan_to_num(0, 0, 0), both[1]
         grad = loss.add(cost, alpha=self.next_penalty(bops, target, loss, cost))

@@ -10,6 +10,24 @@ from torch import Tensor, nn
 NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
+class Summands(nn.Module):
+    """Pass on a layer's results that are about to be summed over particles. Fixed point rounds them here.
+
+    Quantisation treats it as a Linear layer whose weights are all one, since that is what the sum costs.
+    """
+
+    def __init__(self, source: nn.Linear) -> None:
+        super().__init__()
+        self._source = (source,)  # In a tuple it is no submodule. Structured pruning may narrow it.
+
+    @property
+    def weight(self) -> Tensor:
+        return self._source[0].weight.new_ones(1, self._source[0].out_features)
+
+    def forward(self, values: Tensor) -> Tensor:
+        return values
+
+
 @dataclass(frozen=True)
 class Site:
     layer: str
@@ -75,7 +93,7 @@ def over_channels(layer: Any, values: Tensor) -> Tensor:
 
 
 def input_channels(layer: Any) -> int:
-    return layer.in_features if isinstance(layer, nn.Linear) else layer.in_channels
+    return layer.weight.shape[1] if layer.weight.ndim == 2 else layer.in_channels
 
 
 def by_channel(layer: Any, values: Tensor) -> Tensor:

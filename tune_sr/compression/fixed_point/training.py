@@ -14,6 +14,7 @@ from tune_sr.compression.fixed_point.live import LiveLayer
 from tune_sr.compression.fixed_point.proof import prove, takes_double_inputs
 from tune_sr.compression.fixed_point.quantized import Quantized
 from tune_sr.compression.fixed_point.sites import Site, terms_in_bits
+from tune_sr.compression.fixed_point.summands import find_summands
 from tune_sr.compression.layers import CompressionAware
 from tune_sr.compression.method import Loop, Method, Progress
 from tune_sr.compression.state import CompressedModel, Grids
@@ -44,12 +45,21 @@ def refuse_long_sums(model: nn.Module, site: Site, widths: Widths) -> None:
 
 
 class FixedPoint(Method):
-    """Quantisation-aware training. Learned widths come down to the limit `bops`, or to a generous one."""
+    """Quantisation-aware training. Learned widths come down to the limit `bops`, or to a generous one.
+
+    With `for_gates`, the bits that go first are those that cost the most look-up tables.
+    """
 
     name = "fixed_point"
 
     def __init__(
-        self, compressed: CompressedModel, loop: Loop, *, widths: Widths, bops: float | None
+        self,
+        compressed: CompressedModel,
+        loop: Loop,
+        *,
+        widths: Widths,
+        bops: float | None,
+        for_gates: bool = False,
     ) -> None:
         super().__init__(compressed, loop)
         model = compressed.model
@@ -58,10 +68,14 @@ class FixedPoint(Method):
         for site in sites:
             refuse_long_sums(model, site, widths)
         self.layers = [LiveLayer(model, site, *widths_at(widths, site)) for site in sites]
+        with observing(model):
+            summed = find_summands(model, self._sample)
+        # The last layer stays the last. The weights of a sum have one bit.
+        self.layers[-1:-1] = [LiveLayer(model, site, 1, widths_at(widths, site)[1]) for site in summed]
         self._take_up(compressed.grids)
         self.find_scales()
         is_learned = any(layer.is_learned for layer in self.layers)
-        self.learner = Learner(self.layers, loop, bops) if is_learned else None
+        self.learner = Learner(self.layers, loop, bops, for_gates=for_gates) if is_learned else None
         self.freezer = Freezer(self.layers, loop.workers)
         self._given = compressed.grids
         self._double_inputs = takes_double_inputs(model, self._quantized, self._sample)

@@ -13,6 +13,10 @@ from tune_sr.graph.types import FixedType
 
 MOST_WEIGHT_BITS = 8
 MOST_INPUT_BITS = 12
+# These are in units of the look-up tables that an adder takes for each bit of a term.
+_TERM_OVERHEAD = 1.0
+_ACTIVATION_BIT = 1.5
+_LATER_BIT = 0.6  # A weight's later bits cost this share of its first.
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,19 @@ class RealWidths:
             )
             for layer, weights, inputs in zip(self._layers, pieces[::2], pieces[1::2], strict=True)
         ]
+
+    def price_in_gates(self) -> None:
+        """Turn the gradient of the bit operations in `costs` into that of the look-up tables.
+
+        A weight's first bit adds a term to a sum, with its carry. Each later bit adds one only now and then,
+        since 7 is 8 − 1. A bit of an activation is also saturated, and passed or stopped by the ReLU.
+        """
+        for layer, widths, costs in zip(self._layers, self.values, self.costs, strict=True):
+            positions = layer.site.positions
+            costs.weights.add_(_TERM_OVERHEAD * positions).mul_(
+                torch.where(widths.weights < 1, 1, _LATER_BIT)
+            )
+            costs.inputs.add_(costs.inputs > 0, alpha=_ACTIVATION_BIT * positions)
 
     def descend(self, grad: Tensor, updates: int, rate: float) -> None:
         """Take a step of Adam, and start a new sum of the loss's gradients."""
