@@ -15,6 +15,7 @@ _MOST_CELLS = 200  # of flat arrays that are taken for a table's columns
 _MANY_EVENTS = 10_000  # from which wider tables train in larger batches
 _LARGE_TABLE = 50_000  # training events, from which a larger network pays
 _USUAL_WORK = 14_000 * 6000  # training events times weights, up to which a table gets the whole search
+_USUAL_PARTICLES = 700_000  # training events times padded slots, for which sets train for 30 epochs
 _KEPT_WEIGHTS = (64_000, 16_000, 4000, 1000, 500, 250)
 _COMMENT_COLUMN = 38
 
@@ -23,8 +24,12 @@ Line = tuple[str, str]  # a line of YAML, and its comment
 
 def recipe(task: Task, settings: Settings, summary: DataSummary) -> str:
     """Return the YAML that follows the `data` section."""
-    is_table = task.default_model(summary) == "mlp" and _is_table(summary)
-    lines = _for_a_table(task, settings, summary) if is_table else _for_images(summary)
+    if _slots(summary) > len(summary.sets) and "deep_sets" in task.models:
+        lines = _for_sets(task, settings, summary)
+    elif task.default_model(summary) == "mlp" and _is_table(summary):
+        lines = _for_a_table(task, settings, summary)
+    else:
+        lines = _for_images(summary)
     return "".join(f"{text:<{_COMMENT_COLUMN - 2}}  # {why}\n" if why else f"{text}\n" for text, why in lines)
 
 
@@ -91,6 +96,42 @@ def _for_a_table(task: Task, settings: Settings, summary: DataSummary) -> list[L
         ("pruning:", ""),
         (f"  sparsity: {[_sparsity(count, weights) for count in kept]}", _counts(kept, weights)),
         (f"  trials: {max(2, trials // 6)}", "in each round"),
+        *tolerance,
+    ]
+
+
+def _slots(summary: DataSummary) -> int:
+    """Return the number of particles that an event has room for, in all of its sets."""
+    shapes = dict(zip(summary.inputs.names, summary.inputs.shapes, strict=True))
+    return sum(shapes[names[0]][0] for names in summary.sets)
+
+
+def _for_sets(task: Task, settings: Settings, summary: DataSummary) -> list[Line]:
+    """Return a search of `deep_sets`. It has few trials, since a particle costs as much as a row."""
+    events = summary.events["train"]
+    epochs = round(30 / math.sqrt(events * _slots(summary) / _USUAL_PARTICLES))
+    metric, tolerance = _metric_and_tolerance(task.search_metric(settings, summary).name, summary)
+    return [
+        ("model:", "or your own, as in {name: my_model.py:MyNet}"),
+        ("  name: deep_sets", "it ignores the lists' order: if that has a meaning, use mlp"),
+        ("  width: 32", ""),
+        (f"  depth: {3 if events > _MANY_EVENTS else 2}", "layers for each particle"),
+        *[("  transform: {choice: [log, linear]}", "")] * (not summary.classes),
+        ("training:", ""),
+        (f"  epochs: {min(60, max(8, epochs))}", ""),
+        (f"  batch_size: {min(256, max(32, _batch_size(events // 4)))}", ""),
+        (
+            f"  lr: {{loguniform: {'[8e-3, 4e-2]' if summary.classes else '[3e-3, 3e-2]'}}}",
+            "any value under model and training may be a distribution",
+        ),
+        ("  weight_decay: {loguniform: [1e-2, 3e-1]}", ""),
+        ("search:", ""),
+        ("  trials: 8", "for the dense network"),
+        *metric,
+        ("pruning:", ""),
+        ("  sparsity: [0.5, 0.75, 0.875]", "cumulative, one round each"),
+        ("  gradual: 0.6", "a round loses its weights over this share of its training"),
+        ("  trials: 2", "in each round"),
         *tolerance,
     ]
 

@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from tune_sr.data.loading.events import Images
 from tune_sr.models.network import BuiltInModel
 
-# Applies each trial's own copy of a module to (trials, channels, columns). The module is a Linear layer, an
-# activation, a `WindowDropout`, or a Sequential of those, which is quickest.
+# Applies each trial's own copy of a module to (trials, channels, columns). The module is a Linear layer, a
+# BatchNorm1d after one, an activation, a `WindowDropout`, or a Sequential of those, which is quickest.
 Apply = Callable[[nn.Module, Tensor], Tensor]
 
 
 class Stackable(BuiltInModel, ABC):
-    """A network whose parameters all belong to Linear layers, and whose `fit` sets only buffers."""
+    """A network with parameters only in modules that `Apply` serves, whose `fit` sets only buffers."""
 
     # The keys of the `model` section in which the trials of one stack may differ.
     varies_in_stack: ClassVar[tuple[str, ...]] = ()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from tune_sr.data.statistics.summary import DataSummary
+from tune_sr.errors import listing
 from tune_sr.reporting.board import Board
 from tune_sr.results.overview import metric_value
 from tune_sr.results.stored import StoredRun
@@ -43,6 +44,7 @@ def describe_data(task: Task, summary: DataSummary) -> list[str]:
     return [
         f"Events:  {counts}",
         f"Inputs:  {summary.inputs}{occupancy}",
+        *([f"Sets:    {'; '.join(listing(names, 4) for names in summary.sets)}"] if summary.sets else []),
         f"Targets: {task.describe_targets(summary)}",
         *(["Events count by their weights, in the loss and the metrics."] if summary.mean_weight else []),
     ]

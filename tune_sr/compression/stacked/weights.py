@@ -1,6 +1,7 @@
 """The trainable parameters of several models of one shape, held as the rows of one matrix."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,19 @@ class StackedWeights:
         for name, part in self.parts(self.values).items():
             for row, own in zip(rows, part, strict=True):
                 row[name].data = own
+        self._models = models
+
+    @cached_property
+    def constants(self) -> dict[str, Tensor]:
+        """Stack the buffers and the frozen parameters, and make each model's own a view of its part."""
+        rows = [dict(model.named_buffers()) | dict(model.named_parameters()) for model in self._models]
+        stacked = {}
+        for name, tensor in rows[0].items():
+            if not tensor.requires_grad:
+                stacked[name] = torch.stack([row[name] for row in rows])
+                for row, own in zip(rows, stacked[name], strict=True):
+                    row[name].data = own
+        return stacked
 
     @staticmethod
     def joined(tensors: Iterable[Tensor]) -> Tensor:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -10,10 +11,10 @@ from torch import Tensor, nn
 from tune_sr.data.loading.events import Images
 from tune_sr.data.splitting.splits import Split
 from tune_sr.models.deep_sets import DeepSetsSettings, sets_of
-from tune_sr.models.deep_sets.particles import Packed, Padded
+from tune_sr.models.deep_sets.particles import Packed, Padded, Particles, Stacked, is_real
 from tune_sr.models.layers import ClampedStandardiseEach, activation
-from tune_sr.models.network import BuiltInModel
 from tune_sr.models.settings import ModelContext
+from tune_sr.models.stacking import Apply, Stackable
 
 # The scales are fitted on this many training events, or on the larger number for a rare kind of particle.
 _FITTED_ON = (4000, 200_000)
@@ -53,22 +54,26 @@ class SetEncoder(nn.Module):
             self.standardise.fit(particles)
             self.inverse_count.fill_(2.0 ** -max(0, round(math.log2(len(particles) / events))))
 
-    def forward(self, particles: Padded | Packed, of_event: list[Tensor]) -> Tensor:
+    def forward(
+        self, particles: Particles, standardised: Tensor, of_event: list[Tensor], apply: Apply
+    ) -> Tensor:
         # In fixed point this is float64, which adds the layers' results exactly, and so in any order.
         dtype = self.standardise.dtype
-        values = self.activation(self.layers[0](self.standardise(particles.features)))
+        values = apply(self.activation, apply(self.layers[0], standardised))
         for place in range(1, len(self.layers)):
-            before, values = values, self.layers[place](values)
+            before, values = values, apply(self.layers[place], values)
             if self.context:
                 sums = particles.summed(before, dtype) * self.inverse_count
-                context = self.context[place - 1](_side_by_side([sums, *of_event]))
-                values = values.to(dtype) + particles.spread(context.to(dtype))
-            values = self.activation(values)
+                context = apply(self.context[place - 1], _side_by_side([sums, *of_event], 1))
+                values = particles.added(values.to(dtype), context.to(dtype))
+            values = apply(self.activation, values)
         return particles.summed(values, dtype) * self.inverse_count
 
 
-class DeepSets(BuiltInModel):
+class DeepSets(Stackable):
     """It takes lists of any length, whatever length it was trained on."""
+
+    varies_in_stack = ("activation", "transform")
 
     def __init__(self, settings: DeepSetsSettings, context: ModelContext) -> None:
         super().__init__()
@@ -79,6 +84,10 @@ class DeepSets(BuiltInModel):
         numbers = sum(layout.sizes[place] for place in self._others)
         event_width = width if numbers else 0
         features = [sum(math.prod(layout.shapes[place][1:]) for place in own) for own in self._lists]
+        self._shapes = [
+            (count, layout.shapes[own[0]][0]) for count, own in zip(features, self._lists, strict=True)
+        ]
+        self.preparation = settings.transform
         self.sets = nn.ModuleList(SetEncoder(settings, count, event_width) for count in features)
         if numbers:
             self.standardise = ClampedStandardiseEach(settings.transform, numbers)
@@ -88,8 +97,8 @@ class DeepSets(BuiltInModel):
 
     def fit(self, train: Split) -> None:
         """Fit each input's scale. Those of the lists come from the real particles alone."""
-        for place, encoder in enumerate(self.sets):
-            if isinstance(encoder, SetEncoder) and not encoder.standardise.is_fitted:
+        for place, encoder in self._encoders():
+            if not encoder.standardise.is_fitted:
                 encoder.fit(*self._real_particles(train, place))
         if self._others and not self.standardise.is_fitted:
             sample = train.sample(_FITTED_ON[0])
@@ -112,15 +121,36 @@ class DeepSets(BuiltInModel):
         self._outputs(images, Packed)
 
     def _outputs(self, images: Images, form: type[Padded | Packed]) -> Tensor:
-        branches, of_event = self._branches(images), []
+        branches, of_event, sums = self._branches(images), [], []
         if self._others:
             standardised = self.standardise(self._single_numbers(branches))
             of_event.append(self.numbers(standardised).to(self.standardise.dtype))
-        sums = [
-            encoder(form(self._set(branches, place), self._fill), of_event)
-            for place, encoder in enumerate(self.sets)
-        ]
-        return self.head(_side_by_side([*sums, *of_event]))
+        for place, encoder in self._encoders():
+            particles = form(self._set(branches, place), self._fill)
+            sums.append(encoder(particles, encoder.standardise(particles.features), of_event, _call))
+        return self.head(_side_by_side([*sums, *of_event], 1))
+
+    def prepared(self, images: Images) -> Tensor:
+        """Return each set's standardised features with `is_real`, and then the single numbers."""
+        branches, parts = self._branches(images), []
+        for place, encoder in self._encoders():
+            lists = self._set(branches, place)
+            parts.append(torch.cat([encoder.standardise(lists), is_real(lists, self._fill)], 2).mT.flatten(1))
+        if self._others:
+            parts.append(self.standardise(self._single_numbers(branches)))
+        return torch.cat(parts, 1)
+
+    def stacked_forward(self, inputs: Tensor, apply: Apply) -> Tensor:
+        sizes = [(features + 1) * slots for features, slots in self._shapes]
+        *parts, numbers = inputs.mT.contiguous().tensor_split(list(accumulate(sizes)), 1)
+        of_event, sums = [apply(self.numbers, numbers)] if self._others else [], []
+        for encoder, part, (_, slots) in zip(self.sets, parts, self._shapes, strict=True):
+            particles = Stacked(part.unflatten(1, (-1, slots)))
+            sums.append(encoder(particles, particles.features, of_event, apply))
+        return apply(self.head, _side_by_side([*sums, *of_event], 1))
+
+    def _encoders(self) -> list[tuple[int, SetEncoder]]:
+        return [(place, one) for place, one in enumerate(self.sets) if isinstance(one, SetEncoder)]
 
     def _branches(self, images: Images) -> Sequence[Tensor]:
         if isinstance(images, Tensor):
@@ -129,11 +159,15 @@ class DeepSets(BuiltInModel):
 
     def _set(self, branches: Sequence[Tensor], place: int) -> Tensor:
         """Return one set's lists as (events, slots, features)."""
-        return _side_by_side([branches[own].unsqueeze(-1).flatten(2) for own in self._lists[place]])
+        return _side_by_side([branches[own].unsqueeze(-1).flatten(2) for own in self._lists[place]], 2)
 
     def _single_numbers(self, branches: Sequence[Tensor]) -> Tensor:
-        return _side_by_side([branches[own].unsqueeze(-1).flatten(1) for own in self._others])
+        return _side_by_side([branches[own].unsqueeze(-1).flatten(1) for own in self._others], 1)
 
 
-def _side_by_side(parts: list[Tensor]) -> Tensor:
-    return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
+def _call(module: nn.Module, values: Tensor) -> Tensor:
+    return module(values)
+
+
+def _side_by_side(parts: list[Tensor], axis: int) -> Tensor:
+    return torch.cat(parts, axis) if len(parts) > 1 else parts[0]

@@ -1,5 +1,6 @@
-"""Two ways to hold the particles of a batch: in padded lists, or with the real ones packed into rows."""
+"""The forms in which a batch's particles are held: in padded lists, packed into rows, or in a stack."""
 
+from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
@@ -11,35 +12,62 @@ def is_real(lists: Tensor, fill: float) -> Tensor:
     return (lists != fill).float().amax(2, keepdim=True)
 
 
-class Padded:
+class Particles(ABC):
+    """The particles of one set in a batch. `features` has them in the form that the methods take."""
+
+    features: Tensor
+
+    @abstractmethod
+    def summed(self, values: Tensor, dtype: torch.dtype) -> Tensor:
+        """Return each event's sum over its real particles."""
+
+    @abstractmethod
+    def added(self, values: Tensor, of_events: Tensor) -> Tensor:
+        """Add to each particle's values those of its event."""
+
+
+class Padded(Particles):
     """Every slot is computed, and the sums mask the padding. So exports have shapes that never change."""
 
     def __init__(self, lists: Tensor, fill: float) -> None:
         self.features, self._is_real = lists, is_real(lists, fill)
 
     def summed(self, values: Tensor, dtype: torch.dtype) -> Tensor:
-        """Return each event's sum over its real particles."""
         return (values * self._is_real.to(values.dtype)).to(dtype).sum(1)
 
-    def spread(self, values: Tensor) -> Tensor:
-        """Give each particle the values of its event."""
-        return values[:, None]
+    def added(self, values: Tensor, of_events: Tensor) -> Tensor:
+        return values + of_events[:, None]
 
 
-class Packed:
-    """Only the real particles are computed, as the rows of one matrix. The methods are those of `Padded`."""
+class Stacked(Particles):
+    """Padded lists of several trials, with values as (trials, channels, slots × events)."""
+
+    def __init__(self, lists: Tensor) -> None:
+        """`lists` is (trials, features, slots, events), and its last feature is `is_real`."""
+        self.features, self._is_real = lists[:, :-1].flatten(2), lists[:, -1:]
+
+    def summed(self, values: Tensor, dtype: torch.dtype) -> Tensor:
+        return (values.unflatten(2, self._is_real.shape[2:]) * self._is_real).sum(2)
+
+    def added(self, values: Tensor, of_events: Tensor) -> Tensor:
+        return (values.unflatten(2, self._is_real.shape[2:]) + of_events[:, :, None]).flatten(2)
+
+
+class Packed(Particles):
+    """Only the real particles are computed, as the rows of one matrix."""
 
     def __init__(self, lists: Tensor, fill: float) -> None:
         flags = is_real(lists, fill)[:, :, 0]
-        self.events, slots = flags.nonzero().t().contiguous()
-        self.features = lists[self.events, slots]
+        places = flags.flatten().nonzero()[:, 0]
+        self.features = lists.flatten(0, 1).index_select(0, places)
+        self.events, self.rows = places // lists.shape[1], torch.arange(len(places), device=places.device)
         self.offsets = nn.functional.pad(flags.sum(1).long().cumsum(0), (1, 0))
 
     def summed(self, values: Tensor, dtype: torch.dtype) -> Tensor:
         return _Sum.apply(values.to(dtype), self)
 
-    def spread(self, values: Tensor) -> Tensor:
-        return _Spread.apply(values, self)
+    def added(self, values: Tensor, of_events: Tensor) -> Tensor:
+        return values + _Spread.apply(of_events, self)
 
 
 class _Sum(torch.autograd.Function):
@@ -47,9 +75,9 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, values: Tensor, packed: Packed) -> Tensor:
-        context.packed, rows = packed, torch.arange(len(values), device=values.device)
+        context.packed = packed
         return nn.functional.embedding_bag(
-            rows, values.detach().contiguous(), packed.offsets, mode="sum", include_last_offset=True
+            packed.rows, values.detach().contiguous(), packed.offsets, mode="sum", include_last_offset=True
         )
 
     @staticmethod

@@ -18,6 +18,7 @@ from tune_sr.training.stacks.trial import StackedTrial
 
 _ACTIVATIONS = {nn.ReLU, nn.SiLU}
 _RELU_GRAD = torch.ops.aten.threshold_backward.grad_input
+_NORM_GRAD = torch.ops.aten.native_batch_norm_backward.default
 _SILU_GRAD = torch.ops.aten.silu_backward.grad_input
 
 
@@ -42,6 +43,36 @@ class _StackedLinear(StackedOperation):
         if self._bias_grad is not None:
             self._bias_grad.add_(grad.sum(2))
         return torch.bmm(self._transposed, grad) if passes_on else grad
+
+
+class _StackedNorm(StackedOperation):
+    """A batch normalisation, computed as one layer that has the channels of all trials."""
+
+    learns = True
+
+    def __init__(self, name: str, module: Any, weights: StackedWeights) -> None:
+        self._module, self._steps = module, weights.constants[f"{name}.num_batches_tracked"]
+        self._running = [weights.constants[f"{name}.running_{kind}"].view(-1) for kind in ("mean", "var")]
+        self._values, self._grads = (
+            [weights.parts(rows)[f"{name}.{kind}"] for kind in ("weight", "bias")]
+            for rows in (weights.values, weights.grads)
+        )
+
+    def forward(self, values: Tensor) -> tuple[Tensor, tuple[Any, ...]]:
+        module, channels = self._module, values.reshape(1, -1, values.shape[2])
+        has_statistics = module.training and values.shape[2] > 1  # as in `Stepper`, one event has none
+        self._steps.add_(int(has_statistics))
+        gain, shift = (part.flatten() for part in self._values)
+        results, *moments = torch.native_batch_norm(
+            channels, gain, shift, *self._running, has_statistics, module.momentum, module.eps
+        )
+        return results.view_as(values), (channels, gain, *self._running, *moments, has_statistics, module.eps)
+
+    def backward(self, grad: Tensor, saved: tuple[Any, ...], *, passes_on: bool) -> Tensor:
+        passed, *own = _NORM_GRAD(grad.reshape(saved[0].shape), *saved, [True] * 3)
+        for total, part in zip(self._grads, own, strict=True):
+            total.add_(part.view_as(total))
+        return passed.view(grad.shape)
 
 
 class _Activations(StackedOperation):
@@ -157,6 +188,8 @@ class StackedLayers:
             yield from filter(None, (method.layer_input(name) for method in self._methods))
             changed = (method.layer_weight(name) for method in self._methods)
             yield _StackedLinear(name, self._weights, next((one for one in changed if one is not None), None))
+        elif kinds == {nn.BatchNorm1d}:
+            yield _StackedNorm(name, module, self._weights)
         elif kinds <= _ACTIVATIONS:
             yield _Activations(modules)
         elif kinds <= {WindowDropout, nn.Dropout} and not any(one.p for one in modules):

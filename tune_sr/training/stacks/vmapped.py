@@ -25,7 +25,7 @@ class VmappedPass(StackedPass):
         self._trainee, self._train = members[0].trainee, members[0].splits.train
         if any(loss.state_dict() for loss in own_losses(self._trainee)):
             raise CannotStack("the loss has a state of its own")
-        state, grads = _stacked_constants(members), weights.parts(weights.grads)
+        state, grads = dict(weights.constants), weights.parts(weights.grads)
         for name, values in weights.parts(weights.values).items():
             state[name] = values.detach().requires_grad_()
         self._trained, self._grads = [state[name] for name in grads], list(grads.values())
@@ -56,16 +56,3 @@ class VmappedPass(StackedPass):
 
     def end_stretch(self) -> Tensor:
         return torch.stack(self._sums).sum(0)
-
-
-def _stacked_constants(members: Sequence[StackedTrial]) -> dict[str, Tensor]:
-    """Stack the buffers and the frozen parameters, and make each trial's own a view of its part."""
-    models = [member.compressed.model for member in members]
-    rows = [dict(model.named_buffers()) | dict(model.named_parameters()) for model in models]
-    stacked = {}
-    for name, tensor in rows[0].items():
-        if not tensor.requires_grad:
-            stacked[name] = torch.stack([row[name] for row in rows])
-            for row, own in zip(rows, stacked[name], strict=True):
-                row[name].data = own
-    return stacked
