@@ -67,9 +67,9 @@ class FixedPoint(Method):
         sites = self._sites()
         for site in sites:
             refuse_long_sums(model, site, widths)
-        self.layers = [LiveLayer(model, site, *widths_at(widths, site)) for site in sites]
         with observing(model):
             summed = find_summands(model, self._sample)
+        self.layers = [LiveLayer(model, site, *widths_at(widths, site)) for site in sites]
         # The last layer stays the last. The weights of a sum have one bit.
         self.layers[-1:-1] = [LiveLayer(model, site, 1, widths_at(widths, site)[1]) for site in summed]
         self._take_up(compressed.grids)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tune_sr.compression.fixed_point.sites import Summands
 from tune_sr.data.loading.events import Images
 from tune_sr.data.splitting.splits import Split
 from tune_sr.models.deep_sets import DeepSetsSettings, sets_of
@@ -45,6 +46,8 @@ class SetEncoder(nn.Module):
             for _ in later
             if settings.context
         )
+        summed = self.layers if settings.context else self.layers[-1:]
+        self.summands = nn.ModuleList(Summands(layer) for layer in summed if isinstance(layer, nn.Linear))
         self.activation = activation(settings.activation)
         self.register_buffer("inverse_count", torch.ones(()))
 
@@ -63,11 +66,11 @@ class SetEncoder(nn.Module):
         for place in range(1, len(self.layers)):
             before, values = values, apply(self.layers[place], values)
             if self.context:
-                sums = particles.summed(before, dtype) * self.inverse_count
+                sums = particles.summed(apply(self.summands[place - 1], before), dtype) * self.inverse_count
                 context = apply(self.context[place - 1], _side_by_side([sums, *of_event], 1))
                 values = particles.added(values.to(dtype), context.to(dtype))
             values = apply(self.activation, values)
-        return particles.summed(values, dtype) * self.inverse_count
+        return particles.summed(apply(self.summands[-1], values), dtype) * self.inverse_count
 
 
 class DeepSets(Stackable):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tune_sr.compression.fixed_point.sites import Summands
 from tune_sr.compression.stacked.method import StackedMethod, StackedOperation
 from tune_sr.compression.stacked.weights import StackedWeights
 from tune_sr.models.dropout import STARTS, WindowDropout, windows
@@ -190,6 +191,8 @@ class StackedLayers:
             yield _StackedLinear(name, self._weights, next((one for one in changed if one is not None), None))
         elif kinds == {nn.BatchNorm1d}:
             yield _StackedNorm(name, module, self._weights)
+        elif kinds == {Summands}:  # it rounds only in fixed point, where its model trains alone
+            return
         elif kinds <= _ACTIVATIONS:
             yield _Activations(modules)
         elif kinds <= {WindowDropout, nn.Dropout} and not any(one.p for one in modules):
