@@ -14,9 +14,11 @@ from tune_sr.results.tables import Tables
 from tune_sr.support.plot_style import GREY, LINES, MARKERS, Panel, legend, logarithmic, panel
 from tune_sr.tasks.figures import round_style, rounds_to_draw
 
-_COSTS = {
-    "nonzero_weights": "nonzero weights [count]",
-    "bops": "estimated bit operations [per event]",
+_COSTS = {  # for each figure: the label of its axis, and what the caption calls it
+    "nonzero_weights": ("nonzero weights [count]", "nonzero weights"),
+    "bops": ("estimated bit operations [per event]", "bit operations, an estimate of hardware cost"),
+    "latency_cycles": ("latency [clock cycles]", "the depth of the pipeline in Verilog"),
+    "luts": ("estimated look-up tables [count]", "the look-up tables that Yosys is estimated to make"),
 }
 _LATENCIES = {  # for each figure: its columns, by the style of their line
     "in batches": {"-": "latency_c_us", "--": "latency_us"},
@@ -45,10 +47,10 @@ def quality(runs: Sequence[Tables]) -> Iterator[Panel]:
     y = f"test_{metric}" if is_tested else f"val_{metric}"
     y_label = metric_label(first.stored, "test" if is_tested else "validation")
     is_quantized = any(one.result.config.widths for one in first.stored.chain()[1:])
-    for x, x_label in reversed(_COSTS.items()) if is_quantized else _COSTS.items():  # the main figure first
+    for x in reversed(_COSTS) if is_quantized else _COSTS:  # the main figure first
         if all(tables.rounds[x].isna().all() for _, tables in drawn):
             continue
-        about = "bit operations, an estimate of hardware cost" if x == "bops" else "nonzero weights"
+        x_label, about = _COSTS[x]
         caption = (
             f"Quality against {about}. Lines join each round to its parent, "
             "and the ring is the recommended one. "
@@ -77,7 +79,7 @@ def fronts(tables: Tables) -> Iterator[Panel]:
         if trials.empty:
             continue
         caption = f"The trials' quality against its {x}. Filled marks are on their round's front."
-        unit = "µs per event" if x.startswith("latency") else "bytes" if "bytes" in x else "count"
+        unit = "µs per event" if x.endswith("_us") else "bytes" if "bytes" in x else "count"
         made, axes = panel(f"front_{x}", caption, f"{x} [{unit}]", metric_label(stored, "validation"))
         for place, number in enumerate(drawn_rounds(tables) if len(tables.rounds) else [0]):
             own = trials[trials["round"] == number]

@@ -49,7 +49,9 @@ def _costs_and_saves(tables: Tables, row: pd.Series, column: str) -> str:
     sizes = [f"{row['nonzero_weights']:,} nonzero weights"]
     if row["round"] and row["nonzero_weights"]:
         sizes[0] += f" ({dense['nonzero_weights'] / row['nonzero_weights']:.3g} times fewer)"
-    if pd.notna(row["bops"]):
+    if pd.notna(row["luts"]):
+        sizes.append(f"an estimated {row['luts']:,.0f} look-up tables in {row['latency_cycles']:.0f} cycles")
+    elif pd.notna(row["bops"]):
         sizes.append(f"an estimated {row['bops']:,.0f} bit operations")
     ways = speed.ways(tables)
     timed = next(

@@ -11,6 +11,7 @@ from tune_sr.results.intervals import central
 from tune_sr.results.recommendation import MORE_EVENTS, TOO_FEW_EVENTS
 from tune_sr.results.stored import StoredRun
 from tune_sr.results.tables import Tables
+from tune_sr.spec.settings import GATE_COSTS
 from tune_sr.store.run import Winner
 
 _MANY_UNPRUNABLE = 0.1  # of all weights
@@ -49,8 +50,10 @@ def _round_line(stored: StoredRun, row: pd.Series, mark: str, wide: bool, unprun
         line["unprunable"] = number(row["unprunable_weights"], ",.0f")
     if settings.quantization:
         line["bops"] = number(row["bops"], ",.0f")
+    if settings.counts_gates:
+        line |= {"luts": number(row["luts"], ",.0f"), "cycles": number(row["latency_cycles"], ".0f")}
     for name in settings.search.budget if not wide else ():
-        if name not in ("nonzero_weights", "bops"):
+        if name not in ("nonzero_weights", "bops", *GATE_COSTS):
             line[name] = number(row[name], ",.0f" if row[name] >= 100 else ".3g")
     line["epochs"] = str(row["cumulative_epochs"])
     line[val] = metric_value(row[val])
@@ -175,7 +178,9 @@ def _recommendation(tables: Tables) -> str:
     if low := metric_value(best.get(f"{column}_low")):
         quality += f" (95% interval {low} to {metric_value(best[f'{column}_high'])})"
     size = f"{best['sparsity']:.1%} sparse" if best["round"] else "dense"
-    if pd.notna(best["bops"]):
+    if pd.notna(best["luts"]):
+        size += f", an estimated {best['luts']:,.0f} look-up tables"
+    elif pd.notna(best["bops"]):
         size += f", an estimated {best['bops']:,.0f} bit operations"
     lead = "Recommended" if stored.finished else "Recommended so far"
     if stored.settings.search.budget:

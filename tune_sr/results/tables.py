@@ -9,7 +9,7 @@ import pandas as pd
 from tune_sr.results.intervals import interval_columns, paired_columns
 from tune_sr.results.stored import StoredRun
 from tune_sr.results.text import to_csv
-from tune_sr.spec.settings import FROM_DENSE
+from tune_sr.spec.settings import FROM_DENSE, GATE_COSTS
 from tune_sr.store.records import Config, Cost, TrialRecord
 from tune_sr.store.run import Experiment, Winner, lineage, total_epochs
 from tune_sr.support.json_values import Json
@@ -132,7 +132,7 @@ class Tables:
         row |= interval_columns(self._test, np.array(result.resampled, float))
         row |= paired_columns(f"{self._test}_diff", self._metric, result, dense)
         row |= {name: getattr(result, name) for name in ("parameters", "macs_dense", "macs_effective")}
-        row["bops"] = np.nan if result.bops is None else result.bops
+        row |= {name: result.cost(name) for name in ("bops", *GATE_COSTS)}
         row["unprunable_weights"] = np.nan if result.unprunable is None else sum(result.unprunable.values())
         row |= {name: getattr(cost, name) if cost else result.measured.get(name, np.nan) for name in _COSTS}
         row |= {f"val_{name}": value for name, value in result.val.items()}

@@ -1,6 +1,6 @@
 """Measure a trial's costs, and a winner's scores. Test events are scored only after the winner is chosen."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,12 +13,13 @@ from tune_sr.data.loading.batches import Loader
 from tune_sr.data.loading.events import flatten
 from tune_sr.data.splitting.splits import Splits
 from tune_sr.export.costs import measure_costs, multiply_accumulates, timing_batch
+from tune_sr.export.targets.verilog.design import gate_costs
 from tune_sr.export.trained import load_trained
 from tune_sr.models.factory import ModelFactory
 from tune_sr.models.trained_loss import share_trained_loss
 from tune_sr.results.intervals import central
 from tune_sr.results.stored import StoredRun
-from tune_sr.spec.settings import COUNTED_COSTS, Settings
+from tune_sr.spec.settings import COUNTED_COSTS, GATE_COSTS, Settings
 from tune_sr.spec.training import Training
 from tune_sr.store.records import (
     Baseline,
@@ -54,6 +55,7 @@ class Assessor:
     models: ModelFactory
     scorer: Scorer
     splits: Splits
+    warn: Callable[[str], None]
 
     def winner(self, plan: Plan, record: TrialRecord, dense: Winner | None) -> Winner:
         """Measure a winner, and save its pictures. `dense` is None for the dense round itself."""
@@ -81,7 +83,22 @@ class Assessor:
             "measured": self._measured(Winner(experiment, counted), steering),
             "selection_bias": self._selection_bias(Winner(experiment, counted), dense),
         }
-        return Winner(experiment, counted.model_copy(update=dict(scores) | assessed))
+        gates = self._gates(model, counted, experiment.title)
+        return Winner(experiment, counted.model_copy(update=dict(scores) | assessed | gates))
+
+    def _gates(self, model: nn.Module, counted: Result, title: str | None = None) -> Metrics:
+        """Return the `GATE_COSTS` if they apply. With a winner's `title`, a failure is reported."""
+        quantization = self.settings.quantization
+        if not (quantization and self.settings.counts_gates) or counted.bops is None:
+            return {}
+        try:
+            return gate_costs(
+                model, self.models.context.summary, self.settings.data, quantization.clock_period
+            )
+        except Exception as error:  # Whatever keeps a network from being counted leaves the search unharmed.
+            if title:
+                self.warn(f"the look-up tables of {title} are not counted: {error}")
+            return {}
 
     def _selection_bias(self, winner: Winner, dense: Winner | None) -> float:
         """Return by how much more luck flatters the dense winner's validation score than this winner's."""
@@ -111,7 +128,9 @@ class Assessor:
         self, experiment: Experiment, record: TrialRecord, checkpoint: CheckpointFile, names: Sequence[str]
     ) -> Metrics:
         """Return the named costs of one checkpoint."""
-        counted = self._counted(experiment, record, checkpoint)[1]
+        model, counted = self._counted(experiment, record, checkpoint)
+        if not set(names).isdisjoint(GATE_COSTS):
+            counted = counted.model_copy(update=self._gates(model, counted))
         measured = self._measured(Winner(experiment, counted), names)
         return {name: counted.cost(name) for name in names} | measured
 

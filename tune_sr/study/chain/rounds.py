@@ -34,7 +34,9 @@ class Rounds:
         self._settings, self._run = problem.settings, run
         self._journal, self._run_trials = journal, run_trials
         self._planner = Planner(problem, splits.train, journal.note)
-        self._assessor = Assessor(problem.settings, self._planner.models, self._planner.scorer, splits)
+        self._assessor = Assessor(
+            problem.settings, self._planner.models, self._planner.scorer, splits, journal.warn
+        )
         self._metric = self._planner.scorer.search_metric
         self._goals = Goals(problem.settings, self._metric)
         self._stack_rules = StackRules(problem, splits.train)

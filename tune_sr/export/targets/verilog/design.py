@@ -123,6 +123,13 @@ def design_of(model: nn.Module, summary: DataSummary, data: Data) -> Design:
         return Design(model, summary, lists, circuit, PortLayout(circuit, summary))
 
 
+def gate_costs(model: nn.Module, summary: DataSummary, data: Data, period: float) -> dict[str, float]:
+    """Return the estimated look-up tables of a deployed model, and its latency in cycles of this period."""
+    with circuits() as module:
+        circuit = module.circuit_of(model, summary, padded_lists(summary, data))
+    return {"luts": circuit.luts, "latency_cycles": float(circuit.latency_cycles(period))}
+
+
 @torch.no_grad()
 def dry_run(
     model: nn.Module,
