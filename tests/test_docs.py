@@ -54,7 +54,7 @@ def test_links_lead_to_files_and_headings_that_exist():
 
 
 @pytest.mark.parametrize(
-    "name", ["space", "data", "tables", "splits", "showers", "own-code", "training-step"]
+    "name", ["space", "data", "tables", "splits", "showers", "own-code", "training-step", "particle-sets"]
 )
 def test_the_example_spaces_pass_check(name, run_cli, tmp_path):
     for folder in ("search_spaces", "tests/data", "tune_sr/sample"):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import ROOT, blobs, problem_of
+from particle_events import space_of, write_events
 from pydantic import create_model
 
 from tune_sr.compression.gradual import GradualPruning
@@ -146,6 +147,18 @@ def test_each_trial_has_its_own_widths(problem, folder, widths):
     jobs = jobs_of(MODELS[:2], [Widths(**one) for one in widths], batch_size=16)
     expected = assert_as_alone(problem, folder, jobs, bops=3000)
     assert expected[0][-1].row.bops != expected[1][-1].row.bops
+
+
+@pytest.mark.parametrize(
+    ("target", "bits"), [("total", None), ("label", None), ("label", 6), ("label", "learned")]
+)
+def test_deep_sets_with_their_normalisations(tmp_path, target, bits):
+    """The last batch of an epoch has one event, and so no statistics of its own."""
+    space = space_of(write_events(tmp_path / "events.root"), target)
+    problem = problem_of(space)
+    models = [space["model"], space["model"] | {"activation": "silu", "transform": "linear"}]
+    jobs = jobs_of(models, [bits and Widths(bits=bits)] * 2, batch_size=problem.summary.events["train"] - 1)
+    assert_as_alone(problem, tmp_path, jobs, bops=30_000)
 
 
 def test_widths_are_learned_under_gradual_pruning(problem, folder):

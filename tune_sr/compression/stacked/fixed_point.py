@@ -1,4 +1,4 @@
-"""Quantisation-aware training in a stack, for Linear layers into which no normalisation folds.
+"""Quantisation-aware training in a stack, for Linear layers and a batch normalisation that follows one.
 
 Rounding and the learning of widths are done here for all trials. Each trial's own `FixedPoint` still finds
 its scales, steers its penalty, settles its widths and chooses the weights to freeze.
@@ -14,11 +14,13 @@ from tune_sr.compression.fixed_point.freezing import freezing_stage
 from tune_sr.compression.fixed_point.grids import Significant, significant_bits
 from tune_sr.compression.fixed_point.learning import Learner
 from tune_sr.compression.fixed_point.live import LiveLayer
+from tune_sr.compression.fixed_point.sites import Summands
 from tune_sr.compression.fixed_point.training import FixedPoint
 from tune_sr.compression.fixed_point.widths import LayerSlices, RealWidths, measure_cost
 from tune_sr.compression.method import Progress
 from tune_sr.compression.stacked.method import StackedMethod, StackedOperation
 from tune_sr.compression.stacked.weights import StackedWeights
+from tune_sr.graph.passes.normalisation import scale_and_shift
 from tune_sr.graph.types import FixedType
 
 
@@ -27,8 +29,14 @@ class _StackedLive(StackedOperation):
 
     def __init__(self, layers: Sequence[LiveLayer], weights: StackedWeights) -> None:
         self._layers, self.first, name = layers, layers[0], f"{layers[0].site.layer}.weight"
-        self.weight, self.grad = weights.parts(weights.values)[name], weights.parts(weights.grads)[name]
+        if isinstance(self.first.layer, Summands):  # Its weights are ones that never change.
+            self.weight = torch.stack([one.layer.weight for one in layers])
+        else:
+            self.weight, self.grad = (weights.parts(rows)[name] for rows in (weights.values, weights.grads))
         self.rounded = torch.empty_like(self.weight)
+        self._norm, self._weights = layers[0].site.norm_after, weights
+        if self._norm is not None:
+            self._gain = weights.parts(weights.values)[f"{self._norm}.weight"]
         self.input_grads: tuple[Tensor, ...] = ()
         self._as_groups = SimpleNamespace(weight=self.rounded.flatten(0, 1), groups=len(layers))
 
@@ -58,12 +66,24 @@ class _StackedLive(StackedOperation):
     def set_weights(self, bits: Tensor) -> None:
         self.weight_bits, self._round = bits, Significant(bits)
 
+    def _folding_factor(self, kind: torch.dtype) -> Tensor:
+        mean, variance = (self._weights.constants[f"{self._norm}.running_{name}"] for name in ("mean", "var"))
+        eps = vars(self.first.model.get_submodule(str(self._norm)))["eps"]
+        return scale_and_shift(mean, variance, self._gain, None, eps, kind)[0][:, :, None]
+
     def round_weights(self) -> None:
-        self.rounded.copy_(self._round(self.weight))
+        if self._norm is None:
+            self.rounded.copy_(self._round(self.weight))
+            return
+        factor = self._folding_factor(torch.float32)
+        folded = self.weight * factor
+        error = self._round(folded).sub_(folded).div_(factor).nan_to_num_(0, 0, 0)
+        torch.add(self.weight, error, out=self.rounded)
 
     def measure_cost(self, costs: LayerSlices) -> Tensor:
         """Return each trial's bit operations, and fill `costs` with their gradients."""
-        rounded = self._round(self.weight)
+        folded = self.weight if self._norm is None else self.weight * self._folding_factor(torch.float64)
+        rounded = self._round(folded.float())
         bits = (
             significant_bits(rounded) if self.first.weight_bits is None else (rounded != 0) * self.weight_bits
         )

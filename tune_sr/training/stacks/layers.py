@@ -191,8 +191,8 @@ class StackedLayers:
             yield _StackedLinear(name, self._weights, next((one for one in changed if one is not None), None))
         elif kinds == {nn.BatchNorm1d}:
             yield _StackedNorm(name, module, self._weights)
-        elif kinds == {Summands}:  # it rounds only in fixed point, where its model trains alone
-            return
+        elif kinds == {Summands}:
+            yield from filter(None, (method.layer_input(name) for method in self._methods))
         elif kinds <= _ACTIVATIONS:
             yield _Activations(modules)
         elif kinds <= {WindowDropout, nn.Dropout} and not any(one.p for one in modules):

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from tune_sr.compression.fixed_point.sites import Summands
 from tune_sr.compression.stacked import STACKED
 from tune_sr.compression.weights import LAYERS, size
 from tune_sr.data.loading.batches import Loader
@@ -60,8 +59,6 @@ class StackRules:
         if not is_code(model["name"]):
             built = self._built(job, None)
             if not isinstance(built, Stackable):
-                return None
-            if job.widths and any(isinstance(module, Summands) for module in built.modules()):
                 return None
             if self._is_built_in(job):
                 model = {name: value for name, value in model.items() if name not in built.varies_in_stack}
