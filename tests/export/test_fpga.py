@@ -21,6 +21,7 @@ from tune_sr import InputError
 from tune_sr.export.check import export
 from tune_sr.export.targets.hls4ml import layers
 from tune_sr.export.targets.hls4ml.firmware import firmware_of
+from tune_sr.export.targets.hls4ml.network import HlsNetwork
 from tune_sr.export.trained import load_trained
 from tune_sr.graph.capture import capture_shapes
 from tune_sr.graph.passes.constants import fold_constants
@@ -128,7 +129,7 @@ def test_a_project_that_differs_from_the_model_is_not_kept(learned, run_cli, tmp
         (("--format", "hls4ml", "--clock-period", "0"), "above zero"),
         (("--format", "hls4ml", "--reuse-factor", "0"), "1 or more"),
         (("--format", "qonnx"), "ends in .onnx"),
-        (("--part", "xc7"), "--format hls4ml alone"),
+        (("--part", "xc7"), "--part applies to --format hls4ml"),
     ],
 )
 def test_wrong_flags_are_refused(learned, run_cli, tmp_path, flags, message):
@@ -308,7 +309,7 @@ def test_a_sum_is_as_wide_as_the_step_that_it_is_rounded_to():
         return second.rounded(nn.functional.linear(first.rounded(x), torch.tensor([[2.0**-9]])))
 
     graph = per_event(fold_constants(capture_shapes(forward, [(1,)], torch.float32)))
-    network = layers.HlsNetwork([node for node in graph.nodes if not node.is_constant])
+    network = HlsNetwork(graph)
     assert [layer.precision("result") for layer in network.layers[1:]] == [
         "ap_fixed<14,5>",
         "ap_fixed<3,6,AP_RND_CONV,AP_SAT>",
@@ -341,11 +342,12 @@ def between(*middle):
 class Skipping(nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.second = nn.Linear(36, 3), nn.Linear(3, 3)
+        self.first, self.second = nn.Conv2d(1, 2, 3), nn.Conv2d(2, 2, 3, padding=1)
+        self.last = nn.Linear(32, 3)
 
     def forward(self, images):
-        hidden = self.first(images.flatten(1)).relu()
-        return hidden + self.second(hidden)
+        hidden = self.first(images).relu()
+        return self.last((hidden + self.second(hidden)).flatten(1))
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,12 @@ import subprocess
 import numpy as np
 import pytest
 import torch
-from helpers import blobs, search_serially
+from helpers import blobs, problem_of, search_serially
 from hls4ml.backends import get_backend
 from torch import nn
 
 from tune_sr import InputError
-from tune_sr.export.targets.hls4ml.layers import HlsNetwork
+from tune_sr.export.targets.hls4ml.network import HlsNetwork
 from tune_sr.export.targets.hls4ml.strategies import plan_build
 from tune_sr.graph.capture import capture_shapes
 from tune_sr.graph.passes.constants import fold_constants
@@ -33,7 +33,7 @@ def network_of(shape, *weights, bits=6):
         return x
 
     graph = per_event(fold_constants(capture_shapes(forward, [shape], torch.float32)))
-    return HlsNetwork([node for node in graph.nodes if not node.is_constant])
+    return HlsNetwork(graph)
 
 
 @pytest.mark.parametrize(
@@ -75,9 +75,18 @@ def test_what_cannot_fit_is_refused(shape, weights, bits, message):
         plan_build(network_of(shape, *weights, bits=bits))
 
 
+def test_a_layer_that_cannot_fit_is_refused_before_training_if_no_round_shrinks_it(tmp_path):
+    quantization = {"bits": 6, "target": "hls4ml"}
+    huge = {"model": {"name": "mlp", "widths": [4100]}, "quantization": quantization}
+    with pytest.raises(InputError, match=r"quantization\.target.*too large"):
+        problem_of(blobs(tmp_path, **huge))
+    assert problem_of(blobs(tmp_path, **huge, pruning={"sparsity": [0.9]}))
+
+
 def test_a_large_layer_reuses_its_multipliers_and_the_test_bench_fails_on_a_wrong_value(tmp_path, run_cli):
     model, quantization = {"name": "mlp", "widths": [128]}, {"bits": 6, "target": "hls4ml"}
     search_serially(blobs(tmp_path, model=model, quantization=quantization), tmp_path / "run")
+    assert "at most 4,096 weights of a layer at once" in (tmp_path / "run" / "log.txt").read_text()
     folder = tmp_path / "hls"
     printed = run_cli("export", tmp_path / "run", "--output", folder, "--format", "hls4ml")
     assert "Resource strategy with a reuse factor of 2" in " ".join(printed.split())

@@ -15,6 +15,7 @@ from tune_sr.compression.weights import matrices, nonzero, size, spared, to_prun
 from tune_sr.data.loading.batches import Loader
 from tune_sr.data.splitting.splits import Splits
 from tune_sr.errors import InputError
+from tune_sr.export.targets.hls4ml.strategies import about_large_layers
 from tune_sr.results.overview import unprunable_caution
 from tune_sr.spec.base import is_code
 from tune_sr.spec.functions import UserFunction
@@ -66,6 +67,8 @@ def preflight(problem: Problem, splits: Splits, *, is_first_launch: bool = True)
         return found
     _check_training(problem, fresh)
     found.warnings += _zeros(dense, settings)
+    if settings.quantization and settings.quantization.target == "hls4ml":
+        found.warnings += about_large_layers({name: one.numel() for name, one in matrices(fresh).items()})
     if pruning.levels():
         found.warnings += unprunable_caution(spared(fresh, pruning), size(matrices(fresh).values()))
     if not is_first_launch:

@@ -15,6 +15,7 @@ from tune_sr.data.loading.events import Images, flatten
 from tune_sr.data.splitting.splits import Split
 from tune_sr.errors import InputError, suggest
 from tune_sr.export.targets.hls4ml.firmware import firmware_of
+from tune_sr.export.targets.hls4ml.strategies import plan_build
 from tune_sr.export.targets.verilog.design import dry_run
 from tune_sr.models.network import fit
 from tune_sr.spec.document import Key
@@ -67,11 +68,13 @@ def check_quantization(space: Space, problem: Problem, train: Split) -> None:
 def _check_target(deployed: nn.Module, problem: Problem, events: Images) -> None:
     settings = problem.settings
     assert settings.quantization is not None
+    will_shrink = settings.rounds > 0 or settings.pruning.is_auto
     if settings.quantization.target == "hls4ml":
-        firmware_of(deployed, problem.summary)
+        for firmware in firmware_of(deployed, problem.summary):
+            if not will_shrink:
+                plan_build(firmware.network)
     if settings.counts_gates:
         cells, period = flatten(events).numpy(), settings.quantization.clock_period
-        will_shrink = settings.rounds > 0 or settings.pruning.is_auto
         dry_run(deployed, problem.summary, settings.data, cells, period, will_shrink=will_shrink)
 
 

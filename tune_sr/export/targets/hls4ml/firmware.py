@@ -10,7 +10,7 @@ from torch import nn
 from tune_sr.data.loading.calling import call
 from tune_sr.data.loading.events import joined
 from tune_sr.data.statistics.summary import DataSummary
-from tune_sr.export.targets.hls4ml.layers import HlsNetwork
+from tune_sr.export.targets.hls4ml.network import HlsNetwork
 from tune_sr.export.targets.hls4ml.prepare import NumpyLines
 from tune_sr.graph.capture import capture_shapes
 from tune_sr.graph.nodes import Graph, Node, UnsupportedError
@@ -18,13 +18,14 @@ from tune_sr.graph.ops import Kind
 from tune_sr.graph.passes import simplify
 from tune_sr.graph.passes.constants import fold_constants
 from tune_sr.graph.passes.normalisation import as_affine
+from tune_sr.graph.passes.numbering import gather_features
 from tune_sr.graph.passes.per_event import per_event
 from tune_sr.models.network import cell_program
 from tune_sr.models.program import Splitter
 
 _ADVICE = (
-    "which the hls4ml export cannot compute exactly. The export supports sequential networks of Linear and "
-    "convolution layers, with ReLU, batch normalisation, dropout, pooling and flattening."
+    "which the hls4ml export cannot compute exactly. The export supports Linear and convolution layers, "
+    "ReLU, batch normalisation, dropout, pooling, flattening, and masked sums over particles."
 )
 
 
@@ -57,19 +58,24 @@ def firmware_of(model: nn.Module, summary: DataSummary) -> list[Firmware]:
 
 
 def _firmware(forward: Callable[..., object], shapes: list | tuple, dtype: torch.dtype) -> Firmware:
-    graph, finish = fold_constants(capture_shapes(forward, shapes, dtype)), None
-    if len(graph.outputs) > 1:
+    captured = fold_constants(capture_shapes(forward, shapes, dtype))
+    if len(captured.outputs) > 1:
         raise UnsupportedError("several outputs")
-    preparation, chain = _split(graph)
-    if chain[-1].kind not in (Kind.LAYER, Kind.POOLING) and chain[-1].op not in ("quantize", "relu"):
-        sums = _last_sums(graph)
-        preparation, chain = _split(Graph.between(graph.inputs, [sums]))
-        finish = per_event(Graph.between([sums], graph.outputs))
-    ahead = [node for node in preparation.nodes[:-1] if not node.is_constant]
-    if chain[0].type.dtype is not torch.float64 and any(node.op != "gather_features" for node in ahead):
-        raise UnsupportedError("float32 arithmetic ahead of its first layer (as after .float())")
-    network = HlsNetwork(chain)
-    return Firmware(network, NumpyLines(preparation, network, finish), has_finish=finish is not None)
+    graph, finish = per_event(simplify(captured)), None
+    if not _ends_in_fixed_point(graph):
+        sums = _last_sums(captured)
+        rest = Graph.between([sums], captured.outputs)
+        if set(rest.nodes).isdisjoint(captured.inputs):  # Otherwise a skip connection passes the last layer.
+            graph, finish = per_event(simplify(Graph.between(captured.inputs, [sums]))), per_event(rest)
+    network = HlsNetwork(graph)
+    return Firmware(network, NumpyLines(_preparation(graph, network), network, finish), finish is not None)
+
+
+def _ends_in_fixed_point(graph: Graph) -> bool:
+    (last,) = graph.outputs
+    if last.op == "gather_features" and np.array_equal(last["indices"], np.arange(last.sources[0].type.size)):
+        last = last.sources[0]  # It only flattens the output.
+    return last.kind in (Kind.LAYER, Kind.POOLING) or last.op in ("quantize", "relu")
 
 
 def _last_sums(graph: Graph) -> Node:
@@ -82,21 +88,15 @@ def _last_sums(graph: Graph) -> Node:
     return last
 
 
-def _split(captured: Graph) -> tuple[Graph, list[Node]]:
-    """Return the graph up to the rounding of the inputs, and the chain from that rounding to the output."""
-    graph = per_event(simplify(captured))
-    rounded = graph.after(lambda node: any(source.op == "quantize" for source in node.sources))
-    chain = [graph.outputs[0]]
-    while chain[-1] in rounded:
-        source, *others = (one for one in chain[-1].sources if not one.is_constant)
-        if others and chain[-1].called_as not in ("", "add", "sub", "mul"):
-            raise UnsupportedError(f"{chain[-1].called_as} between its layers")
-        if others:
-            raise UnsupportedError("layers side by side, a skip connection, or a product of its own values")
-        chain.append(source)
-    if chain[-1].op != "quantize":
-        raise UnsupportedError("outputs that come from none of its layers")
-    last = chain[0]
-    if last.op == "gather_features" and np.array_equal(last["indices"], np.arange(chain[1].type.size)):
-        del chain[0]  # It only flattens the output.
-    return Graph.between(graph.inputs, chain[-1:]), chain[::-1]
+def _preparation(graph: Graph, network: HlsNetwork) -> Graph:
+    """Return the graph that computes all of the firmware's inputs in turn, each in hls4ml's order."""
+    nodes = [node for node, _ in network.ports]
+    for node in nodes:
+        ahead = {one.op for one in Graph.between(graph.inputs, node.sources).nodes if not one.is_constant}
+        if node.op == "quantize" and node.type.dtype is not torch.float64 and ahead - {"gather_features"}:
+            raise UnsupportedError("float32 arithmetic ahead of its first layer (as after .float())")
+    starts = np.cumsum([0, *(node.type.size for node in nodes)])
+    indices = np.concatenate(
+        [start + value.order for start, (_, value) in zip(starts, network.ports, strict=False)]
+    )
+    return Graph.between(graph.inputs, [gather_features(nodes, indices, torch.float64)])

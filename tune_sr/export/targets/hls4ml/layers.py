@@ -1,35 +1,31 @@
-"""Turn a chain of nodes into hls4ml's layers. Each type holds every value exactly, so only `quantize` rounds.
+"""hls4ml's layers, each with types that hold every value exactly, so that only a `quantize` node rounds.
 
-hls4ml keeps an image's channels last, and torch keeps them first.
+hls4ml keeps an image's channels last, and torch keeps them first. A set of particles is an image of one row.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from tune_sr.graph.nodes import Node, UnsupportedError
-from tune_sr.graph.ops import Kind, window
+from tune_sr.graph.ops import window
 from tune_sr.graph.passes.ranges import is_plain_layer, weight_and_bias
 from tune_sr.graph.types import FixedType
 
-_REFUSED = {
-    "affine": "a scaling, or a batch normalisation that folds into no layer,",
-    "softmax": "a softmax",
-    "clamp": "clamping",
-}
 
-
-@dataclass
+@dataclass(eq=False)
 class HlsLayer:
-    name: str
-    attributes: dict[str, Any]  # They have hls4ml's names.
-    types: dict[str, FixedType]
+    kind: str  # It is the name of hls4ml's class.
+    sources: list["HlsLayer"]
     shape: tuple[int, ...]  # It is that of the layer's result.
+    types: dict[str, FixedType]
+    attributes: dict[str, Any] = field(default_factory=dict)  # They have hls4ml's names.
     rounds: bool = False  # Its result is rounded to the nearest value, with a tie to even, and saturates.
+    name: str = ""  # The network names it.
 
     @property
     def matrix_shape(self) -> tuple[int, int]:
@@ -48,142 +44,174 @@ class HlsLayer:
         return f"ap_{'' if kind.signed else 'u'}fixed<{self.width(name)},{integer}{modes}>"
 
 
-def _channels_last(shape: Sequence[int]) -> np.ndarray:
-    return np.arange(math.prod(shape)).reshape(shape).transpose(1, 2, 0).ravel()
+@dataclass(frozen=True)
+class HlsValue:
+    """A node's tensor in the firmware. `order` has the node's feature for each place of the result."""
 
-
-def _image(node: Node) -> tuple[int, ...]:
-    """Return the channels, the rows and the columns of a tensor. An image with one axis has one row."""
-    return (node.shape[1], *[1] * (4 - len(node.shape)), *node.shape[2:])
-
-
-class HlsNetwork:
-    """The layers for a chain of nodes with ranges, which starts with the rounding of the inputs."""
-
-    def __init__(self, chain: Sequence[Node]) -> None:
-        self.layers: list[HlsLayer] = []
-        self._shape: tuple[int, ...] = (chain[0].type.size,)
-        self.order = np.arange(chain[0].type.size)  # It has the model's feature for each place of the output.
-        first = next((node for node in chain if node.kind in (Kind.LAYER, Kind.POOLING)), chain[0])
-        if first.op not in ("linear", "quantize"):
-            self._take_image(_image(first.sources[0]))
-        self.input_shape, self.input_order = self._shape, self.order
-        for node in chain:
-            self.add(node)
+    layer: HlsLayer
+    order: np.ndarray
 
     @property
-    def can_stream(self) -> bool:
-        """Whether images go through pixel by pixel. Channels with widths of their own cannot."""
-        kinds = {layer.attributes["class_name"] for layer in self.layers}
-        return "Conv2D" in kinds and "FixedPointQuantizer" not in kinds
+    def type(self) -> FixedType:
+        return self.layer.types["result"]
 
-    def _take_image(self, shape: tuple[int, ...]) -> None:
-        self._shape, self.order = (*shape[1:], shape[0]), _channels_last(shape)
+    @property
+    def rows(self) -> np.ndarray:
+        """The order, with a row for each pixel or particle."""
+        return self.order.reshape(-1, self.layer.shape[-1])
 
-    def _add(
-        self, name: str, kind: str, types: dict[str, Any], rounds: bool = False, **attributes: Any
-    ) -> None:
-        attributes |= {"class_name": kind, "data_format": "channels_last"}
-        self.layers.append(
-            HlsLayer(f"{name}{len(self.layers) or ''}", attributes, types, self._shape, rounds)
+    def then(self, kind: str, result: FixedType, **attributes: Any) -> "HlsValue":
+        """Return the result of a layer that treats each place by itself."""
+        return replace(
+            self, layer=HlsLayer(kind, [self.layer], self.layer.shape, {"result": result}, attributes)
         )
 
-    def add(self, node: Node) -> None:
-        if node.op == "gather_features":
-            if not np.array_equal(np.sort(node["indices"]), np.arange(node.sources[0].type.size)):
-                raise UnsupportedError("slicing, upsampling or periodic padding between its layers")
-            self.order = np.argsort(node["indices"])[self.order]
-        elif node.op == "relu":
-            self._add("relu", "Activation", {"result": node.type.fixed}, activation="relu")
-        elif node.op == "quantize":
-            self._round(node)
-        elif node.kind is Kind.LAYER:
-            self._layer(node)
-        elif node.kind is Kind.POOLING:
-            self._pooling(node)
-        else:
-            raise UnsupportedError(f"{_REFUSED.get(node.op, node.called_as)} between its layers")
 
-    def _round(self, node: Node) -> None:
-        kind, layers = node.type.fixed, self.layers
-        assert kind is not None
-        bits, integer_bits = (
-            part.expand(node.shape[1:]).flatten().long().numpy() for part in (kind.bits, kind.integer_bits)
-        )
-        used, result = bits > 0, {"result": kind.enclosing()}
-        self._widen_to(float(kind.last_bit.max()) + 1)
-        if not layers:
-            self._add("inputs", "InputLayer", result, rounds=True, input_shape=list(self._shape))
-        elif kind.is_uniform and used.all():
-            if layers[-1].attributes["class_name"] == "Activation" and not layers[-1].rounds:
-                layers[-1].types, layers[-1].rounds = result, True
-            else:
-                self._add("round", "Activation", result, rounds=True, activation="linear")
-        # prepare.py has rounded each input to its own scale, and an image streams only without a quantiser.
-        is_rounded = len(layers) == 1 and len(self._shape) > 1 and not np.ptp(bits)
-        if not ((kind.is_uniform or is_rounded) and used.all()):
-            kbi = (used * kind.signed, used * (kind.signed + bits), kind.signed + integer_bits)
-            mask = tuple(part[self.order].reshape(1, *self._shape) for part in kbi)
-            modes: dict[str, Any] = {"RND": "RND_CONV", "SAT": "SAT", "overrides": None, "fusible": False}
-            self._add("round", "FixedPointQuantizer", result, mask_kbi=mask, **modes)
+def image_of(node: Node) -> tuple[tuple[int, ...], np.ndarray]:
+    """Return the shape and the order of a tensor as hls4ml's image. An image with one axis has one row."""
+    shape = (node.shape[1], *[1] * (4 - len(node.shape)), *node.shape[2:])
+    return (*shape[1:], shape[0]), np.arange(node.type.size).reshape(shape).transpose(1, 2, 0).ravel()
 
-    def _widen_to(self, integer_bits: float) -> None:
-        """Widen the results since the last sum, since ap_fixed aborts if it rounds above all its bits."""
-        for layer in reversed(self.layers):
-            kind = layer.types["result"]
-            wider = max(integer_bits, float(kind.integer_bits))
-            result = FixedType.spanning(wider, float(kind.last_bit), kind.signed)
-            layer.types = layer.types | {"result": result}
-            if "weight" in layer.types:
-                return
 
-    def _layer(self, node: Node) -> None:
-        if node["input"].op != "quantize":
-            raise UnsupportedError("a product that is no Linear or convolution layer's own")
-        if not is_plain_layer(node):
-            raise UnsupportedError(node.called_as + (" with groups" if node["groups"] > 1 else ""))
-        weight, bias = weight_and_bias(node)
-        types = {"weight": FixedType.of_values(weight), "bias": FixedType.of_values(bias)}
-        sums, (outputs, inputs) = dict.fromkeys(("accum", "result"), node.type.fixed), weight.shape[:2]
-        add = partial(self._add, types=types | sums, bias_data=bias.numpy())
-        if node.op != "linear":
-            kernel = weight.reshape(outputs, inputs, -1, weight.shape[-1]).permute(2, 3, 1, 0).numpy().copy()
-            add("conv", "Conv2D", n_chan=inputs, weight_data=kernel, **self._window(node, "filt"))
+def grown(kind: FixedType, bits: float) -> FixedType:
+    """Return the type with so many more integer bits."""
+    return replace(kind, bits=kind.bits + bits, integer_bits=kind.integer_bits + bits)
+
+
+def flattened(value: HlsValue) -> HlsValue:
+    return reshaped(value, (len(value.order),))
+
+
+def reshaped(value: HlsValue, shape: tuple[int, ...]) -> HlsValue:
+    if value.layer.shape == shape:
+        return value
+    types = {"result": value.type}
+    layer = HlsLayer(
+        "Reshape", [value.layer], shape, types, {"target_shape": list(shape)}, value.layer.rounds
+    )
+    return replace(value, layer=layer)
+
+
+def rounded(value: HlsValue, node: Node, may_fuse: bool) -> HlsValue:
+    """Return the value on a `quantize` node's grid. With `may_fuse`, a ReLU ahead does the rounding."""
+    kind = node.type.fixed
+    assert kind is not None
+    _widen(value.layer, float(kind.last_bit.max()) + 1)
+    if not kind.is_uniform or not (kind.bits > 0).all():
+        return rounded_by_feature(value, node)
+    if not (may_fuse and value.layer.kind == "Activation" and not value.layer.rounds):
+        value = value.then("Activation", kind.enclosing(), activation="linear")
+    value.layer.types, value.layer.rounds = {"result": kind.enclosing()}, True
+    return value
+
+
+def rounded_by_feature(value: HlsValue, node: Node) -> HlsValue:
+    kind = node.type.fixed
+    assert kind is not None
+    bits, integer_bits = (
+        part.expand(node.shape[1:]).flatten().long().numpy() for part in (kind.bits, kind.integer_bits)
+    )
+    kbi = ((bits > 0) * kind.signed, (bits > 0) * (kind.signed + bits), kind.signed + integer_bits)
+    mask = tuple(part[value.order].reshape(1, *value.layer.shape) for part in kbi)
+    modes: dict[str, Any] = {"RND": "RND_CONV", "SAT": "SAT", "overrides": None, "fusible": False}
+    return value.then("FixedPointQuantizer", kind.enclosing(), mask_kbi=mask, **modes)
+
+
+def _widen(layer: HlsLayer, integer_bits: float) -> None:
+    """Widen the results since the last sum, since ap_fixed aborts if it rounds above all its bits."""
+    while not layer.rounds:
+        result = layer.types["result"]
+        layer.types = layer.types | {
+            "result": grown(result, max(0, integer_bits - float(result.integer_bits)))
+        }
+        if layer.kind not in ("Activation", "Reshape", "MaxPooling2D", "AveragePooling2D"):
             return
-        if node.type.size != outputs:
-            raise UnsupportedError("a Linear layer on several rows of an event")
-        if len(self._shape) > 1:
-            result, rounds = {"result": self.layers[-1].types["result"]}, self.layers[-1].rounds
-            self._shape = (inputs,)
-            self._add("flatten", "Reshape", result, rounds, target_shape=[inputs])
-        self._shape = (outputs,)
-        add("dense", "Dense", n_in=inputs, n_out=outputs, weight_data=weight.numpy()[:, self.order].T.copy())
-        self.order = np.arange(outputs)
+        (layer,) = layer.sources
 
-    def _window(self, node: Node, prefix: str) -> dict[str, Any]:
-        """Return hls4ml's attributes for a convolution's or a pooling's window, and take on its image."""
-        sizes, source = window(node.op, node.arguments), _image(node.sources[0])
-        if max(sizes["dilation"]) > 1 or len(sizes["size"]) not in (1, 2):
-            raise UnsupportedError(f"{node.called_as} with dilation, or with three axes")
-        if self._shape != (*source[1:], source[0]) or not np.array_equal(self.order, _channels_last(source)):
-            raise UnsupportedError(f"a reshaping ahead of {node.called_as}")
-        self._take_image(_image(node))
-        size, stride = ([1, *sizes[key]][-2:] for key in ("size", "stride"))
-        (top, left), (bottom, right) = ([0, *sizes[key]][-2:] for key in ("before", "after"))
-        found = {"pad_top": top, "pad_bottom": bottom, "pad_left": left, "pad_right": right}
-        for key, pair in {"in": source[1:], "out": _image(node)[1:], prefix: size, "stride": stride}.items():
-            found[f"{key}_height"], found[f"{key}_width"] = pair
-        return found | {"n_filt": node.shape[1]}
 
-    def _pooling(self, node: Node) -> None:
-        sizes, result = window(node.op, node.arguments), node.type.fixed
-        options = node.arguments.get("ceil_mode") or node.arguments.get("divisor_override")
-        if sizes["stride"] != sizes["size"] or any(sizes["before"]) or options:
-            raise UnsupportedError(f"{node.called_as} with padding, or with windows not side by side")
-        cells = math.prod(sizes["size"])
-        if result is None:
-            raise UnsupportedError(f"a mean over {cells} cells (a power of two would be exact)")
-        growth = math.log2(cells) if "avg" in node.op else 0
-        accum = replace(result, bits=result.bits + growth, integer_bits=result.integer_bits + growth)
-        kind = "AveragePooling2D" if "avg" in node.op else "MaxPooling2D"
-        self._add("pool", kind, {"accum": accum, "result": result}, **self._window(node, "pool"))
+def weighted(value: HlsValue, node: Node) -> HlsValue:
+    """Return the result of a Linear layer or a convolution."""
+    if not is_plain_layer(node):
+        raise UnsupportedError(node.called_as + (" with groups" if node["groups"] > 1 else ""))
+    if node["input"].op != "quantize" or node.type.fixed is None:
+        raise UnsupportedError("a product that is no Linear or convolution layer's own")
+    weight, bias = (part.numpy() for part in weight_and_bias(node))
+    outputs, inputs = weight.shape[:2]
+    if node.op != "linear":
+        kernel = weight.reshape(outputs, inputs, -1, weight.shape[-1]).transpose(2, 3, 1, 0)
+        (shape, order), sizes = image_of(node), _window(value, node, "filt")
+        return HlsValue(_product("Conv2D", value, shape, kernel, bias, node.type.fixed, sizes), order)
+    value = flattened(value) if node.type.size == outputs else value
+    row, column = np.divmod(value.rows, inputs)
+    if column.shape[1] != inputs or (column != column[0]).any() or (row != row[:, :1]).any():
+        raise UnsupportedError("a reshaping ahead of a Linear layer on several rows of an event")
+    layer = on_each_row(value, weight[:, column[0]].T, bias, node.type.fixed)
+    return HlsValue(layer, (row[:, :1] * outputs + np.arange(outputs)).ravel())
+
+
+def on_each_row(value: HlsValue, matrix: np.ndarray, bias: np.ndarray, sums: FixedType) -> HlsLayer:
+    """Return the layer that multiplies a vector, or all rows at once, by a matrix of (inputs, outputs)."""
+    (inputs, outputs), shape = matrix.shape, (*value.layer.shape[:-1], matrix.shape[1])
+    if len(shape) == 1:
+        return _product("Dense", value, shape, matrix, bias, sums, {"n_in": inputs, "n_out": outputs})
+    sizes = window_sizes(shape, shape, filt=(1, 1), stride=(1, 1)) | {
+        "parallelization_factor": len(value.rows)
+    }
+    return _product("Conv2D", value, shape, matrix[None, None], bias, sums, sizes)
+
+
+def _product(
+    kind: str,
+    value: HlsValue,
+    shape: tuple,
+    weight: np.ndarray,
+    bias: np.ndarray,
+    sums: FixedType,
+    sizes: dict,
+) -> HlsLayer:
+    types = {
+        name: FixedType.of_values(torch.tensor(part)) for name, part in (("weight", weight), ("bias", bias))
+    }
+    attributes = sizes | {"n_chan": weight.shape[-2], "weight_data": weight.copy(), "bias_data": bias}
+    return HlsLayer(kind, [value.layer], shape, types | {"accum": sums, "result": sums}, attributes)
+
+
+def window_sizes(source: Sequence[int], result: Sequence[int], **pairs: Sequence[int]) -> dict[str, int]:
+    """Return hls4ml's attributes for a window without padding, between images of these shapes."""
+    found = dict.fromkeys(("pad_top", "pad_bottom", "pad_left", "pad_right"), 0) | {"n_filt": result[2]}
+    for key, pair in ({"in": source, "out": result} | pairs).items():
+        found[f"{key}_height"], found[f"{key}_width"] = pair[:2]
+    return found
+
+
+def _window(value: HlsValue, node: Node, prefix: str) -> dict[str, int]:
+    """Return hls4ml's attributes for a convolution's or a pooling's window."""
+    sizes = window(node.op, node.arguments)
+    if max(sizes["dilation"]) > 1 or len(sizes["size"]) not in (1, 2):
+        raise UnsupportedError(f"{node.called_as} with dilation, or with three axes")
+    shape, order = image_of(node.sources[0])
+    if value.layer.shape != shape or not np.array_equal(value.order, order):
+        raise UnsupportedError(f"a reshaping ahead of {node.called_as}")
+    size, stride = ([1, *sizes[key]][-2:] for key in ("size", "stride"))
+    (top, left), (bottom, right) = ([0, *sizes[key]][-2:] for key in ("before", "after"))
+    padding = {"pad_top": top, "pad_bottom": bottom, "pad_left": left, "pad_right": right}
+    return window_sizes(shape, image_of(node)[0], stride=stride, **{prefix: size}) | padding
+
+
+def pooled(value: HlsValue, node: Node) -> HlsValue:
+    sizes = window(node.op, node.arguments)
+    options = node.arguments.get("ceil_mode") or node.arguments.get("divisor_override")
+    if sizes["stride"] != sizes["size"] or any(sizes["before"]) or options:
+        raise UnsupportedError(f"{node.called_as} with padding, or with windows not side by side")
+    shape, order = image_of(node)
+    return HlsValue(pooling(value, "avg" in node.op, shape, _window(value, node, "pool")), order)
+
+
+def pooling(value: HlsValue, is_mean: bool, shape: tuple[int, ...], sizes: dict[str, int]) -> HlsLayer:
+    cells = sizes["pool_height"] * sizes["pool_width"]
+    halvings = math.log2(cells) if is_mean else 0.0
+    if not halvings.is_integer():
+        raise UnsupportedError(f"a sum or a mean over {cells} values (a power of two would be exact)")
+    result = replace(value.type, bits=value.type.bits + halvings)
+    types = {"accum": grown(result, halvings), "result": result}
+    return HlsLayer("AveragePooling2D" if is_mean else "MaxPooling2D", [value.layer], shape, types, sizes)

@@ -5,7 +5,7 @@ import numpy as np
 from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.export.description import Description
 from tune_sr.export.targets.base import templates_of
-from tune_sr.export.targets.hls4ml.layers import HlsNetwork
+from tune_sr.export.targets.hls4ml.network import HlsNetwork
 from tune_sr.export.targets.numpy_writer import NumpyWriter, literal
 from tune_sr.graph.nodes import Graph
 from tune_sr.models.program import SMALLEST_CELL, Splitter
@@ -18,10 +18,8 @@ class NumpyLines(NumpyWriter):
 
     def __init__(self, preparation: Graph, network: HlsNetwork, finish: Graph | None) -> None:
         super().__init__()
-        self.shape, self.outputs = network.input_shape, len(network.order)
+        self.shapes, self.outputs = [value.layer.shape for _, value in network.ports], len(network.order)
         self.before, self.after = self.lines(preparation), self.lines(finish) if finish else []
-        if (np.diff(network.input_order) != 1).any():
-            self.before.append(f"x = x[:, {self.array('PLACES', network.input_order)}]  # channels last")
         if (np.diff(network.order) != 1).any():
             places = self.array("PLACES", np.argsort(network.order))
             self.after.insert(0, f"x = x[:, {places}]  # channels first")

@@ -1,10 +1,10 @@
 """Write a firmware's hls4ml project, build it with g++, and compare it with the model."""
 
-import re
+import math
 import runpy
 import shutil
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from tune_sr.data.loading.calling import call
 from tune_sr.data.loading.events import flatten, joined
 from tune_sr.errors import InputError, SearchError, require
 from tune_sr.export.targets.base import quietly
+from tune_sr.export.targets.fpga import DEFAULT_PART, check_device, saturating_events
 from tune_sr.export.targets.hls4ml.bench import BenchRows, failure_of_bench, write_bench
 from tune_sr.export.targets.hls4ml.firmware import Firmware, firmware_of
 from tune_sr.export.targets.hls4ml.layers import HlsLayer
@@ -31,15 +32,12 @@ _MOST_PRODUCTS = 2e8  # A check simulates this many, unless a few events take mo
 class Fpga:
     """The flags of this target."""
 
-    part: str = "xcvu13p-flga2577-2-e"
-    clock_period: float = 5.0  # It is in ns.
+    part: str = DEFAULT_PART
+    clock_period: float | None = None  # It is in ns, and by default that of the run's space.
     reuse_factor: int = 1
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(r"\w[\w.-]*", self.part, re.ASCII):  # It goes into a Tcl script.
-            raise InputError(f"--part {self.part!r}: give the FPGA's part number, such as {Fpga.part}.")
-        if not 0 < self.clock_period < float("inf"):
-            raise InputError("--clock-period: give the period in ns, above zero.")
+        check_device(self.part, self.clock_period)
         if self.reuse_factor < 1:
             raise InputError("--reuse-factor: must be 1 or more.")
 
@@ -47,7 +45,9 @@ class Fpga:
 def write_projects(trained: Trained, folder: Path, home: Path, device: Fpga) -> list[str]:
     """Write the projects into `folder`, which will be moved to `home`, and return what to tell the user."""
     trained.require_quantized("hls4ml")
-    summary = trained.stored.summary
+    summary, quantization = trained.stored.summary, trained.stored.settings.quantization
+    assert quantization is not None
+    device = replace(device, clock_period=device.clock_period or quantization.clock_period)
     all_firmware = firmware_of(trained.model.network, summary)
     with quietly():
         require("hls4ml", "hls4ml", "Export to hls4ml")
@@ -65,7 +65,7 @@ def write_projects(trained: Trained, folder: Path, home: Path, device: Fpga) -> 
         script = prepare_script(firmware.lines, firmware.splitter, summary, trained.description)
         (own / "prepare.py").write_text(script, encoding="utf-8")
         check = _Check(trained, number, firmware, own)
-        validation, saturating = check.rows(bench), check.rows(_saturating(bench))
+        validation, saturating = check.rows(bench), check.rows(saturating_events(bench, _SATURATING_EVENTS))
         check.run_bench(validation, saturating)
         validation.write(own / "tb_data")
         _send_home(own / "hls4ml_config.yml", home / firmware.name)
@@ -134,17 +134,24 @@ def _write(firmware: Firmware, plan: BuildPlan, folder: Path, device: Fpga) -> N
             "ReuseFactor": device.reuse_factor,
             "Strategy": "Latency",
             "BitExact": False,
+            # In a dataflow region, Vitis lets only one layer read a tensor.
+            "PipelineStyle": "pipeline" if network.is_unrolled else "auto",
         },
         "LayerName": {
             layer.name: _layer_config(layer, plan.strategies.get(layer.name, unweighted))
             for layer in network.layers
         },
     }
-    layers = [{"name": one.name} | one.attributes for one in network.layers]
+    layers, ports = list(map(_described, network.layers)), [value.layer.name for _, value in network.ports]
     with quietly():
-        project = ModelGraph.from_layer_list(config, layers)
+        project = ModelGraph.from_layer_list(config, layers, ports, [network.layers[-1].name])
         project.write()
     write_bench(project)
+
+
+def _described(layer: HlsLayer) -> dict[str, Any]:
+    common = {"name": layer.name, "class_name": layer.kind, "data_format": "channels_last"}
+    return common | layer.attributes | ({"inputs": [x.name for x in layer.sources]} if layer.sources else {})
 
 
 def _layer_config(layer: HlsLayer, strategy: Strategy) -> dict[str, Any]:
@@ -161,16 +168,6 @@ def _send_home(path: Path, home: Path) -> None:
 
     config = yaml.safe_load(path.read_bytes())
     path.write_text(yaml.safe_dump(config | {"OutputDir": str(home)}))
-
-
-def _saturating(bench: np.ndarray) -> np.ndarray:
-    """Return real events whose cells are made far larger or smaller, or change their signs."""
-    generator = np.random.default_rng(0)
-    events = np.resize(bench, (min(_SATURATING_EVENTS, max(8, len(bench))), bench.shape[1])).astype(float)
-    factors = 10.0 ** generator.uniform(-3, 6, events.shape)
-    factors[:4] = np.array([0, 1e6, -1e6, 1e-6])[:, None]
-    factors[4::2] *= generator.choice([-1, 1], factors[4::2].shape)
-    return events * factors
 
 
 class _Check:
@@ -191,11 +188,14 @@ class _Check:
         with np.errstate(all="ignore"):
             inputs = self._script["prepare"](dict(zip(model.input_names, branches, strict=True)))
             finished = self._script["finish"](outputs)
+        ports = inputs if isinstance(inputs, list) else [inputs]
         if firmware.splitter is None:
             is_close = np.isclose(finished, returned, rtol=1e-4, atol=1e-5).all(1)
             if (~is_close & np.isfinite(returned).all(1)).any():
                 raise self._difference("finish() does not return the model's outputs")
-        return BenchRows(flatten(torch.tensor(inputs)).numpy(), outputs)
+        return BenchRows(
+            np.hstack([port.reshape(len(port), math.prod(port.shape[1:])) for port in ports]), outputs
+        )
 
     def run_bench(self, *parts: BenchRows) -> None:
         """Raise SearchError unless the firmware gives exactly these outputs."""
@@ -217,7 +217,7 @@ class _Check:
         assert self._trained.compressed.grids is not None
         sites = [layer["site"] for layer in self._trained.compressed.grids["layers"]]
         starts = [place for place, site in enumerate(sites) if site["is_first"]]
-        last = sites[[*starts[1:], len(sites)][self._number] - 1]
+        last = sites[[*starts[1:], 0][self._number] - 1 if self._firmware.splitter else -1]
         model, seen = self._trained.model.network, list[Tensor]()
         with model.get_submodule(last["norm_after"] or last["layer"]).register_forward_hook(
             lambda module, inputs, output: seen.append(output.clone())

@@ -9,7 +9,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from tune_sr.errors import InputError
-from tune_sr.export.targets.hls4ml.layers import HlsLayer, HlsNetwork
+from tune_sr.export.targets.hls4ml.layers import HlsLayer
+from tune_sr.export.targets.hls4ml.network import HlsNetwork
 
 _MOST_PARALLEL = 4096  # An array of more elements, such as a layer's products, is not split into registers.
 _WORD_BITS = 65_536  # No word is wider, be it a row of a weight memory or the port of the inputs.
@@ -31,6 +32,12 @@ class BuildPlan:
 def plan_build(network: HlsNetwork, reuse_factor: int = 1) -> BuildPlan:
     """Return the fastest way to build the network. Raises InputError if there is none."""
     strategies = {one.name: _strategy(one, reuse_factor) for one in network.layers if "weight" in one.types}
+    large = [name for name, strategy in strategies.items() if strategy.name == "Resource"]
+    if large and network.is_unrolled:
+        raise _too_large(
+            f"its layer {large[0]} has over {_MOST_PARALLEL:,} weights with its zeros, and a network of "
+            "particles or with a skip connection must multiply all of a layer's weights at once"
+        )
     obstacles = {"io_stream": _against_streams(network)} if network.can_stream else {}
     obstacles["io_parallel"] = _against_parallel(network)
     reasons = []
@@ -77,9 +84,7 @@ def _divisors(number: int) -> list[int]:
 def _against_streams(network: HlsNetwork) -> Iterator[str]:
     for layer in network.layers:
         bits = layer.shape[-1] * layer.width("result")
-        if (
-            bits > _STREAM_BITS and layer.attributes["class_name"] != "Reshape"
-        ):  # Flattening keeps the stream.
+        if bits > _STREAM_BITS and layer.kind != "Reshape":  # Flattening keeps the stream.
             yield (
                 f"its layer {layer.name} passes on {bits:,} bits at a time, where a stream takes at most "
                 f"{_STREAM_BITS:,}"
@@ -92,7 +97,7 @@ def _against_parallel(network: HlsNetwork) -> Iterator[str]:
         if size > _MOST_PARALLEL:
             yield f"its layer {layer.name} has {size:,} values, where at most {_MOST_PARALLEL:,} fit"
         bits = size * layer.width("result")
-        if layer.attributes["class_name"] == "InputLayer" and bits > _WORD_BITS:
+        if layer.kind == "InputLayer" and bits > _WORD_BITS:
             yield f"its inputs take {bits:,} bits, where a port has at most {_WORD_BITS:,}"
 
 
