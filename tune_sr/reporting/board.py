@@ -10,8 +10,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from tune_sr.results.tables import hyperparameters
 from tune_sr.store.files import StorageError
 from tune_sr.store.logs import Logs
@@ -22,7 +20,7 @@ from tune_sr.tasks.figures import BoardImage
 from tune_sr.training.job import Report
 
 if TYPE_CHECKING:
-    from torch.utils.tensorboard import SummaryWriter
+    from tune_sr.reporting.event_file import EventFile
 
 _TAGS = {"train_loss": "Plots/Train_Loss", "val_loss": "Plots/Val_Loss", "lr": "Plots/Learning_Rate"}
 _FILE = "events.out.tfevents"
@@ -41,15 +39,14 @@ class Board:
             rows = [row for row in record.epochs[max(logged, 0) :] if row.epoch > logged]
             if not (rows or report):
                 return
-            content = bytearray()
-            with _writing(content) as writer:
-                if rows and logged < 0:
-                    _add_hyperparameters(writer, experiment, record)
-                for row in rows:
-                    _add_epoch(writer, row)
-                if report:
-                    _add_extras(writer, report, len(record.epochs))
-            self._logs.append(name, bytes(content))
+            events = _new_events()
+            if rows and logged < 0:
+                _add_hyperparameters(events, experiment, record)
+            for row in rows:
+                _add_epoch(events, row)
+            if report:
+                _add_extras(events, report, len(record.epochs))
+            self._logs.append(name, events.content)
             self._trials[folder] = name, rows[-1].epoch if rows else logged
 
     def _open_segment(self, folder: str) -> tuple[str, int]:
@@ -76,15 +73,13 @@ class Board:
             folder += f".replicate_{experiment.replicate}"
         if experiment.control:
             folder += f".{experiment.control}"
-        content = bytearray()
+        events = _new_events()
+        events.add_scalars("Rounds/", quality | sizes, experiment.round)
+        events.add_scalars("Sparsity_per_mille/", quality, round(1000 * result.sparsity))
+        for image in images:
+            events.add_image(image, experiment.round)
         with self._warning_on_failure():
-            with _writing(content) as writer:
-                _add_scalars(writer, "Rounds/", quality | sizes, experiment.round)
-                _add_scalars(writer, "Sparsity_per_mille/", quality, round(1000 * result.sparsity))
-                for image in images:
-                    writer.add_image(image.tag, image.pixels, experiment.round, dataformats="HWC")
-                    writer.add_text(image.tag, image.description, experiment.round)
-            self._files.write(f"tensorboard/{folder}/{_FILE}.round_{experiment.round:03}", bytes(content))
+            self._files.write(f"tensorboard/{folder}/{_FILE}.round_{experiment.round:03}", events.content)
         self._trials.clear()
 
     @contextmanager
@@ -95,46 +90,31 @@ class Board:
             self._logs.failed(error)
 
 
-@contextmanager
-def _writing(content: bytearray) -> Iterator["SummaryWriter"]:
-    """Yield a writer whose events are appended to `content`, since a run need not be a local folder."""
-    from torch.utils.tensorboard import SummaryWriter
+def _new_events() -> "EventFile":
+    from tune_sr.reporting.event_file import EventFile  # it imports torch, which a finished run does without
 
-    with scratch_folder() as folder:
-        with SummaryWriter(folder, max_queue=1000) as writer:
-            yield writer
-        for path in Path(folder).iterdir():
-            content += path.read_bytes()
+    return EventFile()
 
 
-def _add_scalars(writer: "SummaryWriter", prefix: str, values: Mapping[str, float], step: int) -> None:
-    for name, value in values.items():
-        if math.isfinite(value):
-            writer.add_scalar(prefix + name, value, step)
-
-
-def _add_epoch(writer: "SummaryWriter", row: EpochRow) -> None:
-    """Log an epoch's metrics. The learning rate comes last, and so marks a completely logged epoch."""
+def _add_epoch(events: "EventFile", row: EpochRow) -> None:
+    """Log an epoch's metrics. The learning rate is always among them, and so marks a logged epoch."""
     values = row.metrics() | {"lr": row.lr}
     tags = {name: _TAGS.get(name, f"Plots/{name[0].upper()}{name[1:]}") for name in values}
-    _add_scalars(writer, "", {tags[name]: value for name, value in values.items()}, row.epoch)
+    events.add_scalars("", {tags[name]: value for name, value in values.items()}, row.epoch)
 
 
-def _add_hyperparameters(writer: "SummaryWriter", experiment: Experiment, record: TrialRecord) -> None:
+def _add_hyperparameters(events: "EventFile", experiment: Experiment, record: TrialRecord) -> None:
     """Log a trial's hyperparameters. `add_hparams` would fix the table's columns to those of one trial."""
     from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
     values = {"round": experiment.round} | hyperparameters(record.config)
     plain = {key: value if type(value) in (int, float) else str(value) for key, value in values.items()}
-    assert writer.file_writer is not None
-    writer.file_writer.add_summary(hparams_pb(plain, f"{experiment.name}/trial_{record.number}"), 0)
+    events.add(hparams_pb(plain, f"{experiment.name}/trial_{record.number}"), 0)
 
 
-def _add_extras(writer: "SummaryWriter", report: Report, epoch: int) -> None:
+def _add_extras(events: "EventFile", report: Report, epoch: int) -> None:
     if snapshot := report.snapshot:
         progress = {"Train_Loss": snapshot.loss, "Learning_Rate": snapshot.lr}
-        _add_scalars(writer, "Progress/", progress, snapshot.samples)
-    for tag, (counts, edges) in report.histograms.items():
-        centres = (np.array(edges[1:]) + edges[:-1]) / 2
-        moments = sum(counts), centres @ counts, centres**2 @ counts
-        writer.add_histogram_raw(tag, edges[0], edges[-1], *moments, edges[1:], counts, epoch)
+        events.add_scalars("Progress/", progress, snapshot.samples)
+    for tag, histogram in report.histograms.items():
+        events.add_histogram(tag, histogram, epoch)

@@ -36,7 +36,8 @@ class StackedCrossEntropy(StackedLoss):
 
     def sums(self, outputs: Tensor, truth: Tensor) -> list[Tensor]:
         is_class, in_loss, own = truth[:, :-2], truth[:, -2], truth[:, -1]
-        losses = outputs.log_softmax(1).mul_(is_class).sum(1).mul_(in_loss)
-        is_right = is_class.gather(1, outputs.max(1, keepdim=True).indices)[:, 0]
-        sums = [losses.sum(1, dtype=torch.float64).neg_(), is_right.sum(1, dtype=torch.float64)]
-        return [*sums, (is_right * own).sum(1, dtype=torch.float64)] if self._is_weighted else sums
+        logarithms = outputs.log_softmax(1)
+        largest, of_class = logarithms.amax(1), logarithms.mul_(is_class).sum(1)
+        is_right = largest.eq_(of_class)  # an argmax would take longer than all of this
+        sums = [of_class.mul_(in_loss).sum(1).neg_(), is_right.sum(1)]
+        return [*sums, is_right.mul_(own).sum(1)] if self._is_weighted else sums

@@ -32,4 +32,4 @@ class StackedResidualLoss(StackedLoss):
 
     def sums(self, outputs: Tensor, truth: Tensor) -> list[Tensor]:
         losses = self._loss.of(outputs - truth[:, :-1]).mean(1).mul_(truth[:, -1])
-        return [losses.sum(1, dtype=torch.float64)]
+        return [losses.sum(1)]
