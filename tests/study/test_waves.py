@@ -114,7 +114,7 @@ def test_a_model_that_cannot_be_stacked_is_searched_as_without_stacks(tmp_path):
     )
     runs = [search_serially(merged(space, {"search": {"stack": n}}), tmp_path / str(n)) for n in ("auto", 1)]
     assert_same_run(*runs)
-    assert "0, 1, 2, 3 train alone: the model changes its own" in (tmp_path / "auto/log.txt").read_text()
+    assert "0, 1, 2, 3 train alone: the model or the loss changes" in (tmp_path / "auto/log.txt").read_text()
 
 
 class Unheard:

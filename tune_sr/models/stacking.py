@@ -39,7 +39,7 @@ class Stackable(BuiltInModel, ABC):
 
 
 class StackedLoss(ABC):
-    """A task's built-in loss, for outputs of (trials, outputs, events) without the model's output hooks."""
+    """A loss, for outputs of (trials, outputs, events) without the model's output hooks."""
 
     @abstractmethod
     def truth(self, batch: Any) -> Tensor:

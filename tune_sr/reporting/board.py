@@ -5,7 +5,7 @@ trial has one file that grows, and each launch gives it another, with a later na
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING

@@ -7,7 +7,7 @@ from torch import nn
 
 
 class Plain(nn.Module):
-    def __init__(self, dropout=0.0):
+    def __init__(self, dropout=0.2):
         super().__init__()
         self.register_buffer("mixing", torch.randn(36, 36) / 6)
         self.frozen = nn.Linear(36, 12).requires_grad_(False)
@@ -52,4 +52,13 @@ class WithSpare(Plain):
 
 
 def smoothed(logits, labels):
-    return nn.functional.cross_entropy(logits, labels, label_smoothing=0.2)
+    """It is no mean over the events, so it depends on the batches."""
+    return nn.functional.cross_entropy(logits, labels, label_smoothing=0.2) + logits.mean(0).square().sum()
+
+
+class Annealed(nn.Module):
+    calls = 0
+
+    def forward(self, logits, labels):
+        self.calls += 1
+        return nn.functional.cross_entropy(logits / (1 + (self.calls > 20)), labels)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from tune_sr.compression.attributes import save_attributes
 from tune_sr.compression.state import BUILD_SEED
+from tune_sr.models.trained_loss import own_losses
 from tune_sr.support.generators import random_state, seeded
 from tune_sr.training.checkpoint import to_bytes
 from tune_sr.training.job import CannotStack
@@ -34,7 +35,7 @@ def prove(stepper: StackStepper) -> None:
         with seeded(seeds[row]):
             alone = _alone(member, samples)
         if _attributes(member) != attributes[row]:
-            raise CannotStack("the model changes its own attributes as it trains")
+            raise CannotStack("the model or the loss changes its own attributes as it trains")
         tolerance = _QUANTISED_TOLERANCE if member.job.widths else _TOLERANCE
         for found, expected in zip(stacked, alone, strict=True):
             if (found.double() - expected.double()).norm() > tolerance * expected.double().norm() + 1e-7:
@@ -43,7 +44,8 @@ def prove(stepper: StackStepper) -> None:
 
 def _attributes(member: StackedTrial) -> bytes:
     model = member.compressed.model
-    return to_bytes(save_attributes(model)) if BUILD_SEED in vars(model) else b""
+    own = [model] * (BUILD_SEED in vars(model)) + own_losses(member.trainee)
+    return to_bytes(list(map(save_attributes, own))) if own else b""
 
 
 @torch.no_grad()

@@ -10,6 +10,7 @@ from tune_sr.compression.method import Progress
 from tune_sr.compression.stacked import STACKED
 from tune_sr.compression.stacked.weights import StackedWeights
 from tune_sr.models.stacking import Stackable
+from tune_sr.models.trained_loss import own_losses
 from tune_sr.support import heartbeat
 from tune_sr.training.job import CannotStack
 from tune_sr.training.problem import Problem
@@ -31,16 +32,17 @@ class StackStepper:
         first, own_models = members[0], [member.compressed.model for member in members]
         if any(one.dtype != torch.float32 for one in own_models[0].parameters() if one.requires_grad):
             raise CannotStack("the model has parameters that are not float32")
+        if any(loss.state_dict() for loss in own_losses(first.trainee)):
+            raise CannotStack("the loss has parameters or buffers of its own")
         self.members, self.weights = members, StackedWeights(own_models)
         by_kind = zip(*(member.methods for member in members), strict=True)
         self._methods = [STACKED[type(methods[0])](methods, self.weights) for methods in by_kind]
         self._optimizer = StackedOptimizer(members, self.weights)
-        loss = problem.task.stacked_loss(first.trainee) if isinstance(own_models[0], Stackable) else None
-        self.passes: StackedPass = (
-            BuiltInPass(members, self.weights, self._methods, loss, problem.models, cache)
-            if loss
-            else VmappedPass(members, self.weights)
-        )
+        self.passes: StackedPass
+        if isinstance(own_models[0], Stackable):
+            self.passes = BuiltInPass(members, self.weights, self._methods, problem, cache)
+        else:
+            self.passes = VmappedPass(members, self.weights)
         for member in members:
             member.before_acting_alone = self.hand_back
 

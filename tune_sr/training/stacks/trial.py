@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from tune_sr.compression.method import Gradients, Progress
 from tune_sr.data.splitting.splits import Split
 from tune_sr.models.losses import PerEvent
+from tune_sr.models.stacking import Stackable
 from tune_sr.store.records import EpochRow, Status
 from tune_sr.support.nested import map_tensors
 from tune_sr.support.seeds import derive
@@ -107,6 +108,8 @@ class StackedTrial(Trial):
         validated, self._validated = self._validated, None
         if validated is not None:
             return validated
+        if self.job.training.has_own_loss or not isinstance(model, Stackable):
+            return super().evaluate(model, split)  # users' code may depend on the size of a batch
         evaluator = self.scorer.evaluator(model, self.job.training, self._loader).to(self.device)
         return evaluate(evaluator.for_means(), split, max(self.batch_size, _VALIDATED_AT_ONCE))
 
