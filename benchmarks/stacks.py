@@ -64,9 +64,8 @@ def main() -> None:
         show([{"search": name} | found[name]])
     for ours, other in RATIOS:
         if {ours, other} <= set(found):
-            print(
-                f"{ours} ends {found[other]['seconds'] / found[ours]['seconds']:.1f} times sooner than {other}"
-            )
+            ratio = found[other]["seconds"] / found[ours]["seconds"]
+            print(f"{ours} ends {ratio:.1f} times sooner than {other}")
 
 
 if __name__ == "__main__":
