@@ -51,7 +51,6 @@ def problem(folder):
 
 
 def jobs_of(models=MODELS, widths=(None,) * 3, each=({},) * 3, **shared):
-    """83 training events leave the last batch one event."""
     shared = {"epochs": 3, "batch_size": 41} | shared
     return [
         Job(n, model, Training(**shared | TRAININGS[n] | each[n]), seed=n + 5, widths=widths[n])
@@ -74,7 +73,7 @@ def alone(problem, start, job):
 
 
 def assert_as_alone(problem, folder, jobs, state=None, methods=(), bops=None):
-    """The first epoch of the last trial runs alone, so its checkpoint must serve a stack, too."""
+    """Compare a stack from the start, and one that resumes from the lone trials' first checkpoints."""
     start = Start(Experiment(Run(folder / "run"), 0), state, methods, bops)
     expected = [alone(problem, start, job) for job in jobs]
     resumed = [replace(job, resume=own[0].checkpoint) for job, own in zip(jobs, expected, strict=True)]
@@ -200,10 +199,11 @@ def own_problem(folder, model, **training):
 
 
 @pytest.mark.parametrize(
-    ("model", "loss"), [({"name": f"{OWN}:Plain"}, None), (MLP, f"{OWN}:smoothed")], ids=["model", "loss"]
+    ("models", "bits"), [([{"name": f"{OWN}:Plain"}] * 3, None), (MODELS, None), (MODELS[:2], 6)]
 )
-def test_users_models_and_losses_stack_through_torch_func(folder, model, loss):
-    assert_as_alone(own_problem(folder, model, loss=loss), folder, jobs_of([model] * 3, loss=loss))
+def test_users_models_and_losses_stack_through_torch_func(folder, models, bits):
+    jobs = jobs_of(models, [bits and Widths(bits=bits)] * 3, loss=f"{OWN}:smoothed")
+    assert_as_alone(own_problem(folder, models[0], loss=f"{OWN}:smoothed"), folder, jobs)
 
 
 @pytest.mark.parametrize(
@@ -214,12 +214,13 @@ def test_users_models_and_losses_stack_through_torch_func(folder, model, loss):
         ("Drawing", "draws random numbers"),
         ("WithConstant", "differs from that of a trial alone"),
         ("WithSpare", "get no gradient"),
+        ("Annealed", "changes its own attributes"),
     ],
 )
-def test_a_model_that_a_stack_would_change_is_found_out(folder, name, words):
-    model = {"name": f"{OWN}:{name}"}
-    worker = Worker(own_problem(folder, model), Start(Experiment(Run(folder / "run"), 0)))
-    outcome = worker.advance_stack(StackJob(tuple(jobs_of([model] * 2)), ()))
+def test_code_that_a_stack_would_change_is_found_out(folder, name, words):
+    model, loss = (MLP, f"{OWN}:{name}") if name == "Annealed" else ({"name": f"{OWN}:{name}"}, None)
+    worker = Worker(own_problem(folder, model, loss=loss), Start(Experiment(Run(folder / "run"), 0)))
+    outcome = worker.advance_stack(StackJob(tuple(jobs_of([model] * 2, loss=loss)), ()))
     assert words in outcome.failure.reason and not outcome.reports
 
 

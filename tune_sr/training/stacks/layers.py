@@ -18,6 +18,7 @@ from tune_sr.training.job import CannotStack
 from tune_sr.training.stacks.trial import StackedTrial
 
 _ACTIVATIONS = {nn.ReLU, nn.SiLU}
+_VECTOR_LENGTH = 16
 _RELU_GRAD = torch.ops.aten.threshold_backward.grad_input
 _NORM_GRAD = torch.ops.aten.native_batch_norm_backward.default
 _SILU_GRAD = torch.ops.aten.silu_backward.grad_input
@@ -34,13 +35,15 @@ class _StackedLinear(StackedOperation):
         self._transposed, self._weight_grad = self._weight.mT, grads[f"{name}.weight"]
         self._bias_grad = grads.get(f"{name}.bias")
         self._bias = None if self._bias_grad is None else values[f"{name}.bias"][:, :, None]
+        # On a CPU, such a layer's gradient is quicker to compute as its transpose.
+        self._narrows = _VECTOR_LENGTH <= self._weight.shape[1] < self._weight.shape[2]
 
     def forward(self, values: Tensor) -> tuple[Tensor, Tensor]:
         sums = torch.bmm(self._weight, values)
         return sums if self._bias is None else sums.add_(self._bias), values
 
     def backward(self, grad: Tensor, saved: Tensor, *, passes_on: bool) -> Tensor:
-        self._weight_grad.add_(torch.bmm(grad, saved.mT))
+        self._weight_grad.add_(torch.bmm(saved, grad.mT).mT if self._narrows else torch.bmm(grad, saved.mT))
         if self._bias_grad is not None:
             self._bias_grad.add_(grad.sum(2))
         return torch.bmm(self._transposed, grad) if passes_on else grad

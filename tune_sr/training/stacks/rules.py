@@ -11,6 +11,7 @@ from torch import nn
 from tune_sr.compression.stacked import STACKED
 from tune_sr.compression.weights import LAYERS, size
 from tune_sr.data.loading.batches import Loader
+from tune_sr.data.loading.events import flatten
 from tune_sr.data.splitting.splits import Split
 from tune_sr.models.stacking import Stackable
 from tune_sr.spec.base import is_code
@@ -27,8 +28,9 @@ _PER_TRIAL = {"lr", "weight_decay", "l1", "schedule", "warmup", "clip_norm"}
 _SHARED = {"epochs", "batch_size", "optimizer", "loss", "class_weights", "huber_delta"}
 _PER_TRIAL_IN_OPTIMIZER = {"momentum", "beta2"}
 
-# A stack is quickest when a step's tensors about fill a core's cache. Beyond that, the trials gain nothing.
-_CPU_BYTES, _GPU_BYTES = 3 * 2**20, 2**29
+# The room for one step's tensors. A larger stack would be no quicker, since it leaves a core's cache.
+_CPU_BYTES, _GPU_BYTES = 6 * 2**20, 2**29
+_FEWEST_FITTING = 4  # the step of a larger network is mostly arithmetic, which a stack does not save
 _MOST_ON_CPU, _MOST_ON_GPU = 32, 128
 _COPIES_OF_ACTIVATIONS, _COPIES_OF_WEIGHTS = 2, 5
 _FEWEST_VMAPPED = 4  # torch.func adds overhead of its own to a step, which these trials must repay
@@ -56,29 +58,23 @@ class StackRules:
             return None
         if not (training.epochs and isinstance(training.optimizer, Optimizer)):
             return None
-        if not is_code(model["name"]):
-            built = self._built(job, None)
-            if not isinstance(built, Stackable):
+        if is_code(model["name"]):
+            if job.widths:  # the hooks that round a model's layers are beyond torch.func
                 return None
-            if self._is_built_in(job):
-                model = {name: value for name, value in model.items() if name not in built.varies_in_stack}
-        if job.widths and not self._is_built_in(job):
+        elif isinstance(built := self._built(job, None), Stackable):
+            model = {name: value for name, value in model.items() if name not in built.varies_in_stack}
+        else:
             return None
-        widths = re.sub(
-            r": \d+", ": 0", json.dumps(job.widths and job.widths.model_dump())
-        )  # fixed ones may differ
+        widths = json.dumps(job.widths and job.widths.model_dump())
+        learned = re.sub(r": \d+", ": fixed", widths)  # fixed widths may differ
         shared: Json = training.model_dump(mode="json", include=_SHARED)
         shared["optimizer"] = training.optimizer.model_dump(exclude=_PER_TRIAL_IN_OPTIMIZER)
-        return json.dumps([model, widths, shared, training.clip_norm is None], sort_keys=True)
-
-    def _is_built_in(self, job: Job) -> bool:
-        """Return whether a trial has a built-in model and a built-in loss, and so needs no torch.func."""
-        return not (is_code(job.model["name"]) or job.training.has_own_loss)
+        return json.dumps([model, learned, shared, training.clip_norm is None], sort_keys=True)
 
     def limits(self, job: Job, start: Start) -> tuple[int, int]:
         """Return the fewest and the most trials for a stack of this one's kind."""
         wanted, gpus = self._settings.search.stack, self._settings.resources.gpus
-        fewest = 1 if self._is_built_in(job) else _FEWEST_VMAPPED
+        fewest = _FEWEST_VMAPPED if is_code(job.model["name"]) or job.training.has_own_loss else 1
         if wanted != AUTO:
             return min(fewest, 2), int(wanted)
         model = self._built(job, start)
@@ -86,24 +82,20 @@ class StackRules:
         if model is None or (not gpus and any(isinstance(one, LAYERS[1:]) for one in model.modules())):
             return fewest, 0
         room, most = (_GPU_BYTES * min(gpus, 1), _MOST_ON_GPU) if gpus else (_CPU_BYTES, _MOST_ON_CPU)
-        most = min(most, int(room / self._step_bytes(model, job.training.global_batch(1))))
-        return fewest, most if most >= max(2, fewest) else 0
+        fitting = int(room / self._step_bytes(model, job.training.global_batch(1)))
+        return fewest, min(most, fitting) if fitting >= _FEWEST_FITTING else 0
 
     def _built(self, job: Job, start: Start | None) -> nn.Module | None:
-        models = self._problem.models
+        models, state = self._problem.models, start and start.state
         with suppress(Exception):  # the trial will report it, alone
-            return (
-                models.restore(job.model, start.state).model
-                if start and start.state
-                else models.build(job.model)
-            )
+            return models.restore(job.model, state).model if state else models.build(job.model)
         return None
 
     @torch.no_grad()
     def _step_bytes(self, model: nn.Module, batch_size: int) -> float:
         """Estimate the memory that one trial's step works on. A timing would not repeat after a resume."""
         models = self._problem.models
-        counts = [size(tensors_in(models.example()))]
+        counts, events = [size(tensors_in(models.example()))], len(flatten(models.example()))
 
         def count(module: nn.Module, inputs: Any, outputs: Any) -> None:
             counts.append(size(tensors_in(outputs)))
@@ -115,7 +107,5 @@ class StackRules:
             models.try_out(model)
         except Exception:  # the trial will report it, alone
             return torch.inf
-        activations = (
-            sum(counts) / len(next(tensors_in(models.example()))) * min(batch_size, len(self._train))
-        )
+        activations = sum(counts) / events * min(batch_size, len(self._train))
         return 4 * (_COPIES_OF_ACTIVATIONS * activations + _COPIES_OF_WEIGHTS * size(model.parameters()))
