@@ -104,7 +104,9 @@ class Journal:
         goal, settings = plan.goal, self._settings
         parts = [f"{goal.sparsity:.1%} sparse"] if goal.sparsity else []
         is_limit = settings.bops_of(plan.experiment.round) or (settings.pruning.is_auto and not parts)
-        if goal.bops and is_limit:
+        if goal.lands_on_luts:
+            parts.append(f"aiming at {settings.search.budget['luts']:,.0f} look-up tables")
+        elif goal.bops and is_limit:
             parts.append(f"within {goal.bops:,.0f} bit operations")
         if settings.pruning.is_auto and goal.parent is not None:
             parts.append(f"from round {goal.parent}")

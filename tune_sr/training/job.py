@@ -10,6 +10,7 @@ from tune_sr.store.run import Experiment
 from tune_sr.support.json_values import Json
 
 if TYPE_CHECKING:
+    from tune_sr.compression.fixed_point.training import BudgetUsed
     from tune_sr.compression.method import MethodFactory
     from tune_sr.compression.state import ModelState
 
@@ -22,6 +23,7 @@ class Start:
     state: "ModelState | None" = None  # None for fresh weights
     methods: tuple["MethodFactory", ...] = ()
     bops: float | None = None  # the limit for learned widths
+    budget_used: "BudgetUsed | None" = None  # if given, training moves that limit until a budget is just met
 
 
 @dataclass(frozen=True)

@@ -84,8 +84,11 @@ def _begin(
             fit(compressed.model, node.splits.train)
     methods = start.methods
     if job.widths:
+        for_gates, budget_used = problem.settings.counts_gates, start.budget_used
         methods += (
-            partial(FixedPoint, widths=job.widths, bops=start.bops, for_gates=problem.settings.counts_gates),
+            partial(
+                FixedPoint, widths=job.widths, bops=start.bops, for_gates=for_gates, budget_used=budget_used
+            ),
         )
     else:
         compressed.grids = None

@@ -6,7 +6,7 @@ any exponent. An activation's width is its integer bits plus its fractional bits
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -21,6 +21,11 @@ from tune_sr.compression.method import Loop, Progress
 _GENEROUS_BITS = (4, 5)  # Without a limit, a weight and an input get this many bits on average.
 GENEROUS_BOPS = math.prod(_GENEROUS_BITS)
 _RAMP_UNTIL = 0.5  # The limit is reached after this share of the training.
+_BUDGET_MEASURED_AT = 0.55  # A budget is measured after this share of the training, and as the widths settle.
+_BUDGET_AIM = 0.97  # The last steps move the cost by a few percent, mostly downwards.
+_NEAR_ENOUGH = 0.015
+_CORRECTIONS = 3
+_LARGEST_CORRECTION = 2.0
 _MOST_STEPS_PER_UPDATE = 12
 _UPDATES = 600  # A trial updates the widths this often, if it has enough steps.
 _TRAVEL = 45  # A width could move this many bits in one trial.
@@ -34,9 +39,16 @@ _FIRST_PENALTY = 0.05  # The penalty's gradient starts at this share of the loss
 
 class Learner:
     def __init__(
-        self, layers: Sequence[LiveLayer], loop: Loop, limit: float | None, *, for_gates: bool
+        self,
+        layers: Sequence[LiveLayer],
+        loop: Loop,
+        limit: float | None,
+        *,
+        for_gates: bool,
+        budget_used: Callable[[], float] | None,
     ) -> None:
         self._layers, self._workers, self.for_gates = layers, loop.workers, for_gates
+        self._budget_used = budget_used if loop.steps else None
         self._every = max(1, min(_MOST_STEPS_PER_UPDATE, loop.steps // _UPDATES))
         self.rate = min(_LARGEST_RATE, _TRAVEL * self._every / max(1, loop.steps))
         self.widths, self.is_settled = RealWidths(layers), False
@@ -75,12 +87,26 @@ class Learner:
     def count_step(self, progress: Progress) -> float:
         """Count a step, and settle the widths in time. Return the target of a due update, or else 0."""
         self._steps += 1
+        if self._budget_used and progress.start <= _BUDGET_MEASURED_AT < progress.end:
+            self.use_widths()  # A stack may have moved them.
+            self._correct_limit()
         if progress.end > SETTLED_FROM:
             self._settle()
         elif self._steps % self._every == 0:
             ramp = 1 - max(0.0, 1 - progress.end / _RAMP_UNTIL) ** 2
             return max(self._start, 1) ** (1 - ramp) * self._limit**ramp
         return 0.0
+
+    @torch.no_grad()
+    def _correct_limit(self) -> bool:
+        """Set the limit to the bit operations that would just meet the budget. Return whether it moved."""
+        used = self._workers.first(self._budget_used()) if self._budget_used else math.nan
+        if not used > 0 or abs(used - _BUDGET_AIM) < _NEAR_ENOUGH:
+            return False
+        self._limit = self._bops() * max(
+            1 / _LARGEST_CORRECTION, min(_LARGEST_CORRECTION, _BUDGET_AIM / used)
+        )
+        return True
 
     def _update(self, target: float) -> None:
         bops = self._workers.first(self._measure_costs())
@@ -135,18 +161,25 @@ class Learner:
         """Shift all widths alike to just within the limit, and keep each weight to the bits that it uses."""
         if self.updates:  # Many widths go back and forth. They get the value that they have had most often.
             self.widths.state[0].lerp_(self.widths.state[5], 0.95)
-        too_little, enough = -0.25, float(MOST_INPUT_BITS + 1)
-        for _ in range(24):
-            less = (too_little + enough) / 2
-            self.use_widths(less)
-            too_little, enough = (less, enough) if self._bops() > self._limit else (too_little, less)
-        self.use_widths(enough)
+        self._shift_to_limit()
+        for _ in range(_CORRECTIONS):
+            if not self._correct_limit():
+                break
+            self._shift_to_limit()
         for layer in self._layers:
             layer.input_grads = None
             if layer.weight_bits is None:
                 used = significant_bits(layer.quantized.rounded_weight(layer.model))
                 layer.set_weights(self._workers.first(used.cpu()).to(layer.device))
         self.is_settled = True
+
+    def _shift_to_limit(self) -> None:
+        too_little, enough = -0.25, float(MOST_INPUT_BITS + 1)
+        for _ in range(24):
+            less = (too_little + enough) / 2
+            self.use_widths(less)
+            too_little, enough = (less, enough) if self._bops() > self._limit else (too_little, less)
+        self.use_widths(enough)
 
     @torch.no_grad()
     def end(self) -> None:

@@ -1,7 +1,9 @@
 """Train through the rounding, and find each layer's scales on the way."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor, nn
 
@@ -23,6 +25,8 @@ from tune_sr.graph.types import FLOAT64_BITS
 from tune_sr.spec.quantization import LEARNED, Widths
 
 _SCALINGS = 24
+
+BudgetUsed = Callable[[nn.Module], float]  # the share of a budget that a deployed model takes, or NaN
 
 
 def widths_at(widths: Widths, site: Site) -> tuple[int | None, int | None]:
@@ -47,7 +51,8 @@ def refuse_long_sums(model: nn.Module, site: Site, widths: Widths) -> None:
 class FixedPoint(Method):
     """Quantisation-aware training. Learned widths come down to the limit `bops`, or to a generous one.
 
-    With `for_gates`, the bits that go first are those that cost the most look-up tables.
+    With `for_gates`, the bits that go first are those that cost the most look-up tables. With
+    `budget_used`, the limit is only a first guess, which is corrected until the model just fits that budget.
     """
 
     name = "fixed_point"
@@ -60,6 +65,7 @@ class FixedPoint(Method):
         widths: Widths,
         bops: float | None,
         for_gates: bool = False,
+        budget_used: BudgetUsed | None = None,
     ) -> None:
         super().__init__(compressed, loop)
         model = compressed.model
@@ -75,7 +81,10 @@ class FixedPoint(Method):
         self._take_up(compressed.grids)
         self.find_scales()
         is_learned = any(layer.is_learned for layer in self.layers)
-        self.learner = Learner(self.layers, loop, bops, for_gates=for_gates) if is_learned else None
+        measure = budget_used and partial(self._budget_used, budget_used)
+        self.learner = (
+            Learner(self.layers, loop, bops, for_gates=for_gates, budget_used=measure) if is_learned else None
+        )
         self.freezer = Freezer(self.layers, loop.workers)
         self._given = compressed.grids
         self._double_inputs = takes_double_inputs(model, self._quantized, self._sample)
@@ -101,6 +110,12 @@ class FixedPoint(Method):
     @property
     def _quantized(self) -> list[Quantized]:
         return [layer.quantized for layer in self.layers]
+
+    def _budget_used(self, measure: BudgetUsed) -> float:
+        deployed = deployment.deploy(
+            self.compressed.model, self._quantized, double_inputs=self._double_inputs
+        )
+        return measure(deployed.cpu())
 
     def _take_up(self, grids: Grids | None) -> None:
         stored = {one["site"]["layer"]: one for one in grids["layers"]} if grids else {}

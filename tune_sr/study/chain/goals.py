@@ -4,6 +4,7 @@
 """
 
 import math
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -24,7 +25,6 @@ _MOST_TRIES = 2  # further rounds that try to use that room
 _MARGIN = 0.95  # the share of a limit to aim at, where a cost cannot be predicted exactly
 _LUTS_WITHIN = 0.9  # of a budget in look-up tables: a round must reach this share of it
 _MOST_LUT_TRIES = 4
-_LAST_STEP_TO_LUTS = 0.5  # a short step, since the tables for each bit operation change with the size
 _LEAST_GAIN = 0.97  # pruning ends if a step leaves more than this share of the cost
 
 
@@ -122,14 +122,12 @@ class Goals:
         if math.isinf(self._excess(over)):  # a round in float has no bit operations yet
             return self._from(over, _SMALL_STEP, chain)
         left = self._step_to_fit(over, self._exponent(before, over) if before else 1.0)
-        if "luts" in self.settings.search.budget:
-            if left < 2 * _LAST_STEP_TO_LUTS:
-                return _landing_on_luts(self._from(over, left, chain))
-            left -= _LAST_STEP_TO_LUTS
+        if "luts" in self.settings.search.budget and left <= _STEP_TO_A_BUDGET:
+            return _landing_on_luts(self._from(over, left, chain))
         return self._from(over, left / math.ceil(left / _STEP_TO_A_BUDGET), chain)
 
     def _near_the_luts(self, chain: Sequence[Winner]) -> NextRound | None:
-        """Once a round has come near a budget in look-up tables or below it, aim again from the nearest one.
+        """Once a round has come near a budget in look-up tables or below it, aim at it again.
 
         The count scatters by a few percent between trainings, so one more try may be all that is needed.
         """
@@ -143,11 +141,10 @@ class Goals:
         if is_last:
             return None
 
-        def octaves_to_go(winner: Winner) -> float:
-            return math.log2(max(self._excess(winner), 1e-3) / _MARGIN)
-
-        nearest = min(reversed(chain), key=lambda one: abs(octaves_to_go(one)))
-        aim = self._octaves(nearest) + octaves_to_go(nearest)
+        # Each says where the budget lies, if the count is proportional to the size over so short a way.
+        aim = statistics.fmean(
+            self._octaves(one) + math.log2(max(self._excess(one), 0.1) / _MARGIN) for one in near
+        )
         over = [one for one in chain if self._excess(one) > 1]
         parent = max((one for one in over if self._octaves(one) < aim), key=self._octaves, default=over[0])
         step = max(_FINEST_STEP / 4, aim - self._octaves(parent))

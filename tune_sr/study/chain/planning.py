@@ -8,6 +8,7 @@ from torch import nn
 
 from tune_sr.compression import carryover
 from tune_sr.compression.carryover import KEEP_MASKS, Probe
+from tune_sr.compression.fixed_point.training import BudgetUsed
 from tune_sr.compression.method import Gradients, MethodFactory
 from tune_sr.compression.state import CompressedModel, ModelState
 from tune_sr.compression.structured.wiring import TRAINING_STEP
@@ -15,6 +16,7 @@ from tune_sr.compression.weights import size, to_prune
 from tune_sr.data.loading.batches import Loader
 from tune_sr.data.splitting.splits import Split
 from tune_sr.errors import InputError
+from tune_sr.export.targets.verilog.design import padded_lists, share_of_luts
 from tune_sr.spec.base import is_code
 from tune_sr.spec.functions import name_of
 from tune_sr.spec.space import search_tree, trial_count
@@ -88,7 +90,7 @@ class Planner:
         pruning = self.settings.pruning
         tree = {"model": model} | search_tree(self.settings, experiment.round, epochs)
         return Plan(
-            Start(experiment, start.state() if start else None, methods, goal.bops),
+            Start(experiment, start.state() if start else None, methods, goal.bops, self._budget_used(goal)),
             trial_count(self.settings, experiment.round),
             tree,
             first=previous.result.config,
@@ -97,6 +99,13 @@ class Planner:
             goal=goal,
             sampler=self._sampler(experiment, tree),
         )
+
+    def _budget_used(self, goal: Goal) -> BudgetUsed | None:
+        """Return the measure by which training lands on a budget in look-up tables, if there is no other."""
+        budget, summary = self.settings.search.budget, self.models.context.summary
+        if not goal.lands_on_luts or set(budget) != {"luts"}:
+            return None
+        return partial(share_of_luts, summary, padded_lists(summary, self.settings.data), budget["luts"])
 
     def _sampler(self, experiment: Experiment, tree: Json) -> OwnSampler | None:
         search, seed = self.settings.search, derive(experiment.seed(self.settings.seed, 0), "sampler")

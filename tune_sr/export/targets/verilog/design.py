@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import math
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -18,7 +19,7 @@ from tune_sr.data.loading.calling import typed
 from tune_sr.data.loading.outputs import outputs_of_events
 from tune_sr.data.selection.shapes import padded_length
 from tune_sr.data.statistics.summary import DataSummary
-from tune_sr.errors import require
+from tune_sr.errors import InputError, require
 from tune_sr.export.targets.base import templates_of
 from tune_sr.export.targets.fpga import saturating_events
 from tune_sr.export.targets.numpy_writer import literal
@@ -128,6 +129,15 @@ def gate_costs(model: nn.Module, summary: DataSummary, data: Data, period: float
     with circuits() as module:
         circuit = module.circuit_of(model, summary, padded_lists(summary, data))
     return {"luts": circuit.luts, "latency_cycles": float(circuit.latency_cycles(period))}
+
+
+def share_of_luts(summary: DataSummary, lists: Mapping[str, float], budget: float, model: nn.Module) -> float:
+    """Return the share of a budget in look-up tables that a deployed model takes, or NaN if it is refused."""
+    try:
+        with circuits() as module:
+            return float(module.circuit_of(model, summary, lists).luts / budget)
+    except InputError:
+        return math.nan
 
 
 @torch.no_grad()
