@@ -1,5 +1,6 @@
 """The program that finds the hit cells of each coarse layer, and runs that layer's network on them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +11,6 @@ from tune_sr.data.statistics.calibration import Calibration
 from tune_sr.export.targets.c.literals import ConstantTables, braces, floats
 from tune_sr.export.targets.c.network import (
     FIRST_INPUT_SLOT,
-    SPARE_SLOT,
     PlacedNetwork,
     StatementWriter,
     Workspace,
@@ -60,7 +60,7 @@ class Fill:
     """One fine layer's part of a hit cell's block."""
 
     layer: LayerPlace
-    slots: str
+    first_slot: int  # Its shares follow each other from there on.
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,10 @@ class HeadCode:
     correction_slot: int | None  # It is set if the network estimates the energy.
     own_slot: int | None
     conditions: list[tuple[int, int, int]]  # Each one that is read has its slot, its branch and its offset.
+    is_rounded: bool
     statements: list[str]
+    logits: str  # This table has the slot of each fine cell's logit.
+    block: int
     down: int
     across: int
     fills: list[Fill]
@@ -91,18 +94,30 @@ class HitCellProgram:
     workspace: Workspace
     heads: list[HeadCode]
     copies: list[Copy]
+    is_written_out: bool
 
     @property
     def cleared(self) -> list[tuple[LayerPlace, int]]:
-        """The stretches of the outputs that heads write into, each as its first layer and its cells."""
-        stretches: list[tuple[LayerPlace, int]] = []
-        for layer in (fill.layer for head in self.heads for fill in head.fills):
-            first, cells = layer, layer.rows * layer.columns
-            if stretches and layer.offset and stretches[-1][0].start + stretches[-1][1] == layer.start:
-                first, earlier = stretches.pop()
-                cells += earlier
-            stretches.append((first, cells))
-        return stretches
+        """The stretches of the outputs that heads write into."""
+        return _stretches(fill.layer for head in self.heads for fill in head.fills)
+
+    @property
+    def later_inputs(self) -> list[tuple[LayerPlace, int]]:
+        """The stretches of the inputs that can be fetched while the first head computes."""
+        layers = [*(head.layer for head in self.heads[1:]), *(copy.source for copy in self.copies)]
+        return _stretches(sorted(layers, key=lambda layer: layer.start))
+
+
+def _stretches(layers: Iterable[LayerPlace]) -> list[tuple[LayerPlace, int]]:
+    """Join the layers that follow each other in a branch. Return each stretch's first layer and its cells."""
+    stretches: list[tuple[LayerPlace, int]] = []
+    for layer in layers:
+        first, cells = layer, layer.rows * layer.columns
+        if stretches and layer.offset and stretches[-1][0].start + stretches[-1][1] == layer.start:
+            first, earlier = stretches.pop()
+            cells += earlier
+        stretches.append((first, cells))
+    return stretches
 
 
 def _branch_and_offset(layout: Layout, cell: int) -> tuple[int, int]:
@@ -160,23 +175,16 @@ def _calibration(layer: Calibration) -> str:
     return braces([*numbers, int(layer.is_signed)])
 
 
-def _network(splitter: Splitter) -> PlacedNetwork:
-    """Return the network whose outputs are the shares, if there are several, and any correction."""
-
-    def outputs(features: torch.Tensor) -> torch.Tensor:
-        logits = splitter.logits(features)
-        if splitter.block == 1:
-            return logits
-        if splitter.calibration.is_estimated:
-            return torch.cat([logits[:, :-1].softmax(1), logits[:, -1:]], dim=1)
-        return logits.softmax(1)
-
-    return place(lower(capture_shapes(outputs, [splitter.shape], torch.float32)))
+def _network(splitter: Splitter) -> tuple[PlacedNetwork, bool]:
+    """Return a head's network, and whether it rounds its features to a fixed-point grid."""
+    graph = capture_shapes(splitter.logits, [splitter.shape], torch.float32)
+    return place(lower(graph)), any(node.op == "quantize" for node in graph.nodes)
 
 
 def _head(
     splitter: Splitter,
     network: PlacedNetwork,
+    is_rounded: bool,
     own: LayerPlace,
     inputs: Layout,
     fine: list[LayerPlace],
@@ -193,8 +201,6 @@ def _head(
         window = splitter.windows[number]
         layer, calibration = coarse[window.layer], splitter.calibrations[window.layer]
         gathers.append(_gather(own, window, layer, calibration, read[read[:, 0] == number, 1:], tables))
-    shares = network.outputs[: splitter.block] if splitter.block > 1 else np.array([SPARE_SLOT])
-    by_layer = shares.reshape(len(fine), -1)
     return HeadCode(
         layer=own,
         gathers=gathers,
@@ -206,11 +212,14 @@ def _head(
             for feature, slot in slot_of.items()
             if feature >= first_condition
         ],
+        is_rounded=is_rounded,
+        logits=tables.indices(network.outputs[: splitter.block]),
+        block=splitter.block,
         statements=StatementWriter(network, tables).for_lanes(written_out=written_out),
         down=fine[0].rows // own.rows,
         across=fine[0].columns // own.columns,
-        fills=[Fill(layer, tables.indices(slots)) for layer, slots in zip(fine, by_layer, strict=True)],
-        slots=network.slots,
+        fills=[Fill(layer, network.slots + n * splitter.block // len(fine)) for n, layer in enumerate(fine)],
+        slots=network.slots + splitter.block,
     )
 
 
@@ -219,13 +228,13 @@ def hit_cell_program(
 ) -> HitCellProgram:
     coarse, fine = _layers(inputs), _layers(outputs)
     networks = {number: _network(splitter) for number, splitter in enumerate(program.splitters) if splitter}
-    written_out = sum(network.weights for network in networks.values()) <= _MOST_WRITTEN_OUT
+    written_out = sum(network.weights for network, _ in networks.values()) <= _MOST_WRITTEN_OUT
     heads, copies = [], []  # The ports of any conditions follow the layers in `coarse`.
     for number, (splitter, own) in enumerate(zip(program.splitters, coarse, strict=False)):
         covered = [fine[layer] for layer in program.covered[number]]
         if splitter is None:
             copies.append(Copy(own, covered[0]))
         else:
-            heads.append(_head(splitter, networks[number], own, inputs, covered, tables, written_out))
+            heads.append(_head(splitter, *networks[number], own, inputs, covered, tables, written_out))
     slots = max((head.slots for head in heads), default=FIRST_INPUT_SLOT)
-    return HitCellProgram(Workspace(slots), heads, copies)
+    return HitCellProgram(Workspace(slots), heads, copies, written_out)

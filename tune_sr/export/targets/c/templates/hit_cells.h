@@ -1,5 +1,10 @@
 /* Finding hit cells, reading their neighbours, and writing their fine cells. Each lane holds one hit cell. */
 
+/* Memory that will be needed soon. */
+typedef struct {
+    uintptr_t start, end;
+} nn_range;
+
 typedef struct {
     const float *const *inputs; /* of this event */
     float *const *outputs;      /* of this event, or null to fill the list */
@@ -7,7 +12,14 @@ typedef struct {
     float *energies;
     size_t capacity, length;
     nn_floats *slots;
+    nn_range *ahead; /* the range that is being fetched; an empty one ends the list */
 } nn_event;
+
+NN_INLINE nn_range nn_range_of(const float *array, size_t first, size_t count) {
+    const uintptr_t start = (uintptr_t)array + sizeof(float) * first;
+    const nn_range range = {start, start + sizeof(float) * count};
+    return range;
+}
 
 /* The neighbours that a network reads in one layer. They lie in a box around the hit cell. */
 typedef struct {
@@ -18,6 +30,7 @@ typedef struct {
     size_t run_count;
     const uint32_t *cells; /* a row and a column in the box, and a slot */
     size_t count;
+    int is_written_out; /* whether each run gets code of its own */
 } nn_window;
 
 /* How a layer's inputs relate to its energies. An input from `low` to `high` counts as empty. */
@@ -47,8 +60,9 @@ NN_INLINE uint64_t nn_hit_flags(const float *cells, size_t left, float low, floa
             __builtin_prefetch((const void *)((uintptr_t)(cells + n) + 3072));
         NN_UNROLL for (size_t n = 0; n < 64; n += NN_LANES) {
             const nn_floats x = nn_load(cells + n);
-            flags |= (uint64_t)nn_flags(~((x >= low) & (x <= high))) << n;
+            flags |= (uint64_t)nn_flags((x >= low) & (x <= high)) << n;
         }
+        flags = ~flags;
     } else {
         for (size_t n = 0; n < left; n++) flags |= (uint64_t)!(cells[n] >= low && cells[n] <= high) << n;
     }
@@ -104,21 +118,55 @@ NN_INLINE void nn_read_window(nn_floats *slots, const float *layer, const nn_win
     const nn_ints safe = corner & inside;
     uint32_t at[NN_LANES];
     memcpy(at, &safe, sizeof at);
-    if (window->reach <= rows * columns) nn_read_runs(slots, layer, at, window->runs, window->run_count);
-    else for (size_t n = 0; n < window->count; n++) slots[window->cells[3 * n + 2]] = nn_all(0.0f);
+    if (window->reach > rows * columns) {
+        for (size_t n = 0; n < window->count; n++) slots[window->cells[3 * n + 2]] = nn_all(0.0f);
+    } else if (window->is_written_out) {
+        NN_UNROLL_LONG for (size_t n = 0; n < window->run_count; n++)
+            nn_read_run(slots, layer, at, window->runs + 5 * n);
+    } else {
+        nn_read_runs(slots, layer, at, window->runs, window->run_count);
+    }
     for (uint32_t edge = ~nn_flags(inside) & ((1u << count) - 1); edge; edge &= edge - 1) {
         const int lane = __builtin_ctz(edge);
         nn_read_at_edge((float *)slots + lane, layer, window, empty, top[lane], left[lane]);
     }
 }
 
-/* Turns neighbours into their features. */
-NN_INLINE void nn_relate(nn_floats *neighbours, size_t count, const nn_calibration *layer, nn_floats own) {
+/* sqrt(ratio / (ratio + 1)), by one step of Newton's method. A division and a root take twice as long. */
+NN_INLINE nn_floats nn_root_of_share(nn_floats ratio) {
+    const nn_floats scale = nn_rough_rsqrt(nn_fma(ratio, ratio, ratio)), root = ratio * scale;
+    return root * nn_fma(root + scale, -0.5f * root, nn_all(1.5f));
+}
+
+/* Turns neighbours into their features. `is_rounded` says that the network rounds these, so that their last digit
+ * counts. The arithmetic here leaves the memory idle, so each step also fetches a line that is needed later. */
+NN_INLINE void nn_relate(nn_event *event, size_t first, size_t count, const nn_calibration *layer, nn_floats own,
+                         int is_rounded) {
+    nn_floats *neighbours = event->slots + first;
+    const nn_floats inverse = 1.0f / own;
+    const uintptr_t ahead = event->ahead->start, step = ahead < event->ahead->end ? 64 : 0;
+    event->ahead->start += step * count;
+    if (step && event->ahead->start >= event->ahead->end) event->ahead++;
     for (size_t n = 0; n < count; n++) {
+        __builtin_prefetch((const void *)(ahead + n * step), 0, 2);
         const nn_floats energy = nn_measured(neighbours[n], layer);
         const nn_floats size = layer->is_signed ? nn_abs(energy) : nn_relu(energy);
-        neighbours[n] = nn_sqrt(size / (size + own));
+        if (is_rounded) neighbours[n] = nn_sqrt(size / (size + own));
+        else neighbours[n] = nn_root_of_share(nn_at_most(nn_fma(size, inverse, nn_all(1e-18f)), 1e18f));
     }
+}
+
+/* Writes the terms of the logits' softmax, and returns their sum. None is so small that it slows a product. */
+NN_INLINE nn_floats nn_softmax_terms(nn_floats *terms, const nn_floats *slots, const uint32_t *logits, size_t count) {
+    nn_floats top = slots[logits[0]], other_top = slots[logits[count - 1]], sum = nn_all(0.0f);
+    if (count == 1) return terms[0] = nn_all(1.0f);
+    for (size_t n = 1; n + 1 < count; n += 2) {
+        top = nn_max(top, slots[logits[n]]);
+        other_top = nn_max(other_top, slots[logits[n + 1]]);
+    }
+    top = nn_max(top, other_top);
+    for (size_t n = 0; n < count; n++) sum += terms[n] = nn_exp_in_range(nn_at_least(slots[logits[n]] - top, -69.0f));
+    return sum;
 }
 
 NN_INLINE void nn_append(nn_event *event, uint32_t cell, float energy) {
@@ -129,32 +177,47 @@ NN_INLINE void nn_append(nn_event *event, uint32_t cell, float energy) {
     event->length++;
 }
 
-/* Where a fine layer lies, and which slots hold the shares of a block in it. */
+/* Where a fine layer lies, and the slot at which the shares of a block in it start. */
 typedef struct {
     size_t branch, offset;
-    uint32_t start, columns, down, across;
-    const uint32_t *shares;
+    uint32_t start, columns, down, across, shares;
 } nn_block;
+
+/* Writes one row of each lane's block. An idle lane repeats a cell with other numbers, so it must go first. */
+NN_INLINE void nn_write_row(float *to, const uint32_t *at, const nn_floats *shares, nn_floats energy, size_t across) {
+    for (; across >= 4; across -= 4, shares += 4, to += 4) {
+        nn_floats quads[4];
+        nn_transpose(quads, shares[0] * energy, shares[1] * energy, shares[2] * energy, shares[3] * energy);
+        NN_UNROLL for (size_t lane = NN_LANES; lane > 0; lane--)
+            memcpy(to + at[lane - 1], (const float *)(quads + (lane - 1) % 4) + (lane - 1) / 4 * 4, 4 * sizeof(float));
+    }
+    for (; across; across--, shares++, to++) {
+        const nn_floats fine = *shares * energy;
+        NN_UNROLL for (size_t lane = NN_LANES; lane > 0; lane--) to[at[lane - 1]] = fine[lane - 1];
+    }
+}
 
 NN_INLINE void nn_write_blocks(nn_event *event, const nn_block *block, nn_bits row, nn_bits column,
                                nn_floats energy, size_t count) {
     const nn_bits corner = row * (block->down * block->columns) + column * block->across;
-    const uint32_t *share = block->shares;
+    const nn_floats *shares = event->slots + block->shares;
+    uint32_t at[NN_LANES];
+    memcpy(at, &corner, sizeof at);
+    if (event->outputs) {
+        float *to = event->outputs[block->branch] + block->offset;
+        for (size_t down = 0; down < block->down; down++)
+            nn_write_row(to + down * block->columns, at, shares + down * block->across, energy, block->across);
+        return;
+    }
+    nn_event list = *event;
     for (uint32_t down = 0; down < block->down; down++) {
         for (uint32_t across = 0; across < block->across; across++) {
-            const uint32_t place = down * block->columns + across;
-            const nn_floats fine = event->slots[*share++] * energy;
-            if (event->outputs) {
-                float *to = event->outputs[block->branch] + block->offset + place;
-                for (size_t lane = 0; lane < count; lane++) to[corner[lane]] = fine[lane];
-            } else {
-                nn_event list = *event;
-                for (size_t lane = 0; lane < count; lane++)
-                    nn_append(&list, block->start + place + corner[lane], fine[lane]);
-                event->length = list.length;
-            }
+            const uint32_t place = block->start + down * block->columns + across;
+            const nn_floats fine = *shares++ * energy;
+            for (size_t lane = 0; lane < count; lane++) nn_append(&list, place + at[lane], fine[lane]);
         }
     }
+    event->length = list.length;
 }
 
 /* Lists a layer that is already fine. */

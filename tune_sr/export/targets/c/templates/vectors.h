@@ -25,8 +25,10 @@
 #define NN_TABLE __attribute__((aligned(64), unused))
 #if defined(__clang__)
 #define NN_UNROLL _Pragma("unroll")
+#define NN_UNROLL_LONG _Pragma("unroll 64")
 #else
 #define NN_UNROLL _Pragma("GCC unroll 16")
+#define NN_UNROLL_LONG _Pragma("GCC unroll 64")
 #endif
 
 typedef float nn_floats __attribute__((vector_size(4 * NN_LANES), may_alias));
@@ -60,6 +62,7 @@ NN_INLINE nn_floats nn_where(nn_ints mask, nn_floats yes, nn_floats no) {
  *   fma(a, b, c)         a * b + c
  *   max(a, x), min(a, x) NaN where x is NaN
  *   sqrt(x)
+ *   rough_rsqrt(x)       1 / sqrt(x), to at least 11 bits
  *   flags(mask)          a bit for each lane
  *   quads(from, at)      from[at[0]..+3], from[at[4]..+3] and so on, side by side
  *   low(a, b), high(a, b)    within each quad, the first or the last halves of a and b, interleaved */
@@ -70,6 +73,7 @@ NN_INLINE nn_floats nn_fma(nn_floats a, nn_floats b, nn_floats c) { return _mm51
 NN_INLINE nn_floats nn_max(nn_floats a, nn_floats x) { return _mm512_maskz_max_ps(0xffff, a, x); }
 NN_INLINE nn_floats nn_min(nn_floats a, nn_floats x) { return _mm512_maskz_min_ps(0xffff, a, x); }
 NN_INLINE nn_floats nn_sqrt(nn_floats x) { return _mm512_maskz_sqrt_ps(0xffff, x); }
+NN_INLINE nn_floats nn_rough_rsqrt(nn_floats x) { return _mm512_maskz_rsqrt14_ps(0xffff, x); }
 NN_INLINE nn_floats nn_low(nn_floats a, nn_floats b) { return _mm512_maskz_unpacklo_ps(0xffff, a, b); }
 NN_INLINE nn_floats nn_high(nn_floats a, nn_floats b) { return _mm512_maskz_unpackhi_ps(0xffff, a, b); }
 NN_INLINE uint32_t nn_flags(nn_ints mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }
@@ -90,6 +94,7 @@ NN_INLINE nn_floats nn_fma(nn_floats a, nn_floats b, nn_floats c) { return a * b
 NN_INLINE nn_floats nn_max(nn_floats a, nn_floats x) { return _mm256_max_ps(a, x); }
 NN_INLINE nn_floats nn_min(nn_floats a, nn_floats x) { return _mm256_min_ps(a, x); }
 NN_INLINE nn_floats nn_sqrt(nn_floats x) { return _mm256_sqrt_ps(x); }
+NN_INLINE nn_floats nn_rough_rsqrt(nn_floats x) { return _mm256_rsqrt_ps(x); }
 NN_INLINE nn_floats nn_low(nn_floats a, nn_floats b) { return _mm256_unpacklo_ps(a, b); }
 NN_INLINE nn_floats nn_high(nn_floats a, nn_floats b) { return _mm256_unpackhi_ps(a, b); }
 NN_INLINE uint32_t nn_flags(nn_ints mask) { return (uint32_t)_mm256_movemask_ps((__m256)mask); }
@@ -104,6 +109,7 @@ NN_INLINE nn_floats nn_fma(nn_floats a, nn_floats b, nn_floats c) { return a * b
 NN_INLINE nn_floats nn_max(nn_floats a, nn_floats x) { return _mm_max_ps(a, x); }
 NN_INLINE nn_floats nn_min(nn_floats a, nn_floats x) { return _mm_min_ps(a, x); }
 NN_INLINE nn_floats nn_sqrt(nn_floats x) { return _mm_sqrt_ps(x); }
+NN_INLINE nn_floats nn_rough_rsqrt(nn_floats x) { return _mm_rsqrt_ps(x); }
 NN_INLINE nn_floats nn_low(nn_floats a, nn_floats b) { return _mm_unpacklo_ps(a, b); }
 NN_INLINE nn_floats nn_high(nn_floats a, nn_floats b) { return _mm_unpackhi_ps(a, b); }
 NN_INLINE uint32_t nn_flags(nn_ints mask) { return (uint32_t)_mm_movemask_ps((__m128)mask); }
@@ -115,6 +121,10 @@ NN_INLINE nn_floats nn_fma(nn_floats a, nn_floats b, nn_floats c) { return vfmaq
 NN_INLINE nn_floats nn_max(nn_floats a, nn_floats x) { return vmaxq_f32(a, x); }
 NN_INLINE nn_floats nn_min(nn_floats a, nn_floats x) { return vminq_f32(a, x); }
 NN_INLINE nn_floats nn_sqrt(nn_floats x) { return vsqrtq_f32(x); }
+NN_INLINE nn_floats nn_rough_rsqrt(nn_floats x) {
+    const nn_floats guess = vrsqrteq_f32(x);
+    return guess * vrsqrtsq_f32(x * guess, guess);
+}
 NN_INLINE nn_floats nn_low(nn_floats a, nn_floats b) { return vzip1q_f32(a, b); }
 NN_INLINE nn_floats nn_high(nn_floats a, nn_floats b) { return vzip2q_f32(a, b); }
 NN_INLINE uint32_t nn_flags(nn_ints mask) {
@@ -132,6 +142,7 @@ NN_INLINE nn_floats nn_sqrt(nn_floats x) {
     const nn_floats roots = {sqrtf(x[0]), sqrtf(x[1]), sqrtf(x[2]), sqrtf(x[3])};
     return roots;
 }
+NN_INLINE nn_floats nn_rough_rsqrt(nn_floats x) { return 1.0f / nn_sqrt(x); }
 NN_INLINE nn_floats nn_low(nn_floats a, nn_floats b) {
     const nn_floats mixed = {a[0], b[0], a[1], b[1]};
     return mixed;
@@ -220,18 +231,25 @@ NN_INLINE nn_floats nn_narrow(nn_doubles low, nn_doubles high) {
 
 #endif
 
+/* Within each quad of lanes, columns[k] gets element k of a, b, c and d. */
+NN_INLINE void nn_transpose(nn_floats *columns, nn_floats a, nn_floats b, nn_floats c, nn_floats d) {
+    columns[0] = nn_low(nn_low(a, c), nn_low(b, d));
+    columns[1] = nn_high(nn_low(a, c), nn_low(b, d));
+    columns[2] = nn_low(nn_high(a, c), nn_high(b, d));
+    columns[3] = nn_high(nn_high(a, c), nn_high(b, d));
+}
+
 /* A run is four neighbouring cells: where it starts, then the slot of each. Lane n reads from + at[n]. */
+NN_INLINE void nn_read_run(nn_floats *slots, const float *from, const uint32_t *at, const uint32_t *run) {
+    nn_floats cells[4];
+    from += run[0];
+    nn_transpose(cells, nn_quads(from, at), nn_quads(from, at + 1), nn_quads(from, at + 2), nn_quads(from, at + 3));
+    NN_UNROLL for (size_t n = 0; n < 4; n++) slots[run[1 + n]] = cells[n];
+}
+
 NN_KERNEL void nn_read_runs(nn_floats *slots, const float *from, const uint32_t *at, const uint32_t *runs,
                             size_t count) {
     uint32_t lanes[NN_LANES];
     memcpy(lanes, at, sizeof lanes);
-    for (; count; count--, runs += 5) {
-        const float *run = from + runs[0];
-        const nn_floats a = nn_quads(run, lanes), b = nn_quads(run, lanes + 1);
-        const nn_floats c = nn_quads(run, lanes + 2), d = nn_quads(run, lanes + 3);
-        slots[runs[1]] = nn_low(nn_low(a, c), nn_low(b, d));
-        slots[runs[2]] = nn_high(nn_low(a, c), nn_low(b, d));
-        slots[runs[3]] = nn_low(nn_high(a, c), nn_high(b, d));
-        slots[runs[4]] = nn_high(nn_high(a, c), nn_high(b, d));
-    }
+    for (; count; count--, runs += 5) nn_read_run(slots, from, lanes, runs);
 }
