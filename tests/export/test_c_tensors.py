@@ -139,6 +139,16 @@ def test_padding_costs_no_products(name):
     assert count(padded([7], 64)) < 0.2 * count(padded([64], 64))
 
 
+def test_a_model_that_provably_masks_its_padding_computes_no_padded_row():
+    def forward(x, layer):
+        hidden, is_real = layer(x), (x != 0).any(-1, keepdim=True)
+        return (hidden * is_real).sum(1), hidden.masked_fill(~is_real, -0.5).amax(1)
+
+    count = products_counter(Applied(forward, nn.Linear(4, 6)), (32, 4))
+    assert count(padded([0], 32)) <= count(padded([8], 32)) == count(padded([32], 32)) / 4
+    assert count(padded([8], 32) + 1) > count(padded([8], 32))
+
+
 def test_a_convolution_costs_what_its_nonzero_weights_cost():
     model = sparsified(nn.Conv2d(16, 16, 3, padding=1), 0.1)
     products = products_counter(model, (16, 8, 8))(random_inputs([(16, 8, 8)], 1)[0])

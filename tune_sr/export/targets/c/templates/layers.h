@@ -37,8 +37,8 @@ NN_KERNEL void nn_dense_single(float *slots, size_t to, size_t units, const floa
             const float *weights = panels + part * NN_LANES;
             nn_floats sum = nn_load(weights);
             NN_UNROLL for (size_t way = 0; way < WAYS; way++) sum += sums[way * PARTS + part];
-            for (size_t rest = source; rest < count; rest++)
-                sum = nn_fma(nn_load(weights + 16 * (rest + 1)), nn_all(slots[sources[rest]]), sum);
+            for (size_t rest = 0; rest < count % WAYS; rest++)
+                sum = nn_fma(nn_load(weights + 16 * (source + rest + 1)), nn_all(slots[sources[source + rest]]), sum);
             ((nn_floats *)(slots + to + first))[part] = sum;
         }
     }

@@ -37,6 +37,13 @@ NN_INLINE size_t nn_live_rows(const float *work, const uint32_t *columns, size_t
     return live < rows ? live : rows;
 }
 
+/* Returns 1 if the last row of all these columns holds the fill value, and otherwise 0. */
+NN_INLINE size_t nn_ends_in(const float *work, const uint32_t *columns, size_t count, size_t rows, float fill) {
+    size_t is_fill = 1;
+    for (size_t n = 0; n < count; n++) is_fill &= work[columns[n] + rows - 1] == fill;
+    return is_fill;
+}
+
 /* Repeats the last live row of columns, along both axes of a column of pairs. */
 NN_KERNEL void nn_complete(float *column, size_t count, size_t pitch, size_t live_terms, size_t live_rows,
                            size_t terms, size_t rows) {

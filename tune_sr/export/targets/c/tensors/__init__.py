@@ -9,5 +9,6 @@ splitting    splits a graph into those groups
 schedule     orders the groups as steps, and gives them memory
 row_steps    writes a step that runs one network on each row, or on each pair of rows
 kernels      writes the other steps: copies, convolutions and look-ups
+masking      proves that a model masks its padding
 program      joins the steps, and leaves out the rows that are padding
 """

@@ -6,20 +6,20 @@ for a model that has none. The program finds how many rows differ, the *live* on
 that such a step reads. Before anything else reads a column that was cut short, its last value is repeated.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from tune_sr.export.description import Port
-from tune_sr.export.targets.c.literals import ConstantTables
-from tune_sr.export.targets.c.network import PANEL, Workspace, round_up
+from tune_sr.export.targets.c.literals import ConstantTables, floats
+from tune_sr.export.targets.c.network import PANEL, Workspace
 from tune_sr.export.targets.c.tensors.channels import FEWEST_ROWS
 from tune_sr.export.targets.c.tensors.columns import ColumnGroup, ColumnView
 from tune_sr.export.targets.c.tensors.expansion import expanded
 from tune_sr.export.targets.c.tensors.kernels import KERNELS, addresses_of
-from tune_sr.export.targets.c.tensors.row_steps import RowCode, row_code
+from tune_sr.export.targets.c.tensors.masking import MaskedPadding, masked_padding
+from tune_sr.export.targets.c.tensors.row_steps import RowCode
 from tune_sr.export.targets.c.tensors.schedule import ColumnMemory, ProgramStep, pitch, steps_of
 from tune_sr.export.targets.c.tensors.splitting import split
 from tune_sr.graph.nodes import Graph, Node
@@ -52,19 +52,30 @@ def has_many_rows(graph: Graph) -> bool:
 class _LiveRows:
     """Writes the statements that count the live rows, and that complete the columns which were cut short."""
 
-    def __init__(self, steps: Sequence[ProgramStep], memory: ColumnMemory, tables: ConstantTables) -> None:
+    def __init__(
+        self,
+        steps: Sequence[ProgramStep],
+        outputs: Sequence[ColumnView],
+        memory: ColumnMemory,
+        tables: ConstantTables,
+    ) -> None:
         self.statements: list[str] = []
         self._memory, self._tables = memory, tables
+        lengths = {length for step in steps if step.skips_padding for length in step.loops}
+        self._masked = {length: masked_padding(steps, length, outputs) for length in lengths}
         self._in_pairs = {step.loops[0] for step in steps if len(step.loops) > 1 and step.skips_padding}
         self._counts: dict[int, str] = {}  # Each length of a list has the variable with its live rows so far.
         self._covered: set[tuple[ColumnGroup, int]] = set()  # The counts hold for these columns.
         self._short: dict[ColumnGroup, list[str]] = {}  # These groups were computed up to these counts.
 
+    def masked(self, step: ProgramStep) -> MaskedPadding | None:
+        return self._masked[step.loops[-1]] if step.skips_padding else None
+
     def prepare(self, step: ProgramStep) -> list[str]:
-        """Write what has to precede a step, and return the expressions for the lengths of its loops."""
+        """Write what has to precede a step. Return the live rows of its axes, and the rows to compute."""
         if not step.skips_padding:
             self.complete(step.reads)
-            return list(map(str, step.loops))
+            return list(map(str, (*step.loops, *step.loops[-1:])))
         for length in dict.fromkeys(step.loops):
             self._count(length, [one for one in step.reads if one.axes and one.group.rows == (length,)])
         counts = [self._counts[length] for length in step.loops]
@@ -75,18 +86,19 @@ class _LiveRows:
             self._covered |= {(group, place) for place in range(len(group.members))}
             if group.rows:
                 self._short[group] = counts[-len(group.rows) :]
-        return counts
+        return [*counts, f"{counts[-1]}_real" if self.masked(step) else counts[-1]]
 
     def _count(self, length: int, reads: Sequence[ColumnView]) -> None:
         new = {(one.group, one.place): self._memory.address(one) for one in reads}
         new = {column: address for column, address in new.items() if column not in self._covered}
         if new or length not in self._counts:
             least = self._counts.get(length, "1" if length in self._in_pairs else "NN_LANES")
-            name, columns = (
-                f"live{len(self.statements)}",
-                f"{self._tables.indices([*new.values()])}, {len(new)}",
-            )
-            self.statements.append(f"const size_t {name} = nn_live_rows(work, {columns}, {length}, {least});")
+            name, table = f"live{len(self.statements)}", self._tables.indices([*new.values()])
+            columns = f"work, {table}, {len(new)}, {length}"
+            self.statements.append(f"const size_t {name} = nn_live_rows({columns}, {least});")
+            if masked := self._masked[length]:
+                is_padded = f"nn_ends_in({columns}, {floats([masked.fill])[0]})"
+                self.statements.append(f"const size_t {name}_real = {name} - {is_padded};")
             self._counts[length] = name
             self._covered |= set(new)
 
@@ -110,28 +122,24 @@ def tensor_program(
     steps, returned = steps_of(groups), [part.source for part in parts]
     memory, functions, room = ColumnMemory(steps, returned), [], _MOST_WRITTEN_OUT
     stored = {(one.group, one.place) for one in (*returned, *(read for step in steps for read in step.reads))}
-    live = _LiveRows(steps, memory, tables)
+    live = _LiveRows(steps, returned, memory, tables)
     for step in steps:
         counts = live.prepare(step)
-        if step.is_on_rows:
-            code, written_out = row_code(step, stored, memory, tables, room)
-            live.statements.append(f"nn_step_{len(functions)}({', '.join(['work', *counts])});")
-            functions.append(code)
-            room -= written_out
-        else:
+        if not step.is_on_rows:
             live.statements += KERNELS[step.groups[0].kind](step.groups[0], memory, tables)
+            continue
+        live.statements.append(f"nn_step_{len(functions)}({', '.join(['work', *counts])});")
+        functions.append(code := RowCode(step, stored, memory, tables, room))
+        code.add_reductions(live.masked(step))
+        room -= code.network.weights * code.is_written_out
     live.complete(returned)
     sizes = [port.size for port in outputs]
-    for number, addresses in enumerate(
-        np.split(addresses_of(parts, sum(sizes), memory), np.cumsum(sizes)[:-1])
-    ):
+    by_output = np.split(addresses_of(parts, sum(sizes), memory), np.cumsum(sizes)[:-1])
+    for number, addresses in enumerate(by_output):
         runs, to = _runs(addresses), f"outputs[{number}] + event * {len(addresses)}"
         live.statements.append(f"nn_write_output({to}, work, {tables.indices(runs)}, {len(runs)});")
-    shared, local = (
-        max((code.slots + code.totals for code in functions if code.is_local == kind), default=0)
-        for kind in (False, True)
-    )
-    start = round_up(memory.size, PANEL)
-    return TensorProgram(
-        Workspace(math.ceil(start / PANEL) + shared, local), start, functions, live.statements
-    )
+    slots = [0, 0]  # Steps keep their slots behind the columns, or among their variables if written out.
+    for code in functions:
+        slots[code.is_written_out] = max(slots[code.is_written_out], code.network.slots + code.totals)
+    workspace = Workspace(memory.size // PANEL + slots[0], local_slots=slots[1])
+    return TensorProgram(workspace, memory.size, functions, live.statements)

@@ -4,16 +4,16 @@ The step's groups become a graph whose "events" are the rows. So its statements 
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from tune_sr.export.targets.c.literals import ConstantTables
+from tune_sr.export.targets.c.literals import ConstantTables, floats
 from tune_sr.export.targets.c.network import PANEL, StatementWriter, place, round_up
 from tune_sr.export.targets.c.rounding import formula
 from tune_sr.export.targets.c.stages import stages_of
 from tune_sr.export.targets.c.tensors.columns import ColumnGroup, ColumnView, GroupKind, Value
+from tune_sr.export.targets.c.tensors.masking import MaskedPadding
 from tune_sr.export.targets.c.tensors.schedule import ColumnMemory, ProgramStep
 from tune_sr.graph.nodes import Graph, Node, constant
 from tune_sr.graph.passes.numbering import event_constant, gather_features
@@ -23,6 +23,7 @@ from tune_sr.graph.types import TensorType
 
 _MOST_WRITTEN_OUT = 1500  # A step with more weights reads them from tables.
 _MOST_LOCAL_SLOTS = 512
+_SINGLE_ABOVE = 0.3  # Above this share of nonzero weights, a step without rows is quicker from tables.
 
 
 class _RowGraph:
@@ -85,113 +86,103 @@ class _RowGraph:
         return node.changed(kind.shape, **dict(zip(names, operands, strict=True)))
 
 
-@dataclass(frozen=True)
 class RowCode:
-    """The parts of the function for a step, as templates/tensors.c.jinja joins them."""
+    """The parts of the function for a step, which templates/tensors.c.jinja joins.
 
-    loops: tuple[int, ...]
-    slots: int
-    is_local: bool  # It is written out, so its slots are variables that a compiler can keep in registers.
-    is_single: bool  # It runs once, with a unit in each lane.
-    loads: dict[tuple[int, ...], list[str]]  # They are sorted by the axes along which their columns vary.
-    statements: list[str]
-    stores: list[str]
-    totals: int  # So many sums and maxima are kept while it runs.
-    first_terms: list[str]
-    terms: list[str]
-    results: list[str]
+    `stored` has the columns that later steps read. At most `room` weights are written out as statements.
+    """
 
+    def __init__(
+        self,
+        step: ProgramStep,
+        stored: Collection[tuple[ColumnGroup, int]],
+        memory: ColumnMemory,
+        tables: ConstantTables,
+        room: int,
+    ) -> None:
+        self.loops, self._memory, self._tables, self._reads = step.loops, memory, tables, step.reads
+        self._reductions = [group for group in step.groups if group.kind is GroupKind.REDUCTION]
+        self._kept = [
+            ColumnView(group, number, tuple(range(len(step.loops))))
+            for group in step.groups
+            for number in range(len(group.members))
+            if group.kind is GroupKind.ROWWISE and (group, number) in stored
+        ]
+        terms = [member.values[0] for group in self._reductions for member in group.members]
+        rows = _RowGraph(step, self._reads)
+        graph = Graph.between([rows.start], [rows.joined([*self._kept, *terms])])
+        network = self.network = place(stages_of(graph, keeps_inputs=True))
+        # The slots of a step that is written out are variables, which a compiler can keep in registers.
+        self.is_written_out = (
+            network.weights <= min(room, _MOST_WRITTEN_OUT)
+            and network.slots <= _MOST_LOCAL_SLOTS
+            and (bool(self.loops) or network.weights <= _SINGLE_ABOVE * network.dense_weights)
+        )
+        self.is_single = not self.loops and not self.is_written_out  # It has a unit in each lane.
+        writer = StatementWriter(network, tables)
+        self.statements = (
+            writer.for_one_event() if self.is_single else writer.for_lanes(written_out=self.is_written_out)
+        )
+        self.loads = {axes: self._loads(axes) for axes in [(), (0,), (1,), (0, 1)]}
+        self.stores = self._stores()
+        self.totals = 0  # So many sums and maxima are kept while it runs.
+        self.first_terms: list[str] = []
+        self.terms: list[str] = []
+        self.results: list[str] = []
 
-class _RowWriter:
-    def __init__(self, tables: ConstantTables, *, written_out: bool) -> None:
-        self._tables, self._written_out = tables, written_out
-
-    def each(self, statement: str, *lists: Sequence[int]) -> list[str]:
+    def _each(self, statement: str, *lists: Sequence[int]) -> list[str]:
         """Return a statement for each place of these lists, whose entries fill its gaps."""
-        if self._written_out or len(lists[0]) < 2:
+        if self.is_written_out or len(lists[0]) < 2:
             return [statement.format(*entries) for entries in zip(*lists, strict=True)]
         entries = (f"{self._tables.indices(one)}[n]" for one in lists)
         return [f"for (size_t n = 0; n < {len(lists[0])}; n++) {statement.format(*entries)}"]
 
+    def _vector(self, axes: int) -> str:
+        """Return the present vector of a column with so many axes, with a gap for its address."""
+        line = f"j * {round_up(self.loops[-1], PANEL)} + " if axes > 1 else ""
+        return f"NN_AT(work + {{}} + {line}row)"
 
-def row_code(
-    step: ProgramStep,
-    stored: Collection[tuple[ColumnGroup, int]],
-    memory: ColumnMemory,
-    tables: ConstantTables,
-    room: int,
-) -> tuple[RowCode, int]:
-    """Return a step's code, and the number of weights that it writes out, which is at most `room`."""
-    reads, loops, every_axis = step.reads, step.loops, tuple(range(len(step.loops)))
-    kept = [
-        ColumnView(group, number, every_axis)
-        for group in step.groups
-        for number in range(len(group.members))
-        if group.kind is GroupKind.ROWWISE and (group, number) in stored
-    ]
-    reductions = [group for group in step.groups if group.kind is GroupKind.REDUCTION]
-    terms = [member.values[0] for group in reductions for member in group.members]
-    graph = _RowGraph(step, reads)
-    network = place(
-        stages_of(Graph.between([graph.start], [graph.joined([*kept, *terms])]), keeps_inputs=True)
-    )
-    is_local = network.weights <= min(room, _MOST_WRITTEN_OUT) and network.slots <= _MOST_LOCAL_SLOTS
-    is_local &= bool(loops) or network.weights <= 0.3 * network.dense_weights
-    is_single = not loops and not is_local
-    writer, each = StatementWriter(network, tables), _RowWriter(tables, written_out=is_local).each
-    pair = f"j * {round_up(loops[-1], PANEL)} + " if len(loops) > 1 else ""
-    loads = {}
-    for axes in [(), (0,), (1,), (0, 1)]:
-        chosen = [
-            (slot, reads[n])
-            for slot, n in zip(network.input_slots, network.inputs, strict=True)
-            if reads[n].axes == axes
-        ]
-        if is_single:
+    def _loads(self, axes: tuple[int, ...]) -> list[str]:
+        """Return the statements that load the columns which vary along these axes."""
+        reads = [self._reads[number] for number in self.network.inputs]
+        chosen = [number for number, read in enumerate(reads) if read.axes == axes]
+        if self.is_single:
             text = "slots[{}] = work[{}];"
-        elif len(loops) - 1 in axes:
-            text = f"x[{{}}] = NN_AT(work + {{}} + {pair if len(axes) > 1 else ''}row);"
+        elif len(self.loops) - 1 in axes:
+            text = f"x[{{}}] = {self._vector(len(axes))};"
         else:
-            text = f"x[{{}}] = nn_all(work[{{}}{' + j' if axes else ''}]);"
-        loads[axes] = each(text, [slot for slot, _ in chosen], [memory.address(read) for _, read in chosen])
-    text = (
-        f"NN_AT(work + {{}} + {pair}row) = x[{{}}];"
-        if loops
-        else "work[{}] = slots[{}];"
-        if is_single
-        else "work[{}] = x[{}][0];"
-    )
-    stores = each(text, list(map(memory.address, kept)), network.outputs[: len(kept)].tolist())
-    first_terms, added, results, totals, done = [], [], [], 0, len(kept)
-    for group in reductions:
-        count, is_sum = len(group.members), group.op == "sum"
-        own, slots = range(totals, totals + round_up(count, 4)), network.outputs[done : done + count].tolist()
-        first_terms += each(f"totals[{{}}] = nn_all({'0.0f' if is_sum else '-INFINITY'});", own)
-        added += each(
-            f"nn_{'add_term' if is_sum else 'keep_larger'}(totals + {{}}, x[{{}}], times);",
-            own[:count],
-            slots,
-        )
-        addresses = [memory.address(ColumnView(group, number, ())) for number in range(count)]
-        if len(loops) > 1:
-            results += each("NN_AT(work + {} + row) = totals[{}];", addresses, own[:count])
-        else:
-            results.append(
-                f"nn_join_lanes(work + {addresses[0]}, totals + {totals}, {len(own)}, {int(is_sum)});"
+            text = "x[{}] = nn_all(work[{} + j]);" if axes else "x[{}] = nn_all(work[{}]);"
+        addresses = [self._memory.address(reads[number]) for number in chosen]
+        return self._each(text, self.network.input_slots[chosen].tolist(), addresses)
+
+    def _stores(self) -> list[str]:
+        text = "work[{}] = slots[{}];" if self.is_single else "work[{}] = x[{}][0];"
+        text = f"{self._vector(len(self.loops))} = x[{{}}];" if self.loops else text
+        slots = self.network.outputs[: len(self._kept)].tolist()
+        return self._each(text, list(map(self._memory.address, self._kept)), slots)
+
+    def add_reductions(self, masked: MaskedPadding | None) -> None:
+        """Write the sums and the maxima. If the padding is `masked`, the loop may end before it."""
+        slots = self.network.outputs[len(self._kept) :].tolist()
+        for group in self._reductions:
+            count, is_sum = len(group.members), group.op == "sum"
+            own = range(self.totals, self.totals + round_up(count, 4))
+            self.first_terms += self._each(
+                f"totals[{{}}] = nn_all({'0.0f' if is_sum else '-INFINITY'});", own
             )
-        totals, done = own.stop, done + count
-    statements = writer.for_one_event() if is_single else writer.for_lanes(written_out=is_local)
-    code = RowCode(
-        loops,
-        network.slots,
-        is_local,
-        is_single,
-        loads,
-        statements,
-        stores,
-        totals,
-        first_terms,
-        added,
-        results,
-    )
-    return code, network.weights * is_local
+            if masked and not is_sum:
+                padded = zip(
+                    own, floats([masked.terms[group, number] for number in range(count)]), strict=False
+                )
+                self.first_terms += [f"if (end < rows) totals[{n}] = nn_all({term});" for n, term in padded]
+            function = "nn_add_term" if is_sum else "nn_keep_larger"
+            self.terms += self._each(
+                f"{function}(totals + {{}}, x[{{}}], times);", own[:count], slots[:count]
+            )
+            addresses = [self._memory.address(ColumnView(group, number, ())) for number in range(count)]
+            if len(self.loops) > 1:
+                self.results += self._each(f"{self._vector(1)} = totals[{{}}];", addresses, own[:count])
+            else:
+                totals = f"totals + {own.start}, {len(own)}, {int(is_sum)}"
+                self.results.append(f"nn_join_lanes(work + {addresses[0]}, {totals});")
+            self.totals, slots = own.stop, slots[count:]
