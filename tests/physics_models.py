@@ -103,6 +103,17 @@ def leading(x, head):
     return head(x.gather(1, order[..., None].expand(-1, -1, 4)).flatten(1)) + hardest
 
 
+def selected(x, phi, norm):
+    """Only the real particles pass the layers, and a fixed graph joins neighbouring ones."""
+    mask = x[..., 0] != 0
+    x = x.clone()
+    x[x > 1] = x[x > 1].log()
+    hidden = x.new_zeros(*mask.shape, 5)
+    hidden[mask] = norm(phi(x[mask]))
+    hidden[:, [0, 2]] = hidden[:, [2, 0]]
+    return x.new_zeros(len(x), 4, 5).index_add(1, torch.arange(x.shape[1]) % 4, hidden)
+
+
 def encoder_layer(**options):
     return nn.TransformerEncoderLayer(8, 2, 12, **options)
 
@@ -131,6 +142,7 @@ SETS = {
     "causal": lambda: Applied(causal, nn.Linear(4, 18)),
     "interactions": lambda: Applied(interactions, mlp(8, 6, 3), nn.Linear(7, 2)),
     "edge convolution": lambda: Applied(edge_convolution, nn.Conv2d(8, 5, 1)),
+    "selected": lambda: Applied(selected, mlp(4, 6, 5), nn.BatchNorm1d(5)),
     "leading": lambda: Applied(leading, nn.Linear(8, 4)),
 }
 
@@ -170,7 +182,13 @@ IMAGES = {
         *(nn.AdaptiveAvgPool1d(5), nn.Conv1d(2, 3, 3), nn.LogSoftmax(1)),
     ),
     "volume": lambda: nn.Sequential(
-        nn.Unflatten(1, (1, 3)), nn.Conv3d(1, 2, 3, (1, 2, 3), 1), nn.Flatten(), nn.Linear(120, 2)
+        *(
+            nn.Unflatten(1, (1, 3)),
+            nn.Conv3d(1, 2, 3, (1, 2, 3), 1),
+            nn.MaxPool3d(2, 1),
+            nn.AvgPool3d((1, 2, 1)),
+        ),
+        *(nn.Flatten(), nn.Linear(24, 2)),
     ),
     "decoder": lambda: nn.Sequential(
         *(nn.Flatten(), nn.Linear(360, 18), nn.Unflatten(1, (2, 3, 3)), nn.ConvTranspose2d(2, 1, 4, 2)),

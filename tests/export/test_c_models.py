@@ -99,7 +99,9 @@ def test_a_nan_spoils_its_own_event_alone():
     ("model", "named"),
     [
         (Applied(lambda x: x.cumprod(1)), "cumprod"),
-        (Applied(lambda x: x[x > 0].sum().expand(len(x))), "index by a computed mask"),
+        (Applied(lambda x: x[x[:, 0, 0] > 0]), "a computed mask selects"),
+        (Applied(lambda x: x.index_put([x > 0], x[x >= 0])), "a computed mask selects"),
+        (Applied(lambda x: x.index_put([x > 0], x[x > 0].roll(1))), "across the events"),
         (Applied(lambda x: x / len(x)), "size of the batch"),
         (Applied(lambda x: x.softmax(0)), "across the events"),
         (Applied(lambda x: x[:, 0] @ x[:, 0].T), "across the events"),

@@ -125,6 +125,7 @@ MODELS = {
         nn.Conv1d(4, 2, 2, dilation=2), nn.AdaptiveMaxPool1d(2), nn.AvgPool1d(2)
     ),
     "flags": lambda: lambda x: (x * (~(x > 1) & (x != 0) | (x < -1))).max(1).values.sin() ** 3,
+    "any and all": lambda: lambda x: x * ((x > 1).any(1, keepdim=True) | (x > -1).all(2)[..., None]),
     "table": lambda: Applied(lambda x, table: table((x > 0).long()).mean((1, 2)), nn.Embedding(2, 3)),
     "script": lambda: torch.jit.trace(nn.Sequential(nn.Flatten(), nn.Linear(24, 2), nn.ReLU()), events(2)),
 }

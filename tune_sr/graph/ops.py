@@ -25,7 +25,7 @@ class Kind(Enum):
     LAYER = auto()  # It multiplies `input` by `weight` and adds `bias`.
     PRODUCT = auto()  # It is a matrix product, which counts as a cost if one factor is a parameter.
     RECURRENT = auto()  # Each matrix in `params` meets each step of each sequence once.
-    POOLING = auto()  # A window moves over the last one or two axes.
+    POOLING = auto()  # A window moves over the last one, two or three axes.
     OTHER = auto()  # Only the targets know what it does.
     OPAQUE = auto()  # It is not in the table.
 
@@ -46,7 +46,7 @@ _NAMES = {
     Kind.LAYER: "linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d",
     Kind.PRODUCT: "matmul mm bmm addmm baddbmm",
     Kind.RECURRENT: "lstm gru rnn_tanh rnn_relu",
-    Kind.POOLING: "max_pool1d max_pool2d avg_pool1d avg_pool2d",
+    Kind.POOLING: "max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d",
     Kind.OTHER: """
         input constant full full_like take batch_norm layer_norm softmax log_softmax sum mean amax amin
         embedding gather lookup topk

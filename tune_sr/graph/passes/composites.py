@@ -118,14 +118,26 @@ def _finite(x: Tensor, nan: float | None, high: float | None, low: float | None)
 
 
 def _assigned(x: Tensor, indices: list[Tensor | None], value: Tensor, accumulate: bool) -> Any:
-    """Serve `x[mask] = number`."""
+    """Serve `x[mask] = value`. The value is the same for all places of the mask, or has a row for each."""
     *skipped, mask = indices
     if mask is None or mask.dtype is not torch.bool or any(one is not None for one in skipped):
         return NotImplemented
-    if value.numel() != 1:
-        return NotImplemented
-    mask = mask.reshape(*mask.shape, *[1] * (x.ndim - len(skipped) - mask.ndim))
+    behind = x.ndim - len(skipped) - mask.ndim
+    if value.ndim > behind and value.shape[-1 - behind] > 1:
+        if skipped or len(value) != mask.numel():
+            return NotImplemented
+        value = value.reshape(*mask.shape, *value.shape[1:])
+    mask = mask.reshape(*mask.shape, *[1] * behind)
     return torch.where(mask, x + value if accumulate else value, x)
+
+
+def _added_at(x: Tensor, dim: int, index: Tensor, source: Tensor, alpha: float) -> Tensor:
+    chosen = (index == torch.arange(x.shape[dim])[:, None]).to(source.dtype)
+    return x + (source.movedim(dim, -1) @ chosen.t()).movedim(-1, dim) * alpha
+
+
+def _distances(x: Tensor, y: Tensor, order: float = 2, *_: Any) -> Tensor:
+    return _norm(x.unsqueeze(-2) - y.unsqueeze(-3), order, -1, False)
 
 
 def _adaptive_pooling(x: Tensor, sizes: list[int], *, reduce: Callable[..., Tensor]) -> Tensor:
@@ -172,7 +184,8 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "var_mean": partial(_variance_and_mean, root=False),
     "std_mean": partial(_variance_and_mean, root=True),
     "linalg_vector_norm": _norm,
-    "_cdist_forward": lambda x, y, order, _: _norm(x.unsqueeze(-2) - y.unsqueeze(-3), order, -1, False),
+    "_cdist_forward": _distances,
+    "_euclidean_dist": _distances,
     "logsumexp": _log_sum_exp,
     "prod": _product,
     "cumsum": _running_sum,
@@ -185,6 +198,7 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "bitwise_xor": _of_flags(torch.ne),
     "bitwise_not": _of_flags(lambda x, _: 1 - x.float()),
     "index_put": _assigned,
+    "index_add": _added_at,
     "nan_to_num": _finite,
     "isin": _is_among,
     "bucketize": _bucket,
@@ -200,14 +214,19 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "exp2": lambda x: _power(2, x),
     "log2": lambda x: x.log() * (1 / math.log(2)),
     "logit": lambda x, eps: (x := x if eps is None else x.clamp(eps, 1 - eps)).log() - (-x).log1p(),
+    "acosh": lambda x: (x + ((x - 1) * (x + 1)).sqrt()).log(),
     "sinh": lambda x: (x.expm1() - (-x).expm1()) * 0.5,
     "cosh": lambda x: (x.exp() + (-x).exp()) * 0.5,
     "atanh": lambda x: (x.log1p() - (-x).log1p()) * 0.5,
     "hypot": lambda x, y: (x.square() + y.square()).sqrt(),
     "addcmul": lambda x, y, z, factor: x + y * z * factor,
+    "addcdiv": lambda x, y, z, factor: x + y / z * factor,
+    "lerp": lambda x, y, weight: x + (y - x) * weight,
     "addmm": _added_product,
     "baddbmm": _added_product,
     "mse_loss": _elementwise_loss(torch.square),
     "_adaptive_avg_pool2d": partial(_adaptive_pooling, reduce=torch.mean),
+    "_adaptive_avg_pool3d": partial(_adaptive_pooling, reduce=torch.mean),
+    "adaptive_max_pool3d": partial(_adaptive_pooling, reduce=torch.amax),
     "adaptive_max_pool2d": partial(_adaptive_pooling, reduce=torch.amax),
 }

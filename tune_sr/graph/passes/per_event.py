@@ -32,10 +32,12 @@ from tune_sr.graph.passes.ranges import infer_ranges
 from tune_sr.graph.types import TensorType
 
 # Every argument of these is an operand. Other elementwise operations have one operand, and then parameters.
-OF_SEVERAL_OPERANDS = {"add", "mul", "div", "pow", "atan2", "maximum", "minimum", "where"}
-OF_SEVERAL_OPERANDS |= {"eq", "ne", "gt", "ge", "lt", "le"}
+_OF_SEVERAL_OPERANDS = {"add", "mul", "div", "pow", "atan2", "maximum", "minimum", "where"}
+_OF_SEVERAL_OPERANDS |= {"eq", "ne", "gt", "ge", "lt", "le"}
 _FILLING = {"constant_pad_nd", "triu", "tril", "im2col", "diag_embed"}  # They move values, and add constants.
 _INDEXING = {"index", "index_select", "gather", "embedding"}
+_ASSIGNING = {"index_put": "values", "index_copy": "source"}  # They move this argument into `self`.
+_LOOSE_SELECTION = "rows that a computed mask selects, other than to assign them back by the same mask"
 _RANKING = {"topk", "sort", "argmax", "argmin"}
 
 
@@ -50,7 +52,10 @@ def per_event(graph: Graph) -> Graph:
         rewriter.numbers[node] = numbers.reshape(EVENTS, *node.shape[1:])
     for node in graph.nodes:
         rewriter.add(node)
+        rewriter.follow_selection(node)
     outputs = [rewriter.of(node) for node in graph.outputs]
+    if not rewriter.selections.keys().isdisjoint(graph.outputs):
+        raise UnsupportedError(_LOOSE_SELECTION)
     if any(numbers.shape[:1] != (EVENTS,) for numbers in outputs):
         raise UnsupportedError(f"an operation {ACROSS}")
     joined = torch.cat([numbers.reshape(EVENTS, -1) for numbers in outputs], 1)
@@ -75,14 +80,39 @@ def _makes_whole_numbers(node: Node) -> bool:
     return is_named or bool(node.arguments.get("rounding_mode"))
 
 
+def _differs(values: Tensor, axis: EventAxis) -> bool:
+    """Return whether a constant that broadcasts over the axis's tensor differs between the events."""
+    by_event = axis.to_front(values.expand(axis.leading))
+    return bool((by_event != by_event[:1]).any())
+
+
 def _of_one_event(values: Tensor, axis: EventAxis) -> Tensor:
-    """Return one event's part of a constant that broadcasts over the axis's tensor."""
+    """Return one event's part of such a constant."""
     if axis.is_first and values.ndim < len(axis.leading):
         return values
-    by_event = axis.to_front(values if axis.is_first else values.expand(axis.leading))
-    if (by_event != by_event[:1]).any():
+    if _differs(values, axis):
         raise UnsupportedError("a constant that differs between the events of a batch")
-    return by_event[0]
+    return axis.to_front(values if axis.is_first else values.expand(axis.leading))[0]
+
+
+def _is_alike(one: Any, other: Any) -> bool:
+    """Return whether two arguments are the same, or are computed in the same way."""
+    if one is other or type(one) is not type(other):
+        return one is other
+    if isinstance(one, Node):
+        is_same_call = (one.op, one.result, list(one.arguments)) == (
+            other.op,
+            other.result,
+            list(other.arguments),
+        )
+        return (
+            is_same_call
+            and one.op != "input"
+            and _is_alike([*one.arguments.values()], [*other.arguments.values()])
+        )
+    if isinstance(one, list):
+        return len(one) == len(other) and all(map(_is_alike, one, other))
+    return torch.equal(one, other) if isinstance(one, Tensor) else one == other
 
 
 def _result(node: Node, op: str, shape: Sequence[int], /, **arguments: Any) -> Node:
@@ -96,6 +126,8 @@ class _EventRewriter(Numbering):
     def __init__(self, *, divides_exactly: bool) -> None:
         super().__init__()
         self.numbers: dict[Node, Tensor] = {}
+        # These nodes hold the rows that a mask selects. Here they hold all rows, and have that mask.
+        self.selections: dict[Node, Node] = {}
         self._values: dict[Node, Tensor] = {}  # These nodes depend on no input.
         self._offsets: dict[Node, Tensor] = {}  # These positions have the start of their event added.
         # Ahead of a rounding, a product with the inverse could miss a tie that the quotient has.
@@ -122,12 +154,26 @@ class _EventRewriter(Numbering):
             composed = self._composed(node, COMPOSITES[node.op]) if node.op in COMPOSITES else None
             self.numbers[node] = self._rewritten(node) if composed is None else composed
 
+    def follow_selection(self, node: Node) -> None:
+        """Serve `y[mask] = f(x[mask])` by computing all rows, and refuse any other use of selected rows."""
+        masks = [self.selections[source] for source in node.sources if source in self.selections]
+        if not masks:
+            return
+        is_assigned = node.op == "index_put" and node["self"] not in self.selections
+        masks += [index for index in node["indices"] if index] if is_assigned else []
+        rows = self.of(masks[0]).numel()
+        has_same_rows = is_assigned or (node.shape[:1] == (None,) and len(self.of(node)) == rows)
+        if not has_same_rows or not all(_is_alike(mask, masks[0]) for mask in masks):
+            raise UnsupportedError(_LOOSE_SELECTION)
+        if not is_assigned:
+            self.selections[node] = masks[0]
+
     def _rewritten(self, node: Node) -> Tensor:
         variable = [source for source in node.sources if source not in self._values]
         self._divides_exactly |= node.op == "quantize"
         if node.op in _INDEXING and variable != node.sources[:1]:
             return self._lookup(node)
-        if node.kind is Kind.MOVEMENT or node.op in _FILLING | _INDEXING:
+        if node.kind is Kind.MOVEMENT or node.op in {*_FILLING, *_INDEXING, *_ASSIGNING}:
             return self._moved(node)
         if node.op == "cast":
             return self._cast(node)
@@ -177,7 +223,11 @@ class _EventRewriter(Numbering):
 
     def _moved(self, node: Node) -> Tensor:
         moved = node.sources[:1] if node.op in _INDEXING else node.sources
-        if node.op == "take":
+        if node.op in _ASSIGNING:
+            moved = [node["self"], node[_ASSIGNING[node.op]]]
+        if node.arguments.get("accumulate"):
+            raise UnsupportedError(f"{node.called_as} that accumulates")
+        if node.op == "take" or not all(one in moved or one in self._values for one in node.sources):
             raise UnsupportedError(f"{node.called_as} by computed positions")
         if len(moved) == 1 and moved[0] in self._offsets and node.kind is Kind.MOVEMENT:
             self._offsets[node] = node.compute(self._values | self._offsets, EVENTS)
@@ -212,7 +262,7 @@ class _EventRewriter(Numbering):
         shapes = [self.of(one).shape for one in (variable if node.op == "batch_norm" else node.sources)]
         shape = torch.broadcast_shapes(*shapes)
         names = [name for name in node.arguments if name not in ("alpha", "rounding_mode")]
-        if parts or node.op not in OF_SEVERAL_OPERANDS:
+        if parts or node.op not in _OF_SEVERAL_OPERANDS:
             names = [name for name in names if node[name] is variable[0]][:1]
         operands = [self.of(node[name]).expand(shape) for name in names]
         axis = EventAxis.of(operands, len(shape), node.called_as)
@@ -221,17 +271,9 @@ class _EventRewriter(Numbering):
             for name, numbers in zip(names, operands, strict=True)
         }
         first = read[names[0]]
-        if (
-            parts
-            and node.op == "add"
-            and not node.type.dtype.is_floating_point
-            and len(parts[2].unique()) > 1
-        ):
-            try:
-                _of_one_event(parts[2], axis)
-            except UnsupportedError:
-                self._offsets[node] = parts[2].expand(shape)
-                return operands[0]
+        if parts and node.op == "add" and not node.type.dtype.is_floating_point and _differs(parts[2], axis):
+            self._offsets[node] = parts[2].expand(shape)
+            return operands[0]
         if parts:
             rewritten = affine(first, *(_of_one_event(part, axis).numpy() for part in parts[1:]))
         else:
@@ -331,8 +373,13 @@ class _EventRewriter(Numbering):
         """Rewrite an indexing by computed positions along one axis."""
         table, *others = node.sources
         positions, *more = (source for source in others if source not in self._values)
+        if positions.type.dtype is torch.bool and node["indices"] == [positions]:
+            self.selections[node] = positions
+            return self.of(table).flatten(0, len(positions.shape) - 1)
         if more or positions.type.dtype is torch.bool:
-            raise UnsupportedError(f"{node.called_as} by a computed mask, or by several computed positions")
+            raise UnsupportedError(
+                f"{node.called_as} by several computed positions, or by a mask on a later axis"
+            )
         dim = node["indices"].index(positions) if node.op == "index" else node.arguments.get("dim", 0)
         entries, given = self.of(table).movedim(dim, -1), self.numbers[positions]
         in_order = torch.arange(given.numel()).view(given.shape)

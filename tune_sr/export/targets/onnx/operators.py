@@ -75,10 +75,20 @@ def _windowed(operator: str, w: Any, x: Node, *_: Any) -> str | None:
     return w(operator, x, *operands, **attributes)
 
 
-def _reduction(operator: str, w: Any, x: Node, *_: Any) -> str:
+def _reduced(operator: str, w: Any, x: str) -> str:
     given = w.node.arguments
     axes = [given["dim"]] if isinstance(given.get("dim"), int) else given.get("dim") or None
-    return w(operator, w.read(x, w.dtype), axes, keepdims=int(bool(given.get("keepdim"))))
+    return w(operator, x, axes, keepdims=int(bool(given.get("keepdim"))))
+
+
+def _reduction(operator: str, w: Any, x: Node, *_: Any) -> str:
+    return _reduced(operator, w, w.read(x, w.dtype))
+
+
+def _of_flags(operator: str, w: Any, x: Node, *_: Any) -> str:
+    """Write `any` or `all` as the largest or the smallest flag."""
+    flags = w("Cast", w.read(x, torch.bool), to=w.element_type(torch.int32))
+    return w("Cast", _reduced(operator, w, flags), to=w.element_type(w.dtype))
 
 
 def _logical(operator: str, w: Any, *flags: Any) -> str | None:
@@ -143,11 +153,13 @@ OPERATORS: dict[str, str | Callable[..., str | None]] = {
     **{"maximum": "Max", "minimum": "Min", "hardswish": "HardSwish", "matmul": "MatMul", "bmm": "MatMul"},
     **{f"conv{n}d": partial(_windowed, "Conv") for n in (1, 2, 3)},
     **{f"conv_transpose{n}d": partial(_windowed, "ConvTranspose") for n in (1, 2, 3)},
-    **{f"max_pool{n}d": partial(_windowed, "MaxPool") for n in (1, 2)},
-    **{f"avg_pool{n}d": partial(_windowed, "AveragePool") for n in (1, 2)},
+    **{f"max_pool{n}d": partial(_windowed, "MaxPool") for n in (1, 2, 3)},
+    **{f"avg_pool{n}d": partial(_windowed, "AveragePool") for n in (1, 2, 3)},
     **{f"upsample_nearest{n}d": _upsample for n in (1, 2, 3)},
     **{name: partial(_reduction, f"Reduce{how}") for name, how in _REDUCTIONS.items()},
     **{f"bitwise_{name}": partial(_logical, name.title()) for name in ("and", "or", "not")},
+    "any": partial(_of_flags, "ReduceMax"),
+    "all": partial(_of_flags, "ReduceMin"),
     "ne": lambda w, x, y: w("Not", w("Equal", x, y)),
     "div": _divide,
     "clamp": _clamp,

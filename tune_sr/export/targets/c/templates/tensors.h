@@ -127,6 +127,30 @@ NN_KERNEL void nn_copy_floats(float *work, const uint32_t *pairs, size_t columns
     }
 }
 
+/* Copies fields of a table with so many rows of `width` floats. The equal rows at its end are read only once. */
+NN_KERNEL void nn_copy_fields(float *work, const uint32_t *pairs, size_t columns, size_t size, size_t first,
+                              size_t last, size_t width, size_t rows) {
+    size_t end = last + 1 - width; /* From here on, each float equals the one in the next row. */
+    while (end >= first + NN_LANES) {
+        const float *floats = work + end - NN_LANES;
+        if (nn_flags((nn_ints)nn_load(floats) != (nn_ints)nn_load(floats + width))) break;
+        end -= NN_LANES;
+    }
+    const size_t live = (end - first + width - 1) / width;
+    for (; columns; columns--, pairs += 2) {
+        const float *from = work + pairs[1];
+        float *to = work + pairs[0];
+        size_t row = 0;
+        for (; row < live && row + NN_LANES <= rows; row += NN_LANES) {
+            nn_floats x = {0};
+            NN_UNROLL for (size_t lane = 0; lane < NN_LANES; lane++) x[lane] = from[(row + lane) * width];
+            NN_AT(to + row) = x;
+        }
+        for (size_t rest = row; rest < size; rest += NN_LANES) NN_AT(to + rest) = nn_all(from[(rows - 1) * width]);
+        for (; row < live; row++) to[row] = from[row * width];
+    }
+}
+
 /* Computes so many vectors of all units, in groups. A group has its biases and then its weights in `numbers`.
  * `places` has the number of its steps, the input of each step for each unit or for all, and its outputs. */
 NN_INLINE void nn_convolve(float *work, size_t groups, const float *numbers, const uint32_t *places, int relu,

@@ -50,6 +50,15 @@ def _loads(sources: np.ndarray, step: int) -> np.ndarray | None:
     return None if is_left.any() else np.array(loads, int).reshape(-1, 2, len(blocks)).transpose(2, 0, 1)
 
 
+def _as_table(group: ColumnGroup, sources: np.ndarray, firsts: list[int]) -> tuple[int, ...]:
+    """If the columns are fields of a table's rows, return its first and last address, width and rows."""
+    rows, width = group.rows[-1], int(sources[1])
+    is_strided = np.array_equal(sources[sources >= 0], width * np.arange(rows)) and sources[rows - 1] > 0
+    if len(group.rows) > 1 or not is_strided or np.ptp(firsts) >= width:
+        return ()
+    return min(firsts), max(firsts) + width * (rows - 1), width, rows
+
+
 def _copies(group: ColumnGroup, memory: ColumnMemory, tables: ConstantTables) -> Iterator[str]:
     """Yield one call for all columns that are copied in the same pattern."""
     size, pairs = floats_in(group.rows), defaultdict(list)
@@ -67,6 +76,8 @@ def _copies(group: ColumnGroup, memory: ColumnMemory, tables: ConstantTables) ->
         if ways:
             _, step, loads = min(ways, key=lambda way: way[:2])
             yield f"nn_copy_vectors({common}, {tables.offsets(loads)}, {loads.shape[1]}, {step});"
+        elif table := _as_table(group, sources, [first for _, first in own]):
+            yield f"nn_copy_fields({common}, {', '.join(map(str, table))});"
         else:
             yield f"nn_copy_floats({common}, {tables.offsets(sources)});"
 
