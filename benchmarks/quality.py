@@ -26,6 +26,7 @@ JOBS = {
     "quickstart": [SPACES / "quickstart.yaml"],
     "example": [ROOT / "runs/example.yaml"],
     "calorimeter": [SPACES / "calorimeter.yaml", *ON_PAIRS, "--set=replicates=2"],
+    "calorimeter_noisy": [SPACES / "calorimeter_noisy.yaml", f"--set=data.targets.files={PAIRS['targets']}"],
     "calorimeter_structured": [SPACES / "calorimeter.yaml", *ON_PAIRS, *STRUCTURED],
     "trigger": [SPACES / "trigger.yaml"],
     "energy": [SPACES / "energy.yaml"],
@@ -55,6 +56,8 @@ def main(name: str) -> None:
     columns = {
         column: (column, "mean") for column in ("sparsity", "nonzero_weights", "val", "test", "latency_us")
     }
+    if "test_energy_response" in table:
+        columns["response"] = ("test_energy_response", "mean")
     summary = table.groupby("round").agg(
         **columns, test_std=("test", "std"), test_min=("test", "min"), test_max=("test", "max")
     )
