@@ -95,8 +95,8 @@ def test_a_trained_model_takes_any_order_and_any_padded_length(rounds, number):
 
 def test_a_quantised_round_with_several_sets_is_exported(rounds):
     stored = rounds[1][1]._stored
-    for kind in (".c", ".onnx"):
-        assert export(load_trained(stored, stored.winner(2)), kind).deviation < 1e-6
+    for number, kind in ((1, ".onnx"), (2, ".onnx"), (2, ".c")):
+        assert export(load_trained(stored, stored.winner(number)), kind).deviation < 1e-6
 
 
 def test_a_regression_learns_a_sum_over_the_particles(file, tmp_path):

@@ -33,7 +33,8 @@ def _elu(w: Any, x: str, alpha: float, scale: float, rate: float) -> str | None:
 
 
 def _clamp(w: Any, x: str, low: Any, high: Any) -> str:
-    if w.dtype.is_floating_point and not any(bound.shape for bound in w.node.sources[1:]):
+    # In float64, onnxruntime fuses a Relu and a Clip into an invalid graph.
+    if w.dtype is torch.float32 and not any(bound.shape for bound in w.node.sources[1:]):
         return w("Clip", x, low, high)
     x = x if low is None else w("Max", x, low)
     return x if high is None else w("Min", x, high)
