@@ -34,6 +34,7 @@ from tune_sr.training.checkpoint import to_bytes
 
 BATCH = 256
 _MOST_CELLS = 2**24
+_MOST_C_WEIGHTS = 2_000_000
 _SINGLE_EVENTS = 16
 _SECONDS = 0.5
 _AT_A_TIME = 7
@@ -152,6 +153,9 @@ class _CBuilds:
         if compiler is None:
             return
         for number, trained in enumerate(networks):
+            if trained.winner.result.nonzero_weights > _MOST_C_WEIGHTS:
+                self.why_not = f"a network with over {_MOST_C_WEIGHTS:,} weights takes too long to compile"
+                continue
             try:
                 self._builds[number] = compilers.submit(build, sources_of(trained), compiler)
             except Exception as error:  # Recording runs the user's code.

@@ -106,27 +106,35 @@ def _sparse_arguments(stage: Stage, tables: ConstantTables) -> str:
     return f"{tables.floats(weights)}, {tables.indices(sources)}, {tables.indices(lengths)}"
 
 
-def _written_out(stage: Stage, relu: bool) -> list[str]:
+def _written_out(stage: Stage, relu: bool, tables: ConstantTables) -> list[str]:
     """Write each weight as a statement. Units go side by side, so that no sum waits for its last step."""
-    lines, weights, biases = [], floats(stage.weights), floats(stage.bias)
-    starts = np.searchsorted(stage.rows, np.arange(len(stage.units)))
-    lengths = stage.lengths
+    lines: list[str] = []
+    numbers: list[float] = []
+    starts, lengths = np.searchsorted(stage.rows, np.arange(len(stage.units))), stage.lengths
+
+    def number(value: float) -> str:
+        numbers.append(value)
+        return f"nn_all(w[{len(numbers) - 1}])"
+
+    def term(row: int, n: int) -> str:
+        source, weight = f"x[{stage.sources[n]}]", stage.weights[n]
+        return f"s{row} + {source}" if weight == 1 else f"nn_fma({number(weight)}, {source}, s{row})"
+
     for first in range(0, len(stage.units), GROUP):
         rows = range(first, min(first + GROUP, len(stage.units)))
         # A compiler drops the addition of -0.0, and must keep that of 0.0.
-        sums = ", ".join(f"s{row} = nn_all({biases[row] if stage.bias[row] else '-0.0f'})" for row in rows)
-        lines.append(f"{{ nn_floats {sums};")
+        sums = (f"s{row} = {number(stage.bias[row]) if stage.bias[row] else 'nn_all(-0.0f)'}" for row in rows)
+        lines.append(f"{{ nn_floats {', '.join(sums)};")
         for step in range(lengths[first]):
-            terms = [(row, starts[row] + step) for row in rows if step < lengths[row]]
-            lines += [
-                f"  s{row} += x[{stage.sources[n]}];"
-                if stage.weights[n] == 1
-                else f"  s{row} = nn_fma(nn_all({weights[n]}), x[{stage.sources[n]}], s{row});"
-                for row, n in terms
-            ]
+            lines += [f"  s{row} = {term(row, starts[row] + step)};" for row in rows if step < lengths[row]]
         results = [f"x[{stage.units[row]}] = {'nn_relu' if relu else ''}(s{row});" for row in rows]
         lines.append(f"  {' '.join(results)} }}")
-    return lines
+    return _reading(lines, "float", tables.floats(np.array(numbers))) if numbers else lines
+
+
+def _reading(lines: list[str], kind: str, table: str) -> list[str]:
+    """Return a block of these statements, in which `w` is the table."""
+    return [f"{{ const {kind} *w = (const {kind} *)nn_unknown({table});", *lines, "}"]
 
 
 def long_sum_arguments(
@@ -187,23 +195,28 @@ class StatementWriter:
         start, size = stage.units[0], len(stage.units)
         sources, kind = stage.sources.reshape(size, -1), "_doubles" if stage.in_double else ""
 
-        def spread(values: np.ndarray) -> list[str]:
-            return [f"nn_all{kind}({text})" for text in (doubles if kind else floats)(values)]
-
+        table_of = self.tables.doubles if kind else self.tables.floats
+        is_uniform = (stage.parameters == stage.parameters[0]).all(0)
+        uniform = [f"nn_all{kind}({text})" for text in (doubles if kind else floats)(stage.parameters[0])]
         if written_out:
-            each = zip(stage.units, sources, map(spread, stage.parameters), strict=True)
-            return [_assignment(stage, f"x[{to}]", [f"x[{n}]" for n in read], p) for to, read, p in each]
+            lines, own = [], stage.parameters[:, ~is_uniform]
+            for row, places in enumerate(np.arange(own.size).reshape(own.shape)):
+                varying = (f"nn_all{kind}(w[{place}])" for place in places)
+                numbers = [
+                    text if same else next(varying) for text, same in zip(uniform, is_uniform, strict=True)
+                ]
+                lines.append(
+                    _assignment(stage, f"x[{start + row}]", [f"x[{n}]" for n in sources[row]], numbers)
+                )
+            return _reading(lines, "double" if kind else "float", table_of(own)) if own.size else lines
         padding = [(0, -size % PANEL * is_single)]
         names = [self.tables.indices(np.pad(column, padding, "edge")) for column in sources.T]
         read = [f"nn_pick(slots, {name} + n)" if is_single else f"x[{name}[n]]" for name in names]
-        parameters = []
-        for column in stage.parameters.T:
-            if (column == column[0]).all():
-                parameters += spread(column[:1])
-                continue
-            name = (self.tables.doubles if kind else self.tables.floats)(np.pad(column, padding, "edge"))
+        parameters = list(uniform)
+        for place in np.flatnonzero(~is_uniform):
+            name = table_of(np.pad(stage.parameters[:, place], padding, "edge"))
             side_by_side = f"nn_load{kind}({name} + n{', half' if kind else ''})"
-            parameters.append(side_by_side if is_single else f"nn_all{kind}({name}[n])")
+            parameters[place] = side_by_side if is_single else f"nn_all{kind}({name}[n])"
         step, target = ("NN_LANES", f"x[({start} + n) / NN_LANES]") if is_single else (1, f"x[{start} + n]")
         return [f"for (size_t n = 0; n < {size}; n += {step}) {_assignment(stage, target, read, parameters)}"]
 
@@ -219,7 +232,7 @@ class StatementWriter:
                 relu = functions[:1] == (_RELU,)
                 functions = functions[relu:]
                 if written_out:
-                    lines += _written_out(stage, relu)
+                    lines += _written_out(stage, relu, self.tables)
                 else:
                     kernel, arguments = self._weighted_sum(stage, _DENSE_ABOVE)
                     lines.append(f"{kernel}(x, {start}, {size}, {arguments}, {int(relu)});")

@@ -48,6 +48,12 @@ NN_INLINE nn_floats nn_load(const float *from) {
     return x;
 }
 
+/* Hides a table's values from the compiler, which would keep a whole vector for each of them. */
+NN_INLINE const void *nn_unknown(const void *table) {
+    __asm__ __volatile__("" : "+r"(table));
+    return table;
+}
+
 NN_INLINE nn_floats nn_pick(const float *from, const uint32_t *at) {
     nn_floats x = {0};
     NN_UNROLL for (size_t lane = 0; lane < NN_LANES; lane++) x[lane] = from[at[lane]];
