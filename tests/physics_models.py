@@ -204,3 +204,18 @@ class Recurrent(nn.Module):
 
     def forward(self, images):
         return self.rows(images[:, 0])[0][:, -1]
+
+
+class HotPixels(nn.Module):
+    """Convolutions on 6 × 6 images, and a mean over the pixels above a threshold."""
+
+    def __init__(self):
+        super().__init__()
+        self.down, self.up = nn.Conv2d(1, 3, 3, 2, 1), nn.ConvTranspose2d(3, 3, 2, 2)
+        self.mix, self.each, self.head = nn.Conv2d(3, 3, 3, padding=1), nn.Linear(4, 6), nn.Linear(6, 3)
+
+    def forward(self, images):
+        hidden = self.mix(self.up(self.down(images.abs().log1p()).relu())).relu()
+        pixels = torch.cat([functional.avg_pool2d(hidden, 3, 1, 1), images.float()], 1).flatten(2).mT
+        is_hot = images.flatten(1)[..., None] > 0.5
+        return self.head((self.each(pixels).relu() * is_hot).sum(1) / is_hot.sum(1).clamp(min=1))

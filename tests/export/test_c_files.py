@@ -138,6 +138,41 @@ def test_it_is_right_on_arm(trained, tmp_path):
     )
 
 
+@pytest.fixture(scope="module")
+def hot_pixels(tmp_path_factory):
+    """A quantised network with convolutions and a masked mean. The sums of two layers need float64."""
+    folder = tmp_path_factory.mktemp("hot_pixels")
+    space = blobs(
+        folder,
+        model={"name": f"{ROOT}/tests/physics_models.py:HotPixels"},
+        training={"epochs": 1},
+        search={"trials": 1},
+        quantization={
+            "bits": 5,
+            "layers": {"mix": {"weights": 14, "activations": 14}, "each": {"weights": 20}},
+        },
+    )
+    stored = search_serially(space, folder / "run")._stored
+    return load_trained(stored, stored.winner(0))
+
+
+@pytest.mark.parametrize(
+    ("programs", "flags"),
+    [
+        ("gcc", "-O0 -march=native -fsanitize=address,undefined -DPTHREAD_STACK_MIN=8000000 -w"),
+        ("clang", f"-O2 -march=native {' '.join(STRICT)}"),
+        ("aarch64-linux-gnu-gcc qemu-aarch64", f"-O1 -static {' '.join(STRICT)}"),
+    ],
+)
+def test_a_quantised_network_on_pixels_takes_the_same_steps(hot_pixels, tmp_path, programs, flags):
+    compiler, *emulator = programs.split()
+    needs(compiler, *emulator)
+    assert sources_of(hot_pixels).source.count("nn_long_sums(") == 3  # One is the kernel itself.
+    images = [np.random.default_rng(0).random((200, 1, 6, 6), np.float32) * 2]
+    (found,) = _program(hot_pixels, tmp_path, compiler, flags.split(), emulator)(images)
+    np.testing.assert_allclose(found, hot_pixels.reference.run(images)[0], rtol=2e-6)
+
+
 def test_it_has_no_mutable_state_and_its_frames_fit_the_stated_stack(trained, tmp_path):
     needs("gcc", "nm")
     sources = sources_of(trained)
