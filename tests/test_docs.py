@@ -87,21 +87,49 @@ def test_the_run_manager_example_runs():
     assert names["manager"].best["epoch"] == 3
 
 
-@pytest.mark.ray
-def test_the_tutorial_takes_a_newcomer_from_root_files_to_cpp(tmp_path):
-    needs("gcc", "g++")
-    shutil.copytree(ROOT / "tune_sr/sample", tmp_path / "tune_sr/sample")
+def followed(page, folder):
+    """Save a tutorial's files, run its commands and its programs, and return what they printed."""
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    folder, printed = tmp_path / "tutorial", ""
-    for language, block in code_blocks(ROOT / "docs/tutorial.md"):
+    printed = ""
+    for language, block in code_blocks(ROOT / page):
         if file := file_name(block):
             (folder / file).write_text(block)
         elif language in ("sh", "python"):
             runner = ["bash", "-e"] if language == "sh" else [sys.executable]
-            cwd = folder if folder.exists() else tmp_path  # the first block makes the folder and enters it
+            cwd = folder if folder.exists() else folder.parent  # a first block may make the folder
             printed += subprocess.check_output(
                 [*runner, "-c", block], cwd=cwd, env=env, text=True, timeout=600
             )
+    return printed
+
+
+@pytest.mark.ray
+def test_the_fpga_tutorial_lands_on_its_budget_and_yosys_agrees(tmp_path):
+    needs("verilator", "c++", "yosys")
+    shutil.copy(ROOT / "search_spaces/data/shapes.root", tmp_path)
+    printed = followed("docs/fpga.md", tmp_path)
+    rounds = tune_sr.load(tmp_path / "runs/trigger").rounds
+    assert rounds["luts"].iloc[0] > 1500 and 540 <= rounds["luts"].iloc[-1] <= 600
+    shipped = rounds[rounds["recommended"]].iloc[0]
+    assert (
+        f"answers after {shipped['latency_cycles']:.0f} cycles" in printed and "and in Verilator" in printed
+    )
+    assert float(re.findall(r"^(\S+)% right$", printed, re.MULTILINE)[0]) > 88
+    cells = (tmp_path / "cells.txt").read_text()
+    counts = re.findall(
+        r"^ +(?:(\d+) +LUT\d|LUT\d +(\d+))$", cells, re.MULTILINE
+    )  # versions differ in the order
+    assert shipped["luts"] == pytest.approx(sum(int("".join(pair)) for pair in counts), rel=0.15)
+    assert "DSP" not in cells and "RAMB" not in cells
+    assert "tables that Yosys is estimated" in (tmp_path / "runs/trigger/report.html").read_text()
+
+
+@pytest.mark.ray
+def test_the_tutorial_takes_a_newcomer_from_root_files_to_cpp(tmp_path):
+    needs("gcc", "g++")
+    shutil.copytree(ROOT / "tune_sr/sample", tmp_path / "tune_sr/sample")
+    folder = tmp_path / "tutorial"
+    printed = followed("docs/tutorial.md", folder)
 
     assert tune_sr.load(folder / "runs/space").rounds["sparsity"].round(3).tolist() == [0, 0.5, 0.75, 0.875]
     predicted = uproot.open(folder / "predicted.root")["EventTree"]

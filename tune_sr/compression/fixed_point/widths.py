@@ -13,10 +13,7 @@ from tune_sr.graph.types import FixedType
 
 MOST_WEIGHT_BITS = 8
 MOST_INPUT_BITS = 12
-# These are in units of the look-up tables that an adder takes for each bit of a term.
-_TERM_OVERHEAD = 1.0
-_ACTIVATION_BIT = 1.5
-_LATER_BIT = 0.6  # A weight's later bits cost this share of its first.
+_TERM_OVERHEAD = 3.0  # In gates, a term of a sum costs as much as if its input had this many more bits.
 
 
 @dataclass(frozen=True)
@@ -57,15 +54,11 @@ class RealWidths:
     def price_in_gates(self) -> None:
         """Turn the gradient of the bit operations in `costs` into that of the look-up tables.
 
-        A weight's first bit adds a term to a sum, with its carry. Each later bit adds one only now and then,
-        since 7 is 8 − 1. A bit of an activation is also saturated, and passed or stopped by the ReLU.
+        Bit operations make a weight on a narrow input nearly free. But its adder also has a carry, and keeps
+        alive a unit with a bias, a rounding and a saturation.
         """
-        for layer, widths, costs in zip(self._layers, self.values, self.costs, strict=True):
-            positions = layer.site.positions
-            costs.weights.add_(_TERM_OVERHEAD * positions).mul_(
-                torch.where(widths.weights < 1, 1, _LATER_BIT)
-            )
-            costs.inputs.add_(costs.inputs > 0, alpha=_ACTIVATION_BIT * positions)
+        for layer, costs in zip(self._layers, self.costs, strict=True):
+            costs.weights.add_(_TERM_OVERHEAD * layer.site.positions)
 
     def descend(self, grad: Tensor, updates: int, rate: float) -> None:
         """Take a step of Adam, and start a new sum of the loss's gradients."""
