@@ -81,10 +81,10 @@ def test_a_set_network_in_verilog_takes_raw_lists_and_its_test_bench_can_fail(
         wanted = results.model()(torch.tensor(np.stack(padded, 1)).float()).numpy()
     np.testing.assert_array_equal(script["simulate"](branches), wanted)
     assert len(np.unique(wanted, axis=0)) > 20
-    with pytest.raises(
-        ValueError, match=r"part_pt\[0\] of event 1 is not a whole number from -32768 to 32767"
-    ):
-        script["simulate"](branches | {"part_pt": branches["part_pt"] + 0.5})
+    with pytest.raises(ValueError, match=r"part_pt\[0\] of event 1 is not a whole number"):
+        script["prepare"](branches | {"part_pt": branches["part_pt"] + 0.5})
+    with pytest.warns(UserWarning, match="clipped to its port, which holds -32768 to 32767"):
+        assert script["prepare"](branches | {"part_pt": branches["part_pt"] * 1000})[:, 0].max() == 32767
 
     page = (folder / "README.md").read_text()
     assert "| `[15:0]` | `part_pt[0]` | Raw | Yes | 1.0 |" in page and "`logit of 4`" in page

@@ -29,6 +29,8 @@ def test_pruning_with_fixed_widths_lands_within_a_tenth_below_a_budget(tmp_path,
     rounds = search_serially(values, tmp_path / "run").rounds
     assert rounds["luts"].iloc[0] > 400 and 180 <= rounds["luts"].iloc[-1] <= 200
     assert re.search(r"luts +cycles", run_cli("compare", tmp_path / "run"))
+    with pytest.raises(InputError, match=r"quantization\.clock_period"):
+        search_serially(values | {"quantization": {"bits": 4, "clock_period": 2}}, tmp_path / "run")
 
 
 def test_they_are_objectives(tmp_path):

@@ -120,6 +120,11 @@ def refuse_changes(
         changes.append(
             "pruning.carryover (round 0 kept no checkpoint to rewind to; rewind_epoch: 0 needs none)"
         )
+    periods = {one.quantization.clock_period for one in (old, new) if one.quantization}
+    if len(periods) > 1 and any(winner.result.latency_cycles for winner in stored.winners):
+        changes.append(
+            "quantization.clock_period (latency_cycles counts its cycles; export takes --clock-period)"
+        )
     changes += _changed_code(stored, code)
     if changes:
         raise InputError(

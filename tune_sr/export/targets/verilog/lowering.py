@@ -235,7 +235,12 @@ class CircuitBuilder:
             return chosen(condition, first, second) if first and second else None
         if element.op == "div" and not arguments.get("rounding_mode"):
             dividend, divisor = self._operand(arguments["self"]), self._operand(arguments["other"])
-            if dividend and divisor and divisor.low > 0 and _is_exact_quotient(dividend, divisor, step):
+            if (
+                dividend
+                and divisor
+                and divisor.low > 0
+                and _is_exact_quotient(dividend, divisor, step, max(-low, high))
+            ):
                 return signals.rounded_quotient(dividend * (1 / step), divisor, low, high)
         return self._tabulated(element, step, low, high)
 
@@ -319,18 +324,19 @@ def _is_short(value: float) -> bool:
     return _significant_bits(value) <= _SHORT_CONSTANT_BITS
 
 
-def _width(signal: Signal) -> float:
-    """Return the bits from the highest that a value of the signal has set, to the lowest."""
+def _finest_step(signal: Signal) -> float:
+    """Return the value of the lowest bit that the signal can have set."""
     offset_step = 2.0 ** (math.frexp(signal.offset)[1] - _significant_bits(signal.offset))
-    step = min(signal.step, offset_step if signal.offset else math.inf)
-    return math.log2(max(1.0, -signal.low / step, signal.high / step))
+    return min(signal.step, offset_step if signal.offset else math.inf)
 
 
 def _fits(signal: Signal, dtype: torch.dtype) -> bool:
-    return _width(signal) <= (FLOAT64_BITS if dtype is torch.float64 else FLOAT32_BITS)
+    bits = FLOAT64_BITS if dtype is torch.float64 else FLOAT32_BITS
+    return max(-signal.low, signal.high) / _finest_step(signal) <= 2**bits
 
 
-def _is_exact_quotient(dividend: Signal, divisor: Signal, step: float) -> bool:
+def _is_exact_quotient(dividend: Signal, divisor: Signal, step: float, most_steps: float) -> bool:
     """Return whether rounding a quotient to a float32 cannot carry it to the edge between two steps."""
     is_whole = divisor.step >= 1 and not divisor.offset % 1
-    return is_whole and _width(dividend + Signal.new(0, step / 2, step / 2)) < FLOAT32_BITS
+    largest = (most_steps + 1) * step * divisor.high  # A larger dividend saturates the quotient.
+    return is_whole and largest / min(_finest_step(dividend), step / 2) < 2 ** (FLOAT32_BITS - 1)
