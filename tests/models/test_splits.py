@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import uproot
+from c_programs import needs
 from helpers import Interrupted, assert_same_run, merged, problem_of, search_serially, showers
 
 import tune_sr
@@ -146,7 +147,8 @@ def test_it_resumes_exactly(run, tmp_path):
 def test_it_works_with(run, tmp_path, run_cli, changes):
     space = merged({key: value for key, value in run[0].items() if key != "controls"}, changes)
     assert search_serially(space, tmp_path / "run").rounds["test_loss"].notna().all()
-    run_cli("export", tmp_path / "run", "--output", tmp_path / "m.onnx", "--round", 1)
+    for name in ("m.onnx", "m.c"):
+        run_cli("export", tmp_path / "run", "--output", tmp_path / name, "--round", 1)
     fine = run[1].parent / "fine.npz"
     run_cli("predict", tmp_path / "run", "--input", fine, "--output", tmp_path / "p.root", "--round", 1)
 
@@ -185,8 +187,10 @@ def test_new_events_are_scored(run, run_cli):
     assert "classifier_auc" in run_cli("evaluate", run[1], "--input", run[1].parent / "fine.npz")
 
 
-def test_c_is_refused_with_the_way_out(run, run_cli, tmp_path):
-    assert "ONNX" in run_cli("export", run[1], "--output", tmp_path / "m.c", status=2)
+def test_c_is_exported_and_timed(run, run_cli, tmp_path):
+    needs("cc")
+    assert "m_draw" in run_cli("export", run[1], "--output", tmp_path / "m.c")
+    assert run[2].rounds["latency_c_single_us"].notna().all()
 
 
 @pytest.mark.parametrize(

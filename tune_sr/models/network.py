@@ -12,6 +12,7 @@ from tune_sr.data.splitting.splits import Split
 from tune_sr.models.layers import Preparation
 from tune_sr.models.losses import CellLoss, ModelWithLoss
 from tune_sr.models.program import CellProgram
+from tune_sr.models.walk_program import WalkProgram
 
 
 class BuiltInModel(CompressionAware):
@@ -53,6 +54,10 @@ class Sampler(BuiltInModel, ABC):
     def likelihood(self, loader: Loader, mean_weight: float | None) -> ModelWithLoss:
         """Return the negative log-likelihood as a loss for training."""
 
+    @abstractmethod
+    def walk_program(self) -> WalkProgram:
+        """Describe the drawing to the code generators."""
+
 
 def noise_size(model: nn.Module) -> int:
     return model.noise_size if isinstance(model, Sampler) else 0
@@ -71,6 +76,10 @@ def fast_path(model: nn.Module, loss: CellLoss, loader: Loader) -> ModelWithLoss
 
 def penalty(model: nn.Module, inputs: Images, residuals: Tensor, loss: CellLoss) -> Tensor | None:
     return model.penalty(inputs, residuals, loss) if isinstance(model, BuiltInModel) else None
+
+
+def walk_program(model: nn.Module) -> WalkProgram | None:
+    return model.walk_program() if isinstance(model, Sampler) else None
 
 
 def cell_program(model: nn.Module) -> CellProgram | None:

@@ -42,7 +42,7 @@ class Splitter:
 
     `logits` takes a tensor of (cells, features), and gives a logit for each fine cell, in row-major order.
     In an estimated layer one more output corrects the energy, and a lone fine cell has no logit.
-    `models.shares.energies` defines that correction and the cells' sizes. A neighbour's feature is
+    models/shares/energies.py defines that correction and the cells' sizes. A neighbour's feature is
     sqrt(its size / (its size + own size)). Then come log(own size), and the conditions as they are stored.
     """
 

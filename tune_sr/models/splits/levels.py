@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from tune_sr.data.layout import Layout, blocks
+from tune_sr.models.walk_program import NOT_HALVED, AxisTable, Level
 
 LAYERS, ROWS, COLUMNS = range(3)
-NOT_HALVED = 8  # a pass number of this or more marks a cell that the level does not halve
 # By the parities of a cell's layer, row and column: cells that touch are never drawn in the same pass.
 _ORDER = (0, 3, 1, 2, 4, 7, 5, 6)
 _MOST_LAYER_MARKS = 6
@@ -50,25 +50,6 @@ WINDOW = (
     *(Offset(along, across, aside) for aside, along, across in product((-1, 1), range(-1, 3), (-0.25, 0.25))),
 )
 _SECOND = Offset(1, 0)
-
-
-class AxisTable(NamedTuple):
-    """Look-up tables for the rows, or the columns, of all layers. A cell adds its row's and its column's."""
-
-    slots: np.ndarray  # each row's or column's index in the other arrays
-    passes: np.ndarray
-    second: np.ndarray  # the anchor of the second half
-    window: np.ndarray  # the anchors of the WINDOW; at least the image's size for a place outside the image
-    position: np.ndarray  # along and across, from 0 to 1
-    marks: np.ndarray  # from 0 to 1: which layer, level and pass, and how uneven the cut is
-
-
-@dataclass(frozen=True)
-class Level:
-    rows: AxisTable
-    columns: AxisTable
-    passes: tuple[int, ...]  # in their order
-    anchors: np.ndarray  # of each fine cell, once this level is done
 
 
 @dataclass(frozen=True)

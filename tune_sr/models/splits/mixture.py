@@ -27,6 +27,19 @@ class Mixture:
         """The lowest energy that is rounded up to the faintest cell."""
         return self.faintest - self.step / 2
 
+    @property
+    def constants(self) -> dict[str, float]:
+        """The numbers that enter a draw. The C export has `draw` too, in its templates/halvings.h."""
+        return {
+            "components": _COMPONENTS,
+            "step": self.step,
+            "least": self._least,
+            "far": _FAR,
+            "least_probability": _LEAST_PROBABILITY,
+            "least_log_scale": _LOG_SCALES[0],
+            "most_log_scale": _LOG_SCALES[1],
+        }
+
     def intervals(self, first: Tensor, second: Tensor) -> Tensor:
         """Return the range of log-ratios whose draws would give these energies, as (halvings, 2)."""
         half, ratio = self.step / 2, (first / second).log()

@@ -16,7 +16,8 @@ from tune_sr.models.splits import SplitsSettings
 from tune_sr.models.splits.levels import SplitsGeometry, levels_of
 from tune_sr.models.splits.likelihood import Likelihood, TrueHalvings
 from tune_sr.models.splits.mixture import OUTPUTS, Mixture
-from tune_sr.models.splits.walk import Halvings, Walk
+from tune_sr.models.splits.walk import MIRRORED, OWN_FEATURES, SIDES, Halvings, Walk
+from tune_sr.models.walk_program import WalkProgram
 
 _GAIN = 3.0  # The features are multiplied by it, since most of them are 0.
 _BYTE = 255
@@ -94,6 +95,25 @@ class SplitsNetwork(Sampler):
 
     def likelihood(self, loader: Loader, mean_weight: float | None) -> ModelWithLoss:
         return Likelihood(self, loader, mean_weight, self.walk.geometry, self.observe, self._losses)
+
+    def walk_program(self) -> WalkProgram:
+        def outputs(features: Tensor) -> Tensor:
+            if self.conditions.count:
+                own, conditions = features[:, : self.walk.features], features[:, self.walk.features :]
+                features = torch.cat([own, self.conditions(conditions).to(own.dtype)], dim=1)
+            return self.net(_GAIN * features)
+
+        return WalkProgram(
+            inputs=self.inputs,
+            fine=self.fine,
+            coarse_anchors=self.walk.geometry.coarse_anchors,
+            levels=levels_of(self.walk.geometry),
+            sides=SIDES,
+            mirrored=MIRRORED,
+            own_features=OWN_FEATURES,
+            outputs=outputs,
+            constants=self.walk.constants | self.mixture.constants,
+        )
 
     def traceable(self) -> nn.Module:
         return _BarePerceptron(self)

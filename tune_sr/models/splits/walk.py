@@ -2,10 +2,12 @@
 
 Training and sampling take the same walk: training is given each halving's outcome, and sampling draws it. A
 level first divides its cells evenly, and then decides them in passes, each of which sees the earlier ones.
+The C export takes this walk too, so a change here needs one in its templates/halvings.*.
 """
 
 import math
 from collections.abc import Callable
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -14,11 +16,17 @@ from torch import Tensor, nn
 
 from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.models.layers import root
-from tune_sr.models.splits.levels import NOT_HALVED, WINDOW, Level, SplitsGeometry, levels_of
+from tune_sr.models.splits.levels import WINDOW, SplitsGeometry, levels_of
+from tune_sr.models.walk_program import NOT_HALVED, Level
 
 _LEAST_LEAN = 1e-3  # so that rounding cannot decide which way a symmetric window is mirrored
 _ABOVE_THE_BRIGHTEST = 3.0  # e-folds: a layer holds more than any cell
-_OF_CELL_AND_LAYER, _OF_MIRRORS = 7, 4  # features
+OWN_FEATURES = 11  # seven of the cell and its layer, and two each of its position and its mirroring
+SIDES = np.sign([(place.along - 0.5, place.across) for place in WINDOW])
+# For each way to mirror the window, along the cut or across it, the place that each of its places shows.
+MIRRORED = np.array(
+    [[WINDOW.index(place.mirrored(*turn)) for place in WINDOW] for turn in product((False, True), repeat=2)]
+)
 
 
 class Halvings(NamedTuple):
@@ -56,7 +64,7 @@ class _LevelTables(nn.Module):
         self.passes = level.passes
 
     def at(self, name: str, row: Tensor, column: Tensor) -> Tensor:
-        """Look up a field of `levels.AxisTable` for the cells at these slots."""
+        """Look up a field of `AxisTable` for the cells at these slots."""
         return self.rows.at(name, row) + self.columns.at(name, column)
 
 
@@ -83,16 +91,22 @@ class Walk(nn.Module):
         self._range = math.log(summary.brightest / summary.faintest) + _ABOVE_THE_BRIGHTEST
         levels = levels_of(geometry)
         self.levels = nn.ModuleList(map(_LevelTables, levels))
-        self.features = len(WINDOW) + levels[0].rows.marks.shape[1] + _OF_CELL_AND_LAYER + _OF_MIRRORS
-        sizes, turns = np.array(geometry.fine.layers), [(a, b) for a in (False, True) for b in (False, True)]
+        self.features = len(WINDOW) + levels[0].rows.marks.shape[1] + OWN_FEATURES
+        sizes = np.array(geometry.fine.layers)
         self.tables = _Buffers(
             starts=np.array(geometry.fine.layer_starts[:-1]),
             widths=sizes[:, 1],
             lines_before=sizes.cumsum(0) - sizes,
             coarse_layer=np.arange(len(sizes)) // geometry.blocks[0][0],
-            sides=np.sign([(place.along - 0.5, place.across) for place in WINDOW]),
-            turned=np.array([[WINDOW.index(place.mirrored(*turn)) for place in WINDOW] for turn in turns]),
+            sides=SIDES,
+            turned=MIRRORED,
         )
+
+    @property
+    def constants(self) -> dict[str, float]:
+        """The numbers that enter the features."""
+        logs = {"log_range": self._range, "log_cells": math.log(self.stride)}
+        return {"faintest": self._faintest, "least_lean": _LEAST_LEAN} | logs
 
     def start(self, coarse: Tensor) -> Tensor:
         """Return the initial state for (events, coarse cells), with each energy at its cell's anchor."""

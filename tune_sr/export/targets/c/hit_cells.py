@@ -120,7 +120,7 @@ def _stretches(layers: Iterable[LayerPlace]) -> list[tuple[LayerPlace, int]]:
     return stretches
 
 
-def _branch_and_offset(layout: Layout, cell: int) -> tuple[int, int]:
+def branch_and_offset(layout: Layout, cell: int) -> tuple[int, int]:
     branch_starts = np.cumsum([0, *layout.sizes]).tolist()
     branch = int(np.searchsorted(branch_starts, cell, side="right")) - 1
     return branch, cell - branch_starts[branch]
@@ -128,7 +128,7 @@ def _branch_and_offset(layout: Layout, cell: int) -> tuple[int, int]:
 
 def _layers(layout: Layout) -> list[LayerPlace]:
     layers = zip(layout.layer_starts, layout.layers, strict=False)
-    return [LayerPlace(*_branch_and_offset(layout, start), start, *shape) for start, shape in layers]
+    return [LayerPlace(*branch_and_offset(layout, start), start, *shape) for start, shape in layers]
 
 
 def _first(position: str, positions: int, span: AxisWindow, skipped: int) -> str:
@@ -208,7 +208,7 @@ def _head(
         correction_slot=network.outputs[-1] if splitter.calibration.is_estimated else None,
         own_slot=slot_of.get(len(splitter.neighbours)),
         conditions=[
-            (slot, *_branch_and_offset(inputs, splitter.inputs.image.size + feature - first_condition))
+            (slot, *branch_and_offset(inputs, splitter.inputs.image.size + feature - first_condition))
             for feature, slot in slot_of.items()
             if feature >= first_condition
         ],

@@ -19,12 +19,24 @@ def _pointers(arrays: Sequence[np.ndarray]) -> Any:
     return pointers
 
 
+def noise_of_seed(seed: int, size: int) -> np.ndarray:
+    """Return the noise with which NAME_draw draws: the top 24 bits of the generator SplitMix64's outputs."""
+
+    def mixed(z: np.ndarray) -> np.ndarray:
+        z = (z ^ (z >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+        z = (z ^ (z >> 27)) * np.uint64(0x94D049BB133111EB)
+        return z ^ (z >> 31)
+
+    steps = np.arange(1, size + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    return (mixed(mixed(np.array([seed], np.uint64)) + steps) >> 40).astype(np.float32) / 2**24
+
+
 class Library:
     """A built export, which can be called as a Runtime."""
 
     def __init__(self, path: Path, sources: Sources) -> None:
         self._loaded = ctypes.CDLL(str(path))
-        self._name, self._lists_cells = sources.name, sources.lists_cells
+        self._name, self._lists_cells, self._draws = sources.name, sources.lists_cells, sources.draws
         self._inputs, self._outputs = sources.description.inputs, sources.description.outputs
 
     def new_outputs(self, events: int) -> list[np.ndarray]:
@@ -44,23 +56,29 @@ class Library:
         return functools.partial(function, self._input_pointers(branches), _pointers(outputs), events)
 
     def bind_list(
-        self, branches: Sequence[np.ndarray], cells: np.ndarray, energies: np.ndarray
+        self, branches: Sequence[np.ndarray], cells: np.ndarray, energies: np.ndarray, seed: int = 0
     ) -> Callable[[], int]:
-        """Return a call that lists one event's nonzero fine cells in the arrays of a `new_list`."""
-        function = self._loaded[f"{self._name}_predict_lit"]
+        """Return a call that lists one event's nonzero fine cells in the arrays of a `new_list`.
+
+        An export that draws takes the seed, and ignores the noise among the branches.
+        """
+        function = self._loaded[f"{self._name}_{'draw' if self._draws else 'predict_lit'}"]
         function.restype = ctypes.c_size_t
         lists = cells.ctypes.data_as(ctypes.c_void_p), energies.ctypes.data_as(ctypes.c_void_p)
-        room = ctypes.c_size_t(len(cells))
-        return functools.partial(function, self._input_pointers(branches), *lists, room)
+        room, seeds = ctypes.c_size_t(len(cells)), [ctypes.c_uint64(seed)] * self._draws
+        return functools.partial(function, self._input_pointers(branches), *seeds, *lists, room)
 
     def __call__(self, branches: Sequence[np.ndarray]) -> list[np.ndarray]:
         """Compute the outputs, and check that the first event's list of cells equals its image."""
         outputs = self.new_outputs(len(branches[0]))
         self.bind(branches, outputs)()
-        if self._lists_cells:
-            image = np.concatenate([output[0].ravel() for output in outputs])
-            listed = self._image_from_list([branch[:1] for branch in branches])
-            if not np.array_equal(listed, image, equal_nan=True):
+        if self._lists_cells or self._draws:
+            event, images = [branch[:1] for branch in branches], outputs
+            if self._draws:
+                event[-1], images = noise_of_seed(0, event[-1].size)[None], self.new_outputs(1)
+                self.bind(event, images)()
+            image = np.concatenate([output[0].ravel() for output in images])
+            if not np.array_equal(self._image_from_list(event), image, equal_nan=True):
                 raise ValueError("its list of hit cells differs from its image")
         return outputs
 

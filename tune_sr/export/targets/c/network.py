@@ -146,7 +146,7 @@ def long_sum_arguments(
     return f"{len(bias)}, {tables.doubles(numbers)}, {tables.indices(sources)}, {tables.indices(lengths)}"
 
 
-def _applied(functions: tuple[CFunction, ...], expression: str) -> str:
+def applied(functions: tuple[CFunction, ...], expression: str) -> str:
     for function in functions:
         arguments = ", ".join([expression, *floats(function.parameters)])
         expression = f"nn_{function.name}({arguments})"
@@ -243,10 +243,10 @@ class StatementWriter:
                 lines += self._formula(stage, written_out=written_out and is_short)
             is_short = size <= _MOST_INLINED or all(function.name in _CHEAP for function in functions)
             if functions and written_out and is_short:
-                lines += [f"x[{unit}] = {_applied(functions, f'x[{unit}]')};" for unit in stage.units]
+                lines += [f"x[{unit}] = {applied(functions, f'x[{unit}]')};" for unit in stage.units]
             elif functions:
                 loop = f"for (size_t n = {start}; n < {start + size}; n++)"
-                lines.append(f"{loop} x[n] = {_applied(functions, 'x[n]')};")
+                lines.append(f"{loop} x[n] = {applied(functions, 'x[n]')};")
             if stage.softmax:
                 lines.append(f"nn_softmax(x + {start}, {size}, {int(stage.softmax == 'log_softmax')});")
         return lines
@@ -266,7 +266,7 @@ class StatementWriter:
                 lines += self._formula(stage, is_single=True)
             if stage.functions:
                 loop = f"for (size_t n = {start} / NN_LANES; n * NN_LANES < {start + size}; n++)"
-                lines.append(f"{loop} x[n] = {_applied(stage.functions, 'x[n]')};")
+                lines.append(f"{loop} x[n] = {applied(stage.functions, 'x[n]')};")
             if stage.softmax:
                 is_log = int(stage.softmax == "log_softmax")
                 lines.append(f"nn_softmax_single(slots + {start}, {size}, {is_log});")

@@ -72,10 +72,22 @@ NN_INLINE nn_floats nn_asinh(nn_floats x) {
 }
 
 NN_INLINE nn_floats nn_sigmoid(nn_floats x) { return 1.0f / (1.0f + nn_exp(-x)); }
-NN_INLINE nn_floats nn_silu(nn_floats x) { return x / (1.0f + nn_exp(-x)); }
 NN_INLINE nn_floats nn_leaky_relu(nn_floats x, float slope) { return nn_where(x > 0.0f, x, x * slope); }
 NN_INLINE nn_floats nn_hardsigmoid(nn_floats x) { return nn_at_most(nn_relu(x + 3.0f), 6.0f) / 6.0f; }
 NN_INLINE nn_floats nn_hardswish(nn_floats x) { return x * nn_hardsigmoid(x); }
+
+/* A sparse network spends much of its time here. exp(-x) is 2^n 2^rest, where adding 1.5 * 2^23 + 127 leaves the
+ * exponent of 2^n in the low bits, and a polynomial fits 2^rest to 1e-7. Below -60 the result stays at -5e-25. */
+NN_INLINE nn_floats nn_silu(nn_floats x) {
+    const nn_floats above = nn_at_least(x, -60.0f), within = nn_at_most(above, 60.0f), factor = nn_all(-1.44269504f);
+    const nn_bits exponent = (nn_bits)nn_horner(within, factor, 12583039.0f);
+    const nn_floats rest = nn_fma(within, factor, 12583039.0f - (nn_floats)exponent);
+    nn_floats sum = nn_horner(nn_all(0.00132647269f), rest, 0.00967151266f);
+    sum = nn_horner(sum, rest, 0.0555073374f);
+    sum = nn_horner(sum, rest, 0.240222421f);
+    sum = nn_horner(sum, rest, 0.693146978f);
+    return above / nn_horner(nn_horner(sum, rest, 1.0f), (nn_floats)(exponent << 23), 1.0f);
+}
 
 NN_INLINE nn_floats nn_tanh(nn_floats x) {
     const nn_floats grown = nn_expm1(2.0f * nn_at_most(x, 20.0f));

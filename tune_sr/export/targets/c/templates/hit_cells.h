@@ -51,24 +51,6 @@ NN_INLINE nn_floats nn_corrected(nn_floats measured, nn_floats correction, const
 
 typedef void nn_head(nn_event *event, const uint32_t *cells, size_t count);
 
-/* A bit for each hit cell among the next 64, or among those that are left. */
-NN_INLINE uint64_t nn_hit_flags(const float *cells, size_t left, float low, float high) {
-    uint64_t flags = 0;
-    if (left >= 64) {
-        /* Short layers end before the processor would read ahead by itself. A prefetch cannot fault. */
-        NN_UNROLL for (size_t n = 0; n < 64; n += 16)
-            __builtin_prefetch((const void *)((uintptr_t)(cells + n) + 3072));
-        NN_UNROLL for (size_t n = 0; n < 64; n += NN_LANES) {
-            const nn_floats x = nn_load(cells + n);
-            flags |= (uint64_t)nn_flags((x >= low) & (x <= high)) << n;
-        }
-        flags = ~flags;
-    } else {
-        for (size_t n = 0; n < left; n++) flags |= (uint64_t)!(cells[n] >= low && cells[n] <= high) << n;
-    }
-    return flags;
-}
-
 /* Calls the head on a layer's hit cells, a vector at a time. Idle lanes repeat the last cell. */
 NN_KERNEL void nn_each_hit(nn_event *event, const float *layer, size_t size, const nn_calibration *calibration,
                            nn_head *head) {
@@ -132,12 +114,6 @@ NN_INLINE void nn_read_window(nn_floats *slots, const float *layer, const nn_win
     }
 }
 
-/* sqrt(ratio / (ratio + 1)), by one step of Newton's method. A division and a root take twice as long. */
-NN_INLINE nn_floats nn_root_of_share(nn_floats ratio) {
-    const nn_floats scale = nn_rough_rsqrt(nn_fma(ratio, ratio, ratio)), root = ratio * scale;
-    return root * nn_fma(root + scale, -0.5f * root, nn_all(1.5f));
-}
-
 /* Turns neighbours into their features. `is_rounded` says that the network rounds these, so that their last digit
  * counts. The arithmetic here leaves the memory idle, so each step also fetches a line that is needed later. */
 NN_INLINE void nn_relate(nn_event *event, size_t first, size_t count, const nn_calibration *layer, nn_floats own,
@@ -152,7 +128,7 @@ NN_INLINE void nn_relate(nn_event *event, size_t first, size_t count, const nn_c
         const nn_floats energy = nn_measured(neighbours[n], layer);
         const nn_floats size = layer->is_signed ? nn_abs(energy) : nn_relu(energy);
         if (is_rounded) neighbours[n] = nn_sqrt(size / (size + own));
-        else neighbours[n] = nn_root_of_share(nn_at_most(nn_fma(size, inverse, nn_all(1e-18f)), 1e18f));
+        else neighbours[n] = nn_root_of_share(size, inverse);
     }
 }
 
