@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -15,7 +16,7 @@ import pandas as pd
 import pytest
 import torch
 from flaky_s3 import SECRET
-from helpers import ROOT, blobs, command, merged, search_serially, showers, write_space
+from helpers import ROOT, assert_same_run, blobs, command, merged, search_serially, showers, write_space
 from packaging.version import Version
 from processes import assert_no_variable_added, launched, noting_variables, offspring, wait_until
 
@@ -169,6 +170,16 @@ def test_several_workers_learn_the_widths_that_one_does(nodes, tmp_path):
     pd.testing.assert_frame_equal(
         *(one.epochs.drop(columns="train_seconds") for one in (team, alone)), rtol=0.02
     )
+
+
+def test_stacks_spread_over_the_nodes_and_keep_their_processes_between_waves(nodes, tmp_path):
+    search = {"trials": 12, "stack": 3, "concurrency": None, "sampler": "random", "early_stopping": "none"}
+    space = blobs(tmp_path, training={"lr": {"loguniform": [1e-3, 1e-1]}, "epochs": 3}, search=search)
+    nodes.search(tmp_path, space)
+    results, out = tune_sr.load(tmp_path / "runs/s"), tmp_path / "runs/s/experiments/round_0"
+    assert results.trials["node"].value_counts().tolist() == [6, 6]
+    assert len({re.search(r"process \d+", path.read_text())[0] for path in out.glob("logs/*.txt")}) == 2
+    assert_same_run(results, search_serially(space, tmp_path / "serial", publish=True))
 
 
 def test_a_killed_nodes_trial_goes_on_elsewhere_and_a_new_node_is_used(nodes, tmp_path):
