@@ -48,8 +48,8 @@ def mentions(settings: Settings) -> Iterator[Mention]:
         yield Mention(("search", "callbacks", place), name)
     for name, sample in settings.data.by_split().items():
         if sample.dataset:
-            key = (*sample_key(name), "dataset", "name")
-            yield Mention(key, sample.dataset.name, sample.dataset.model_extra or {})
+            path = (*sample_key(name), "dataset", "name")
+            yield Mention(path, sample.dataset.name, sample.dataset.model_extra or {})
 
 
 def object_names(values: Any) -> Iterator[str]:

@@ -132,8 +132,10 @@ def trace(model: nn.Module, layers: Mapping[str, ChannelLayout], example: Images
     wiring = Wiring()
     widths = {name: layout.writes.width for name, layout in layers.items() if layout.writes}
     forward = partial(run_on_copy, model, example)
-    steps = [(True, step_of(model))] if TRAINING_STEP in vars(model) else []
-    for training, run in [*steps, (True, forward), (False, forward)]:
+    runs: list[tuple[bool, Callable[[], list[Tensor]]]] = [(True, forward), (False, forward)]
+    if TRAINING_STEP in vars(model):
+        runs.insert(0, (True, step_of(model)))
+    for training, run in runs:
         try:
             replay = _Replay(use_branches(model, training=training), layers, run)
         except Exception:

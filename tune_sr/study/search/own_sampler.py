@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import optuna
+from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
 from tune_sr.errors import InputError
@@ -45,7 +46,7 @@ class OwnSampler:
         self.name, self._tree, self._seed = name_of(setting), tree, seed
         self.drawn_at_random: set[str] = set()  # the distributions that the sampler says it cannot search
         self._make = partial(_make, setting, code, seed, startup_trials(tree))
-        self._directions = ["minimize"] * objectives
+        self._directions = [StudyDirection.MINIMIZE] * objectives
         self._start()
 
     def _start(self) -> None:
@@ -91,9 +92,9 @@ class OwnSampler:
         for values in filter(None, (history[number].values for number in ended)):
             self._worst = list(map(max, values, self._worst or values))
         for number in ended:
-            values = history[number].values or self._worst
+            told = history[number].values or self._worst
             with self._running("tell", number):
-                self._study.tell(self._open.pop(number), values, None if values else TrialState.FAIL)
+                self._study.tell(self._open.pop(number), told, None if told else TrialState.FAIL)
 
     @contextmanager
     def _running(self, *occasion: str | int) -> Iterator[None]:
