@@ -97,7 +97,7 @@ def test_split_objects_and_leaf_lists_are_read_beside_a_branch_of_histograms():
 
 
 def test_on_a_cylinder_centres_and_widths_are_in_x_and_y():
-    physics = Physics(Layout(("showers",), ((2, 4, 2),)), 0.1, 10.0, ("rows",), radii=(0, 2, 6))
+    physics = Physics(Layout(("showers",), ((2, 4, 2),)), 0.1, 10.0, ("rows",), radii=((0, 2, 6),) * 2)
     cells = np.zeros((1, 2, 4, 2), np.float32)
     cells[0, 0, 2, 1], cells[0, 1, 3, 1] = 3, 1  # at the radius 4, and at 45° and 135°
     found, side = physics.observe(cells.reshape(1, -1)), 4 / np.sqrt(2)

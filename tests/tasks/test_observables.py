@@ -128,7 +128,8 @@ def test_each_observable_equals_its_formula(weighting, grid, parts, scale, is_ro
     generator = np.random.default_rng([parts, is_rounded, len(grid), len(weighting)])
     (predicted, truth), weights = images(generator, parts, scale, is_rounded), WEIGHTS[weighting](generator)
     layout = Layout(("a", "b")[:parts], ((LAYERS, ROWS, COLUMNS),) * parts, parts=parts)
-    physics = Physics(layout, scale, 90 * scale, copied=(1,), **GRIDS[grid])
+    radii = (RADII,) * LAYERS if grid == "cylinder" else ()
+    physics = Physics(layout, scale, 90 * scale, GRIDS[grid].get("periodic", ()), radii, copied=(1,))
     events = physics.per_event(predicted.reshape(EVENTS, -1), truth.reshape(EVENTS, -1))
     events |= {} if weights is None else {"weight": weights}
     weights = np.ones(EVENTS) if weights is None else weights

@@ -156,6 +156,8 @@ def _entry(key: str, value: Any) -> str:
         return "  samples:\n" + "".join(
             f"    {_quoted(name)}: {_source(own)}\n" for name, own in value.items()
         )
+    if key == "cylinder" and isinstance(value, list) and isinstance(value[0], list):
+        return "  cylinder:\n" + "".join(f"    - {_quoted(edges)}\n" for edges in value)
     return f"  {key}: {_source(value) if key in ('inputs', 'targets') else _quoted(value)}\n"
 
 

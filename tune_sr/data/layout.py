@@ -11,6 +11,8 @@ from tune_sr.errors import InputError
 
 Shape = tuple[int, ...]
 
+_MOST_NAMED = 12  # shapes in a message
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -23,6 +25,9 @@ class Layout:
     parts: int = 1  # consecutive images, such as charged and neutral, that sum to each cell's energy
     dtypes: tuple[str, ...] = field(default=(), compare=False)  # NumPy's name for each stored type, or ""
     conditions: int = 0  # how many of the last branches are `data.conditions`, and no part of the image
+    planes: tuple[tuple[int, int], ...] = ()  # the layers of a single flat branch, which differ in shape
+    # The fine columns that a cell of each coarse layer covers. It is set only if a last column covers fewer.
+    spans: tuple[int, ...] = ()
 
     @property
     def image(self) -> "Layout":
@@ -64,6 +69,8 @@ class Layout:
 
         A branch's last two axes are a layer, and its other axes count layers.
         """
+        if self.planes:
+            return list(self.planes)
         padded = [(1, 1, *shape) for shape in self.image.shapes]
         return [(shape[-2], shape[-1]) for shape in padded for _ in range(math.prod(shape[:-2]))]
 
@@ -112,7 +119,9 @@ class Layout:
     def __str__(self) -> str:
         if self.conditions:
             return f"{self.image} with the conditions {', '.join(self.of_conditions.names)}"
-        shapes = ["×".join(map(str, shape)) or "one number" for shape in self.shapes]
+        shapes = ["×".join(map(str, shape)) or "one number" for shape in self.planes or self.shapes]
+        if len(shapes) > _MOST_NAMED and not self.is_table:
+            shapes = [*shapes[:2], f"… {shapes[-1]}"]
         names = self.names[0] if len(self.names) == 1 else f"{self.names[0]} … {self.names[-1]}"
         if len(self.names) > 1 and self.is_table:
             return f"{names} ({len(self.names)} numbers)"
@@ -128,6 +137,7 @@ def blocks(coarse: Layout, fine: Layout) -> list[tuple[int, int, int]] | None:
     """Return the fine layers, rows and columns that one cell of each coarse layer covers, or None.
 
     None means that the grids do not nest. A coarse image without parts covers this block in every fine part.
+    Where the coarse layout has `spans`, the block of its last column ends at the edge of the fine layer.
     """
     if coarse.parts not in (1, fine.parts):
         return None
@@ -139,10 +149,18 @@ def blocks(coarse: Layout, fine: Layout) -> list[tuple[int, int, int]] | None:
     for n, (rows, columns) in enumerate(coarse.layers):
         covered = set(fine_layers[n * depth : (n + 1) * depth])
         fine_rows, fine_columns = covered.pop()
-        if covered or fine_rows % rows or fine_columns % columns:
+        across = coarse.spans[n] if coarse.spans else fine_columns // columns
+        is_covered = -(-fine_columns // across) == columns if coarse.spans else fine_columns % columns == 0
+        if covered or fine_rows % rows or not is_covered:
             return None
-        found.append((depth, fine_rows // rows, fine_columns // columns))
+        found.append((depth, fine_rows // rows, across))
     return found
+
+
+def fine_widths(coarse: Layout, fine: Layout) -> list[int]:
+    """Return the number of columns in the fine layers that each coarse layer covers."""
+    layers = fine.layers
+    return [layers[number][1] for number in covered_layers(coarse, fine)[:, 0]]
 
 
 def parts_per_cell(coarse: Layout, fine: Layout) -> int:
@@ -162,18 +180,21 @@ def parents(coarse: Layout, fine: Layout) -> tuple[np.ndarray, np.ndarray]:
     cells, places, parts = [], [], parts_per_cell(coarse, fine)
     sizes = blocks(coarse, fine)
     assert sizes is not None
-    for start, (rows, columns), (depth, down, across) in zip(
-        coarse.layer_starts, coarse.layers, sizes, strict=False
+    for start, (rows, columns), (depth, down, across), width in zip(
+        coarse.layer_starts, coarse.layers, sizes, fine_widths(coarse, fine), strict=False
     ):
-        layer, row, column = np.indices((depth, rows * down, columns * across)).reshape(3, -1)
+        layer, row, column = np.indices((depth, rows * down, width)).reshape(3, -1)
         cells.append(start + row // down * columns + column // across)
         layer = layer + depth * np.arange(parts)[:, None]
         places.append((layer * down + row % down) * across + column % across)
     return np.tile(np.concatenate(cells), parts), np.hstack(places).ravel()
 
 
-def coarsened(fine: Layout, block: list[Any]) -> Layout:
-    """Return the layout left by summing the parts and blocks: one block for all, or one for each layer."""
+def coarsened(fine: Layout, block: list[Any], *, on_cylinder: bool = False) -> Layout:
+    """Return the layout left by summing the parts and blocks: one block for all, or one for each layer.
+
+    On a cylinder the outermost block takes the rings that are left, and a layer of one row keeps that row.
+    """
     name, layers = fine.total.names[0], fine.total.layers
     per_layer = isinstance(block[0], list)
     if per_layer and len(block) != len(layers):
@@ -185,19 +206,27 @@ def coarsened(fine: Layout, block: list[Any]) -> Layout:
             "data.inputs.coarsen: write [layers, rows, columns], or [rows, columns] for each layer."
         )
     sizes = [[1, 1, *one][-3:] for one in of_layers]
+    if on_cylinder:
+        sizes = [
+            [deep, down if rows > 1 else 1, min(across, columns)]
+            for (deep, down, across), (rows, columns) in zip(sizes, layers, strict=True)
+        ]
     if fine.parts == 1 and all(size == [1, 1, 1] for size in sizes):
         raise InputError(
             "data.inputs.coarsen: blocks of one cell leave the inputs equal to the targets. Use larger ones."
         )
     depth = sizes[0][0]
-    shapes = [(r // down, c // across) for (r, c), (_, down, across) in zip(layers, sizes, strict=True)]
-    shapes = shapes[::depth]
+    with_sizes = list(zip(layers, sizes, strict=True))[::depth]
+    shapes = [(rows // down, -(-columns // across)) for (rows, columns), (_, down, across) in with_sizes]
     if len(set(shapes)) > 1:
         coarse = Layout(tuple(f"{name}_L{n + 1}" for n in range(len(shapes))), tuple(shapes))
     else:
         flat = len(fine.shapes) == fine.parts and len(fine.shapes[0]) < 3 and len(layers) == 1
         shape = shapes[0][-len(fine.shapes[0]) :] if flat else (len(shapes), *shapes[0])
         coarse = Layout((f"{name}_coarse",), (shape,))
+    if on_cylinder and any(columns % across for (_, columns), (_, _, across) in with_sizes):
+        coarse = replace(coarse, spans=tuple(across for _, (_, _, across) in with_sizes))
     if not min(map(min, shapes)) or blocks(coarse, fine) != [tuple(size) for size in sizes[::depth]]:
-        raise InputError(f"data.inputs.coarsen: blocks of {block} do not divide {fine}. Use whole divisors.")
+        advice = "Use whole divisors" + " of the layers and of the angular bins" * on_cylinder
+        raise InputError(f"data.inputs.coarsen: blocks of {block} do not divide {fine}. {advice}.")
     return coarse

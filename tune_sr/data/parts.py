@@ -81,20 +81,21 @@ def stated_parts(fine: Layout, data: Data) -> int | None:
     return named_parts(fine, None) or 1
 
 
-def with_parts_to_coarsen(fine: Layout, block: list[Any], stated: int | None) -> Layout:
+def with_parts_to_coarsen(fine: Layout, block: list[Any], data: Data) -> Layout:
     """Return the targets' layout with its parts, where the inputs are made by summing it in these blocks."""
-    parts = named_parts(fine, stated)
+    parts = named_parts(fine, stated_parts(fine, data))
     if parts is None:
-        fitting = [one for one in (1, *possible_parts(fine)) if _can_coarsen(replace(fine, parts=one), block)]
+        counts = (1, *possible_parts(fine))
+        fitting = [one for one in counts if _can_coarsen(replace(fine, parts=one), block, data)]
         if len(fitting) > 1:
             raise unclear_parts(fine)
         parts = max(fitting, default=1)
     return replace(fine, parts=parts)
 
 
-def _can_coarsen(fine: Layout, block: list[Any]) -> bool:
+def _can_coarsen(fine: Layout, block: list[Any], data: Data) -> bool:
     with suppress(InputError):
-        coarsened(fine, block)
+        coarsened(fine, block, on_cylinder=data.cylinder is not None)
         return True
     return False
 

@@ -10,6 +10,8 @@ from tune_sr.data.layout import Layout
 from tune_sr.data.statistics.calibration import Calibration
 
 SMALLEST_CELL = 1e-30  # A hit cell's size counts as at least this.
+ABSENT_LOGIT = -1e4  # It is added to the logit of a fine cell that a short block lacks.
+RINGS = "rings"  # This key of `DataSummary.fitted` is present if the columns are the rings of a cylinder.
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,8 @@ class Splitter:
     `logits` takes a tensor of (cells, features), and gives a logit for each fine cell, in row-major order.
     In an estimated layer one more output corrects the energy, and a lone fine cell has no logit.
     models/shares/energies.py defines that correction and the cells' sizes. A neighbour's feature is
-    sqrt(its size / (its size + own size)). Then come log(own size), and the conditions as they are stored.
+    sqrt(its size / (its size + own size)). Then come log(own size), the conditions as they are stored,
+    and on a cylinder a flag for each ring, which is 1 for the cell's own.
     """
 
     windows: tuple[NeighbourWindow, ...]
@@ -56,6 +59,9 @@ class Splitter:
     inputs: Layout
     layer: int
     block: int  # A coarse cell has this many fine ones.
+    across: int  # They lie in this many columns.
+    rings: int  # The features end with this many flags.
+    absent: list[int]  # A cell of the outermost ring lacks the fine cells at these places of its block.
     calibrations: tuple[Calibration, ...]  # Each coarse layer has one.
 
     @property
@@ -65,10 +71,11 @@ class Splitter:
     @property
     def shape(self) -> tuple[int]:
         """The shape of one cell's features."""
-        return (len(self.neighbours) + 1 + self.inputs.of_conditions.size,)
+        return (len(self.neighbours) + 1 + self.inputs.of_conditions.size + self.rings,)
 
 
 @dataclass(frozen=True)
 class CellProgram:
     splitters: tuple[Splitter | None, ...]  # Each coarse layer has one, or None if it is copied.
     covered: list[list[int]]  # Each coarse layer fills these fine layers, in the order of its logits.
+    fine: Layout

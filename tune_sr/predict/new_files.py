@@ -182,7 +182,7 @@ def request_like_the_runs(
         files=[path],
         tree=tree or next(iter(present), None),
         branch=list(layout.names) if is_named and not hits else None,
-        shape=[list(shape) or [1] for shape in layout.shapes],
+        shape=[list(shape) or [1] for shape in layout.planes or layout.shapes],
         hits=hits,
         length=lengths or None,
         fill=own.fill if own else 0,

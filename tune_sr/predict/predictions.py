@@ -13,6 +13,7 @@ from tune_sr.data.decoding.hit_lists import Dropped, HitLists
 from tune_sr.errors import InputError
 from tune_sr.export.branches import BranchModel
 from tune_sr.models.noise import Noise
+from tune_sr.predict import challenge_files
 from tune_sr.predict.copied_branches import CopiedBranches
 from tune_sr.predict.new_inputs import InputChunk, input_chunks
 from tune_sr.predict.table_writers import WRITERS, Columns
@@ -53,6 +54,9 @@ def predict(
     model = BranchModel(network, stored.task, stored.summary, example)
     if model.noise_size:
         _compute_in_double(model)
+    is_for_challenge = challenge_files.applies(stored, output)
+    if is_for_challenge:
+        keep = challenge_files.with_incident_energies(keep, chunks())
     copied, noise = CopiedBranches(chunks(), keep), Noise(seed, model.noise_size)
     tally = Tally(is_drawn=bool(model.noise_size))
     step = max(1, CHUNK_CELLS // (stored.summary.inputs.size + stored.summary.targets.size))
@@ -69,7 +73,8 @@ def predict(
             for start in range(0, len(cells), step):
                 rows = np.arange(len(cells)) // step == start // step
                 own = _predicted(model, noise, cells[rows]) | _rows(centres, rows)
-                append({_unused(name, beside): values for name, values in own.items()} | _rows(beside, rows))
+                columns = {_unused(name, beside): one for name, one in own.items()} | _rows(beside, rows)
+                append(challenge_files.flattened(columns) if is_for_challenge else columns)
         if not tally.events:
             raise InputError(f"--input: no events in {', '.join(files)}.")
     return tally

@@ -15,6 +15,7 @@ Columns = dict[str, np.ndarray | Ragged]  # numbers of any fixed shape, texts, o
 Append = Callable[[Columns], None]  # every call has the same names and types
 Writer = Callable[[BinaryIO, str], AbstractContextManager[Append]]  # takes the file and the tree's name
 
+HDF5_ENDINGS = (".h5", ".hdf5")
 _HDF5_CHUNK_VALUES = 2**16
 
 
@@ -100,4 +101,4 @@ def _parquet(handle: BinaryIO, _: str) -> Iterator[Append]:
         yield append
 
 
-WRITERS: dict[str, Writer] = {".root": _root, ".h5": _hdf5, ".hdf5": _hdf5, ".parquet": _parquet}
+WRITERS: dict[str, Writer] = {".root": _root, **dict.fromkeys(HDF5_ENDINGS, _hdf5), ".parquet": _parquet}

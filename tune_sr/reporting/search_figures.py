@@ -9,11 +9,11 @@ from matplotlib.ticker import MaxNLocator
 from tune_sr.reporting.quality_figures import drawn_rounds, metric_label
 from tune_sr.results.tables import Tables
 from tune_sr.support.json_values import Json
-from tune_sr.support.plot_style import Panel, legend, panel
+from tune_sr.support.plot_style import HEIGHT, Panel, legend, panel
 from tune_sr.tasks.figures import round_style
 
 _MOST_CURVES = 30
-_MOST_LAYERS = 24
+_MOST_LAYERS, _INCHES_PER_LAYER = 24, 0.12
 _WINNER_LINE: Json = {"color": "black", "zorder": 3}
 _OTHER_LINE: Json = {"color": "#999999", "linewidth": 0.5}
 
@@ -25,7 +25,11 @@ def layers(tables: Tables) -> Iterator[Panel]:
     sizes = {name: size for name, (_, size) in chain[0].items()}
     largest = sorted(sizes, key=lambda name: -sizes[name])[:_MOST_LAYERS]
     shown = [name for name in sizes if name in largest]
-    made, axes = panel("layers", "Sparsity by layer. Removed units count.", "sparsity [%]", "", left=1.15)
+    which = "by layer" if len(shown) == len(sizes) else f"in the {len(shown)} largest of {len(sizes)} layers"
+    tall = max(HEIGHT, 0.7 + _INCHES_PER_LAYER * len(shown))
+    made, axes = panel(
+        "layers", f"Sparsity {which}. Removed units count.", "sparsity [%]", "", left=1.15, tall=tall
+    )
     names, numbers = [name.removesuffix(".weight") for name in shown], []
     for place, number in enumerate(drawn_rounds(tables)):
         if number:

@@ -108,7 +108,10 @@ class Source(Section):
     fill: Number = 0.0
     """The value that short lists are padded with."""
     shape: Shape | list[Shape] | None = None
-    """The shape of one event; with several branches, one shape for all or one for each."""
+    """The shape of one event; with several branches, one shape for all or one for each.
+
+    For one flat branch of fine images, a list of [rows, columns] gives its layers, which may differ.
+    """
     hits: HitSettings | Annotated[list[HitSettings], Field(min_length=1)] | None = None
     """Build the image from a list of hits, or from several collections whose layers follow each other."""
     coarsen: Shape | list[Shape] | None = None
@@ -259,8 +262,8 @@ class Data(Sample):
     target_key: str = "target"
     periodic: list[Literal["rows", "columns"]] = Field(default_factory=list)
     """The axes of a layer that wrap around, such as an angle."""
-    cylinder: list[NonNegative] | Bins | None = None
-    """The radii of the fine columns' edges, for a grid whose rows are angles."""
+    cylinder: list[NonNegative] | Bins | list[list[NonNegative] | Bins] | None = None
+    """For a grid whose rows are angles: the radii of the fine columns' edges, for all layers or for each."""
     target_scaling: Literal["auto", "standard", "log", "none"] = "auto"
     """For regression: what the network's outputs stand for."""
     parts: Count | None = None
@@ -291,6 +294,16 @@ class Data(Sample):
     def weight_of(self, sample: Sample) -> str | Literal[False] | Source | None:
         """Return a sample's `weight` setting, which defaults to that of the training events."""
         return self.weight if sample.weight is None else sample.weight
+
+    def radii(self, layers: int) -> tuple[tuple[float, ...], ...]:
+        """Return the edges of each layer's rings, or nothing without a `cylinder`."""
+        if not self.cylinder:
+            return ()
+        given: Any = self.cylinder
+        by_layer = (
+            given if isinstance(given, list) and isinstance(given[0], list | Bins) else [given] * layers
+        )
+        return tuple(tuple(map(float, edges_of(axis))) for axis in by_layer)
 
     @property
     def cell_unit(self) -> str:

@@ -1,6 +1,7 @@
 """Give all figures one style: as wide as a journal's column, with series that differ in greyscale too."""
 
 import importlib.util
+import math
 import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ WIDTH, HEIGHT = 3.4, 2.5  # inches
 _LEFT, _BOTTOM, _MARGIN = 0.58, 0.42, 0.1
 _LEGEND_POINTS = 7
 _LONGEST_LABEL = 34  # letters along the y axis
+_MOST_DECADES = 6  # that are all labelled on a logarithmic axis
 _LOOK: Any = {
     "font.family": "sans-serif",
     "font.sans-serif": ["DejaVu Sans", "Verdana", "Arial"],
@@ -98,13 +100,15 @@ def styled(style: str | None = None) -> Iterator[None]:
         yield
 
 
-def panel(name: str, caption: str, x: str, y: str, *, left: float = _LEFT) -> tuple[Panel, Axes]:
+def panel(
+    name: str, caption: str, x: str, y: str, *, left: float = _LEFT, tall: float = HEIGHT
+) -> tuple[Panel, Axes]:
     """Make a figure with a left margin of `left` inches. A layout engine would be slower than the drawing."""
-    figure = Figure(figsize=(WIDTH, HEIGHT))
+    figure = Figure(figsize=(WIDTH, tall))
     if len(y) > _LONGEST_LABEL:
         y, left = textwrap.fill(y, _LONGEST_LABEL, max_lines=2), left + 0.13
-    width, height = 1 - (left + 1.5 * _MARGIN) / WIDTH, 1 - (_BOTTOM + _MARGIN) / HEIGHT
-    box = (left / WIDTH, _BOTTOM / HEIGHT, width, height)
+    width, height = 1 - (left + 1.5 * _MARGIN) / WIDTH, 1 - (_BOTTOM + _MARGIN) / tall
+    box = (left / WIDTH, _BOTTOM / tall, width, height)
     return Panel(name, caption, figure), figure.add_axes(box, xlabel=x, ylabel=y)
 
 
@@ -144,7 +148,8 @@ def logarithmic(axes: Axes, which: str) -> None:
     low, high = sorted(getattr(axes, f"get_{which}lim")())
     steps = _ticks_in_a_decade(low, high)
     axis = getattr(axes, f"{which}axis")
-    axis.set_major_locator(LogLocator(subs=[float(step) for step in steps]))
+    decades = max(1, math.ceil(math.log10(high / low) / _MOST_DECADES))  # from one label to the next
+    axis.set_major_locator(LogLocator(10.0**decades, subs=[float(step) for step in steps]))
     axis.set_minor_locator(NullLocator())
     axis.set_major_formatter(FuncFormatter(plain_number))
 

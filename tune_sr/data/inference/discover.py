@@ -3,12 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tune_sr.data.inference import images, inputs, samples, targets
+from tune_sr.data.inference import challenge, images, inputs, samples, targets
 from tune_sr.data.inference.discovery import Discovery, ImageSet
 from tune_sr.data.inference.hits import binned_hits, rows_of_hits
 from tune_sr.data.inference.images import Image
 from tune_sr.data.inference.tables import Say, Table, grouped, joined, tables_in
 from tune_sr.data.inference.targets import Answers
+from tune_sr.data.readers.binning import is_binning
 from tune_sr.data.selection.request import Role
 from tune_sr.errors import InputError, listing
 
@@ -35,12 +36,20 @@ class Options:
 def discover(options: Options, say: Say) -> Discovery:
     """Look at the files, and say what they hold. Raise InputError to ask for what cannot be told."""
     found = Discovery()
-    paths = options.paths
+    binnings = [path for path in options.paths if is_binning(path)]
+    paths = [path for path in options.paths if path not in binnings]
+    if binnings:
+        _check_use_of_binning(binnings, paths, options)
     trees = {path: tables_in(path, options.tree, say, found.remarks) for path in paths}
     found.files = [path for path in paths if trees[path]]
     tables = grouped(table for own in trees.values() for table in own)
     if not tables:
         raise InputError(f"no events in {listing(paths, 3)}.")
+    if binnings:
+        table, branch = challenge.showers_in(tables, options.targets)
+        flat = images.image_set(table.source | {"branch": branch})
+        found.images = [challenge.with_binning_file(flat, table, binnings[0], found.remarks)]
+        return found
     if len(tables) > 1 and not options.targets:  # Geant4 programs often add a tree of hits
         tables = [table for table in tables if not rows_of_hits(table, None)] or tables
     classes = {
@@ -57,6 +66,15 @@ def discover(options: Options, say: Say) -> Discovery:
         _from_branches(tables, options, found, say)
     found.remarks = list(dict.fromkeys(found.remarks))
     return found
+
+
+def _check_use_of_binning(binnings: list[str], paths: list[str], options: Options) -> None:
+    if len(binnings) > 1:
+        raise InputError(f"{listing(binnings, 3)} are all binning files. Name only that of these showers.")
+    if not paths:
+        raise InputError(f"{binnings[0]} holds no events. Name the showers too, as in showers.hdf5.")
+    if options.samples or options.role not in (None, "fine"):
+        raise InputError(f"only super-resolution uses the binning in {binnings[0]}. Leave that file out.")
 
 
 def _regrouped(table: Table, trees: Mapping[str, list[Table]]) -> Table:
@@ -76,6 +94,8 @@ def _from_branches(tables: list[Table], options: Options, found: Discovery, say:
         found.images = images.with_stated_target(pictures, stated, say)
         if found.images:
             return
+    if not stated and may_be_images:
+        challenge.refuse_without_binning(tables)
     main = pictures[0].table if pictures else samples.main_table(tables)
     if len(pictures) < 2:
         samples.refuse_rivals(main, tables)

@@ -1,19 +1,12 @@
 """Describe what `init` has found in the files. Each task makes its proposal from this."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any
 
 from tune_sr.data.layout import Layout
 from tune_sr.support.json_values import Json
-
-
-class ChallengeGrid(NamedTuple):
-    shape: list[int]
-    coarsen: list[int]
-
-
-# CaloChallenge's data sets 2 and 3, by their number of cells. They store flat lists.
-CALO_CHALLENGE = {6480: ChallengeGrid([45, 16, 9], [5, 2, 1]), 40500: ChallengeGrid([45, 50, 18], [5, 2, 2])}
 
 
 @dataclass(frozen=True)
@@ -23,6 +16,15 @@ class ImageSet:
     source: Json
     layout: Layout
     hit_cells: float  # the mean number of nonzero cells in an event
+    # If the detector is known, so are the block that suits it and the keys of `data` that describe it.
+    coarsen: list[Any] | None = None
+    further: Json = field(default_factory=dict)
+
+
+def smallest_factor(lengths: Iterable[int]) -> int:
+    """Return the smallest number above 1 that divides all these lengths, or 1."""
+    common = math.gcd(*lengths)
+    return next((factor for factor in range(2, common + 1) if common % factor == 0), 1)
 
 
 @dataclass(frozen=True)

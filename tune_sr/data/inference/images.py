@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tune_sr.data.decoding.chunks import decode
-from tune_sr.data.inference import names
-from tune_sr.data.inference.discovery import CALO_CHALLENGE, ImageSet
+from tune_sr.data.inference import challenge, names
+from tune_sr.data.inference.discovery import ImageSet
 from tune_sr.data.inference.profiles import profiles_of
 from tune_sr.data.inference.tables import FEWEST_CELLS, Say, Table, relative
 from tune_sr.data.inference.targets import MOST_NUMBERS
-from tune_sr.data.layout import Layout, blocks
+from tune_sr.data.layout import blocks
 from tune_sr.data.selection.pairs import MIN_CORRELATION
 from tune_sr.data.selection.request import Request
 from tune_sr.data.selection.resemblance import compared_events, show_the_same_events
@@ -119,9 +119,6 @@ def image_set(source: Json) -> ImageSet:
     """Decode the source's first events, for the image's layout and occupancy."""
     chunk = next(decode(_request(source)))
     layout, hit_cells = chunk.selection.layout, np.count_nonzero(chunk.values) / len(chunk.values)
-    if layout.names == ("showers",) and len(layout.shapes[0]) == 1 and layout.size in CALO_CHALLENGE:
-        source = source | {"shape": CALO_CHALLENGE[layout.size].shape}
-        layout = Layout(layout.names, (tuple(source["shape"]),))
     return ImageSet(source, layout, hit_cells)
 
 
@@ -134,6 +131,7 @@ def read_together(images: Sequence[Image], table: Table, say: Say) -> ImageSet:
     branches = [branch for image in images for branch in image.branches]
     is_short = len(images) == 1 and (images[0].name not in table.columns or branches == [images[0].name])
     found = image_set(table.source | {"branch": images[0].name if is_short else branches})
+    found = challenge.with_known_binning(found, table)
     occupancy = found.hit_cells / found.layout.size
     say(f"Images {found.layout} in {listing(map(relative, table.paths), 3)}: occupancy {occupancy:.1%}")
     return found

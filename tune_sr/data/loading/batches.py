@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tune_sr.data.loading.events import Batch, Images, each
+from tune_sr.data.layout import Layout
+from tune_sr.data.loading.events import Batch, Images, each, flatten
 from tune_sr.data.splitting.splits import Split
 from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.support import heartbeat
@@ -111,8 +112,13 @@ def mirrors_of(summary: DataSummary) -> int:
     return int(summary.fitted["mirrors"][0])
 
 
-def mirrored(images: Images, flip: int) -> Images:
-    """Mirror the rows, the columns or both, as the bits of `flip` say. Lists of numbers stay as they are."""
+def mirrored(images: Images, flip: int, layout: Layout | None = None) -> Images:
+    """Mirror the rows, the columns or both, as the bits of `flip` say.
+
+    Lists of numbers stay as they are, unless their `layout` says that they hold layers.
+    """
+    if flip and layout and layout.planes:
+        return flatten(mirrored(layout.images(images), flip))
 
     def mirror(tensor: Tensor) -> Tensor:
         axes = ((ROWS, -2), (COLUMNS, -1))

@@ -26,6 +26,7 @@ LABEL = _any_of(r"labels?|class(es)?|targets?|y|pdg_?(id)?|pid")
 _METADATA = _any_of(
     r".*meta_?(data|info)?.*|runs?|luminosityblocks|parametersets|parentage|config.*|sumweights|cutflow"
 )
+SHOWERS, INCIDENT_ENERGIES = "showers", "incident_energies"  # the data sets of a CaloChallenge file
 
 
 def is_metadata(tree: str) -> bool:

@@ -6,7 +6,6 @@ import numpy as np
 
 from tune_sr.data.decoding.centring import centre_steps
 from tune_sr.data.decoding.chunks import NO_NUMBER, distinct_texts
-from tune_sr.data.parts import stated_parts
 from tune_sr.data.selection.conditions import cached_conditions
 from tune_sr.data.selection.cuts import Branches, FileSet, reserved_branches
 from tune_sr.data.selection.extras import cached_extras
@@ -132,7 +131,7 @@ def _open_sides(
     kept = branches.passing({"data.cut": settings.cut})
     targets = cached(for_targets, kept)
     if coarsen:
-        inputs = cached_coarse(targets, sample.inputs, stated_parts(targets.layout, settings), seed)
+        inputs = cached_coarse(targets, sample.inputs, settings, seed)
     else:
         for_inputs = replace(for_inputs, reserved=reserved_branches(branches, weight, settings, key))
         inputs = cached_inputs([(for_inputs, kept)])

@@ -21,6 +21,8 @@ def layout_of(tree: Tree, branches: list[str], request: Request, path: str) -> L
         layout = _of_hits(tree, branches, collections, request, path)
     elif request.role in ("labels", "column"):
         layout = _one_value(tree, branches, request, path)
+    elif planes := _planes(request, len(branches)):
+        layout = _of_planes(tree, branches[0], planes, request, path)
     else:
         declared = _declared_shapes(request, len(branches))
         shapes = (_shape(tree, *pair, request, path) for pair in zip(branches, declared, strict=True))
@@ -42,6 +44,21 @@ def _declared_shapes(request: Request, branches: int) -> list[Shape | None]:
     if len(shape) != branches:
         raise InputError(f"{request.key}.shape: gives {len(shape)} shapes for {branches} branches.")
     return [tuple(one) for one in shape]
+
+
+def _planes(request: Request, branches: int) -> list[tuple[int, int]]:
+    """Return the layers of a single branch of fine images, if `shape` lists them as [rows, columns]."""
+    shape: Any = request.source.shape or []
+    is_list = len(shape) > 1 and all(isinstance(one, list) and len(one) == 2 for one in shape)
+    return [tuple(one) for one in shape] if is_list and branches == 1 and request.role == "fine" else []
+
+
+def _of_planes(tree: Tree, branch: str, planes: list[tuple[int, int]], request: Request, path: str) -> Layout:
+    """Return the layout of a branch that holds these layers in turn. It stays flat if they differ."""
+    column, is_stack = tree.columns[branch], len(set(planes)) == 1
+    declared = (len(planes), *planes[0]) if is_stack else (sum(map(math.prod, planes)),)
+    shapes, own = (_shape(tree, branch, declared, request, path),), () if is_stack else tuple(planes)
+    return Layout((branch,), shapes, (column.kind,), dtypes=(column.dtype,), planes=own)
 
 
 def _of_hits(

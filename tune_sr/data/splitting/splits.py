@@ -165,7 +165,7 @@ def draw_splits(
         if own is None:
             splits.append(Split(main, np.flatnonzero(of_entries == number), sample_seed=sample_seed))
             continue
-        if [a.shapes for a in own.layouts] != [a.shapes for a in main.layouts]:
+        if [(a.shapes, a.planes) for a in own.layouts] != [(a.shapes, a.planes) for a in main.layouts]:
             found, wanted = (" and ".join(map(str, events.layouts)) for events in (own, main))
             raise InputError(f"data.{name} holds {found}, but the training data holds {wanted}.")
         is_used = np.ones(len(own), bool) if own._groups is None else own._groups != LEFT_OUT

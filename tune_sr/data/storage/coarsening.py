@@ -10,7 +10,7 @@ from tune_sr.data.parts import with_parts_to_coarsen
 from tune_sr.data.selection.request import Selection
 from tune_sr.data.storage.cache import Cached, Hits, block_sums, cached_chunks
 from tune_sr.errors import InputError
-from tune_sr.spec.data import Source
+from tune_sr.spec.data import Data, Source
 
 
 class Coarsening:
@@ -38,11 +38,11 @@ class Coarsening:
         return cells
 
 
-def cached_coarse(fine: Cached, inputs: Source, parts: int | None, seed: int) -> Cached:
+def cached_coarse(fine: Cached, inputs: Source, data: Data, seed: int) -> Cached:
     """Cache the coarse images that `inputs.coarsen` and `inputs.noise` make of the fine ones."""
     assert inputs.coarsen
-    fine_layout = with_parts_to_coarsen(fine.layout, inputs.coarsen, parts)
-    layout = coarsened(fine_layout, inputs.coarsen)
+    fine_layout = with_parts_to_coarsen(fine.layout, inputs.coarsen, data)
+    layout = coarsened(fine_layout, inputs.coarsen, on_cylinder=data.cylinder is not None)
 
     def chunks() -> Iterator[Chunk]:
         coarsening = Coarsening(layout, fine_layout, inputs.noise, seed)

@@ -9,23 +9,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tune_sr.data.statistics.calibration import Calibration
 from tune_sr.models.losses import CellLoss
 from tune_sr.models.shares.energies import correction_step, divided
+from tune_sr.models.shares.head import SharesHead
 from tune_sr.models.shares.penalty import EnergyPenalty
 
 
 class _HeadPass:
     """One head's forward pass, with what its backward pass needs."""
 
-    def __init__(self, table: Tensor, parameters: Sequence[Tensor], calibration: Calibration) -> None:
-        self._weights, biases, self._calibration = parameters[::2], parameters[1::2], calibration
+    def __init__(self, table: Tensor, parameters: Sequence[Tensor], head: SharesHead) -> None:
+        self._weights, biases, self._calibration = parameters[::2], parameters[1::2], head.calibration
         features = self._weights[0].shape[1]
         self._inputs, known = [table[:, :features]], table[:, features:].t().contiguous()
         for weight, bias in zip(self._weights[:-1], biases, strict=False):
             self._inputs.append(torch.addmm(bias, self._inputs[-1], weight.t()).relu_())
         outputs = torch.addmm(biases[-1][:, None], self._weights[-1], self._inputs[-1].t())
-        self._shares, self._energies = divided(outputs, known[:1], calibration, dim=0)
+        outputs = head.without_absent(outputs, self._inputs[0], dim=0)
+        self._shares, self._energies = divided(outputs, known[:1], head.calibration, dim=0)
         self._predicted = self._energies if self._shares is None else self._shares * self._energies
         self.residual, self._measured = self._predicted - known[1:], known[:1]
 
@@ -60,15 +61,14 @@ class SummedLoss(torch.autograd.Function):
     def forward(
         context: Any,
         tables: list[Tensor],
-        calibrations: list[Calibration],
+        heads: list[SharesHead],
         loss: CellLoss,
         penalty: EnergyPenalty | None,
         *parameters: Tensor,
     ) -> Tensor:
-        each = len(parameters) // len(calibrations)
+        each = len(parameters) // len(heads)
         passes = [
-            _HeadPass(tables[n], parameters[n * each : (n + 1) * each], calibration)
-            for n, calibration in enumerate(calibrations)
+            _HeadPass(tables[n], parameters[n * each : (n + 1) * each], head) for n, head in enumerate(heads)
         ]
         total = torch.stack([loss.of(one.residual).sum() for one in passes]).sum()
         of_penalty: Sequence[Tensor | None] = [None] * len(passes)

@@ -159,6 +159,7 @@ class HitCellLoss(ModelWithLoss):
                 table[:, features:].t().contiguous(),
                 head.outputs(table[:, :features], batch.flip),
             )
+            outputs = head.without_absent(outputs, table[:, :features], dim=0)
             shares, energies = divided(outputs, known[:1], head.calibration, dim=0)
             return (energies if shares is None else shares * energies) - known[1:]
 
@@ -175,8 +176,7 @@ class HitCellLoss(ModelWithLoss):
         is_relu, penalty = isinstance(self._heads[0].net[1], nn.ReLU), self._penalty(batch)
         if is_relu and can_bypass(self.model) and not torch.is_autocast_enabled(self.loader.device.type):
             parameters = [part for head in self._heads for part in head.flipped(batch.flip)]
-            calibrations = [head.calibration for head in self._heads]
-            total = SummedLoss.apply(batch.tables, calibrations, self._loss, penalty, *parameters)
+            total = SummedLoss.apply(batch.tables, self._heads, self._loss, penalty, *parameters)
             total = total + self._loss.of(batch.tables[-1]).sum()
         else:
             residuals = self._residuals(batch)

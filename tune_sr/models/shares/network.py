@@ -94,7 +94,7 @@ class Shares(BuiltInModel):
             heads[start].splitter(self.inputs, layer, self.calibrations) if start in heads else None
             for layer, start in enumerate(self.coarse.layer_starts[:-1])
         )
-        return CellProgram(by_layer, covered_layers(self.coarse, self.fine).tolist())
+        return CellProgram(by_layer, covered_layers(self.coarse, self.fine).tolist(), self.fine)
 
 
 class _Perceptrons(nn.Module):

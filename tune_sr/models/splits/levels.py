@@ -61,7 +61,7 @@ class _Grid:
 
 
 def _edges(length: int, block: int, halvings_left: int) -> np.ndarray:
-    edges = np.arange(0, length + 1, block)
+    edges = np.append(np.arange(0, length, block), length)
     for _ in range((block - 1).bit_length() - halvings_left):
         edges = np.union1d(edges, (edges[:-1] + edges[1:] + 1) // 2)
     return edges
@@ -85,6 +85,12 @@ class SplitsGeometry:
     def halvings(self) -> list[int]:
         """The number of halvings along each axis, in the layer that needs the most."""
         return [(max(lengths) - 1).bit_length() for lengths in zip(*self.blocks, strict=True)]
+
+    @property
+    def is_even(self) -> bool:
+        """Whether every halving gives two halves of equal length."""
+        lengths = [length for block in self.blocks for length in block]
+        return not self.coarse.spans and all(length & (length - 1) == 0 for length in lengths)
 
     @functools.cached_property
     def coarse_anchors(self) -> np.ndarray:
@@ -170,14 +176,13 @@ class _LevelBuilder:
             depth = layer * (len(layer_marks) - 1) / max(1, len(sizes) - 1)
             layer_marks = (1 - np.abs(depth - np.arange(len(layer_marks)))).clip(0)
         shared = np.tile(np.concatenate([layer_marks, self.level_marks * is_along]), (len(starts), 1))
-        is_even = all(length & (length - 1) == 0 for block in self.geometry.blocks for length in block)
         return AxisTable(
             slots=sum(size[axis - 1] for size in sizes[:layer]) + starts,
             passes=passes.astype(int),
             second=self._addresses(layer, axis, _SECOND),
             window=np.column_stack([self._addresses(layer, axis, place) for place in WINDOW]),
             position=position,
-            marks=np.column_stack([shared, parities, *([] if is_even else [2 * shares - 1])]),
+            marks=np.column_stack([shared, parities, *([] if self.geometry.is_even else [2 * shares - 1])]),
         )
 
     def _addresses(self, layer: int, axis: int, place: Offset) -> np.ndarray:

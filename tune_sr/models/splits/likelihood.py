@@ -79,7 +79,7 @@ class Likelihood(ModelWithLoss):
         return [torch.cat(parts) for parts in zip(*pieces, strict=True)]
 
     def _prepare(self, split: Split, positions: np.ndarray, flip: int = 0) -> TrueHalvings:
-        targets = flatten(mirrored(split.take(positions)[1], flip))
+        targets = flatten(mirrored(split.take(positions)[1], flip, split.events.layouts[1]))
         conditions = torch.from_numpy(split.conditions(positions))
         return self._observe(self.loader.moved(targets), self.loader.moved(conditions))
 

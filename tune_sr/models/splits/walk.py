@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from tune_sr.data.layout import fine_widths
 from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.models.layers import root
 from tune_sr.models.splits.levels import WINDOW, SplitsGeometry, levels_of
@@ -111,9 +112,11 @@ class Walk(nn.Module):
     def start(self, coarse: Tensor) -> Tensor:
         """Return the initial state for (events, coarse cells), with each energy at its cell's anchor."""
         images, parts = self.geometry.coarse.images(coarse), []
-        for image, (depth, down, across) in zip(images, self.geometry.blocks, strict=True):
+        widths = fine_widths(self.geometry.coarse, self.geometry.fine)
+        for image, (depth, down, across), width in zip(images, self.geometry.blocks, widths, strict=True):
             padding = (0, across - 1, 0, 0, 0, down - 1, 0, 0, 0, depth - 1)
-            parts.append(nn.functional.pad(image[:, None, :, None, :, None], padding).flatten(1))
+            padded = nn.functional.pad(image[:, None, :, None, :, None], padding)
+            parts.append((padded.flatten(4)[..., :width] if width % across else padded).flatten(1))
         return torch.cat([*parts, torch.zeros_like(coarse[:, :1])], dim=1)
 
     def forward(self, start: Tensor, outcome: Outcome) -> Tensor:

@@ -1,12 +1,9 @@
 """Super-resolution: predict an event's fine image from its coarse image."""
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, ClassVar
 
-import numpy as np
-
-from tune_sr.data.inference.discovery import CALO_CHALLENGE, Discovery, ImageSet
+from tune_sr.data.inference.discovery import Discovery, ImageSet, smallest_factor
 from tune_sr.data.layout import blocks
 from tune_sr.data.selection.request import Roles
 from tune_sr.data.statistics.summary import DataSummary
@@ -15,7 +12,7 @@ from tune_sr.models.residual import ResidualSettings
 from tune_sr.models.settings import BuiltIns
 from tune_sr.models.shares import SharesSettings
 from tune_sr.models.splits import SplitsSettings
-from tune_sr.spec.data import edges_of, name_shorthand
+from tune_sr.spec.data import name_shorthand
 from tune_sr.spec.document import Mistake
 from tune_sr.spec.settings import Mode, Plots, Settings
 from tune_sr.spec.space import draws, training_sections
@@ -42,7 +39,6 @@ if TYPE_CHECKING:
 
 _LIKELIHOOD = "likelihood"
 _LIKELIHOOD_TOLERANCE = 0.002
-_CALO_CHALLENGE_RADIUS = 41.85  # mm
 _UNITS = {
     "misplaced_energy": "fraction",
     RESOLVED: "fraction",
@@ -126,14 +122,6 @@ class SuperResolution(Task):
         from tune_sr.tasks.super_resolution.survey import survey_showers
 
         refuse_marked_targets(splits, self.roles.targets)
-        if settings.data.cylinder is not None:
-            radii, layers = edges_of(settings.data.cylinder), set(summary.targets.layers)
-            if len(layers) > 1 or layers.pop()[1] != len(radii) - 1 or (np.diff(radii) <= 0).any():
-                raise InputError(
-                    f"data.cylinder: needs rising edges for the columns of {summary.targets}, "
-                    "the same in all layers."
-                )
-
         if settings.search.metric == CLASSIFIER_AUC and len(splits.validation) < FEWEST_TO_CLASSIFY:
             raise InputError(
                 f"search.metric: {CLASSIFIER_AUC} needs {FEWEST_TO_CLASSIFY} validation events, and there "
@@ -181,20 +169,10 @@ class SuperResolution(Task):
 
 
 def _from_fine_images(fine: ImageSet) -> Proposal:
-    further: Json = {}
-    if fine.layout.size in CALO_CHALLENGE and "shape" in fine.source:
-        block = CALO_CHALLENGE[fine.layout.size].coarsen
-        further["periodic"] = ["rows"]  # the angle
-        further["cylinder"] = {"low": 0, "high": _CALO_CHALLENGE_RADIUS, "bins": fine.layout.layers[0][1]}
-    else:
-        block = [_smallest_factor(math.gcd(*axis)) for axis in zip(*fine.layout.layers, strict=True)]
-    cells = "×".join(map(str, block))
-    guess = f"There is one kind of image and no label, so the inputs will be sums of {cells} cells."
-    return Proposal({"coarsen": block}, fine.source, further, guess)
-
-
-def _smallest_factor(number: int) -> int:
-    return next((factor for factor in range(2, number + 1) if number % factor == 0), 1)
+    block = fine.coarsen or [smallest_factor(axis) for axis in zip(*fine.layout.layers, strict=True)]
+    cells = "the blocks in `coarsen`" if isinstance(block[0], list) else f"{'×'.join(map(str, block))} cells"
+    guess = f"There is one kind of image and no label, so the inputs will be sums of {cells}."
+    return Proposal({"coarsen": block}, fine.source, fine.further, guess)
 
 
 TASK = SuperResolution()

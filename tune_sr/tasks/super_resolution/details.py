@@ -1,5 +1,8 @@
 """The stored summary of a model's showers, for the tables and the report."""
 
+import re
+
+from tune_sr.data.layout import Layout
 from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.store.records import Metrics
 from tune_sr.support.json_values import Measured, Record
@@ -22,6 +25,7 @@ PHYSICS_METRICS = (
     "occupancy_error",
     *(f"{name}_separation" for name in HISTOGRAMS),
 )
+OVER_INCIDENT = "energy_over_incident"  # a further histogram, if the incident energy is a condition
 ENERGY_RESPONSE = "energy_response"
 RESOLVED = "misplaced_energy_resolved"
 PEAKS_FOUND = "peaks_found"
@@ -30,6 +34,7 @@ FEWEST_TO_CLASSIFY = 50  # events: a classifier that has learnt from fewer would
 PEAK_DISTANCES = (2, 3, 4, 5, 7, 10)  # in cells: where each bin starts. The last has no end
 QUANTILES = (0.025, 0.16, 0.5, 0.84, 0.975)
 ROUNDING = 1e-4  # the share of the energy by which two images may differ and count as the same
+_INCIDENT_ENERGY = re.compile(r"incident_?energ(y|ies)|e(nergy)?_?inc(ident)?", re.IGNORECASE)
 
 # Keys of `DataSummary.fitted`.
 COPIED = "copied"
@@ -64,6 +69,16 @@ class ShowerDetails(Record):
     residuals: dict[str, list[Measured]]  # their QUANTILES
     layer_energy: ModelAndTruth
     peaks: PeakBins | None = None
+    ring_energy: ModelAndTruth | None = None  # on a cylinder: the rings of one `RingSet` after another
+
+
+def incident_energy_place(inputs: Layout) -> int | None:
+    """Return where an event's flat inputs hold the condition that is named as the incident energy, if any."""
+    conditions = inputs.of_conditions
+    for number, (name, size) in enumerate(zip(conditions.names, conditions.sizes, strict=True)):
+        if size == 1 and _INCIDENT_ENERGY.fullmatch(name):
+            return inputs.image.size + sum(conditions.sizes[:number])
+    return None
 
 
 def copied_layers(summary: DataSummary) -> list[int]:

@@ -1,5 +1,6 @@
 """Super-resolution's part of the report: shower observables."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import chain
@@ -8,15 +9,28 @@ import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.markers import MarkerStyle
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
 
 from tune_sr.data.layout import blocks
 from tune_sr.data.statistics.calibration import has_estimated_layers
 from tune_sr.data.statistics.summary import DataSummary
-from tune_sr.support.plot_style import GREY, MARKERS, Panel, legend, logarithmic, panel, set_aside, with_ratio
+from tune_sr.errors import listing
+from tune_sr.support.plot_style import (
+    GREY,
+    MARKERS,
+    Panel,
+    legend,
+    logarithmic,
+    panel,
+    plain_number,
+    set_aside,
+    with_ratio,
+)
 from tune_sr.tasks.figures import Outcome, ReportSection, Series
+from tune_sr.tasks.super_resolution.cylinder import Radii, has_wide_range, ring_sets
 from tune_sr.tasks.super_resolution.details import (
     ENERGY_RESPONSE,
+    OVER_INCIDENT,
     PEAK_DISTANCES,
     QUANTILES,
     ROUNDING,
@@ -26,9 +40,13 @@ from tune_sr.tasks.super_resolution.details import (
 )
 
 _HIGHEST_RATIO = 2.4
+_MOST_LAYERS = 8  # that get a row of the table or a radial profile each
+_OF_A_LAYER = re.compile(r"misplaced_energy_L\d+")
+_RADIAL_PROFILE = "radial_profile"
 _THIN = {"markersize": 2, "elinewidth": 0.5, "linewidth": 0.8}
 _BY_CONSTRUCTION = "Right by construction for an energy-conserving model: no achievement."
 _TRUTH = "#d5dde5"
+_WIDE_MARGIN = 0.76  # inches, for labels up to 1,000,000
 
 _Lines = list[tuple[ShowerDetails, Series]]
 
@@ -48,9 +66,17 @@ def physics_section(outcome: Outcome, *, conserving: bool) -> ReportSection:
         note += (
             " The misplaced energy counts each part of a cell. Observables that name no part see their sum."
         )
+    layers = len(outcome.summary.targets.total.layers)
+    if layers > _MOST_LAYERS:
+        note += f" The first figure and rounds.csv have the misplaced energy of each of the {layers} layers."
     length, copied = "cells" if data.cylinder is None else "mm", copied_layers(outcome.summary)
     panels = chain(
-        _by_layer(lines, copied), _peaks(lines), _physics_panels(lines, data.cell_unit, free, length)
+        _by_layer(lines, copied),
+        _peaks(lines),
+        _histograms(lines, data.cell_unit, free, length),
+        [_layer_energy(lines, data.cell_unit, is_free="layer_energy_error" in free)],
+        _radial_profiles(lines, data.radii(layers), data.cell_unit, is_free=_RADIAL_PROFILE in free),
+        _all_residuals(lines, free, length),
     )
     return ReportSection("Physics", panels, note, _observables(lines, free, copied, length))
 
@@ -60,8 +86,11 @@ def _by_construction(summary: DataSummary) -> set[str]:
     if (summary.mismatch or 0) > ROUNDING or has_estimated_layers(summary):
         return set()
     free = {ENERGY_RESPONSE, "response_error", "energy_resolution", "energy_separation"}
-    if all(depth == 1 for depth, _, _ in blocks(summary.inputs, summary.targets) or []):
+    sizes = blocks(summary.inputs, summary.targets) or []
+    if all(depth == 1 for depth, _, _ in sizes):
         free.add("layer_energy_error")
+    if all(across == 1 for _, _, across in sizes):
+        free.add(_RADIAL_PROFILE)
     return free
 
 
@@ -79,11 +108,13 @@ def _observables(lines: _Lines, free: set[str], copied: list[int], length: str) 
     endings = {"centroid_error": f" [{length}]", "width_error": f" [{length}]"}
     endings |= {f"misplaced_energy_L{layer + 1}": " (copied)" for layer in copied}
     table = pd.DataFrame(columns).fillna("")
+    if len(lines[0][0].layer_energy.truth) > _MOST_LAYERS:
+        table = table[[not _OF_A_LAYER.fullmatch(name) for name in table.index]]
     table = table.rename(index=lambda name: name.replace("_", " ") + endings.get(name, ""))
     return table.reset_index(names="observable")
 
 
-def _physics_panels(lines: _Lines, unit: str, free: set[str], length: str) -> Iterator[Panel]:
+def _histograms(lines: _Lines, unit: str, free: set[str], length: str) -> Iterator[Panel]:
     labels = {"spectrum": f"cell energy [{unit}]", "occupancy": "occupied cells in an event [count]"}
     for what in ("width", "centroid"):
         for axis, on_cylinder in (("row", "y"), ("column", "x")):
@@ -92,7 +123,12 @@ def _physics_panels(lines: _Lines, unit: str, free: set[str], length: str) -> It
     labels["energy"] = f"total energy [{unit}]"
     for name, label in labels.items():
         yield _histogram(lines, name, label, is_free=f"{name}_separation" in free)
-    yield _layer_energy(lines, unit, is_free="layer_energy_error" in free)
+    if all(OVER_INCIDENT in details.histograms for details, _ in lines):
+        label = "total energy over the incident energy [ratio]"
+        yield _histogram(lines, OVER_INCIDENT, label, is_free="energy_separation" in free)
+
+
+def _all_residuals(lines: _Lines, free: set[str], length: str) -> Iterator[Panel]:
     for name in ("centroid", "width"):
         keys = [f"{name}_row", f"{name}_column"]
         yield _residuals(lines, name, f"{name}, predicted − true [{length}]", keys)
@@ -120,7 +156,7 @@ def _histogram(lines: _Lines, name: str, label: str, *, is_free: bool) -> Panel:
     caption = _caption(label.partition(" [")[0].capitalize(), is_free)
     if any(details.histograms[name].outside is None for details, _ in lines):
         caption += " The outer bins hold the overflows."
-    counted, room = ("cells", {"left": 0.76}) if name == "spectrum" else ("events", {})  # for 1,000,000
+    counted, room = ("cells", {"left": _WIDE_MARGIN}) if name == "spectrum" else ("events", {})
     made, axes = panel(f"histogram_{name}", caption, label, f"{counted} per bin", **room)
     ratios, edges = with_ratio(axes, "/ truth"), np.array(first.edges[::merged])
     truth = wider(_inside(first.truth, first.truth_outside))
@@ -140,9 +176,7 @@ def _histogram(lines: _Lines, name: str, label: str, *, is_free: bool) -> Panel:
         ratio = counts / divisor
         bars = ratios.errorbar(x, ratio, errors / divisor, **series.styled(**_THIN, linestyle=""))
         set_aside(ratios, bars, 1.2 * (place - (len(lines) - 1) / 2))
-        off_scale = x[ratio > _HIGHEST_RATIO]
-        top = np.full(len(off_scale), _HIGHEST_RATIO)
-        ratios.plot(off_scale, top, linestyle="", marker=6, markersize=3, color=style["color"])
+        _mark_off_scale(ratios, x[ratio > _HIGHEST_RATIO], series)
     ratios.set(ylim=(0, _HIGHEST_RATIO), yticks=[0, 1, 2])
     if name != "spectrum":
         axes.xaxis.set_major_locator(MaxNLocator(4))
@@ -193,16 +227,19 @@ def _by_layer(lines: _Lines, copied: list[int]) -> Iterator[Panel]:
     caption += " A copied layer is marked *." if copied else ""
     made, axes = panel("misplaced_by_layer", caption, "layer", "misplaced energy [fraction]")
     layers = np.arange(1, len(lines[0][0].layer_energy.truth) + 1)
-    names = [f"misplaced_energy_L{layer}" for layer in layers]
+    names, is_crowded = [f"misplaced_energy_L{layer}" for layer in layers], len(layers) > 2 * _MOST_LAYERS
     for place, (details, series) in enumerate(lines):
         if names[0] in details.physics:
             values, known = np.array([details.physics[name] for name in names]), series.scores.intervals
             errors = None
             if known:
                 errors = np.abs(np.array([(known[name].low, known[name].high) for name in names]).T - values)
-            bars = axes.errorbar(layers, values, errors, elinewidth=0.6, **series.styled(linestyle=""))
-            set_aside(axes, bars, 3 * (place - (len(lines) - 1) / 2))
-    shown = layers[:: 1 + len(layers) // 13]
+            style = series.styled(**_THIN) if is_crowded else series.styled(linestyle="", elinewidth=0.6)
+            bars = axes.errorbar(layers, values, errors, **style)
+            set_aside(axes, bars, 0 if is_crowded else 3 * (place - (len(lines) - 1) / 2))
+    if axes.get_ylim()[1] > _HIGHEST_RATIO:  # A nearly empty layer would flatten the others.
+        logarithmic(axes, "y")
+    shown = layers[:: 1 + len(layers) // 11]
     axes.set_xticks(shown, [f"{layer}{'*' if layer - 1 in copied else ''}" for layer in shown])
     legend(axes)
     if axes.containers:
@@ -210,16 +247,63 @@ def _by_layer(lines: _Lines, copied: list[int]) -> Iterator[Panel]:
 
 
 def _layer_energy(lines: _Lines, unit: str, *, is_free: bool) -> Panel:
-    caption = _caption("Mean energy in each layer", is_free)
-    made, axes = panel("layer_energy", caption, "layer", f"mean energy [{unit}]")
+    caption = _caption("Longitudinal profile: the mean energy in each layer", is_free)
+    made, axes = panel("layer_energy", caption, "layer", f"mean energy [{unit}]", left=_WIDE_MARGIN)
     truth = lines[0][0].layer_energy.truth
     layers = range(1, len(truth) + 1)
     axes.bar(layers, truth, color=_TRUTH, label="truth")
     for details, series in lines:
-        axes.plot(layers, details.layer_energy.model, **series.style)
+        style = series.styled(markersize=2, linewidth=0.8) if len(truth) > 2 * _MOST_LAYERS else series.style
+        axes.plot(layers, details.layer_energy.model, **style)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     legend(axes)
     return made
+
+
+def _radial_profiles(lines: _Lines, radii: Radii, unit: str, *, is_free: bool) -> Iterator[Panel]:
+    """Yield one profile for each set of layers that have the same rings, or for the brightest sets."""
+    profiles = [(details.ring_energy, series) for details, series in lines if details.ring_energy]
+    if not profiles:
+        return
+    sets = ring_sets(radii)
+    starts = np.cumsum([len(one.edges) - 1 for one in sets])[:-1]
+    truth = np.split(np.array(profiles[0][0].truth), starts)
+    for n in sorted(np.argsort([-own.sum() for own in truth], kind="stable")[:_MOST_LAYERS]):
+        models = [(np.split(np.array(profile.model), starts)[n], series) for profile, series in profiles]
+        name, layers = _RADIAL_PROFILE, "all layers"
+        if len(sets) > 1:
+            name, layers = f"{name}_L{sets[n].layers[0] + 1}", listing(f"L{k + 1}" for k in sets[n].layers)
+        caption = _caption(f"Radial profile: the mean energy in each ring of {layers}", is_free)
+        made, axes = panel(name, caption, "radius [mm]", f"mean energy [{unit}]", left=_WIDE_MARGIN)
+        _draw_rings(axes, sets[n].edges, truth[n], models)
+        yield made
+
+
+def _draw_rings(
+    axes: Axes, edges: tuple[float, ...], truth: np.ndarray, models: list[tuple[np.ndarray, Series]]
+) -> None:
+    ratios, middles = with_ratio(axes, "/ truth"), np.convolve(edges, [0.5, 0.5], "valid")
+    axes.stairs(truth, edges, fill=True, color=_TRUTH, label="truth")
+    ratios.axhline(1, color=_TRUTH)
+    for energies, series in models:
+        axes.plot(middles, energies, **series.styled(markersize=2, linewidth=0.8))
+        ratio = energies / np.where(truth > 0, truth, np.nan)
+        ratios.plot(middles, ratio, **series.styled(markersize=2, linestyle="", label=None))
+        _mark_off_scale(ratios, middles[ratio > _HIGHEST_RATIO], series)
+    ratios.set_ylim(np.clip(ratios.get_ylim(), [0, 1.05], [0.95, _HIGHEST_RATIO]))
+    if has_wide_range(edges):
+        axes.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(edges[1])), linscale=0.3)
+        axes.xaxis.set_major_formatter(FuncFormatter(plain_number))
+        axes.xaxis.set_minor_locator(NullLocator())
+    axes.set_xlim(edges[0], edges[-1])
+    if (truth > 0).all():
+        logarithmic(axes, "y")
+    legend(axes)
+
+
+def _mark_off_scale(ratios: Axes, x: np.ndarray, series: Series) -> None:
+    top = np.full(len(x), _HIGHEST_RATIO)
+    ratios.plot(x, top, linestyle="", marker=6, markersize=3, color=series.style["color"])
 
 
 def _residuals(lines: _Lines, name: str, label: str, keys: list[str]) -> Panel:

@@ -23,7 +23,7 @@ def layouts_with_parts(train: Split, data: Data) -> Reading:
     """
     coarse, fine = train.events.layouts[0].image, train.events.layouts[1]
     if data.inputs and data.inputs.coarsen:
-        return coarse, with_parts_to_coarsen(fine, data.inputs.coarsen, stated_parts(fine, data))
+        return coarse, with_parts_to_coarsen(fine, data.inputs.coarsen, data)
     named = named_parts(fine, stated_parts(fine, data))
     parts = named or 1
     readings = [(coarse, replace(fine, parts=parts))]

@@ -15,10 +15,12 @@ from tune_sr.data.layout import Layout
 from tune_sr.data.parts import part_names
 from tune_sr.models.losses import PerEvent, weights_of
 from tune_sr.tasks.super_resolution.classifier import Contest
+from tune_sr.tasks.super_resolution.cylinder import Radii, cartesian_moments, ring_energies
 from tune_sr.tasks.super_resolution.details import (
     CLASSIFIER_AUC,
     ENERGY_RESPONSE,
     HISTOGRAMS,
+    OVER_INCIDENT,
     PEAK_DISTANCES,
     PEAKS_FOUND,
     PHYSICS_METRICS,
@@ -94,20 +96,33 @@ def _summed(rows: np.ndarray, weights: np.ndarray | None) -> np.ndarray:
     return rows.sum(0) if weights is None else weights @ rows
 
 
+def over_incident_energy(events: PerEvent, incident: np.ndarray) -> PerEvent:
+    """Return the predicted and the true energy of each event over its incident energy."""
+    return {f"{side}_{OVER_INCIDENT}": _ratio(events[f"{side}_energy"], incident) for side in _SIDES}
+
+
 @dataclass(frozen=True)
 class Physics:
     layout: Layout
     threshold: float
     brightest: float
     periodic: tuple[str, ...] = ()
-    # The columns' edges on a cylinder, whose rows are angles. Then "column" stands for x, and "row" for y.
-    radii: tuple[float, ...] = ()
+    radii: Radii = ()  # On a cylinder, whose rows are angles, "column" stands for x, and "row" for y.
     copied: tuple[int, ...] = ()  # the layers whose values the inputs hold already
     classifies_layers: bool = True  # whether the classifier sees each layer's energy
+    incident_energy: int | None = None  # its place among an event's inputs
 
     @property
     def _resolved(self) -> list[int]:
         return [layer for layer in range(len(self.layout.total.layers)) if layer not in self.copied]
+
+    @property
+    def _overlaid(self) -> list[int]:
+        """The resolved layers that lie over each other: on a cylinder, those with the finest one's radii."""
+        if not self.radii:
+            return self._resolved
+        finest = max(self._resolved, key=np.diff(self.layout.layer_starts).__getitem__)
+        return [layer for layer in self._resolved if self.radii[layer] == self.radii[finest]]
 
     @property
     def spectrum_edges(self) -> np.ndarray:
@@ -121,7 +136,7 @@ class Physics:
             sums = self._by_layer(np.abs(cells))
             events[f"layer_{name}"], events[f"part_{name}"] = layout.summed(sums), self._by_part(sums)
         model, true = (
-            projected([images[n] for n in self._resolved])
+            projected([images[n] for n in self._overlaid])
             for images in (layout.total.images(layout.summed(cells)) for cells in (predicted, truth))
         )
         events["peak_distance"], events["has_peaks"] = compare_peaks(model, true, self.periodic)
@@ -161,9 +176,14 @@ class Physics:
             logarithms = np.arcsinh(energies / self.threshold)
             found["texture"] = np.hstack([found["texture"], logarithms], dtype=np.float32)
         positive = layout.images(np.maximum(cells, 0))
-        moments = self._moments_on_cylinder if self.radii else self._moments
         for name in _AXES:
-            found[f"centroid_{name}"], found[f"width_{name}"] = moments(positive, name)
+            found[f"centroid_{name}"], found[f"width_{name}"] = (
+                cartesian_moments(positive, self.radii, is_y=name == "row")
+                if self.radii
+                else self._moments(positive, name)
+            )
+        if self.radii:
+            found["rings"] = ring_energies(layout.images(cells), self.radii)
         return found
 
     def _length(self, axis: str) -> int:
@@ -174,17 +194,6 @@ class Physics:
             return distance
         length = self._length(axis)
         return (distance + length / 2) % length - length / 2
-
-    def _moments_on_cylinder(self, images: list[np.ndarray], axis: str) -> tuple[np.ndarray, np.ndarray]:
-        """Return the mean and spread in x or y. As in CaloChallenge, the angles run from −π to π."""
-        weights = np.sum(images, axis=0, dtype=np.float64)
-        rows, edges = weights.shape[1], np.array(self.radii)
-        angles = (np.arange(rows) + 0.5) * 2 * np.pi / rows - np.pi
-        places = np.outer(np.sin(angles) if axis == "row" else np.cos(angles), (edges[1:] + edges[:-1]) / 2)
-        with np.errstate(invalid="ignore"):
-            weights /= weights.sum((1, 2), keepdims=True)
-        mean = (weights * places).sum((1, 2))
-        return mean, np.sqrt((weights * (places - mean[:, None, None]) ** 2).sum((1, 2)))
 
     def _moments(self, images: list[np.ndarray], axis: str) -> tuple[np.ndarray, np.ndarray]:
         """Return the energy-weighted mean and spread along an axis, in cells of the finest layer."""
@@ -329,7 +338,11 @@ class Physics:
                 beyond = np.column_stack([np.zeros(len(values)), events[f"{side}_too_bright"]])
                 variances[side] = (squares @ np.square(values, dtype=float)).tolist()
             else:
-                beyond = np.column_stack([values < edges[0], values > edges[-1]])
+                low, high = edges[[0, -1]] + _SAME * np.abs(edges[[0, -1]]) * [
+                    -1,
+                    1,
+                ]  # rounding is no overflow
+                beyond = np.column_stack([values < low, values > high])
                 variances[side] = _histogram(values, edges, squares * ~beyond.any(1)).tolist()
             outside[side] = tuple(_summed(beyond.astype(float), weights).tolist())
         return Histogram(
@@ -353,13 +366,19 @@ class Physics:
         return PeakBins(found=_ratio(found, total).tolist(), events=_ratio(total**2, squares).tolist())
 
     def details(self, events: PerEvent) -> ShowerDetails:
-        histograms = {name: self._histogram_details(name, events) for name in HISTOGRAMS}
+        names = HISTOGRAMS if self.incident_energy is None else (*HISTOGRAMS, OVER_INCIDENT)
+        histograms = {name: self._histogram_details(name, events) for name in names}
         residuals, weights = self.residuals(events), weights_of(events)
-        model, truth = (np.average(events[f"{side}_layers"], 0, weights) for side in _SIDES)
+
+        def profile(name: str) -> ModelAndTruth:
+            means = {side: np.average(events[f"{side}_{name}"], 0, weights).tolist() for side in _SIDES}
+            return ModelAndTruth(**means)
+
         return ShowerDetails(
             physics={name: self.metric(name, events) for name in self.metrics},
             histograms=histograms,
             residuals={name: _quantiles(values, weights) for name, values in residuals.items()},
-            layer_energy=ModelAndTruth(model=model.tolist(), truth=truth.tolist()),
+            layer_energy=profile("layers"),
             peaks=self._peak_bins(events),
+            ring_energy=profile("rings") if self.radii else None,
         )

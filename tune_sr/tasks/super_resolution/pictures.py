@@ -36,7 +36,7 @@ def _strip(layers: list[np.ndarray], rows: int, columns: int) -> np.ndarray:
     return strip.reshape(rows, -1)[:, :-1]
 
 
-def _layers(layout: Layout, cells: np.ndarray, part: int | None = None) -> list[np.ndarray]:
+def layers_of(layout: Layout, cells: np.ndarray, part: int | None = None) -> list[np.ndarray]:
     """Return each layer of one event as (1, rows, columns): of one part if it has any, or of their sum."""
     parts = cells[: layout.image.size].reshape(layout.parts, -1)
     return layout.total.images((parts.sum(0) if part is None or layout.parts == 1 else parts[part])[None])
@@ -47,7 +47,7 @@ def on_one_grid(layout: Layout, cells: np.ndarray, fine: Layout, part: int | Non
 
     A cell's parts are summed unless one is chosen, and a larger cell's energy is spread evenly.
     """
-    layers, count = _layers(layout, cells, part), len(fine.total.layers)
+    layers, count = layers_of(layout, cells, part), len(fine.total.layers)
     finest = np.zeros((1, *(max(axis) for axis in zip(*fine.layers, strict=True))), np.float32)
     spread = [projected([finest, layer])[0][: finest.shape[1], : finest.shape[2]] for layer in layers]
     return np.array([spread[k * len(layers) // count] for k in range(count)]) * min(1, len(layers) / count)
@@ -70,13 +70,13 @@ def displays(content: bytes | None, summary: DataSummary, plots: Plots) -> list[
     rows, columns = (min(max(axis), _MOST_PIXELS) for axis in zip(*summary.targets.layers, strict=True))
     for coarse, predicted, truth in zip(arrays["inputs"], arrays["predicted"], arrays["truth"], strict=False):
         sides = {
-            "coarse": _layers(summary.inputs, coarse),
-            "predicted": _layers(summary.targets, predicted),
-            "true": _layers(summary.targets, truth),
+            "coarse": layers_of(summary.inputs, coarse),
+            "predicted": layers_of(summary.targets, predicted),
+            "true": layers_of(summary.targets, truth),
         }
         for part, name in enumerate(part_names(summary.targets)):
-            sides[f"predicted_{name}"] = _layers(summary.targets, predicted, part)
-            sides[f"true_{name}"] = _layers(summary.targets, truth, part)
+            sides[f"predicted_{name}"] = layers_of(summary.targets, predicted, part)
+            sides[f"true_{name}"] = layers_of(summary.targets, truth, part)
         energies = np.array([np.abs(layer).sum() for layer in sides["true"]])
         shown = sorted(np.argsort(-energies, kind="stable")[:_MOST_LAYERS].tolist())
         images = {

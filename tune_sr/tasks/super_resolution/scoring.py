@@ -27,14 +27,18 @@ from tune_sr.models.losses import (
     weights_of,
 )
 from tune_sr.models.network import fast_path, penalty
-from tune_sr.spec.data import edges_of
 from tune_sr.spec.training import Training
 from tune_sr.support.nested import map_tensors
 from tune_sr.tasks.bootstrap import draws
 from tune_sr.tasks.scorer import Scorer, takes
 from tune_sr.tasks.super_resolution.baseline import EvenSplit
-from tune_sr.tasks.super_resolution.details import LAYER_ENERGIES, ShowerDetails, copied_layers
-from tune_sr.tasks.super_resolution.physics import Physics
+from tune_sr.tasks.super_resolution.details import (
+    LAYER_ENERGIES,
+    ShowerDetails,
+    copied_layers,
+    incident_energy_place,
+)
+from tune_sr.tasks.super_resolution.physics import Physics, over_incident_energy
 
 
 class ImagesWithLoss(ModelWithLoss):
@@ -56,7 +60,8 @@ class ImagesWithLoss(ModelWithLoss):
         inputs, truth, weights = self.dense_batch(split, positions)
         if self._gives_extras:
             self._extras = map_tensors(split.extras(positions), self.loader.moved)
-        return Batch(mirrored(inputs, flip), mirrored(each(truth, Tensor.float), flip), weights)
+        truth = mirrored(each(truth, Tensor.float), flip, split.events.layouts[1])
+        return Batch(mirrored(inputs, flip), truth, weights)
 
     def _predict(self, batch: Batch) -> Images:
         predicted = scored_output(self.model, batch.inputs, is_layered=isinstance(batch.targets, list))
@@ -99,6 +104,8 @@ class ImagesWithLoss(ModelWithLoss):
             events["own"] = np.array([float(torch.as_tensor(value).double().mean()) for value in values])
         if self.physics:
             events |= self.physics.per_event(cells.cpu().numpy(), true_cells.cpu().numpy())
+            if (place := self.physics.incident_energy) is not None:
+                events |= over_incident_energy(events, flatten(batch.inputs)[:, place].cpu().numpy())
         return events | weight_column(batch.weights)
 
 
@@ -120,15 +127,15 @@ class ImageScorer(Scorer):
     @cached_property
     def physics(self) -> Physics:
         summary, data = self.summary, self.settings.data
-        radii = () if data.cylinder is None else tuple(edges_of(data.cylinder).tolist())
         return Physics(
             summary.targets,
             self._threshold,
             summary.brightest,
             tuple(data.periodic),
-            radii,
+            data.radii(len(summary.targets.total.layers)),
             tuple(copied_layers(summary)),
             LAYER_ENERGIES in summary.fitted,
+            incident_energy_place(summary.inputs),
         )
 
     def trainee(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:

@@ -12,6 +12,7 @@ from tune_sr.data.statistics.conditions import with_condition_scales
 from tune_sr.data.statistics.summary import DataSummary
 from tune_sr.data.storage.cache import block_sums
 from tune_sr.errors import InputError
+from tune_sr.models.program import RINGS
 from tune_sr.spec.data import Data
 from tune_sr.tasks.super_resolution.baseline import noise_thresholds
 from tune_sr.tasks.super_resolution.details import COPIED, LAYER_ENERGIES, ROUNDING
@@ -30,6 +31,9 @@ def survey_showers(train: Split, summary: DataSummary, data: Data) -> DataSummar
     summary = replace(summary, inputs=replace(summary.inputs, parts=coarse.parts), targets=fine)
     summary = with_condition_scales(summary, train)
     fitted = {"lowest": [0.0], "step": [energy_step(train)], COPIED: [], LAYER_ENERGIES: [1.0]}
+    if data.cylinder is not None:
+        _check_radii(fine.total, data)
+        fitted[RINGS] = [1.0]
     if fine.parts > 1:
         summary = replace(summary, brightest=max(summary.brightest, _brightest_sum(train, fine)))
     if (sizes := blocks(coarse, fine)) is None:
@@ -46,6 +50,21 @@ def survey_showers(train: Split, summary: DataSummary, data: Data) -> DataSummar
     if mismatch > ROUNDING:
         fitted |= noise_thresholds(train, coarse, fine, calibrations)
     return replace(summary, mismatch=mismatch, fitted=summary.fitted | fitted | {"lowest": [lowest]})
+
+
+def _check_radii(fine: Layout, data: Data) -> None:
+    radii = data.radii(len(fine.layers))
+    if len(radii) != len(fine.layers):
+        raise InputError(
+            f"data.cylinder: has {len(radii)} lists of edges, but {fine} has {len(fine.layers)} layers. "
+            "Give one list for all layers, or one for each."
+        )
+    for number, (edges, (_, columns)) in enumerate(zip(radii, fine.layers, strict=True), 1):
+        if len(edges) != columns + 1 or edges[0] < 0 or (np.diff(edges) <= 0).any():
+            raise InputError(
+                f"data.cylinder: needs {columns + 1} rising edges, none below 0, for the {columns} columns "
+                f"in layer {number} of {fine}. Its rows are the angles, and its columns the rings."
+            )
 
 
 def _mismatch(split: Split, coarse: Layout, fine: Layout) -> tuple[np.ndarray, np.ndarray, float]:

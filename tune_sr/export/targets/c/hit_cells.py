@@ -20,7 +20,7 @@ from tune_sr.export.targets.c.network import (
 from tune_sr.export.targets.c.stages import lower
 from tune_sr.graph.capture import capture_shapes
 from tune_sr.graph.nodes import UnsupportedError
-from tune_sr.models.program import AxisWindow, CellProgram, NeighbourWindow, Splitter
+from tune_sr.models.program import ABSENT_LOGIT, AxisWindow, CellProgram, NeighbourWindow, Splitter
 
 _MOST_WRITTEN_OUT = 3000  # Each thousand weights take a compiler about half a second.
 
@@ -71,9 +71,12 @@ class HeadCode:
     correction_slot: int | None  # It is set if the network estimates the energy.
     own_slot: int | None
     conditions: list[tuple[int, int, int]]  # Each one that is read has its slot, its branch and its offset.
+    rings: list[tuple[int, int]]  # Each flag that is read has its slot and its ring.
     is_rounded: bool
     statements: list[str]
     logits: str  # This table has the slot of each fine cell's logit.
+    # A layer whose outermost blocks are short has each logit's slot, and what is added to it in those.
+    short_logits: list[tuple[int, str]]
     block: int
     down: int
     across: int
@@ -193,6 +196,8 @@ def _head(
 ) -> HeadCode:
     coarse, slot_of = _layers(inputs), dict(zip(network.inputs.tolist(), network.input_slots, strict=True))
     first_condition = len(splitter.neighbours) + 1
+    first_ring, logits = splitter.shape[0] - splitter.rings, network.outputs[: splitter.block]
+    added = floats([ABSENT_LOGIT * (place in splitter.absent) for place in range(splitter.block)])
     is_neighbour = network.inputs < len(splitter.neighbours)
     neighbours = splitter.neighbours[network.inputs[is_neighbour]]
     read = np.column_stack([neighbours, network.input_slots[is_neighbour]])
@@ -210,23 +215,23 @@ def _head(
         conditions=[
             (slot, *branch_and_offset(inputs, splitter.inputs.image.size + feature - first_condition))
             for feature, slot in slot_of.items()
-            if feature >= first_condition
+            if first_condition <= feature < first_ring
         ],
+        rings=[(slot, feature - first_ring) for feature, slot in slot_of.items() if feature >= first_ring],
         is_rounded=is_rounded,
-        logits=tables.indices(network.outputs[: splitter.block]),
+        logits=tables.indices(network.slots + np.arange(splitter.block) if splitter.absent else logits),
+        short_logits=list(zip(logits, added, strict=True)) if splitter.absent else [],
         block=splitter.block,
         statements=StatementWriter(network, tables).for_lanes(written_out=written_out),
         down=fine[0].rows // own.rows,
-        across=fine[0].columns // own.columns,
+        across=splitter.across,
         fills=[Fill(layer, network.slots + n * splitter.block // len(fine)) for n, layer in enumerate(fine)],
         slots=network.slots + splitter.block,
     )
 
 
-def hit_cell_program(
-    program: CellProgram, inputs: Layout, outputs: Layout, tables: ConstantTables
-) -> HitCellProgram:
-    coarse, fine = _layers(inputs), _layers(outputs)
+def hit_cell_program(program: CellProgram, inputs: Layout, tables: ConstantTables) -> HitCellProgram:
+    coarse, fine = _layers(inputs), _layers(program.fine)
     networks = {number: _network(splitter) for number, splitter in enumerate(program.splitters) if splitter}
     written_out = sum(network.weights for network, _ in networks.values()) <= _MOST_WRITTEN_OUT
     heads, copies = [], []  # The ports of any conditions follow the layers in `coarse`.

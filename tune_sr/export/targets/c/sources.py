@@ -57,7 +57,7 @@ def generate(
     program: EventProgram | HalvingProgram | HitCellProgram | TensorProgram
     try:
         if isinstance(model := describe(), CellProgram):
-            program = hit_cell_program(model, _layout(inputs), _layout(outputs), tables)
+            program = hit_cell_program(model, _layout(inputs), tables)
         elif isinstance(model, WalkProgram):
             program = halving_program(model, tables)
         else:

@@ -187,9 +187,9 @@ class _Check:
         outputs = (sums if firmware.has_finish or firmware.splitter else returned)[:, firmware.network.order]
         with np.errstate(all="ignore"):
             inputs = self._script["prepare"](dict(zip(model.input_names, branches, strict=True)))
-            finished = self._script["finish"](outputs)
+            finished = None if firmware.splitter else self._script["finish"](outputs)
         ports = inputs if isinstance(inputs, list) else [inputs]
-        if firmware.splitter is None:
+        if finished is not None:
             is_close = np.isclose(finished, returned, rtol=1e-4, atol=1e-5).all(1)
             if (~is_close & np.isfinite(returned).all(1)).any():
                 raise self._difference("finish() does not return the model's outputs")

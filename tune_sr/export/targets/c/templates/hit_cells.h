@@ -132,6 +132,10 @@ NN_INLINE void nn_relate(nn_event *event, size_t first, size_t count, const nn_c
     }
 }
 
+NN_INLINE nn_floats nn_flag_of_ring(nn_bits column, uint32_t ring) {
+    return nn_where((nn_ints)(column == ring), nn_all(1.0f), nn_all(0.0f));
+}
+
 /* Writes the terms of the logits' softmax, and returns their sum. None is so small that it slows a product. */
 NN_INLINE nn_floats nn_softmax_terms(nn_floats *terms, const nn_floats *slots, const uint32_t *logits, size_t count) {
     nn_floats top = slots[logits[0]], other_top = slots[logits[count - 1]], sum = nn_all(0.0f);
@@ -194,6 +198,24 @@ NN_INLINE void nn_write_blocks(nn_event *event, const nn_block *block, nn_bits r
         }
     }
     event->length = list.length;
+}
+
+/* The same for a layer whose edge cuts off the blocks of its last column. */
+NN_INLINE void nn_write_short_blocks(nn_event *event, const nn_block *block, nn_bits row, nn_bits column,
+                                     nn_floats energy, size_t count) {
+    const nn_bits left = column * block->across, corner = row * (block->down * block->columns) + left;
+    const nn_floats *shares = event->slots + block->shares;
+    for (uint32_t down = 0; down < block->down; down++) {
+        for (uint32_t across = 0; across < block->across; across++) {
+            const nn_floats fine = *shares++ * energy;
+            for (size_t lane = 0; lane < count; lane++) {
+                const uint32_t cell = corner[lane] + down * block->columns + across;
+                if (left[lane] + across >= block->columns) continue;
+                if (event->outputs) event->outputs[block->branch][block->offset + cell] = fine[lane];
+                else nn_append(event, block->start + cell, fine[lane]);
+            }
+        }
+    }
 }
 
 /* Lists a layer that is already fine. */
