@@ -26,14 +26,14 @@ _KNOWN_RADIUS = 41.85  # mm
 _OF_SET_1 = {368: "photons", 533: "pions"}
 
 
-def with_known_binning(images: ImageSet, table: Table) -> ImageSet:
+def with_known_binning(images: ImageSet) -> ImageSet:
     """Return the images with their layers if they are those of data set 2 or 3, and else as they are."""
     layout = images.layout
     if layout.names != (SHOWERS,) or len(layout.shapes[0]) > 1 or layout.size not in _KNOWN:
         return images
     layers, angles, rings = _KNOWN[layout.size].shape
     radii = tuple(np.linspace(0, _KNOWN_RADIUS, rings + 1).round(9).tolist())
-    return _binned(images, table, (BinnedLayer(radii, angles),) * layers)
+    return _binned(images, (BinnedLayer(radii, angles),) * layers)
 
 
 def refuse_without_binning(tables: Sequence[Table]) -> None:
@@ -86,10 +86,13 @@ def with_binning_file(images: ImageSet, table: Table, path: str, remarks: list[s
         f"The layers L1 to L{len(ids)} are {f'0 to {ids[-1]}' if is_counted else listing(ids, 24)} of "
         f"{relative(path)}. Their rows are angles, and their columns are the rings in `cylinder`."
     )
-    return _binned(images, table, fitting[0])
+    binned = _binned(images, fitting[0])
+    if INCIDENT_ENERGIES in table.columns:
+        return replace(binned, further=binned.further | {"conditions": [INCIDENT_ENERGIES]})
+    return binned
 
 
-def _binned(images: ImageSet, table: Table, binning: Binning) -> ImageSet:
+def _binned(images: ImageSet, binning: Binning) -> ImageSet:
     names, planes = images.layout.names, tuple(layer.shape for layer in binning)
     shape: list[Any] = [list(plane) for plane in planes]
     layout = Layout(names, ((images.layout.size,),), planes=planes)
@@ -98,8 +101,6 @@ def _binned(images: ImageSet, table: Table, binning: Binning) -> ImageSet:
         layout = Layout(names, (tuple(shape),))
     edges = [[int(edge) if edge.is_integer() else edge for edge in layer.radii] for layer in binning]
     further: Json = {"periodic": ["rows"], "cylinder": edges[0] if len(set(binning)) == 1 else edges}
-    if INCIDENT_ENERGIES in table.columns:
-        further["conditions"] = [INCIDENT_ENERGIES]
     source = images.source | {"shape": shape}
     return replace(images, source=source, layout=layout, coarsen=_block(layout), further=further)
 

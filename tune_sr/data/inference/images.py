@@ -119,7 +119,7 @@ def image_set(source: Json) -> ImageSet:
     """Decode the source's first events, for the image's layout and occupancy."""
     chunk = next(decode(_request(source)))
     layout, hit_cells = chunk.selection.layout, np.count_nonzero(chunk.values) / len(chunk.values)
-    return ImageSet(source, layout, hit_cells)
+    return challenge.with_known_binning(ImageSet(source, layout, hit_cells))
 
 
 def _request(source: Json) -> Request:
@@ -131,7 +131,6 @@ def read_together(images: Sequence[Image], table: Table, say: Say) -> ImageSet:
     branches = [branch for image in images for branch in image.branches]
     is_short = len(images) == 1 and (images[0].name not in table.columns or branches == [images[0].name])
     found = image_set(table.source | {"branch": images[0].name if is_short else branches})
-    found = challenge.with_known_binning(found, table)
     occupancy = found.hit_cells / found.layout.size
     say(f"Images {found.layout} in {listing(map(relative, table.paths), 3)}: occupancy {occupancy:.1%}")
     return found

@@ -338,11 +338,8 @@ class Physics:
                 beyond = np.column_stack([np.zeros(len(values)), events[f"{side}_too_bright"]])
                 variances[side] = (squares @ np.square(values, dtype=float)).tolist()
             else:
-                low, high = edges[[0, -1]] + _SAME * np.abs(edges[[0, -1]]) * [
-                    -1,
-                    1,
-                ]  # rounding is no overflow
-                beyond = np.column_stack([values < low, values > high])
+                below, above = _SAME * np.abs(edges[[0, -1]])  # rounding alone makes no overflow
+                beyond = np.column_stack([values < edges[0] - below, values > edges[-1] + above])
                 variances[side] = _histogram(values, edges, squares * ~beyond.any(1)).tolist()
             outside[side] = tuple(_summed(beyond.astype(float), weights).tolist())
         return Histogram(
