@@ -3,6 +3,7 @@
 import onnx
 import pytest
 import torch
+from physics_models import Applied
 from torch import nn
 from torch.nn import functional
 
@@ -18,15 +19,6 @@ from tune_sr.graph.passes.ranges import infer_ranges
 from tune_sr.graph.types import FixedType
 
 SHAPE = (4, 6)
-
-
-class Applied(nn.Module):
-    def __init__(self, function, *layers):
-        super().__init__()
-        self.function, self.layers = function, nn.ModuleList(layers)
-
-    def forward(self, x):
-        return self.function(x, *self.layers)
 
 
 def events(count, shape=SHAPE):

@@ -111,16 +111,16 @@ def _followed_by(left: Sequence[_Piece], right: Sequence[_Piece], text: str) -> 
 
 
 def _as_formula(piece: _Piece) -> Node:
-    text, operands = "", []
+    text, operands = "", list[Node]()
     for part in piece.parts:
         if isinstance(part, str):
             text += part
             continue
         text += f"{{{len(operands)}}}"
-        is_read = isinstance(part, _Features)
-        operands.append(
-            gather_features([part[0]], part[1], torch.float32) if is_read else event_constant(part)
-        )
+        if isinstance(part, _Features):
+            operands.append(gather_features([part.node], part.indices, torch.float32))
+        else:
+            operands.append(event_constant(part))
     return formula(text, operands, in_double=True)
 
 

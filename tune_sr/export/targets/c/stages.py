@@ -200,9 +200,9 @@ class _Lowering:
                 return self._combine(StageKind.WEIGHTED_SUM, [self._centred(view) for view in views])
             case "sum":
                 view, size = self._centred(views[0]), node.type.size
-                rows = np.arange(size).repeat(len(view.units) // size)
+                totals = np.arange(size).repeat(len(view.units) // size)
                 bias = view.shift.reshape(size, -1).sum(1)
-                return self._add(StageKind.WEIGHTED_SUM, bias, rows, view.units, view.scale)
+                return self._add(StageKind.WEIGHTED_SUM, bias, totals, view.units, view.scale)
             case "amax":
                 return self._maximum(views[0], node.type.size)
             case "entry":
@@ -246,7 +246,9 @@ class _Lowering:
 
     def _formula(self, text: str, views: list[_View], *, in_double: bool = False) -> _View:
         """Add a stage whose unit n is the expression `text`, with feature n of each view in its places."""
-        size, sources, parameters, operands = len(views[0].units), [], [], []
+        size, operands = len(views[0].units), []
+        sources: list[np.ndarray] = []
+        parameters: list[np.ndarray] = []
 
         def parameter(values: np.ndarray) -> str:
             parameters.append(values)
@@ -264,8 +266,8 @@ class _Lowering:
         rows, read = np.arange(size).repeat(len(sources)), np.array(sources, int).T.ravel()
         result = self._add(StageKind.FORMULA, np.zeros(size), rows, read, np.ones(len(rows)))
         numbers = np.reshape(parameters, (len(parameters), size)).T
-        changes = {"formula": text.format(*operands), "parameters": numbers, "in_double": in_double}
-        self.stages[-1] = replace(self.stages[-1], **changes)
+        formula = text.format(*operands)
+        self.stages[-1] = replace(self.stages[-1], formula=formula, parameters=numbers, in_double=in_double)
         return result
 
     def _maximum(self, view: _View, size: int) -> _View:

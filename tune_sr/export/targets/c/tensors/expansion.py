@@ -2,33 +2,18 @@
 
 import itertools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from tune_sr.export.targets.c.tensors.channels import FEWEST_ROWS
+from tune_sr.export.targets.c.tensors.windows import Taps, window_places
 from tune_sr.graph.nodes import Graph, Node, UnsupportedError, constant
 from tune_sr.graph.ops import Kind, window
 from tune_sr.graph.passes.numbering import event_constant, gather_features
 from tune_sr.graph.passes.per_event import affine
 from tune_sr.graph.types import TensorType
-
-
-@dataclass(frozen=True, eq=False)
-class Taps:
-    """The nonzero weights of a convolution, as the argument of a `convolution` node.
-
-    Weight n adds `weights[n] * input[channels[n], place * stride + offsets[n]]` to `output[units[n], place]`.
-    The input is zero beyond its edges.
-    """
-
-    units: np.ndarray
-    channels: np.ndarray
-    offsets: np.ndarray
-    weights: np.ndarray
-    bias: np.ndarray
-    stride: tuple[int, ...]
 
 
 def expanded(graph: Graph) -> Graph:
@@ -78,18 +63,6 @@ def _softmax(node: Node) -> Node:
     return joined("add", below, affine(of_rows("log", total), -1, 0))
 
 
-def window_places(
-    shape: tuple[int, ...], counts: tuple[int, ...], stride: tuple[int, ...], offsets: np.ndarray
-) -> np.ndarray:
-    """Return the flat place in an image of each `place * stride + offset`, or −1 where that is outside.
-
-    The places run up to `counts`. The result has a row for each of them, and a column for each offset.
-    """
-    places = np.indices(counts).reshape(len(counts), -1).T[:, None] * stride + offsets
-    is_inside = ((places >= 0) & (places < shape)).all(2)
-    return np.where(is_inside, np.ravel_multi_index(tuple(places.transpose(2, 0, 1)), shape, "clip"), -1)
-
-
 def _pooling(node: Node) -> Node:
     x, sizes = node["self"], window(node.op, node.arguments)
     axes, stride, before = len(sizes["size"]), tuple(sizes["stride"]), np.array(sizes["before"])
@@ -132,8 +105,8 @@ def _convolution(node: Node) -> Node:
     units = second * phases + np.ravel_multi_index(tuple(remainders.T), stride)
     taps = Taps(units, first, -steps, weight[weight != 0], bias.repeat(phases), (1,) * len(stride))
     unit, *place = np.indices(node.shape[1:])
-    steps, remainders = zip(*map(np.divmod, place, stride), strict=True)  # type: ignore[assignment]
-    indices = np.ravel_multi_index((unit, *remainders, *steps), (node.shape[1], *stride, *counts))
+    whole, rest = zip(*map(np.divmod, place, stride), strict=True)
+    indices = np.asarray(np.ravel_multi_index((unit, *rest, *whole), (node.shape[1], *stride, *counts)))
     return _picked(_of_taps(x, taps, counts, grid), indices)
 
 

@@ -41,7 +41,8 @@ def _constants(group: ColumnGroup, memory: ColumnMemory, tables: ConstantTables)
 def _loads(sources: np.ndarray, step: int) -> np.ndarray | None:
     """Return the vector loads that make each 16 floats of a copy, as their starts and their lanes' flags."""
     blocks, lanes = sources.reshape(-1, PANEL), np.arange(PANEL)
-    starts, is_left, loads = blocks - step * lanes, blocks >= 0, []
+    starts, is_left = blocks - step * lanes, blocks >= 0
+    loads: list[list[np.ndarray]] = []
     while is_left.any() and len(loads) < _MOST_LOADS:
         first = np.take_along_axis(starts, is_left.argmax(1)[:, None], 1)
         is_loaded = is_left & (starts == first)
@@ -67,7 +68,10 @@ def _copies(group: ColumnGroup, memory: ColumnMemory, tables: ConstantTables) ->
         first = addresses[addresses >= 0].min(initial=memory.size) if (addresses >= 0).any() else target
         pairs[np.where(addresses < 0, -1, addresses - first).tobytes()].append((target, first))
     for pattern, own in pairs.items():
-        sources, common = np.frombuffer(pattern, int), f"work, {tables.indices(own)}, {len(own)}, {size}"
+        sources, common = (
+            np.frombuffer(pattern, int),
+            f"work, {tables.indices(np.array(own))}, {len(own)}, {size}",
+        )
         ways = [
             (loads.shape[1] * step, step, loads)
             for step in (1, 2)
@@ -86,21 +90,22 @@ def _convolution(group: ColumnGroup, memory: ColumnMemory, tables: ConstantTable
     node, size, targets = group.node, floats_in(group.rows), np.array(_targets(group, memory))
     taps, units = node["taps"], np.array([unit for unit, _ in group.members])
     sources = [np.array(list(map(memory.address, reads)), int) for _, reads in group.members]
-    weights = [taps.weights[slice(*np.searchsorted(taps.units, [unit, unit + 1]))] for unit in units]
+    weights = [taps.weights[taps.of_unit(unit)] for unit in units]
     lengths, bias = np.array(list(map(len, sources))), taps.bias[units]
     if node["grid"]:
         rows = np.arange(len(units)).repeat(lengths)
         packed = long_sum_arguments(rows, np.concatenate(sources), np.concatenate(weights), bias, tables)
-        places = f"work + {targets[0]} + row, {pitch(group)}, work + row, 1"
+        columns = f"work + {targets[0]} + row, {pitch(group)}, work + row, 1"
         yield f"for (size_t row = 0; row < {size}; row += NN_LANES)"
-        yield f"    nn_long_sums({places}, {packed}, {', '.join(doubles(node['grid']))});"
+        yield f"    nn_long_sums({columns}, {packed}, {', '.join(doubles(node['grid']))});"
         return
     is_dense = lengths.sum() > _DENSE_ABOVE * round_up(len(units), _DENSE_GROUP) * len(
         np.unique(np.concatenate(sources))
     )
     together = _DENSE_GROUP if is_dense else _SPARSE_GROUP
     order = np.pad(np.argsort(-lengths, kind="stable"), (0, -len(units) % together), "edge")
-    numbers, places = [], []
+    numbers: list[np.ndarray] = []
+    places: list[np.ndarray] = []
     for chosen in order.reshape(-1, together):
         if is_dense:
             read = np.unique(np.concatenate([sources[n] for n in chosen]))[:, None]
@@ -111,7 +116,7 @@ def _convolution(group: ColumnGroup, memory: ColumnMemory, tables: ConstantTable
             at = np.searchsorted(read[:, 0], sources[n]) if is_dense else np.arange(lengths[n])
             factors[at, column], read[at, 0 if is_dense else column] = weights[n], sources[n]
         numbers += [bias[chosen], factors.ravel()]
-        places += [[len(read)], read.ravel(), targets[chosen]]
+        places += [np.array([len(read)]), read.ravel(), targets[chosen]]
     packed = f"{tables.floats(np.concatenate(numbers))}, {tables.indices(np.concatenate(places))}"
     kernel = "nn_dense_convolution" if is_dense else "nn_sparse_convolution"
     yield f"{kernel}(work, {size}, {len(order) // together}, {packed}, {int(node['relu'])});"

@@ -120,7 +120,8 @@ def tensor_program(
 ) -> TensorProgram:
     groups, parts = split(expanded(graph), [port.size for port in inputs])
     steps, returned = steps_of(groups), [part.source for part in parts]
-    memory, functions, room = ColumnMemory(steps, returned), [], _MOST_WRITTEN_OUT
+    memory, room = ColumnMemory(steps, returned), _MOST_WRITTEN_OUT
+    functions: list[RowCode] = []
     stored = {(one.group, one.place) for one in (*returned, *(read for step in steps for read in step.reads))}
     live = _LiveRows(steps, returned, memory, tables)
     for step in steps:

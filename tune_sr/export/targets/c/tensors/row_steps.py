@@ -69,7 +69,7 @@ class _RowGraph:
             terms = self.joined([value for member in group.members for value in member.values])
             return Node(group.op, {"self": terms}, kind)
         operands = list(map(self.joined, zip(*(member.values for member in group.members), strict=True)))
-        if group.op in ("affine", "scale"):
+        if group.op == "affine":
             return affine(operands[0], *details)
         if group.op == "lookup":
             arguments = {

@@ -9,9 +9,8 @@ from tune_sr.export.targets.c.tensors.columns import ColumnGroup, ColumnView, Gr
 
 MARGIN = 2 * PANEL  # A copy may load so many floats beyond its source, and discards them.
 _ON_ROWS = (GroupKind.ROWWISE, GroupKind.REDUCTION)
-_CACHE_WAY = (
-    256  # Columns that lie a multiple of this many floats apart would compete for the same cache lines.
-)
+# Columns that lie a multiple of this many floats apart would compete for the same few sets of the cache.
+_CLASHING_PITCH = 256
 
 
 @dataclass(eq=False)
@@ -90,4 +89,4 @@ class ColumnMemory:
 def pitch(group: ColumnGroup) -> int:
     """Return how many floats lie between the starts of a group's columns."""
     size = floats_in(group.rows)
-    return size + PANEL * (size % _CACHE_WAY == 0)
+    return size + PANEL * (size % _CLASHING_PITCH == 0)

@@ -27,7 +27,7 @@ from tune_sr.export.targets.c.tensors.columns import (
     floats_in,
     offsets_in,
 )
-from tune_sr.export.targets.c.tensors.expansion import window_places
+from tune_sr.export.targets.c.tensors.windows import PaddedWindows
 from tune_sr.graph.nodes import Graph, Node
 from tune_sr.graph.passes.ranges import weight_and_bias
 
@@ -53,7 +53,7 @@ class _Home:
 
 
 def _key(index: np.ndarray) -> Hashable:
-    return index.shape, hashlib.sha1(np.ascontiguousarray(index, np.int32)).digest()
+    return index.shape, hashlib.sha256(index.astype(np.int32).tobytes()).digest()
 
 
 def _is_same(values: np.ndarray) -> bool:
@@ -83,7 +83,7 @@ class _ColumnMaker:
         self._served: dict[Hashable, Value] = {}
         self._weights: dict[Node, np.ndarray] = {}
         self._layer_inputs: dict[ColumnGroup, tuple[list[Value], np.ndarray]] = {}
-        self._windows: dict[Hashable, np.ndarray] = {}
+        self._windows: dict[Node, PaddedWindows] = {}
 
     def _group(
         self, kind: GroupKind, node: Node, rows: Rows, op: str = "", terms: int = 0, key: Hashable = None
@@ -112,9 +112,8 @@ class _ColumnMaker:
                 return self.value(source, features.reshape(index.shape))
         key = node, _key(index)
         if key not in self._served:
-            self._served[key] = (
-                self._computed(node, index) if self._computes(node, index) else self._copy(node, index)
-            )
+            serve = self._computed if self._computes(node, index) else self._copy
+            self._served[key] = serve(node, index)
         return self._served[key]
 
     def _computes(self, node: Node, index: np.ndarray) -> bool:
@@ -164,10 +163,10 @@ class _ColumnMaker:
         values: list[Value] = [0.0] * len(features)
         for (group, place, _, _), targets, sources in self.parts(node, features, np.arange(len(features))):
             for target, offset in zip(targets.tolist(), sources.tolist(), strict=True):
-                is_known = group.kind is GroupKind.CONSTANT
-                values[target] = (
-                    float(group.members[place][offset]) if is_known else ColumnView(group, place, (), offset)
-                )
+                if group.kind is GroupKind.CONSTANT:
+                    values[target] = float(group.members[place][offset])
+                else:
+                    values[target] = ColumnView(group, place, (), offset)
         return values
 
     def _copy(self, node: Node, index: np.ndarray) -> Value:
@@ -215,7 +214,7 @@ class _ColumnMaker:
         own = [axes.index(axis) if axis in axes else -1 for axis in range(len(rows))]
         operands = RowOperands(tuple(_along(one, own) for one in values), details)
         group = self._group(GroupKind.ROWWISE, node, tuple(rows[axis] for axis in axes), op)
-        return group.add(operands, operands.values, operands)._replace(axes=axes)
+        return group.add(operands, operands.values, (*operands.values, details))._replace(axes=axes)
 
     def _operation(self, node: Node, index: np.ndarray) -> ColumnView:
         match node.op:
@@ -239,18 +238,13 @@ class _ColumnMaker:
         return self._rowwise(node, node.op, index.shape, [self.value(one, index) for one in node.sources])
 
     def _affine(self, node: Node, index: np.ndarray) -> ColumnView:
-        value, details = self.value(node["self"], index), []
-        for op, name, neutral in (("mul", "scale", 1.0), ("add", "shift", 0.0)):
-            part = self._constant(node, np.asarray(node[name][index], float))
-            if isinstance(part, ColumnView):
-                if details and details[0] != 1:
-                    value, details = (
-                        self._rowwise(node, "scale", index.shape, [value], (details[0], 0.0)),
-                        [1.0],
-                    )
-                value, part = self._rowwise(node, op, index.shape, [value, part]), neutral
-            details.append(part)
-        return self._rowwise(node, "affine", index.shape, [value], tuple(details))
+        value, rows = self.value(node["self"], index), index.shape
+        scale, shift = (
+            self._constant(node, np.asarray(node[name][index], float)) for name in ("scale", "shift")
+        )
+        if isinstance(scale, float) and isinstance(shift, float):
+            return self._rowwise(node, "affine", rows, [value], (scale, shift))
+        return self._rowwise(node, "add", rows, [self._rowwise(node, "mul", rows, [value, scale]), shift])
 
     def _linear(self, node: Node, index: np.ndarray) -> ColumnView:
         if node not in self._weights:
@@ -297,40 +291,24 @@ class _ColumnMaker:
         return self._rowwise(node, op, index.shape, [term(place, index.shape) for place in range(count)])
 
     def _convolution(self, node: Node, unit: int) -> ColumnView:
-        """Add one output channel. It reads padded copies of the inputs, in which each weight meets a run.
-
-        There is a copy for each offset along the later axes, and for each remainder of that along the first.
-        """
-        taps, counts, source = node["taps"], node.shape[2:], node["self"]
-        own, stride = slice(*np.searchsorted(taps.units, [unit, unit + 1])), taps.stride[0]
+        """Add one output channel. It reads padded copies of the inputs, in which each weight meets a run."""
         if node not in self._windows:
-            self._windows[node] = (
-                np.array([taps.offsets[:, 0].min(initial=0), taps.offsets[:, 0].max(initial=0)]) // stride
-            )
-        (first, last), width = self._windows[node].tolist(), node.type.size // node.shape[1] // counts[0]
-        plane, reads = source.type.size // source.shape[1], []
-        for channel, (down, *across) in zip(
-            taps.channels[own].tolist(), taps.offsets[own].tolist(), strict=True
-        ):
-            start = (first * stride + down % stride, *across)
-            if (node, channel, start) not in self._served:
-                if (node, start) not in self._windows:
-                    longer = (counts[0] + last - first, *counts[1:])
-                    self._windows[node, start] = window_places(
-                        source.shape[2:], longer, taps.stride, np.array([start])
-                    )[:, 0]
-                places = self._windows[node, start]
-                read = self._stored(
-                    node, source, channel * plane + np.arange(plane).reshape(-1 if plane > 1 else ())
-                )
-                parts = [CopiedPart(read, np.flatnonzero(places >= 0), read.offset + places[places >= 0])]
-                self._served[node, channel, start] = self._copy_of(
-                    node, (len(places) + PANEL,), parts, "padded"
-                )
-            padded = self._served[node, channel, start]
-            assert isinstance(padded, ColumnView)
-            reads.append(ColumnView(padded.group, padded.place, (), (down // stride - first) * width))
-        return self._group(GroupKind.CONVOLUTION, node, (counts[0] * width,)).add((unit, reads), reads)
+            self._windows[node] = PaddedWindows(node)
+        reads = [
+            self._padded(node, channel, start)._replace(axes=(), offset=offset)
+            for channel, start, offset in self._windows[node].reads(unit)
+        ]
+        rows = (node.type.size // node.shape[1],)
+        return self._group(GroupKind.CONVOLUTION, node, rows).add((unit, reads), reads)
+
+    def _padded(self, node: Node, channel: int, start: tuple[int, ...]) -> ColumnView:
+        windows, source = self._windows[node], node["self"]
+        if (channel, start) not in windows.copies:
+            places, size = windows.places(start), source.type.size // source.shape[1]
+            plane = self._stored(node, source, np.squeeze(channel * size + np.arange(size)))
+            part = CopiedPart(plane, np.flatnonzero(places >= 0), plane.offset + places[places >= 0])
+            windows.copies[channel, start] = self._copy_of(node, (len(places) + PANEL,), [part], "padded")
+        return windows.copies[channel, start]
 
     def _lookup(self, node: Node, index: np.ndarray) -> ColumnView:
         table, rows = node["table"], node["rows"][index]
@@ -350,11 +328,9 @@ class _ColumnMaker:
 
 def _along(value: Value, axes: Sequence[int]) -> Value:
     """Return the value for a reader whose axes are those listed for each of the present reader's."""
-    return (
-        value._replace(axes=tuple(axes[axis] for axis in value.axes))
-        if isinstance(value, ColumnView)
-        else value
-    )
+    if isinstance(value, float):
+        return value
+    return value._replace(axes=tuple(axes[axis] for axis in value.axes))
 
 
 def _held(part: CopiedPart) -> np.ndarray:
