@@ -1,7 +1,7 @@
 """Networks for particles and for images, written in the ways that their authors write them.
 
-Those in `SETS` take (events, particles, 4), with zeros as padding. Those in `IMAGES` take (events, 3, 10,
-12).
+Those in `SETS` take (events, particles, 4), with zeros as padding.
+Those in `IMAGES` take (events, 3, 10, 12).
 """
 
 import math
@@ -62,6 +62,11 @@ def class_token(x, embed, kinds, layer, head):
     hidden = torch.cat([kinds.weight[0].expand(1, len(x), -1), hidden.transpose(0, 1)])
     is_padding = functional.pad(x[..., 0] == 0, (1, 0))
     return head(layer(hidden, src_key_padding_mask=is_padding)[0])
+
+
+def learned_queries(x, embed, queries, decoder):
+    """The queries attend to each other, which no input changes, and then to the particles."""
+    return decoder(queries.weight.expand(len(x), -1, -1), embed(x), memory_key_padding_mask=x[..., 0] == 0)
 
 
 def pair_attention(x, embed, pairs, attention, norm):
@@ -144,6 +149,10 @@ SETS = {
     "edge convolution": lambda: Applied(edge_convolution, nn.Conv2d(8, 5, 1)),
     "selected": lambda: Applied(selected, mlp(4, 6, 5), nn.BatchNorm1d(5)),
     "leading": lambda: Applied(leading, nn.Linear(8, 4)),
+    "learned queries": lambda: Applied(
+        learned_queries,
+        *(nn.Linear(4, 6), nn.Embedding(2, 6), nn.TransformerDecoderLayer(6, 2, 8, batch_first=True)),
+    ),
 }
 
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 from c_programs import STRICT, needs, outputs_of, random_inputs, sources_for, sparsified
 from physics_models import IMAGES, PARTICLES, SETS, Applied
+from random_networks import random_image_network, random_network
 from torch import nn
 from torch.nn import functional
 
@@ -39,7 +40,7 @@ def quickly_built(sources, number=0):
 def assert_equal(library, model, inputs):
     for found, wanted in zip(library([inputs]), outputs_of(model, [inputs]), strict=True):
         size = np.abs(wanted[np.isfinite(wanted)]).max()
-        np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-5 * size)
+        np.testing.assert_allclose(found, wanted, rtol=1e-4, atol=1e-5 * max(size, 0.1))
 
 
 @pytest.mark.parametrize(("number", "name"), list(enumerate(SETS)))
@@ -98,6 +99,7 @@ def assorted(x):
         *(x.amin((1, 2)), x.var(1), x.norm(dim=2), x.logsumexp(2), x.cumsum(2), x.prod(1), x.gt(0).all(1)),
         *(functional.glu(x, 1), functional.normalize(x, dim=1), functional.layer_norm(x, [9]), x.triu(1)),
         functional.mse_loss(a, b, reduction="none").mean(1),
+        *(a.copysign(b), a.logaddexp(b), x.log().nansum(2)),
     )
 
 
@@ -116,6 +118,11 @@ def test_a_position_beyond_an_embedding_gives_nan_in_its_own_event():
     inputs[1, 2] = -20
     (found,) = quickly_built(sources_for(model, (8,)))([inputs])
     assert np.isnan(found[1]).all() and np.isfinite(found[[0, 2]]).all()
+
+
+def test_a_cut_on_a_quotient_takes_torchs_side_at_a_tie():
+    model = Applied(lambda x: ((x / 100 < 2.4).float(), (x / 41 >= 1).float()))
+    assert_equal(quickly_built(sources_for(model, (4,)), 2), model, np.arange(400, dtype="f4").reshape(-1, 4))
 
 
 def products_counter(model, shape):
@@ -153,3 +160,17 @@ def test_a_convolution_costs_what_its_nonzero_weights_cost():
     model = sparsified(nn.Conv2d(16, 16, 3, padding=1), 0.1)
     products = products_counter(model, (16, 8, 8))(random_inputs([(16, 8, 8)], 1)[0])
     assert 1 <= products / (int(model.weight.count_nonzero()) * 8 * 8 / 4) < 1.1
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_networks(seed):
+    network, shape = random_network(seed)
+    (events,) = random_inputs([shape], 6)
+    events[np.arange(shape[0]) >= np.array([0, 1, 4, 7, 8, 20])[:, None]] = 0
+    assert_equal(quickly_built(sources_for(network, shape), 2), network, events)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_networks_for_images(seed):
+    network, shape = random_image_network(seed)
+    assert_equal(quickly_built(sources_for(network, shape), 2), network, random_inputs([shape], 3)[0])

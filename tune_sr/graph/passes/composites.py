@@ -30,7 +30,7 @@ def _scaled(x: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int
     return x if bias is None else x + bias.reshape(*bias.shape, *[1] * trailing)
 
 
-def _standardised(x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
+def _standardised(x: Tensor, axes: list[int], eps: float) -> Tensor:
     centred = x - x.mean(axes, keepdim=True)
     return centred * (centred.square().mean(axes, keepdim=True) + eps).rsqrt()
 
@@ -187,6 +187,8 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "_cdist_forward": _distances,
     "_euclidean_dist": _distances,
     "logsumexp": _log_sum_exp,
+    "logaddexp": lambda x, y: _log_sum_exp(torch.stack(torch.broadcast_tensors(x, y), -1), -1, False),
+    "nansum": lambda x, dim, keepdim, _: torch.where(x != x, 0, x).sum(_axes(x, dim), keepdim),
     "prod": _product,
     "cumsum": _running_sum,
     "amin": lambda x, dim, keepdim: -(-x.float()).amax(dim, keepdim),
@@ -218,6 +220,7 @@ COMPOSITES: dict[str, Callable[..., Any]] = {
     "sinh": lambda x: (x.expm1() - (-x).expm1()) * 0.5,
     "cosh": lambda x: (x.exp() + (-x).exp()) * 0.5,
     "atanh": lambda x: (x.log1p() - (-x).log1p()) * 0.5,
+    "copysign": lambda x, y: torch.where(torch.as_tensor(y).reciprocal() + y < 0, -x.abs(), x.abs()),
     "hypot": lambda x, y: (x.square() + y.square()).sqrt(),
     "addcmul": lambda x, y, z, factor: x + y * z * factor,
     "addcdiv": lambda x, y, z, factor: x + y / z * factor,

@@ -31,9 +31,10 @@ from tune_sr.graph.passes.numbering import ACROSS, EVENTS, EventAxis, Numbering
 from tune_sr.graph.passes.ranges import infer_ranges
 from tune_sr.graph.types import TensorType
 
+_COMPARISONS = {"eq", "ne", "gt", "ge", "lt", "le"}
+_CUTTING = {*_COMPARISONS, "bucketize", "isin", "threshold"}
 # Every argument of these is an operand. Other elementwise operations have one operand, and then parameters.
-_OF_SEVERAL_OPERANDS = {"add", "mul", "div", "pow", "atan2", "maximum", "minimum", "where"}
-_OF_SEVERAL_OPERANDS |= {"eq", "ne", "gt", "ge", "lt", "le"}
+_OF_SEVERAL_OPERANDS = {"add", "mul", "div", "pow", "atan2", "maximum", "minimum", "where", *_COMPARISONS}
 _FILLING = {"constant_pad_nd", "triu", "tril", "im2col", "diag_embed"}  # They move values, and add constants.
 _INDEXING = {"index", "index_select", "gather", "embedding"}
 _ASSIGNING = {"index_put": "values", "index_copy": "source"}  # They move this argument into `self`.
@@ -45,7 +46,7 @@ def per_event(graph: Graph) -> Graph:
     """Return the rewritten graph with its ranges. Raises UnsupportedError for what has no such form."""
     if graph.escapes:
         raise UnsupportedError(graph.escapes[0])
-    rewriter = _EventRewriter(divides_exactly=any(map(_makes_whole_numbers, graph.nodes)))
+    rewriter = _EventRewriter(divides_exactly=_may_meet_ties(graph))
     sizes = [node.type.size for node in graph.inputs]
     start = Node("input", {}, TensorType((None, sum(sizes)), graph.inputs[0].type.dtype))
     for node, numbers in zip(graph.inputs, rewriter.number(start).split(sizes, 1), strict=True):
@@ -71,6 +72,15 @@ def affine(source: Node, scale: Any, shift: Any) -> Node:
 def of_each_feature(node: Node, name: str) -> np.ndarray:
     """Return a constant argument of an elementwise node, with one value for each feature."""
     return np.broadcast_to(node[name].value.double().numpy(), node.shape[1:]).ravel()
+
+
+def _may_meet_ties(graph: Graph) -> bool:
+    """Return whether a quotient's last digit may decide a rounding, or a cut such as `eta / 100 < 2.4`."""
+    quotients: set[Node] = set()
+    for node in graph.nodes:
+        if node.op == "div" or (node.kind is not Kind.LAYER and not quotients.isdisjoint(node.sources)):
+            quotients.add(node)
+    return any(node.op in _CUTTING for node in quotients) or any(map(_makes_whole_numbers, graph.nodes))
 
 
 def _makes_whole_numbers(node: Node) -> bool:
@@ -130,7 +140,7 @@ class _EventRewriter(Numbering):
         self.selections: dict[Node, Node] = {}
         self._values: dict[Node, Tensor] = {}  # These nodes depend on no input.
         self._offsets: dict[Node, Tensor] = {}  # These positions have the start of their event added.
-        # Ahead of a rounding, a product with the inverse could miss a tie that the quotient has.
+        # Ahead of a rounding or a cut, a product with the inverse could miss a tie that the quotient has.
         self._divides_exactly = divides_exactly
 
     def of(self, operand: Any) -> Tensor:
@@ -149,10 +159,21 @@ class _EventRewriter(Numbering):
                 node.type.dtype
             )
         elif all(source in self._values for source in node.sources):
-            self._values[node] = node.compute(self._values, EVENTS)
+            self._values[node] = self._constant_value(node)
         else:
             composed = self._composed(node, COMPOSITES[node.op]) if node.op in COMPOSITES else None
             self.numbers[node] = self._rewritten(node) if composed is None else composed
+
+    def _constant_value(self, node: Node) -> Tensor:
+        """Compute a node that depends on no input, such as a layer on learned queries.
+
+        In float32, torch's kernels may give equal events results that differ in the last digit.
+        """
+        if node.is_constant or node.type.dtype is not torch.float32 or node.kind is Kind.OPAQUE:
+            return node.compute(self._values, EVENTS)
+        given = {x: self._values[x] for x in node.sources}
+        wide = {x: value.double() if value.dtype is torch.float32 else value for x, value in given.items()}
+        return node.compute(wide, EVENTS).float()
 
     def follow_selection(self, node: Node) -> None:
         """Serve `y[mask] = f(x[mask])` by computing all rows, and refuse any other use of selected rows."""
@@ -291,7 +312,7 @@ class _EventRewriter(Numbering):
             return {name: constant(_of_one_event(x.value, axis)) for name, x in given.items()}
         return {name: x.value.item() for name, x in given.items()}
 
-    def _rows(self, node: Node, axes: Sequence[int]) -> tuple[Node, EventAxis]:
+    def _rows(self, node: Node, axes: list[int]) -> tuple[Node, EventAxis]:
         """Return the node's source with these axes merged into its last one, and where its events were."""
         numbers = self.of(node["self"]).movedim(axes, list(range(-len(axes), 0))).flatten(-len(axes))
         axis = EventAxis.of([numbers], numbers.ndim - 1, node.called_as)
