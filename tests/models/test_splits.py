@@ -10,10 +10,13 @@ from helpers import Interrupted, assert_same_run, merged, problem_of, search_ser
 import tune_sr
 from tune_sr import InputError
 from tune_sr.data.layout import parents
+from tune_sr.data.loading import prepared
+from tune_sr.data.loading.batches import Loader, mirrored
 from tune_sr.data.loading.events import flatten
 from tune_sr.export.check import export
 from tune_sr.export.trained import load_trained
 from tune_sr.models.splits.mixture import OUTPUTS, Mixture
+from tune_sr.models.splits.network import SplitsNetwork
 
 
 def gridded(folder, fine, block, **changes):
@@ -85,6 +88,74 @@ def test_drawing_shows_the_network_what_training_on_that_shower_does():
     drawn = flatten(model(tuple(part[:1] for part in inputs)))
     hook.remove()
     torch.testing.assert_close(model.observe(drawn).features / 255, torch.cat(seen) / 3, rtol=0, atol=0.003)
+
+
+def training_batches(space):
+    """Return the model, its training events, and a function that loads their halvings as a trial does."""
+    problem = problem_of(space)
+    model = problem.models.build(problem.task.models["splits"](width=16).model_dump(), 0)
+    train, trainee = problem.open_splits().train, model.likelihood(Loader(), None)
+    return model, train, lambda positions, flip: trainee.batch(train, positions, flip).halvings
+
+
+def assert_true_halvings(model, train, load):
+    for flip in range(4):
+        positions = np.random.default_rng(flip).permutation(len(train))
+        targets = flatten(mirrored(train.take(positions)[1], flip))
+        wanted = model.observe(targets, torch.from_numpy(train.conditions(positions)))
+        assert all(map(torch.equal, load(positions, flip), wanted))
+
+
+@pytest.fixture
+def small_shards(tmp_path, monkeypatch):
+    """Return a function that counts the shards in a new cache."""
+    monkeypatch.setattr(prepared, "SHARD_EVENTS", 10)
+    monkeypatch.setenv("TUNE_SR_CACHE", str(tmp_path / "cache"))
+    return lambda: len(list(tmp_path.glob("cache/*/index")))
+
+
+def test_halvings_are_prepared_once_for_all_runs_on_the_same_events(tmp_path, small_shards, monkeypatch):
+    fine = sparse(30, 2, 4, 6)
+    fine[::7] = 0
+    assert_true_halvings(*training_batches(gridded(tmp_path, fine, (1, 2, 3))))
+    assert small_shards() == 3 * 4
+
+    observe, events = SplitsNetwork.observe, []
+    monkeypatch.setattr(SplitsNetwork, "observe", lambda *a: events.append(len(a[1])) or observe(*a))
+    _, train, load = training_batches(gridded(tmp_path, fine, (1, 2, 3), training={"lr": 0.1}))
+    for _ in range(3):
+        load(np.arange(len(train)), 2)
+    assert len(events) == 3 and max(events) <= 4, "only the few events of each shard's key"
+
+
+def test_other_events_or_settings_never_get_cached_halvings(tmp_path, small_shards):
+    fine = sparse(30, 2, 4, 6)
+    fine[:20] = 0  # so the first events of a shard cannot tell these cases apart
+    assert_true_halvings(*training_batches(gridded(tmp_path, fine, (1, 2, 3))))
+    assert_true_halvings(*training_batches(gridded(tmp_path, fine[:, :, ::-1], (1, 2, 3))))
+    for changes in ({"seed": 5}, {"data": {"periodic": ["rows"]}}):
+        assert_true_halvings(*training_batches(gridded(tmp_path, fine, (1, 2, 3), **changes)))
+    for angles in (np.arange(30.0), np.arange(30.0)[::-1]):
+        targets = {"files": str(tmp_path / "fine.npz"), "branch": "fine"}
+        space = gridded(tmp_path, fine, (1, 2, 3), data={"targets": targets, "conditions": ["angle"]})
+        np.savez(targets["files"], fine=np.float32(fine), angle=angles)
+        assert_true_halvings(*training_batches(space))
+
+
+@pytest.mark.parametrize("obstacle", ["the limit", "a full disk", "a file in the way"])
+def test_what_the_cache_cannot_take_is_prepared_at_each_step(
+    tmp_path, small_shards, monkeypatch, capsys, obstacle
+):
+    batches = training_batches(gridded(tmp_path, sparse(30, 2, 4, 6), (1, 2, 3)))
+    batches[2](np.arange(1), 0)
+    if obstacle == "the limit":
+        monkeypatch.setenv("TUNE_SR_CACHE_GB", "1e-6")
+    elif obstacle == "a full disk":
+        monkeypatch.setattr(prepared, "_LEFT_FREE", np.inf)
+    else:
+        monkeypatch.setenv("TUNE_SR_CACHE", str(tmp_path / "fine.npz"))
+    assert_true_halvings(*batches)
+    assert small_shards() == 1 and capsys.readouterr().out.count("Training is slower") == 1
 
 
 def test_it_learns_a_choice_that_no_typical_shower_can_make(tmp_path):

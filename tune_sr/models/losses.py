@@ -83,7 +83,7 @@ class ModelWithLoss(nn.Module, ABC):
         return {}
 
     def prepare_for_others(self, split: Split) -> None:
-        """Write whatever is slow to prepare into the split's shared folder, for the workers to reuse."""
+        """Write what is slow to prepare into the split's shared folder or the cache, for the workers."""
 
     @abstractmethod
     def batch(self, split: Split, positions: np.ndarray, flip: int = 0) -> Any:

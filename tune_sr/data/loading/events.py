@@ -73,6 +73,10 @@ class Events(Dataset[tuple[Images, Images]], ABC):
     def _extras(self, indices: np.ndarray) -> dict[str, Tensor]:
         return {}
 
+    def _digests(self) -> list[str]:
+        """Return digests of the inputs, the targets and any conditions, if every read gives the same."""
+        return []
+
     def _labels(self, indices: np.ndarray) -> np.ndarray:
         return flatten(self._batch(indices).targets).numpy()[:, 0]
 
@@ -128,6 +132,10 @@ class FileEvents(Events):
             name: torch.from_numpy(values.astype(np.int64 if kind == "integer" else np.float32))
             for name, values, kind in named
         }
+
+    def _digests(self) -> list[str]:
+        sides = self._pair.inputs, self._pair.targets, self._pair.conditions
+        return [side.digest for side in sides if side is not None]
 
     def _labels(self, indices: np.ndarray) -> np.ndarray:
         return self._pair.targets.dense(indices)[:, 0]

@@ -185,13 +185,18 @@ def block_sums(fine: Hits, parent: np.ndarray, events: int, cells: int) -> np.nd
 
 
 def ensure(key: str, fill: Callable[[Path], None]) -> Cached:
-    """Return the entry of this key. If it is missing, one process makes it with `fill` while others wait."""
+    """Return the events of this key, which `fill` writes into a folder if they are missing."""
+    return Cached(key, hold=held(key, fill))
+
+
+def held(key: str, fill: Callable[[Path], None]) -> Hold:
+    """Hold the entry of this key. If it is missing, one process makes it with `fill` while others wait."""
     hold = Hold(cache_root() / key, cache_root())
     if not is_whole(key):
         with adding_to_cache() as root, exclusively(root / key):
             if not is_whole(key):
                 _make(root / key, fill)
-    return Cached(key, hold=hold)
+    return hold
 
 
 def _make(entry: Path, fill: Callable[[Path], None]) -> None:

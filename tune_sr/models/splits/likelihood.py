@@ -1,4 +1,4 @@
-"""Train `splits` on the true halvings. They do not depend on the weights, so are cached if they fit."""
+"""Train `splits` on the true halvings. No weight changes them, so they are kept in the cache on disk."""
 
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from tune_sr.data.loading.batches import Loader, mirrored
 from tune_sr.data.loading.events import flatten
+from tune_sr.data.loading.prepared import PreparedEvents
 from tune_sr.data.splitting.splits import Split
+from tune_sr.data.storage.event_rows import EventRows
 from tune_sr.models.losses import BatchLoss, ModelWithLoss, PerEvent, weight_column
-
-_CHUNK = 64  # events
 
 
 class TrueHalvings(NamedTuple):
@@ -26,17 +26,6 @@ class TrueHalvings(NamedTuple):
 class _HalvingsBatch(NamedTuple):
     halvings: TrueHalvings
     weights: Tensor | None
-
-
-class _Resident:
-    def __init__(self, halvings: TrueHalvings) -> None:
-        self._halvings, self._starts = halvings, [0, *halvings.counts.cumsum(0).tolist()]
-
-    def take(self, positions: np.ndarray) -> TrueHalvings:
-        features, intervals, counts = self._halvings
-        spans = [slice(self._starts[event], self._starts[event + 1]) for event in positions]
-        features, intervals = (torch.cat([table[span] for span in spans]) for table in (features, intervals))
-        return TrueHalvings(features, intervals, counts[positions])
 
 
 class Likelihood(ModelWithLoss):
@@ -54,34 +43,23 @@ class Likelihood(ModelWithLoss):
         self._form, self._observe, self._losses = form, observe, losses
 
     def batch(self, split: Split, positions: np.ndarray, flip: int = 0) -> _HalvingsBatch:
-        whole = None if flip else self.loader.resident(split, self._form, self._whole)
-        halvings = whole.take(positions) if whole else self._prepare(split, positions, flip)
+        prepared = self.loader.resident(split, self._form, lambda own: PreparedEvents(own, self._form))
+        tables, counts = prepared.take(positions, flip, self._prepare)
+        halvings = TrueHalvings(*(self.loader.moved(torch.from_numpy(part)) for part in (*tables, counts)))
         if self.mean_weight is None:
             return _HalvingsBatch(halvings, None)
         weights = torch.from_numpy(split.weights(positions) / self.mean_weight).float()
         return _HalvingsBatch(halvings, self.loader.moved(weights))
 
     def prepare_for_others(self, split: Split) -> None:
-        self._whole(split)
+        self.batch(split, np.arange(1))  # only the first shard, since a stopping search waits for this
 
-    def _whole(self, split: Split) -> _Resident | None:
-        parts = self.loader.shared(split, self._form, lambda: self._all_events(split))
-        return _Resident(TrueHalvings(*parts)) if parts else None
-
-    def _all_events(self, split: Split) -> list[Tensor]:
-        """Return the halvings of all events, or an empty list once it is clear that they will not fit."""
-        pieces, size = [], 0
-        for positions in split.chunks(most=_CHUNK):
-            pieces.append(self._prepare(split, positions))
-            size += sum(part.nbytes for part in pieces[-1])
-            if not self.loader.fits(split, size / len(split)):
-                return []
-        return [torch.cat(parts) for parts in zip(*pieces, strict=True)]
-
-    def _prepare(self, split: Split, positions: np.ndarray, flip: int = 0) -> TrueHalvings:
+    def _prepare(self, split: Split, positions: np.ndarray, flip: int) -> EventRows:
         targets = flatten(mirrored(split.take(positions)[1], flip, split.events.layouts[1]))
         conditions = torch.from_numpy(split.conditions(positions))
-        return self._observe(self.loader.moved(targets), self.loader.moved(conditions))
+        halvings = self._observe(self.loader.moved(targets), self.loader.moved(conditions))
+        *tables, counts = (part.cpu().numpy() for part in halvings)
+        return EventRows(tables, counts)
 
     def forward(self, batch: _HalvingsBatch) -> BatchLoss:
         losses = self._losses(batch.halvings)

@@ -94,7 +94,9 @@ class SplitsNetwork(Sampler):
         return self._losses(self.observe(targets, cells_and_conditions(inputs, self.inputs)[1]))
 
     def likelihood(self, loader: Loader, mean_weight: float | None) -> ModelWithLoss:
-        return Likelihood(self, loader, mean_weight, self.walk.geometry, self.observe, self._losses)
+        scales = tuple(tuple(scale.tolist()) for scale in self.conditions.buffers())
+        form = self.walk.geometry, *self.walk.constants.values(), self.mixture, scales, self.conditions.dtype
+        return Likelihood(self, loader, mean_weight, form, self.observe, self._losses)
 
     def walk_program(self) -> WalkProgram:
         def outputs(features: Tensor) -> Tensor:

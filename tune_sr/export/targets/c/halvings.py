@@ -124,7 +124,7 @@ class _WalkTables:
             self._lines(level.rows, self.rows, rows, second_rows),
             self._lines(level.columns, self.columns, columns, second_columns),
         ]
-        lists = [self._tables.indices(values) for values in (*lines, layers, level.passes)]
+        lists = [self._tables.indices(values) for values in (*lines, layers, np.array(level.passes))]
         return braces([*lists, len(layers), len(level.passes), braces(counts.cumsum() - counts)])
 
     def _lines(self, table: AxisTable, axis: _Lines, lines: np.ndarray, seconds: np.ndarray) -> np.ndarray:
