@@ -4,7 +4,7 @@ The network comes from the graph. The walk of `models/splits/walk.py` and the dr
 in templates/halvings.c.jinja, and this module makes their tables.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +13,16 @@ import torch
 from tune_sr.data.layout import Layout
 from tune_sr.export.targets.c.hit_cells import branch_and_offset
 from tune_sr.export.targets.c.literals import ConstantTables, braces, floats
-from tune_sr.export.targets.c.network import PANEL, StatementWriter, Workspace, place, round_up, runs
-from tune_sr.export.targets.c.stages import lower
+from tune_sr.export.targets.c.network import (
+    PANEL,
+    PlacedNetwork,
+    StatementWriter,
+    Workspace,
+    place,
+    round_up,
+    runs,
+)
+from tune_sr.export.targets.c.stages import CFunction, lower
 from tune_sr.export.targets.c.tiles import MOST_IN_TILES, in_tiles
 from tune_sr.graph.capture import capture_shapes
 from tune_sr.models.walk_program import NOT_HALVED, AxisTable, Level, WalkProgram
@@ -157,18 +165,30 @@ class HalvingProgram:
     statements: list[str]
 
 
+def _with_quick_silu(network: PlacedNetwork) -> PlacedNetwork:
+    def quick(functions: tuple[CFunction, ...]) -> tuple[CFunction, ...]:
+        return tuple(
+            CFunction("quick_silu") if function.name == "silu" else function for function in functions
+        )
+
+    stages = tuple(replace(stage, functions=quick(stage.functions)) for stage in network.stages)
+    return replace(network, stages=stages)
+
+
 def halving_program(program: WalkProgram, tables: ConstantTables) -> HalvingProgram:
     window, inputs = len(program.sides), program.inputs
     first_mark = window + program.own_features
     first_condition = first_mark + program.levels[0].rows.marks.shape[1]
     graph = capture_shapes(program.outputs, [(first_condition + inputs.of_conditions.size,)], torch.float32)
+    is_rounded = any(node.op == "quantize" for node in graph.nodes)  # Then last digits count.
     network, walk = place(lower(graph)), _WalkTables(program, tables)
+    network = network if is_rounded else _with_quick_silu(network)
     slot_of = dict(zip(network.inputs.tolist(), network.input_slots.tolist(), strict=True))
     windows, marks, layers = walk.windows.padded(), walk.marks.padded(), walk.layers()
     is_mark = (network.inputs >= first_mark) & (network.inputs < first_condition)
     covering = runs(network.inputs[is_mark] - first_mark, network.input_slots[is_mark], marks.shape[1])
     constants: dict[str, object] = {
-        "is_rounded": int(any(node.op == "quantize" for node in graph.nodes)),  # Then last digits count.
+        "is_rounded": int(is_rounded),
         "cells": program.fine.size,
         "most_halvings": walk.most_halvings,
         "not_halved": NOT_HALVED,

@@ -2,7 +2,7 @@
 
 Such code outgrows the processor's instruction caches, so its length decides its speed. A tile of units keeps
 its sums in registers, and loads each of its sources once. The weights are read through a pointer that moves
-along, so that each offset fits in one byte.
+along, so that each offset fits in one byte. A layer's activations are a loop.
 """
 
 from dataclasses import replace
@@ -48,7 +48,10 @@ def _layer(stage: Stage, tables: ConstantTables) -> list[str]:
         for n in terms[np.argsort(stage.sources[terms], kind="stable")]:
             total = f"s{stage.rows[n]}"
             lines.append(f"  {total} = nn_fma({read(stage.weights[n])}, x[{stage.sources[n]}], {total});")
-        lines += [f"  x[{stage.units[row]}] = {applied(stage.functions, f's{row}')};" for row in rows]
+        lines += [f"  x[{stage.units[row]}] = s{row};" for row in rows]
         lines.append(f"  {_END_TILE}")
+    if stage.functions:
+        loop = f"for (size_t n = {stage.units[0]}; n <= {stage.units[-1]}; n++)"
+        lines.append(f"  {loop} x[n] = {applied(stage.functions, 'x[n]')};")
     table = tables.floats(np.pad(numbers, (0, _REACH)))  # The pointer must stay within it.
     return [f"{{ const float *w = {table} + {_REACH}; {_HIDE_POINTER}", *lines, "}"]

@@ -185,6 +185,24 @@ NN_INLINE nn_floats nn_mirrored(nn_ints along, nn_ints across, nn_floats same, n
     return nn_where(along, nn_where(across, both, lengthways), nn_where(across, sideways, same));
 }
 
+/* SiLU for a network that rounds nothing, where a pruned one spends a third of its time. exp(-x) is 2^n 2^rest, and
+ * 2^rest is up / down to 5e-7, so it shares the sigmoid's division. nn_silu is four times as precise. */
+NN_INLINE nn_floats nn_quick_silu(nn_floats x) {
+#if NN_LANES == 16
+    const nn_floats exponent = x * -1.44269504f, n = nn_round(exponent), rest = exponent - n;
+#else
+    x = nn_at_least(x, -60.0f);
+    const nn_floats within = nn_at_most(x, 60.0f), factor = nn_all(-1.44269504f);
+    const nn_floats biased = nn_horner(within, factor, 12583039.0f), rest = nn_fma(within, factor, 12583039.0f - biased);
+#endif
+    const nn_floats up = nn_horner(rest + 8.677682f, rest, 25.03865f), down = nn_horner(rest - 8.677682f, rest, 25.03865f);
+#if NN_LANES == 16
+    return x * down / (nn_scaled(up, n) + down);
+#else
+    return x * down / nn_fma(up, (nn_floats)((nn_bits)biased << 23), down);
+#endif
+}
+
 /* Draws log(first / second) from the network's outputs: the logits of "all to the first", "all to the second" and
  * the logistic components, then their means and log-scales. The noise chooses one, and its remainder the value. */
 NN_INLINE nn_floats nn_log_ratio(const nn_floats *slots, nn_floats noise) {

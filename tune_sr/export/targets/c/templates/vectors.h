@@ -169,9 +169,11 @@ NN_INLINE nn_floats nn_quads(const float *from, const uint32_t *at) { return nn_
  *   only(flags, x)       zero in the lanes whose bits are not set
  *   evens(a, b)          every second lane of a, then of b
  *   upper(x, lanes)      its first lanes hold those from `lanes` on, which is 4 or 8
- *   widen(x, half), narrow(low, high)    from floats to doubles, and back */
+ *   widen(x, half), narrow(low, high)    from floats to doubles, and back
+ *   scaled(x, n)         x 2^n. It exists only with 16 lanes */
 #if defined(__AVX512F__)
 
+NN_INLINE nn_floats nn_scaled(nn_floats x, nn_floats n) { return _mm512_maskz_scalef_ps((__mmask16)0xffff, x, n); }
 NN_INLINE nn_floats nn_round(nn_floats x) { return _mm512_maskz_roundscale_ps((__mmask16)0xffff, x, 8); }
 NN_INLINE nn_floats nn_only(uint32_t flags, nn_floats x) { return _mm512_maskz_mov_ps((__mmask16)flags, x); }
 NN_INLINE nn_floats nn_evens(nn_floats a, nn_floats b) {
