@@ -39,7 +39,7 @@ typedef struct {
     const nn_line *row, *column;
     nn_list *list;
     uint32_t anchors[2];
-    float energy, noise, halves[2];
+    float energy, halves[2];
 } nn_halving;
 
 typedef struct {
@@ -131,7 +131,7 @@ NN_INLINE void nn_queue(nn_shower *shower, size_t layer, const nn_level *level, 
             continue;
         }
         const uint32_t first = nn_anchor(cell->row, cell->column), second = nn_anchor(row->second, column->second);
-        const nn_halving halving = {row, column, list, {first, second}, energy, nn_noise(shower, second), {0, 0}};
+        const nn_halving halving = {row, column, list, {first, second}, energy, {0, 0}};
         *ends[pass]++ = halving;
         shower->image[1 + first] = shower->image[1 + second] = size / 2;
     }
@@ -154,12 +154,12 @@ NN_INLINE void nn_read_halvings(nn_shower *shower, const nn_halving *halvings, s
         const uint32_t anchor = halving->anchors[0];
         NN_UNROLL for (size_t n = 0; n * NN_LANES < NN_WINDOW; n++) {
             const nn_bits at = down[n] + across[n] + (anchor + 1);
-            shower->windows[lane][n] = at & (nn_bits)((nn_ints)at > 0);
+            shower->windows[lane][n] = at & ~(nn_bits)((nn_ints)at >> 31);
         }
         NN_UNROLL for (size_t n = 0; n < NN_MARKS_ROOM; n += NN_LANES)
             shower->marks[lane][n / NN_LANES] = nn_load(marks + n) + nn_load(more + n);
         ((float *)&lanes->energy)[lane] = halving->energy;
-        ((float *)&lanes->noise)[lane] = halving->noise;
+        ((float *)&lanes->noise)[lane] = nn_noise(shower, halving->anchors[1]);
         NN_UNROLL for (size_t n = 0; n < 2; n++)
             ((float *)&lanes->position[n])[lane] = row->position[n] + column->position[n];
         NN_UNROLL for (size_t n = 0; n < NN_OF_LAYER; n++)
@@ -241,6 +241,13 @@ NN_INLINE void nn_divide(nn_floats ratio, nn_floats energy, nn_ints is_turned, n
     *second = nn_where(is_first, energy - larger, larger);
 }
 
+/* A comparison of floats would be a branch, which the processor cannot predict for a random outcome. */
+NN_INLINE size_t nn_is_nonzero(float x) {
+    uint32_t bits;
+    memcpy(&bits, &x, sizeof bits);
+    return ((bits & 0x7fffffffu) + 0x7fffffffu) >> 31;
+}
+
 /* Shows a pass's outcomes to the later passes, and lists the halves that got energy. */
 NN_INLINE void nn_finish_pass(nn_shower *shower, const nn_halving *halvings, size_t count) {
     for (const nn_halving *halving = halvings; halving < halvings + count; halving++) {
@@ -248,9 +255,9 @@ NN_INLINE void nn_finish_pass(nn_shower *shower, const nn_halving *halvings, siz
         const nn_cell second = {halving->row->second, halving->column->second, halving->halves[1]};
         nn_cell *end = halving->list->end;
         *end = first;
-        end += first.energy != 0.0f;
+        end += nn_is_nonzero(first.energy);
         *end = second;
-        halving->list->end = end + (second.energy != 0.0f);
+        halving->list->end = end + nn_is_nonzero(second.energy);
         shower->image[1 + halving->anchors[0]] = fabsf(first.energy);
         shower->image[1 + halving->anchors[1]] = fabsf(second.energy);
     }
