@@ -3,24 +3,28 @@
 Without a run, it searches calorimeter_sampled.yaml on the 6,000 pairs, with 2,000 of them held out.
 """
 
+import platform
 import sys
-import time
 
 import numpy as np
 import torch
-from common import ON_PAIRS, PAIRS, ROOT, SEARCH, SPACES, problem_of, show, timed
+from common import ON_PAIRS, ROOT, SEARCH, SPACES, problem_of, show, timed
 from torch import nn
 
 import tune_sr
 from tune_sr.data.loading.events import flatten
-from tune_sr.export.branches import BranchModel
 from tune_sr.export.check import export
+from tune_sr.export.targets.c import sources_of
+from tune_sr.export.targets.c.compiler import find_compiler, native_flags
+from tune_sr.export.targets.c.library import build
+from tune_sr.export.timing import TimedJob, one_by_one, runtime_job, taking_turns
 from tune_sr.export.trained import load_trained
 from tune_sr.tasks.super_resolution.classifier import Contest
 from tune_sr.tasks.super_resolution.details import ShowerDetails, copied_layers
 from tune_sr.tasks.super_resolution.texture import texture
 
-BATCH = 256
+BATCH, SECONDS = 256, 15
+AVX2 = ("-O2", "-march=x86-64-v3")
 
 
 def features(summary, images) -> np.ndarray:
@@ -81,27 +85,37 @@ def realism(results, splits) -> None:
 
 
 def speed(results, splits) -> None:
-    """The random numbers are made within the time. An untrained `shares` does a trained one's work."""
-    stored, peer = results._stored, problem_of({"task": "super_resolution", "data": PAIRS})
-    cells = flatten(splits.validation.take(np.arange(BATCH))[0]).numpy()
-    shares = BranchModel(
-        peer.models.build(peer.task.models["shares"]().model_dump(), 0), peer.task, peer.summary
-    )
-    jobs = {"shares, dense, in torch": (shares, shares.run)}
-    for winner in (stored.winner(0), stored.winner(len(results.rounds) - 1)):
-        trained, name = load_trained(stored, winner), f"splits, {winner.experiment.title}"
-        jobs[f"{name}, in torch"] = trained.model, trained.model.run
-        jobs[f"{name}, in onnxruntime"] = trained.model, export(trained, ".onnx").written.runtime
-    seconds = {name: [] for name in jobs}
-    for _ in range(7):
-        for name, (graph, run) in jobs.items():
-            started = time.process_time()
-            run(graph.branches(cells))
-            seconds[name].append(time.process_time() - started)
-    rates = {name: BATCH / np.median(own) for name, own in seconds.items()}
-    peer_rate = rates["shares, dense, in torch"]
+    """Only the C makes its random numbers within its time."""
+    stored, compiler = results._stored, find_compiler()
+    networks = [load_trained(stored, stored.winner(number)) for number in (0, len(results.rounds) - 1)]
+    dense = networks[0].model
+    batch = dense.branches(flatten(splits.test.take(np.arange(BATCH))[0]).numpy())
+    slow = {
+        "dense, in onnxruntime": export(networks[0], ".onnx").written.runtime,
+        "dense, in torch": dense.run,
+    }
+    jobs, agreement = {name: runtime_job(run, [batch]) for name, run in slow.items()}, {}
+    for trained in networks:
+        sources, (wanted,) = sources_of(trained), trained.model.run(batch)
+        for flags in (native_flags(compiler), *([AVX2] if platform.machine() == "x86_64" else [])):
+            name, library = (
+                f"{trained.winner.result.nonzero_weights} weights, C {flags[1]}",
+                build(sources, compiler, flags),
+            )
+            room, events = library.new_list(), enumerate(one_by_one(batch, BATCH))
+            jobs[name] = TimedJob([library.bind_list(event, *room, seed) for seed, event in events], BATCH)
+            agreement[name] = (library(batch)[0] == wanted).reshape(BATCH, -1).all(1).mean()
+    times = taking_turns(list(jobs.values()), SECONDS).T
+    builds = len(agreement) // 2
     show(
-        {"": name, "showers per CPU-second": rate, "ratio": rate / peer_rate} for name, rate in rates.items()
+        {
+            "": name,
+            "µs": np.median(own),
+            "over dense onnxruntime": np.median(times[0] / own),
+            "over dense C": np.median(times[2 + (n - 2) % builds] / own) if name in agreement else np.nan,
+            "showers equal to torch's": agreement.get(name, np.nan),
+        }
+        for n, (name, own) in enumerate(zip(jobs, times, strict=True))
     )
 
 
