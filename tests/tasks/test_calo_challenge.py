@@ -24,6 +24,7 @@ from tune_sr.export.branches import BranchModel
 from tune_sr.export.description import Description, Port
 from tune_sr.export.targets.c.library import build
 from tune_sr.export.targets.c.sources import generate
+from tune_sr.export.timing import one_by_one
 from tune_sr.models.losses import CellLoss
 from tune_sr.tasks.super_resolution.cylinder import as_disc
 from tune_sr.tasks.super_resolution.scoring import ImagesWithLoss
@@ -253,6 +254,10 @@ def test_the_firmware_of_a_layer_with_a_short_block_gives_the_models_shares(run_
 def test_a_geometry_that_does_not_fit_is_refused(uneven, data, message):
     with pytest.raises(InputError, match=message):
         problem_of(merged(uneven[0], {"data": data}))
+
+
+def test_single_events_are_timed_all_over_a_file_that_is_sorted_by_energy():
+    assert [one[0].item() for one in one_by_one([np.arange(100)], 4)] == [12, 37, 62, 87]
 
 
 ONE_LAYER = xml_of([(0, 4, [0, 1.5, 3])])

@@ -30,8 +30,10 @@ class TimedJob:
 
 
 def one_by_one(batch: Batch, events: int) -> list[Batch]:
-    """Return the batch's first events as batches of one."""
-    return [[branch[n : n + 1] for branch in batch] for n in range(min(events, len(batch[0])))]
+    """Return events from all over the batch, which may be sorted by energy, as batches of one."""
+    total, count = len(batch[0]), min(events, len(batch[0]))
+    middles = ((2 * n + 1) * total // (2 * count) for n in range(count))
+    return [[branch[n : n + 1] for branch in batch] for n in middles]
 
 
 def runtime_job(runtime: Runtime, batches: Sequence[Batch]) -> TimedJob:
