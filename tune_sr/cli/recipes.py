@@ -142,7 +142,7 @@ def _for_sets(task: Task, settings: Settings, summary: DataSummary) -> list[Line
 
 def _metric_and_tolerance(default_metric: str, summary: DataSummary) -> tuple[list[Line], list[Line]]:
     """Return lines for `search` and for `pruning`. Two classes get the AUC, as accuracy is noisier."""
-    why = "how far the recommended round may fall behind the dense one, relatively"
+    why = "how far the recommended round may trail the dense one, relatively"
     if not summary.classes:
         return [], []
     if default_metric == "roc_auc":  # naming it would switch off the safeguards for rare classes
