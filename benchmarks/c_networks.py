@@ -83,7 +83,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("runs", nargs="+")
     parser.add_argument("--also", help="further flags to build with, such as -march=x86-64-v3")
-    parser.add_argument("--root", type=Path, help="an environment with conda-forge's root_base and openblas")
+    parser.add_argument("--root", type=Path, help="an environment with conda-forge's root_base")
     arguments = parser.parse_args()
     sets = [
         native_flags(find_compiler()),
