@@ -15,6 +15,7 @@ from helpers import ROOT, problem_of, search_serially, showers
 
 from tune_sr import InputError
 from tune_sr.export.targets.verilog import signals
+from tune_sr.export.targets.verilog.design import design_of
 from tune_sr.export.targets.verilog.project import module_name
 from tune_sr.support.archives import unpacked
 
@@ -98,6 +99,20 @@ def test_a_set_network_in_verilog_takes_raw_lists_and_its_test_bench_can_fail(
         with pytest.raises(RuntimeError, match=verdict):
             script["run_test_bench"]()
     assert "was edited since" in run_cli("export", out, "--format", "verilog", "--output", folder, status=2)
+
+
+def test_yosys_keeps_the_tables_for_the_inputs_out_of_block_ram(jets, tmp_path):
+    needs("yosys")
+    stored = jets[1]._stored
+    circuit = design_of(jets[1].model(), stored.summary, stored.settings.data).circuit
+    circuit.write_sources(tmp_path, "tagger", "verilog", "none", 8)
+    script = "read_verilog src/*.v; synth_xilinx -family xcup -flatten -top tagger -run :map_ffram"
+    done = subprocess.run(
+        ["yosys", "-q", "-p", f"{script}; tee -o cells.txt stat"], cwd=tmp_path, capture_output=True
+    )
+    assert not done.returncode, done.stderr
+    cells = (tmp_path / "cells.txt").read_text()
+    assert "$mem" in cells and "RAMB" not in cells
 
 
 def test_a_regressor_in_vhdl_prepares_floats_outside_and_whole_numbers_inside(energy, run_cli, tmp_path):

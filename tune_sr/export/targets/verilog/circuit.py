@@ -104,7 +104,7 @@ class Circuit:
             (folder / "src").mkdir()
             for path in Path(scratch).glob("src/**/*.*"):
                 if path.stem != f"{top}_wrapper":  # It serves only alkaid's own simulation.
-                    shutil.copyfile(path, folder / "src" / path.name)
+                    (folder / "src" / path.name).write_text(_amended(path.read_text()))
             shutil.copyfile(Path(scratch, _VIVADO_SCRIPT), folder / _VIVADO_SCRIPT)
 
     def _stage_of_each(self, clock_period: float) -> list[int]:
@@ -125,6 +125,13 @@ class Circuit:
     def latency_cycles(self, clock_period: float) -> int:
         """Return the clock edges from an input to its output: one for each stage, and one to take it in."""
         return max(self._stage_of_each(clock_period)) + 1
+
+
+def _amended(source: str) -> str:
+    """Adapt one of alkaid's source files to Yosys, and to Verilator 5.006, which knows no WIDTHTRUNC."""
+    # Without the attribute, Yosys moves a table beside a register into block RAM, which no budget counts.
+    in_logic = source.replace("always @(*) case (in)", 'always @(*) (* rom_style = "logic" *) case (in)')
+    return in_logic.replace(" WIDTHTRUNC", " WIDTH")
 
 
 def whole_number_ranges(summary: DataSummary, lists: Mapping[str, float]) -> list[tuple[int, int] | None]:

@@ -111,7 +111,8 @@ class Unrolled:
 
     def _moved(self, node: Node, moved: Sequence[Node]) -> np.ndarray:
         """Move the elements' numbers as the node moves values."""
-        elements, numbers = [], {}
+        elements: list[Element] = []
+        numbers = {}
         for source in dict.fromkeys(moved):
             own = self[source]
             numbers[source] = (len(elements) + torch.arange(own.size, dtype=torch.float64)).view(own.shape)
@@ -187,9 +188,9 @@ def windows(node: Node, elements: np.ndarray) -> np.ndarray:
     sides = [(0, 0)] * (elements.ndim - axes) + list(zip(geometry["before"], geometry["after"], strict=True))
     places = np.pad(np.arange(elements.size).reshape(elements.shape), sides, constant_values=elements.size)
     spans = [gap * (size - 1) + 1 for gap, size in zip(geometry["dilation"], geometry["size"], strict=True)]
-    seen = sliding_window_view(places, spans, tuple(range(-axes, 0)))  # type: ignore[call-overload]
+    seen = sliding_window_view(places, spans, tuple(range(-axes, 0)))
     strides = (slice(None, None, step) for step in (*geometry["stride"], *geometry["dilation"]))
-    return np.append(elements.ravel(), None)[seen[..., *strides]]  # type: ignore[arg-type]
+    return np.append(elements.ravel(), np.array(None))[seen[..., *strides]]
 
 
 def _mean(node: Node, index: int, terms: list[Element], count: int) -> Element:

@@ -9,10 +9,10 @@ _LUT_INPUTS = 6
 # One of each count takes this many. `benchmarks/luts.py` compares the result with Yosys, and fits them.
 LUTS_FOR_EACH = {
     "adder bits": 1.0,
-    "gated bits": 0.7,
-    "tested bits": 0.2,
-    "constant bits": 0.1,
-    "small tables": 1.0,
+    "gated bits": 0.05,
+    "tested bits": 0.68,
+    "added constants": 3.1,
+    "small tables": 0.76,
     "table choices": 0.4,
 }
 
@@ -40,7 +40,7 @@ def gate_counts(logic: Any) -> Counter[str]:
             case 10:  # a mask on a value's bits
                 counts["gated bits"] += min(stop - start, max(sum(one.qint.kif) for one in sources))
             case 4:
-                counts["constant bits"] += max(0, stop + op.data[1])
+                counts["added constants"] += 1
             case 9 if op.data[0]:  # whether any bit is set
                 counts["tested bits"] += sum(sources[0].qint.kif)
             case 8:

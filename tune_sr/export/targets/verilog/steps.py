@@ -60,8 +60,8 @@ class StepFunction:
         if len(np.unique(levels[is_inside])) < 2 or len(np.unique(np.sign(np.diff(self.levels)))) > 1:
             return None
         is_shallow = (np.abs(np.diff(self.levels)) == 1).all()
-        known = (self.breaks, self.levels[1:]) if is_shallow else (points[is_inside], levels[is_inside])
-        for slope, step in _short_numbers_near(float(np.polyfit(*known, 1)[0])):
+        x, y = (self.breaks, self.levels[1:]) if is_shallow else (points[is_inside], levels[is_inside])
+        for slope, step in _short_numbers_near(float(np.polyfit(x, y, 1)[0])):
             lacking = levels - slope * points
             intercept = np.ceil(lacking[is_above_first].max() / step) * step
             if intercept < lacking[is_below_last].min() + 1:
