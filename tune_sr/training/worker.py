@@ -16,6 +16,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from tune_sr.compression.fixed_point.training import FixedPoint
+from tune_sr.compression.fixed_point.widths import GatePrices
 from tune_sr.compression.state import CompressedModel
 from tune_sr.data.loading.batches import Loader
 from tune_sr.data.splitting.splits import Splits
@@ -84,11 +85,9 @@ def _begin(
             fit(compressed.model, node.splits.train)
     methods = start.methods
     if job.widths:
-        for_gates, budget_used = problem.settings.counts_gates, start.budget_used
+        prices, budget_used = _gate_prices(problem), start.budget_used
         methods += (
-            partial(
-                FixedPoint, widths=job.widths, bops=start.bops, for_gates=for_gates, budget_used=budget_used
-            ),
+            partial(FixedPoint, widths=job.widths, bops=start.bops, prices=prices, budget_used=budget_used),
         )
     else:
         compressed.grids = None
@@ -96,6 +95,14 @@ def _begin(
     if checkpoint:
         trial.resume(checkpoint)
     return trial
+
+
+def _gate_prices(problem: Problem) -> GatePrices | None:
+    if not problem.settings.counts_gates:
+        return None
+    inputs = problem.summary.inputs
+    whole = sum(size for size, kind in zip(inputs.sizes, inputs.kinds, strict=False) if kind == "integer")
+    return GatePrices(whole / inputs.size)
 
 
 def _fit_once(model: Stackable, node: WorkerData) -> None:

@@ -15,7 +15,7 @@ from tune_sr.compression.fixed_point.freezing import SETTLED_FROM
 from tune_sr.compression.fixed_point.grids import significant_bits
 from tune_sr.compression.fixed_point.live import LiveLayer
 from tune_sr.compression.fixed_point.quantized import folded_weight
-from tune_sr.compression.fixed_point.widths import MOST_INPUT_BITS, RealWidths, measure_cost
+from tune_sr.compression.fixed_point.widths import MOST_INPUT_BITS, GatePrices, RealWidths, measure_cost
 from tune_sr.compression.method import Loop, Progress
 
 _GENEROUS_BITS = (4, 5)  # Without a limit, a weight and an input get this many bits on average.
@@ -44,10 +44,10 @@ class Learner:
         loop: Loop,
         limit: float | None,
         *,
-        for_gates: bool,
+        prices: GatePrices | None,
         budget_used: Callable[[], float] | None,
     ) -> None:
-        self._layers, self._workers, self.for_gates = layers, loop.workers, for_gates
+        self._layers, self._workers, self.prices = layers, loop.workers, prices
         self._budget_used = budget_used if loop.steps else None
         self._every = max(1, min(_MOST_STEPS_PER_UPDATE, loop.steps // _UPDATES))
         self.rate = min(_LARGEST_RATE, _TRAVEL * self._every / max(1, loop.steps))
@@ -110,8 +110,8 @@ class Learner:
 
     def _update(self, target: float) -> None:
         bops = self._workers.first(self._measure_costs())
-        if self.for_gates:
-            self.widths.price_in_gates()
+        if self.prices:
+            self.widths.price_in_gates(self.prices)
         both = self._workers.mean(self.widths.state[1:3])
         loss, cost = both[0].nan_to_num(0, 0, 0), both[1]
         grad = loss.add(cost, alpha=self.next_penalty(bops, target, loss, cost))

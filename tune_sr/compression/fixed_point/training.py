@@ -17,6 +17,7 @@ from tune_sr.compression.fixed_point.proof import prove, takes_double_inputs
 from tune_sr.compression.fixed_point.quantized import Quantized
 from tune_sr.compression.fixed_point.sites import Site, terms_in_bits
 from tune_sr.compression.fixed_point.summands import find_summands
+from tune_sr.compression.fixed_point.widths import GatePrices
 from tune_sr.compression.layers import CompressionAware
 from tune_sr.compression.method import Loop, Method, Progress
 from tune_sr.compression.state import CompressedModel, Grids
@@ -51,7 +52,7 @@ def refuse_long_sums(model: nn.Module, site: Site, widths: Widths) -> None:
 class FixedPoint(Method):
     """Quantisation-aware training. Learned widths come down to the limit `bops`, or to a generous one.
 
-    With `for_gates`, the bits that go first are those that cost the most look-up tables. With
+    With `prices`, the bits that go first are those that cost the most look-up tables. With
     `budget_used`, the limit is only a first guess, which is corrected until the model just fits that budget.
     """
 
@@ -64,7 +65,7 @@ class FixedPoint(Method):
         *,
         widths: Widths,
         bops: float | None,
-        for_gates: bool = False,
+        prices: GatePrices | None = None,
         budget_used: BudgetUsed | None = None,
     ) -> None:
         super().__init__(compressed, loop)
@@ -83,7 +84,7 @@ class FixedPoint(Method):
         is_learned = any(layer.is_learned for layer in self.layers)
         measure = budget_used and partial(self._budget_used, budget_used)
         self.learner = (
-            Learner(self.layers, loop, bops, for_gates=for_gates, budget_used=measure) if is_learned else None
+            Learner(self.layers, loop, bops, prices=prices, budget_used=measure) if is_learned else None
         )
         self.freezer = Freezer(self.layers, loop.workers)
         self._given = compressed.grids

@@ -13,7 +13,16 @@ from tune_sr.graph.types import FixedType
 
 MOST_WEIGHT_BITS = 8
 MOST_INPUT_BITS = 12
-_TERM_OVERHEAD = 3.0  # In gates, a term of a sum costs as much as if its input had this many more bits.
+
+
+@dataclass(frozen=True)
+class GatePrices:
+    """What gates cost beyond the bit operations, in units of one bit operation."""
+
+    whole_share: float  # This share of the inputs are whole numbers, which the firmware prepares in tables.
+    weight_bit: float = 3.0  # for the carry and the upper bits of its adder
+    hidden_bit: float = 3.0  # for its unit's bias, rounding and saturation
+    table_bit: float = 8.0
 
 
 @dataclass(frozen=True)
@@ -51,14 +60,15 @@ class RealWidths:
             for layer, weights, inputs in zip(self._layers, pieces[::2], pieces[1::2], strict=True)
         ]
 
-    def price_in_gates(self) -> None:
+    def price_in_gates(self, prices: GatePrices) -> None:
         """Turn the gradient of the bit operations in `costs` into that of the look-up tables.
 
-        Bit operations make a weight on a narrow input nearly free. But its adder also has a carry, and keeps
-        alive a unit with a bias, a rounding and a saturation.
+        Bit operations make a weight on a narrow input nearly free, and also a value that few weights read.
         """
         for layer, costs in zip(self._layers, self.costs, strict=True):
-            costs.weights.add_(_TERM_OVERHEAD * layer.site.positions)
+            by_bit = prices.table_bit * prices.whole_share if layer.site.is_first else prices.hidden_bit
+            costs.weights.add_(prices.weight_bit * layer.site.positions)
+            costs.inputs.add_((costs.inputs > 0) * (by_bit * layer.site.positions))
 
     def descend(self, grad: Tensor, updates: int, rate: float) -> None:
         """Take a step of Adam, and start a new sum of the loss's gradients."""

@@ -198,8 +198,8 @@ class StackedFixedPoint(StackedMethod[FixedPoint]):
     def _update(self, targets: list[float]) -> None:
         widths, layers, first = self._widths, self._layers.values(), self._learners[0]
         bops = torch.stack([one.measure_cost(costs) for one, costs in zip(layers, widths.costs, strict=True)])
-        if first.for_gates:
-            widths.price_in_gates()
+        if first.prices:
+            widths.price_in_gates(first.prices)
         loss, cost = widths.state[1].nan_to_num(0, 0, 0), widths.state[2]
         own = zip(self._learners, bops.double().sum(0).tolist(), targets, loss, cost, strict=True)
         penalties = loss.new_tensor([learner.next_penalty(*arguments) for learner, *arguments in own])
