@@ -13,6 +13,7 @@ from tune_sr.compression.fixed_point.padding import find_padding
 from tune_sr.compression.state import CompressedModel
 from tune_sr.export.check import export
 from tune_sr.export.targets.hls4ml.firmware import firmware_of
+from tune_sr.export.targets.hls4ml.strategies import plan_build
 from tune_sr.export.trained import load_trained
 
 LARGEST = float(np.finfo(np.float32).max)
@@ -205,6 +206,6 @@ def test_images_whose_channels_differ_in_scale_still_stream(tmp_path, run_cli):
     stored = search_serially(space | {"model": {"name": Layers}}, tmp_path / "run")._stored
     (firmware,) = firmware_of(load_trained(stored, stored.winner()).reference.network, stored.summary)
     input_type = firmware.network.layers[0].types["result"]  # wide enough for the grids of both channels
-    assert firmware.network.streams and input_type.bits > 8
+    assert plan_build(firmware.network).io_type == "io_stream" and input_type.bits > 8
     printed = run_cli("export", tmp_path / "run", "--output", tmp_path / "hls", "--format", "hls4ml")
     assert "equals the trained model exactly" in printed

@@ -141,8 +141,10 @@ def test_unconserved_and_upsampled_inputs_train_with_cnn(tmp_path, name):
     dense = results.rounds.iloc[0]
     if name.startswith("noisy"):  # three epochs beat a split of the noise (1.93), but not one that cuts it
         assert dense["baseline_val_misplaced_energy"] < 0.4 < dense["val_misplaced_energy"] < 1.9
-    else:
-        assert dense["val_misplaced_energy"] < dense["baseline_val_misplaced_energy"]
+    else:  # it starts at the even split, and six validation events cannot show a gain
+        assert dense["val_misplaced_energy"] == pytest.approx(
+            dense["baseline_val_misplaced_energy"], rel=0.05
+        )
         with pytest.raises(InputError, match=r"Use model\.name: cnn"):
             problem_of(space | {"model": {"name": "shares"}})
 

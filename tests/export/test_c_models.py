@@ -61,6 +61,15 @@ def test_sums_concatenation_shared_layers_and_batch_normalisation(density):
     assert_computes(built(model, (3, 4), (2,)), model, (3, 4), (2,))
 
 
+@pytest.mark.parametrize("function", [torch.tanh, torch.clone, lambda x: x.clamp(-1, 1) * 111])
+def test_a_large_offset_is_subtracted_before_the_scale(function):
+    offsets, spreads = torch.tensor([1e6, -1e4, 0]), torch.tensor([111.0, 3, 7])
+    model = Applied(lambda x: function((x - offsets) / spreads))
+    inputs = torch.randn(50, 3) + offsets
+    (found,) = built(model, (3,))([inputs.numpy()])
+    np.testing.assert_allclose(found, model(inputs), rtol=1e-5, atol=1e-6)
+
+
 def test_each_activation_is_torchs_from_tiny_to_huge_values():
     model = Applied(lambda x, *layers: tuple(layer(x.clone()) for layer in layers), *ACTIVATIONS).eval()
     library = built(model, (7,))

@@ -10,7 +10,6 @@ from helpers import FORMS, blobs, merged, search_serially, showers
 
 import tune_sr
 from tune_sr import InputError
-from tune_sr.store.migrations import redrawn_split
 
 
 def evaluated(run_cli, *arguments):
@@ -122,11 +121,9 @@ def test_a_sample_of_many_events_gives_the_interval_of_them_all(table_run):
     assert values.std() == pytest.approx(np.sqrt(0.16 / 8000), rel=0.1)
 
 
-def test_the_split_counts_the_entries_that_the_cut_removed(table_run, shower_run):
+def test_the_split_counts_the_entries_that_the_cut_removed(table_run):
     split, frame = table_run[2].split, table_run[3][:600]
     assert sorted(np.concatenate(list(split.values()))) == frame.query("b > -1").index.tolist()
-    stored = shower_run[2]._stored
-    np.testing.assert_equal(redrawn_split(stored.header, stored.run.location), shower_run[2].split)
 
 
 def test_an_unknown_signal_class_is_refused(table_run, tmp_path):

@@ -198,7 +198,7 @@ def test_a_run_without_magnitudes_goes_by_its_kept_events(run, predict):
     try:
         new = table(100, seed=1)
         assert len(predict(new)["kind"]) == 100
-        assert "width" in predict(new | {"width": new["width"] / 1000}, status=2)
+        assert "px" in predict(new | {"px": new["px"] / 1000}, status=2)
     finally:
         path.write_text(stored)
 

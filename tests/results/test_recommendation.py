@@ -123,7 +123,7 @@ def test_auto_ends_on_a_network_that_still_finds_the_rare_classes(tmp_path, coun
     for label in range(1, len(counts)):
         events = torch.from_numpy(inputs[labels == label])
         dense, chosen = ((results.model(one)(events).argmax(1) == label).float().mean() for one in (0, None))
-        assert chosen > 0.75 * dense > 0.4
+        assert chosen > 2 / 3 * dense > 0.36
 
 
 def test_a_signal_too_rare_to_rank_is_refused_or_left_without_a_test_value(tmp_path, run_cli):

@@ -21,6 +21,7 @@ from helpers import (
 from store_runs import OWN, TABLES, extended, logits
 
 import tune_sr
+from tune_sr.data.splitting.splits import Split
 from tune_sr.spec.data import SplitFractions
 from tune_sr.spec.settings import Settings
 from tune_sr.store.records import FORMAT_VERSION
@@ -98,8 +99,9 @@ def test_a_super_resolution_run_opens_and_extends(tmp_path, run_cli):
     results = tune_sr.load(tmp_path / "run")
     tables = (results.rounds, results.trials, results.epochs, results.controls)
     assert [len(table) for table in tables] == [2, 3, 6, 1]
+    test = Split(splits_of(space).test.events, results.split["test"])  # a new run would draw other events
     for row in results.rounds.itertuples():
-        found = misplaced_energy(results.model(row.round), splits_of(space).test)
+        found = misplaced_energy(results.model(row.round), test)
         assert found == pytest.approx(row.test_misplaced_energy, rel=1e-4)
     run_cli("export", tmp_path / "run", "--output", tmp_path / "m.onnx")
     longer = merged(space, {"pruning": {"sparsity": [0.5, 0.75]}})

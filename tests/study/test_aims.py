@@ -33,6 +33,7 @@ def chain_for(error_at, cost_at=None, **search):
                 "val": {"error": error_at(goal.share)},
                 "sparsity": goal.sparsity,
                 "unprunable": {},
+                "selection_bias": 0.0,
             },
             **{"bops": None, "macs_effective": 1, "config": SimpleNamespace(widths=None)},
             cost=lambda name, share=goal.share: cost_at(share),

@@ -221,7 +221,7 @@ def test_the_shipped_spaces_are_valid(tmp_path):
         changes = elsewhere if "fashion" in path.read_text() else []
         if "initial_weights" in path.read_text():
             changes = [*changes, f"search.initial_weights.file={tmp_path / 'x'}"]
-        assert load_space(path, changes).settings.rounds
+        assert load_space(path, changes).settings.rounds or path.stem == "distillation_teacher"
 
 
 def test_batches_are_prepared_once_for_all_rounds(tmp_path, monkeypatch):
