@@ -80,16 +80,17 @@ def as_fitted(calibrations: Sequence[Calibration]) -> dict[str, list[float]]:
 def measure_layers(
     inputs: Sequence[np.ndarray], truths: Sequence[np.ndarray], mismatches: np.ndarray, *, is_signed: bool
 ) -> list[Calibration]:
-    """Calibrate each layer from a sample of its cells' inputs, and the sums of their true fine cells.
+    """Calibrate each layer from its (events, cells) of inputs, and of the sums of their true fine cells.
 
     `mismatches` has the share of each layer's energy by which the two differ. `is_signed` says whether true
     energies can be negative.
     """
     brightest = int(np.argmax([np.abs(truth).sum() for truth in truths]))
-    usual_gain = _gain_and_noise(inputs[brightest], truths[brightest], 1.0).gain
+    usual_gain = _first_calibration(inputs[brightest], truths[brightest], 1.0).gain
     found = []
     for own, truth, mismatch in zip(inputs, truths, mismatches, strict=True):
-        layer = _gain_and_noise(own, truth, usual_gain) if mismatch > _NEGLIGIBLE_NOISE else Calibration()
+        layer = _first_calibration(own, truth, usual_gain) if mismatch > _NEGLIGIBLE_NOISE else Calibration()
+        own, truth = own.ravel(), truth.ravel()
         if mismatch > CONSERVED_WITHIN or layer.noise:
             layer = replace(layer, is_estimated=True, low=0.0 if is_signed else _LOWEST)
             layer = _with_errors(layer.with_threshold(_threshold(layer, own, truth)), own, truth)
@@ -106,6 +107,20 @@ def _brightest_half(sizes: np.ndarray) -> np.ndarray:
     """Flag the largest values, which together hold half of the sum."""
     rising = np.sort(sizes[sizes > 0]).astype(np.float64)
     return sizes >= (rising[np.searchsorted(rising.cumsum(), rising.sum() / 2)] if len(rising) else np.inf)
+
+
+def _first_calibration(inputs: np.ndarray, truth: np.ndarray, usual_gain: float) -> Calibration:
+    """Measure the gain and the noise of a layer's (events, cells).
+
+    If each event's inputs sum to one multiple of its true energy, that multiple sets the gain. Single cells
+    would mislead there, since a blur moves their energy without losing any.
+    """
+    layer = _gain_and_noise(inputs.ravel(), truth.ravel(), usual_gain)
+    seen, true = (one.sum(1, dtype=np.float64) for one in (inputs, truth))
+    gain = _ratio(true, seen)
+    if gain and np.abs(gain * seen - true).sum() <= _NEGLIGIBLE_NOISE * np.abs(true).sum():
+        return replace(layer, gain=gain, pedestal=0.0)
+    return layer
 
 
 def _gain_and_noise(inputs: np.ndarray, truth: np.ndarray, usual_gain: float) -> Calibration:

@@ -83,14 +83,16 @@ def _mismatch(split: Split, coarse: Layout, fine: Layout) -> tuple[np.ndarray, n
 
 
 def _cells_and_sums(split: Split, coarse: Layout, fine: Layout) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    """Return a sample of each coarse layer's inputs, and the sums of their fine cells, as flat arrays."""
+    """Return a sample of each coarse layer's inputs, and the sums of their fine cells, as (events, cells)."""
     parent, pieces = parents(coarse, fine)[0], []
     sample = split.sample(max(_FEWEST_CALIBRATED, _CALIBRATED_CELLS // coarse.size))
     for positions in sample.chunks(most=32):
         inputs, targets = sample.cells_and_hits(positions)
         pieces.append(np.array([inputs, block_sums(targets, parent, *inputs.shape)], np.float32))
-    inputs, sums = np.concatenate(pieces, axis=1)
-    return [one.ravel() for one in coarse.images(inputs)], [one.ravel() for one in coarse.images(sums)]
+    inputs, sums = (
+        np.split(one, coarse.layer_starts[1:-1], axis=1) for one in np.concatenate(pieces, axis=1)
+    )
+    return inputs, sums
 
 
 def _brightest_sum(split: Split, fine: Layout) -> float:

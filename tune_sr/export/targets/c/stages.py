@@ -169,7 +169,10 @@ class _Lowering:
         view = self._centred(view)
         if view.stage is not None and not self.stages[view.stage].softmax:
             stage = self.stages[view.stage]
-            if stage.kind is StageKind.WEIGHTED_SUM and not stage.functions and not stage.grid:
+            # Scaling the terms of a sum with a large bias would undo the centring.
+            may_scale = stage.is_layer or (np.abs(stage.bias * view.scale) <= LARGE_SHIFT) | (view.scale == 1)
+            is_plain_sum = stage.kind is StageKind.WEIGHTED_SUM and not stage.functions and not stage.grid
+            if is_plain_sum and np.all(may_scale):
                 weights = stage.weights * view.scale[stage.rows]
                 bias = stage.bias * view.scale + view.shift
                 self.stages[view.stage] = replace(stage, weights=weights, bias=bias)

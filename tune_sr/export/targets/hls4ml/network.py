@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from tune_sr.export.targets.hls4ml import layers, merges
+import tune_sr.export.targets.hls4ml.layers as layers
+import tune_sr.export.targets.hls4ml.merges as merges
 from tune_sr.export.targets.hls4ml.layers import HlsLayer, HlsValue
 from tune_sr.graph.nodes import Graph, Node, UnsupportedError
 from tune_sr.graph.ops import Kind
