@@ -16,7 +16,7 @@ from tune_sr import InputError, SearchError
 from tune_sr.compression.fixed_point.discovery import find_sites
 from tune_sr.compression.fixed_point.grids import Significant, significant_bits
 from tune_sr.compression.fixed_point.training import FixedPoint
-from tune_sr.compression.method import Loop
+from tune_sr.compression.method import Loop, Progress
 from tune_sr.compression.state import CompressedModel
 from tune_sr.data.loading.batches import Loader
 from tune_sr.spec.quantization import Widths
@@ -65,6 +65,22 @@ def test_a_weight_is_rounded_to_the_nearest_value_with_its_significant_bits(size
         == len(f"{Fraction(abs(float(rounded))).numerator:b}".rstrip("0"))
         <= bits
     )
+
+
+def test_a_normalisation_does_not_move_the_frozen_weights_that_it_folds_into():
+    torch.manual_seed(0)
+    model, events = nn.Sequential(nn.Linear(20, 20), nn.BatchNorm1d(20)), torch.randn(64, 20)
+    loop = Loop(dict, lambda: events, ALONE, steps=100)
+    method = FixedPoint(CompressedModel(model), loop, widths=Widths(bits=4), bops=None)
+    optimizer, rounded = torch.optim.SGD(model.parameters(), 0.1), []
+    for step in range(90, 100):
+        method.before_step(Progress(step / 100, (step + 1) / 100))
+        optimizer.zero_grad()
+        (model(torch.randn(8, 20)) - 1).square().mean().backward()
+        optimizer.step()
+        method.after_step()
+        rounded.append(method.layers[0].quantized.rounded_weight(model))
+    assert torch.equal(rounded[-4], rounded[-1]) and rounded[-1].any()
 
 
 @pytest.mark.parametrize("bits", [3, 8, 20])

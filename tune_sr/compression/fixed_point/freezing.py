@@ -2,9 +2,13 @@
 
 Otherwise a weight near the edge of a step jumps back and forth until the very end, and stays where it happens
 to be. After Zhou et al., 2017. The biases train on to the last step.
+
+A batch normalisation that folds into a layer would still move frozen weights across those edges, since its
+running variance never rests. So its gain then follows that variance, and the folded weights stay put.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,14 +27,21 @@ class Freezer:
         self._layers, self._workers = layers, workers
         self.frozen = [torch.zeros_like(layer.layer.weight, dtype=torch.bool) for layer in layers]
         self._before: list[Tensor] = []
+        folded = ((one.model, name) for one in layers for name in (one.site.norm_before, one.site.norm_after))
+        norms: list[Any] = [model.get_submodule(name) for model, name in folded if name is not None]
+        self._norms = [norm for norm in norms if norm.weight is not None]
+        self._factors: list[Tensor] = []
 
     @torch.no_grad()
     def before_step(self, progress: Progress) -> None:
         if freezing_stage(progress.start):
             self._before = [layer.layer.weight.clone() for layer in self._layers]
+            self._factors = [norm.weight / (norm.running_var + norm.eps).sqrt() for norm in self._norms]
 
     @torch.no_grad()
     def after_step(self, progress: Progress) -> None:
+        for norm, factor in zip(self._norms, self._factors, strict=False):
+            norm.weight.copy_(factor * (norm.running_var + norm.eps).sqrt())
         for layer, frozen, before in zip(self._layers, self.frozen, self._before, strict=False):
             torch.where(frozen, before, layer.layer.weight, out=layer.layer.weight)
         if freezing_stage(progress.start) != freezing_stage(progress.end):

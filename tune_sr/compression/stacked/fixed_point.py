@@ -71,6 +71,19 @@ class _StackedLive(StackedOperation):
         eps = vars(self.first.model.get_submodule(str(self._norm)))["eps"]
         return scale_and_shift(mean, variance, self._gain, None, eps, kind)[0][:, :, None]
 
+    def _spread(self) -> Tensor:
+        eps = vars(self.first.model.get_submodule(str(self._norm)))["eps"]
+        return (self._weights.constants[f"{self._norm}.running_var"] + eps).sqrt()
+
+    def note_factor(self) -> None:
+        if self._norm is not None:
+            self._factor = self._gain / self._spread()
+
+    def restore_factor(self) -> None:
+        """Let the gain follow the running variance, as `Freezer` does."""
+        if self._norm is not None:
+            self._gain.copy_(self._factor * self._spread())
+
     def round_weights(self) -> None:
         if self._norm is None:
             self.rounded.copy_(self._round(self.weight))
@@ -163,6 +176,8 @@ class StackedFixedPoint(StackedMethod[FixedPoint]):
             self._take_grids()
         if freezing_stage(progress.start):
             self._before = self.weights.values.clone()
+            for layer in self._layers.values():
+                layer.note_factor()
         for layer in self._layers.values():
             layer.round_weights()
 
@@ -179,6 +194,8 @@ class StackedFixedPoint(StackedMethod[FixedPoint]):
             self._learn(progress)
         if self._before is not None:
             torch.where(self._frozen, self._before, self.weights.values, out=self.weights.values)
+            for layer in self._layers.values():
+                layer.restore_factor()
         if freezing_stage(progress.start) != freezing_stage(progress.end):
             for method in self.methods:
                 method.freezer.freeze_more(progress)
