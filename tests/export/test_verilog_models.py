@@ -138,6 +138,20 @@ def test_masked_sets_are_exact(name, dtype):
     checked(Model(forward, *linears(2, 3, 3, 2)), (5, 2), dtype)
 
 
+def test_a_unit_that_is_the_same_for_all_particles_is_multiplied_by_their_number():
+    def forward(x, each, context, head):
+        h = (each(x / 32) + context(x[:, 0] / 32)[:, None]).relu()
+        return head((h * (x[..., :1] > 0)).sum(1) / 8)
+
+    def luts(slots):
+        torch.manual_seed(0)
+        model = Model(forward, *linears(2, 8, 2, 8, 8, 2))
+        model.layers[0].weight.data.zero_()
+        return checked(model, (slots, 2), "int8").circuit.luts
+
+    assert luts(32) < 3 * luts(4)
+
+
 CONVOLUTIONS = {
     "padded, with a maximum": lambda: [nn.Conv2d(2, 2, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)],
     "grouped and dilated": lambda: [nn.Conv2d(2, 2, 2, dilation=2, groups=2), nn.BatchNorm2d(2), nn.ReLU()],

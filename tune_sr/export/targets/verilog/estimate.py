@@ -7,13 +7,14 @@ import numpy as np
 
 _LUT_INPUTS = 6
 # One of each count takes this many. `benchmarks/luts.py` compares the result with Yosys, and fits them.
+# Synthesis merges most gates into neighbouring tables, so an added constant stands for a whole rounding.
 LUTS_FOR_EACH = {
-    "adder bits": 1.0,
-    "gated bits": 0.05,
-    "tested bits": 0.68,
-    "added constants": 3.1,
-    "small tables": 0.76,
-    "table choices": 0.4,
+    "adder bits": 1.06,
+    "gated bits": 0.06,
+    "tested bits": 0.45,
+    "added constants": 3.89,
+    "small tables": 0.67,
+    "table choices": 0.39,
 }
 
 

@@ -83,6 +83,8 @@ class CircuitBuilder:
         self._signals: dict[Element, Signal | None] = {}
         self._functions: dict[Any, list[StepFunction]] = {}
         self._in_network = graph.after(lambda node: node.op == "quantize")
+        self._identities: dict[Element, Element] = {}
+        self._first_made: dict[Any, Element] = {}
         self._of_floats: dict[Element, bool] = {}
         for node, (low, high) in whole_ranges.items():
             for element in self.elements[node].flat:
@@ -175,7 +177,9 @@ class CircuitBuilder:
         op, arguments = element.op, element.arguments
         if op in REDUCTIONS and op in gates:
             terms = [self.signal(one) for one in element.operands]
-            return None if None in terms else gates[op](*terms)
+            if None in terms:
+                return None
+            return (op == "sum" and self._factored(element.operands)) or gates[op](*terms)
         if op not in (*gates, "div", "clamp") or arguments.get("rounding_mode") or not arguments:
             return None
         if op == "cast" and not element.is_flag and not element.node.type.dtype.is_floating_point:
@@ -198,6 +202,35 @@ class CircuitBuilder:
             result = gates[op](*operands)
         may_round = not is_raw and (op == "cast" or any(constants))
         return None if may_round and not _fits(result, element.node.type.dtype) else result
+
+    def _factored(self, terms: Sequence[Element]) -> Signal | None:
+        """Return a sum of products that share a factor as one product, or None for any other sum.
+
+        Pruning often leaves a unit the same for all particles. Its masked sum is then it times their number.
+        """
+        products = [term.operands[0] if term.op == "cast" and not term.is_flag else term for term in terms]
+        if len(terms) < 2 or any(one.op != "mul" or len(one.operands) != 2 for one in products):
+            return None
+        factors = list(zip(*(one.operands for one in products), strict=True))
+        for shared, others in (factors, factors[::-1]):
+            if len(set(map(self._identity, shared))) == 1:
+                first, *rest = map(self.signal, (shared[0], *others))
+                if first and all(rest):
+                    return signals.product(first, signals.total(filter(None, rest)))
+        return None
+
+    def _identity(self, element: Element) -> Any:
+        """Return a key that two elements share only if they always have the same value."""
+        known = self.signal(element) if element.op == "constant" else self._signals.get(element)
+        if known and known.wire is None:
+            return known.offset
+        if element.function is None:
+            return element
+        if element not in self._identities:
+            numbers = tuple(one for one in element.arguments.values() if isinstance(one, int | float))
+            made = element.node, element.function, numbers, *map(self._identity, element.operands)
+            self._identities[element] = self._first_made.setdefault(made, element)
+        return self._identities[element]
 
     def _operand(self, given: Element | float) -> Signal | None:
         if isinstance(given, Element):
