@@ -1,7 +1,7 @@
 """The column `luts` beside Yosys's count, on twenty briefly trained networks: luts.py [OUT [SEED]]
 
 It also prints the weights for `LUTS_FOR_EACH` in export/targets/verilog/estimate.py that would fit them best.
-Those in use were fitted on twelve of the networks of seed 0, so the default is another seed.
+Those in use were fitted on twelve networks of seed 0 and five further perceptrons, so the default seed is 1.
 """
 
 import sys

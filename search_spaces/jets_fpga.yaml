@@ -1,5 +1,5 @@
 # Tell gluon, quark, W, Z and top jets apart in an FPGA, from the raw whole numbers of their 16 hardest particles.
-# Round 1 takes under 30,000 look-up tables, and round 2 under 12,000.
+# Round 1 takes under 30,000 look-up tables. Rounds 2 and 3 lie near 12,000, and the best within that is recommended.
 task: classification
 data:
   inputs: {files: data/jets.root, branch: [part_pt, part_eta, part_phi, part_charged], length: 16}
@@ -15,7 +15,7 @@ search:
   budget: {luts: 12000}
 quantization:
   bits: [float, learned]
-  bops: [18000, 6500]
+  bops: [19000, 8200, 7000]
   target: verilog
 pruning:
-  training: {epochs: 150}
+  training: {epochs: 90, weight_decay: 0.015}

@@ -21,4 +21,4 @@ quantization:
   target: verilog
 pruning:
   trials: 8
-  training: {epochs: 120}
+  training: {epochs: 120, lr: {loguniform: [5e-3, 2e-2]}, weight_decay: 0.015}
