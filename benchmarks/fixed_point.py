@@ -20,9 +20,9 @@ def steps():
         side: str(ROOT / f"tune_sr/sample/sample_{kind}.root")
         for side, kind in (("inputs", "lr"), ("targets", "hr"))
     }
-    values["training"]["epochs"] = 200
+    values["model"]["widths"], values["training"]["epochs"] = [64, 32], 200
     rows = []
-    for name, space in (("trigger_fpga", values), ("shares", showers)):
+    for name, space in (("perceptron", values), ("shares", showers)):
         with tempfile.TemporaryDirectory() as out:
             trials = {
                 bits: trial_of(problem_of(space | {"quantization": bits}), Path(out))

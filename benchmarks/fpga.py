@@ -30,7 +30,7 @@ LIMITS = {"trigger_fpga": [900], "jets_fpga": [30_000, 12_000]}  # in look-up ta
 FRONT = {  # It replaces these sections of trigger_fpga.yaml. Rounds 0 and 1 are not compared.
     "search": {"trials": 1, "metric": "loss", "early_stopping": "none"},
     "quantization": {"bits": "learned", "bops": [4000, 1400, 800, 420, 220], "target": "verilog"},
-    "pruning": {"trials": 4, "training": {"epochs": 50, "weight_decay": 0.015}},
+    "pruning": {"trials": 4, "training": {"epochs": 35, "weight_decay": 0.015}},
 }
 
 
