@@ -50,7 +50,7 @@ def show(rows: Any) -> None:
     print(pd.DataFrame(rows).to_string(index=False, float_format=lambda value: f"{value:.4g}"), flush=True)
 
 
-def search_serially(space: Any, out: Path) -> Any:
+def search_serially(space: Any, out: Path, backend: Any = None) -> Any:
     """In this process, in silence, and without a report."""
     import tune_sr
     from tune_sr.backends.serial import SerialBackend
@@ -60,7 +60,7 @@ def search_serially(space: Any, out: Path) -> Any:
     from tune_sr.study.space import load_space
 
     with contextlib.redirect_stdout(io.StringIO()), Terminal() as terminal:
-        launch(load_space(space), Run(out), SerialBackend(), terminal, publish=False)
+        launch(load_space(space), Run(out), backend or SerialBackend(), terminal, publish=False)
     return tune_sr.load(out)
 
 

@@ -29,6 +29,7 @@ JOBS = {
     "calorimeter_noisy": [SPACES / "calorimeter_noisy.yaml", f"--set=data.targets.files={PAIRS['targets']}"],
     "calorimeter_structured": [SPACES / "calorimeter.yaml", *ON_PAIRS, *STRUCTURED],
     "trigger": [SPACES / "trigger.yaml"],
+    "jets": [SPACES / "jets.yaml"],
     "energy": [SPACES / "energy.yaml"],
     "singles": [SPACES / "singles.yaml"],
     "fashion_mnist": [SPACES / "fashion_mnist.yaml"],

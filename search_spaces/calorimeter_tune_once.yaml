@@ -1,4 +1,4 @@
-# The recipe that did best at equal cost (docs/benchmarks.md): tune once, then give each round one long trial
+# A cheap recipe that does well (docs/benchmarks.md): tune once, then give each round one long trial
 # that rewinds the learning rate.
 task: super_resolution
 data:

@@ -36,7 +36,7 @@ def test_the_search_for_a_table_finds_a_small_network_despite_useless_columns(ru
     space = YAML(typ="safe").load(tmp_path / "space.yaml")
     space["search"]["trials"], space["pruning"]["trials"], space["training"]["epochs"] = 2, 1, 8
     rounds = search_serially(space, tmp_path / "run").rounds
-    assert rounds["nonzero_weights"].tolist() == [12 * 32 + 32 * 32 + 32 * 2, 1000, 500, 250]
+    assert rounds["nonzero_weights"].tolist() == [12 * 64 + 64 * 32 + 32 * 2, 1000, 500, 250]
     best = rounds.query("recommended").iloc[0]
     assert best["round"] > 0 and best["test_roc_auc"] > 0.92
 

@@ -15,12 +15,13 @@ _MOST_CELLS = 200  # of flat arrays that are taken for a table's columns
 _MANY_EVENTS = 10_000  # from which wider tables train in larger batches
 _LARGE_TABLE = 50_000  # training events, from which a larger network pays
 _MANY_OUTPUTS = 10  # classes or targets, beyond which a network must be wider
-_USUAL_WORK = 14_000 * 3000  # training events times weights, up to which a table gets the whole search
+_USUAL_WORK = 14_000 * 4500  # training events times weights, up to which a table gets the whole search
 _USUAL_PARTICLES = 700_000  # training events times padded slots, for which sets train for 30 epochs
 _KEPT_WEIGHTS = (64_000, 16_000, 4000, 1000, 500, 250)
 _COMMENT_COLUMN = 38
 
 Line = tuple[str, str]  # a line of YAML, and its comment
+_GRADUAL: Line = ("  gradual: 0.6", "a round loses its weights over this share of its training")
 
 
 def recipe(task: Task, settings: Settings, summary: DataSummary) -> str:
@@ -60,17 +61,18 @@ def _for_images(summary: DataSummary) -> list[Line]:
 def _for_a_table(task: Task, settings: Settings, summary: DataSummary) -> list[Line]:
     """Return a wide search of a small perceptron, which gets shorter as the table gets larger."""
     events, outputs = summary.events["train"], task.output_size(summary)
-    width = (
-        128 if events > 10 * _LARGE_TABLE else 64 if events > _LARGE_TABLE or outputs > _MANY_OUTPUTS else 32
-    )
-    widths = [width, min(width, 64)]
+    widths = [
+        128 if events > 10 * _LARGE_TABLE else 64,
+        64 if events > _LARGE_TABLE or outputs > _MANY_OUTPUTS else 32,
+    ]
     weights = sum(a * b for a, b in pairwise([summary.inputs.size, *widths, outputs]))
     work = max(1.0, events * weights / _USUAL_WORK)
-    trials = 32 if work < 3 else 24 if work < 30 else 12
+    trials = 48 if work < 1.5 else 32 if work < 3 else 24 if work < 30 else 12
+    epochs = max(12, round(60 / math.sqrt(work)))
     kept = [count for count in _KEPT_WEIGHTS if 1.2 * count <= weights]
     penalty = min(10 / events, 3e-3)  # like a prior, it matters less the more events there are
     if summary.classes:
-        transforms, dropout = "robust, log", "{uniform: [0, 0.25]}"
+        transforms, dropout = "robust, log", "{uniform: [0, 0.3]}"
     else:  # a regression's precision suffers from a warped input, and from noise
         transforms, dropout = "log, linear", "{choice: [0, 0.1]}"
     metric, tolerance = _metric_and_tolerance(task.search_metric(settings, summary).name, summary)
@@ -83,10 +85,10 @@ def _for_a_table(task: Task, settings: Settings, summary: DataSummary) -> list[L
             f"  transform: {{choice: [{transforms}]}}",
             "any value under model and training may be a distribution",
         ),
-        ("  activation: {choice: [silu, relu]}", "firmware needs relu"),
+        ("  activation: {choice: [silu, relu]}", "for an FPGA, write relu"),
         (f"  dropout: {dropout}", ""),
         ("training:", ""),
-        (f"  epochs: {max(12, round(60 / math.sqrt(work)))}", ""),
+        (f"  epochs: {epochs}", ""),
         (f"  batch_size: {_batch_size(events)}", ""),
         ("  lr: {loguniform: [8e-3, 8e-2]}", ""),
         ("  weight_decay: {loguniform: [1e-4, 1e-1]}", ""),
@@ -96,9 +98,11 @@ def _for_a_table(task: Task, settings: Settings, summary: DataSummary) -> list[L
         ),
         ("search:", ""),
         (f"  trials: {trials}", "for the dense network"),
+        (f"  early_stopping: {{grace: {epochs // 2}}}", "the best penalties look poor at first"),
         *metric,
         ("pruning:", ""),
         (f"  sparsity: {[_sparsity(count, weights) for count in kept]}", _counts(kept, weights)),
+        _GRADUAL,
         (f"  trials: {trials // 4}", "in each round"),
         *tolerance,
     ]
@@ -134,7 +138,7 @@ def _for_sets(task: Task, settings: Settings, summary: DataSummary) -> list[Line
         *metric,
         ("pruning:", ""),
         ("  sparsity: [0.5, 0.75, 0.875]", "cumulative, one round each"),
-        ("  gradual: 0.6", "a round loses its weights over this share of its training"),
+        _GRADUAL,
         ("  trials: 2", "in each round"),
         *tolerance,
     ]

@@ -81,7 +81,7 @@ def _fault(model: nn.Module, sites: Sequence[Site], events: Images) -> str | Non
     with changed_reads(model, [site for site in sites if site.norm_before is None], with_padding_saturated):
         wanted = outputs_of(model, events)
     gap = max(_disagreement(wanted, one) for one in found)
-    return f"the outputs differ from the float model's by {gap:.1%} of the largest" if gap else None
+    return f"the outputs differ from the float model's by {gap:.2%} of the largest" if gap else None
 
 
 def _fine_bits(model: nn.Module, site: Site) -> int:
