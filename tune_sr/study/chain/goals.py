@@ -25,6 +25,7 @@ _MOST_TRIES = 2  # further rounds that try to use that room
 _MARGIN = 0.95  # the share of a limit to aim at, where a cost cannot be predicted exactly
 _LUTS_WITHIN = 0.9  # of a budget in look-up tables: a round must reach this share of it
 _MOST_LUT_TRIES = 4
+_LEAST_SPREAD = 0.05  # in squared octaves: sizes that differ by less say little about an exponent
 _LEAST_GAIN = 0.97  # pruning ends if a step leaves more than this share of the cost
 
 
@@ -141,14 +142,21 @@ class Goals:
         if is_last:
             return None
 
-        # Each says where the budget lies, if the count is proportional to the size over so short a way.
-        aim = statistics.fmean(
-            self._octaves(one) + math.log2(max(self._excess(one), 0.1) / _MARGIN) for one in near
-        )
+        aim = self._octaves_at_the_budget(chain[near[0].experiment.round :])
         over = [one for one in chain if self._excess(one) > 1]
         parent = max((one for one in over if self._octaves(one) < aim), key=self._octaves, default=over[0])
         step = max(_FINEST_STEP / 4, aim - self._octaves(parent))
         return _landing_on_luts(self._from(parent, step, chain))
+
+    def _octaves_at_the_budget(self, tries: Sequence[Winner]) -> float:
+        """Fit the cost as a power of the size. Tries of nearly one size leave it proportional to that."""
+        octaves = [self._octaves(one) for one in tries]
+        above = [math.log2(max(self._excess(one), 0.1) / _MARGIN) for one in tries]
+        middle = statistics.fmean(octaves)
+        fall = sum((middle - x) * y for x, y in zip(octaves, above, strict=True))
+        spread = sum((middle - x) ** 2 for x in octaves)
+        exponent = (fall + _LEAST_SPREAD) / (spread + _LEAST_SPREAD)
+        return middle + statistics.fmean(above) / max(0.5, exponent)
 
     def _exponent(self, denser: Winner, sparser: Winner) -> float:
         """Estimate the power of the size with which the cost fell between two winners."""
