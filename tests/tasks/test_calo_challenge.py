@@ -260,6 +260,18 @@ def test_single_events_are_timed_all_over_a_file_that_is_sorted_by_energy():
     assert [one[0].item() for one in one_by_one([np.arange(100)], 4)] == [12, 37, 62, 87]
 
 
+def test_the_products_of_shares_are_counted_all_over_a_file_that_is_sorted_by_energy(tmp_path):
+    generator, events = np.random.default_rng(0), 1500
+    occupancy = np.linspace(0.01, 0.3, events)[:, None, None]
+    fine = generator.random((events, 8, 8)) * (generator.random((events, 8, 8)) < occupancy)
+    counts = []
+    for name, images in (("sorted", fine), ("shuffled", generator.permutation(fine))):
+        data = {"inputs": {"coarsen": [2, 2]}, "targets": images.astype("f4"), "split": {"validation": 0.7}}
+        space = {"task": "super_resolution", "data": data, "training": {"epochs": 1}, "search": {"trials": 1}}
+        counts += search_serially(space, tmp_path / name).rounds["macs_dense"].tolist()
+    assert counts[0] == pytest.approx(counts[1], rel=0.12)
+
+
 ONE_LAYER = xml_of([(0, 4, [0, 1.5, 3])])
 
 

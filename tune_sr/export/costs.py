@@ -50,9 +50,8 @@ def timing_batch(validation: Split, seed: int) -> np.ndarray:
     """Return the validation inputs that are timed, as (events, cells), from all over the files."""
     cells = sum(layout.size for layout in validation.events.layouts)
     events = max(1, min(BATCH, _MOST_CELLS // cells))
-    positions = np.arange(events) * max(events, len(validation)) // events % len(validation)
     with seeded(seed):
-        return flatten(validation.take(positions)[0]).numpy()
+        return flatten(validation.take(validation.evenly_spaced(events))[0]).numpy()
 
 
 def costs_of_run(

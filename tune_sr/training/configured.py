@@ -122,7 +122,8 @@ def _parsed(returned: Any) -> tuple[Any, list[_Scheduling]]:
 
 
 def _scheduling(given: Any, monitor: str | None) -> _Scheduling:
-    options = {"monitor": monitor} | (dict(given) if isinstance(given, Mapping) else {"scheduler": given})
+    options: dict[str, Any] = {"monitor": monitor}
+    options.update(given if isinstance(given, Mapping) else {"scheduler": given})
     fault = None
     try:
         found = _Scheduling(**options)

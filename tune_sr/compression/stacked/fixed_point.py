@@ -27,6 +27,9 @@ from tune_sr.graph.types import FixedType
 class _StackedLive(StackedOperation):
     """One layer of all trials, as `LiveLayer` computes it. As an operation, it rounds the layer's input."""
 
+    _low: Tensor
+    _high: Tensor
+
     def __init__(self, layers: Sequence[LiveLayer], weights: StackedWeights) -> None:
         self._layers, self.first, name = layers, layers[0], f"{layers[0].site.layer}.weight"
         if isinstance(self.first.layer, Summands):  # Its weights are ones that never change.
@@ -219,7 +222,7 @@ class StackedFixedPoint(StackedMethod[FixedPoint]):
             widths.price_in_gates(first.prices)
         loss, cost = widths.state[1].nan_to_num(0, 0, 0), widths.state[2]
         own = zip(self._learners, bops.double().sum(0).tolist(), targets, loss, cost, strict=True)
-        penalties = loss.new_tensor([learner.next_penalty(*arguments) for learner, *arguments in own])
+        penalties = loss.new_tensor([Learner.next_penalty(*arguments) for arguments in own])
         widths.descend(loss.addcmul_(cost, penalties[:, None]), first.updates, first.rate)
         for layer, values in zip(layers, widths.values, strict=True):
             if layer.first.weight_bits is None:

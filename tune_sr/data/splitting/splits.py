@@ -98,6 +98,10 @@ class Split:
     def first(self, events: int) -> "Split":
         return Split(self.events, self.indices[:events], sample_seed=self.sample_seed)
 
+    def evenly_spaced(self, events: int) -> np.ndarray:
+        """Return this many positions from all over the split, whose files may be sorted. Some may repeat."""
+        return np.arange(events) * max(events, len(self)) // events % len(self)
+
     def sample(self, events: int) -> "Split":
         """Return a random sample of at most this many events, which is the same each time."""
         shuffled = np.random.default_rng(self.sample_seed).permutation(self.indices)

@@ -101,7 +101,7 @@ class HitCellLoss(ModelWithLoss):
             rows += [(head.calibration.excess(cells[:, head.start : head.stop]) != 0).sum() for head in heads]
             if not self.loader.fits(split, 4 * np.dot(rows, widths) / len(split)):
                 return []
-        tables = [self.loader.empty(*shape) for shape in zip(rows, widths, strict=True)]
+        tables = [self.loader.empty(*shape) for shape in zip(rows.tolist(), widths, strict=True)]
         filled, rest = [0] * len(heads), []
         for positions in chunks:
             piece = self._prepare(split, positions)

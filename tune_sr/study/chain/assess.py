@@ -141,8 +141,9 @@ class Assessor:
         state, validation = read_checkpoint(experiment.run, checkpoint).model, self.splits.validation
         compressed = self.models.restore(record.config.model, state)
         model = compressed.deployed()
+        positions = validation.evenly_spaced(len(next(validation.chunks(most=256))))
         with seeded(self.settings.seed):
-            macs = multiply_accumulates(model, validation.take(next(validation.chunks(most=256)))[0])
+            macs = multiply_accumulates(model, validation.take(positions)[0])
         return model, Result(
             **dict(Scores(val={}, test={}, resampled=[], details={})),
             trial=record.number,

@@ -147,7 +147,7 @@ def _rocs(events: PerEvent, classes: Sequence[int]) -> dict[int, Roc]:
 
 
 class ClassScorer(Scorer):
-    tracked = ("accuracy", "correct", "roc_auc")
+    tracked: tuple[str, ...] = ("accuracy", "correct", "roc_auc")
 
     def evaluator(self, model: nn.Module, training: Training, loader: Loader) -> ModelWithLoss:
         factors = self._class_factors(training)

@@ -290,7 +290,7 @@ def _draw_rings(
         ratio = energies / np.where(truth > 0, truth, np.nan)
         ratios.plot(middles, ratio, **series.styled(markersize=2, linestyle="", label=None))
         _mark_off_scale(ratios, middles[ratio > _HIGHEST_RATIO], series)
-    ratios.set_ylim(np.clip(ratios.get_ylim(), [0, 1.05], [0.95, _HIGHEST_RATIO]))
+    ratios.set_ylim(*np.clip(ratios.get_ylim(), [0, 1.05], [0.95, _HIGHEST_RATIO]))
     if has_wide_range(edges):
         axes.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(edges[1])), linscale=0.3)
         axes.xaxis.set_major_formatter(FuncFormatter(plain_number))

@@ -89,10 +89,8 @@ def _cells_and_sums(split: Split, coarse: Layout, fine: Layout) -> tuple[list[np
     for positions in sample.chunks(most=32):
         inputs, targets = sample.cells_and_hits(positions)
         pieces.append(np.array([inputs, block_sums(targets, parent, *inputs.shape)], np.float32))
-    inputs, sums = (
-        np.split(one, coarse.layer_starts[1:-1], axis=1) for one in np.concatenate(pieces, axis=1)
-    )
-    return inputs, sums
+    layers = np.split(np.concatenate(pieces, axis=1), coarse.layer_starts[1:-1], axis=2)
+    return [both[0] for both in layers], [both[1] for both in layers]
 
 
 def _brightest_sum(split: Split, fine: Layout) -> float:

@@ -21,7 +21,7 @@ from tune_sr.training.stacks.trial import StackedTrial
 from tune_sr.training.stacks.vmapped import Computed, VmappedLoss
 
 # The prepared inputs of a split, by the split and the model's class and `preparation`.
-PreparedInputs = dict[Hashable, Tensor]
+PreparedInputs = dict[tuple[Split, type, Hashable], Tensor]
 
 _PREPARED_AT_ONCE = 2**14  # events
 _FEWEST_VALIDATED_AT_ONCE = 256

@@ -67,8 +67,9 @@ class _StackedNorm(StackedOperation):
         has_statistics = module.training and values.shape[2] > 1  # as in `Stepper`, one event has none
         self._steps.add_(int(has_statistics))
         gain, shift = (part.flatten() for part in self._values)
+        mean, variance = self._running
         results, *moments = torch.native_batch_norm(
-            channels, gain, shift, *self._running, has_statistics, module.momentum, module.eps
+            channels, gain, shift, mean, variance, has_statistics, module.momentum, module.eps
         )
         return results.view_as(values), (channels, gain, *self._running, *moments, has_statistics, module.eps)
 

@@ -118,7 +118,8 @@ class HlsNetwork:
             one for one in self._graph.nodes if one in later and one.kind in (Kind.LAYER, Kind.POOLING)
         )
         first, size = next(readers, None), node.type.size
-        shape, order = (size,), np.arange(size)
+        shape: tuple[int, ...] = (size,)
+        order = np.arange(size)
         if first and first.sources[0].type.size == size:
             if first.op != "linear":
                 shape, order = layers.image_of(first.sources[0])

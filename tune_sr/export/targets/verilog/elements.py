@@ -190,7 +190,8 @@ def windows(node: Node, elements: np.ndarray) -> np.ndarray:
     spans = [gap * (size - 1) + 1 for gap, size in zip(geometry["dilation"], geometry["size"], strict=True)]
     seen = sliding_window_view(places, spans, tuple(range(-axes, 0)))
     strides = (slice(None, None, step) for step in (*geometry["stride"], *geometry["dilation"]))
-    return np.append(elements.ravel(), np.array(None))[seen[..., *strides]]
+    index: Any = (..., *strides)
+    return np.append(elements.ravel(), np.array(None))[seen[index]]
 
 
 def _mean(node: Node, index: int, terms: list[Element], count: int) -> Element:

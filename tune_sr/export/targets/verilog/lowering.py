@@ -116,7 +116,7 @@ class CircuitBuilder:
         sums = []
         for row in read.reshape(-1, groups, blocks[0].shape[1]):
             for block, own in zip(blocks, row, strict=True):
-                is_read = block.any(0)
+                is_read = np.asarray(block.any(0))
                 given = [
                     self._required(x) if x and used else Signal()
                     for x, used in zip(own, is_read, strict=True)
