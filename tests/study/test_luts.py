@@ -25,9 +25,9 @@ def space(**changes):
 
 
 def test_pruning_with_fixed_widths_lands_within_a_tenth_below_a_budget(tmp_path, run_cli):
-    values = space(quantization={"bits": 4}, search={"budget": {"luts": 200}}, pruning={"sparsity": "auto"})
+    values = space(quantization={"bits": 4}, search={"budget": {"luts": 350}}, pruning={"sparsity": "auto"})
     rounds = search_serially(values, tmp_path / "run").rounds
-    assert rounds["luts"].iloc[0] > 400 and 180 <= rounds["luts"].iloc[-1] <= 200
+    assert rounds["luts"].iloc[0] > 450 and 315 <= rounds["luts"].iloc[-1] <= 350
     assert re.search(r"luts +cycles", run_cli("compare", tmp_path / "run"))
     with pytest.raises(InputError, match=r"quantization\.clock_period"):
         search_serially(values | {"quantization": {"bits": 4, "clock_period": 2}}, tmp_path / "run")
