@@ -101,7 +101,8 @@ def _for_a_table(task: Task, settings: Settings, summary: DataSummary) -> list[L
         (f"  early_stopping: {{grace: {epochs // 2}}}", "the best penalties look poor at first"),
         *metric,
         ("pruning:", ""),
-        (f"  sparsity: {[_sparsity(count, weights) for count in kept]}", _counts(kept, weights)),
+        (f"  # The rounds keep {', '.join(map(str, kept))} of the {weights} weights.", ""),
+        (f"  sparsity: {[_sparsity(count, weights) for count in kept]}", ""),
         _GRADUAL,
         (f"  trials: {trials // 4}", "in each round"),
         *tolerance,
@@ -167,10 +168,6 @@ def _sparsity(kept: int, weights: int) -> float:
     """Return a sparsity with few digits that leaves exactly this many weights."""
     rounded = (round(1 - kept / weights, digits) for digits in range(1, 16))
     return next(value for value in rounded if weights - round(value * weights) == kept)
-
-
-def _counts(kept: list[int], weights: int) -> str:
-    return f"one round each, with {', '.join(map(str, kept))} of {weights} weights"
 
 
 def _short(number: float) -> str:
