@@ -69,6 +69,20 @@ def validation_cells(stored):
     return timing_batch(Split(events, stored.entries_by_split()["validation"], sample_seed=0), settings.seed)
 
 
+def show_speeds(times: dict[tuple[str, str], np.ndarray], dense_c: str = "dense, C") -> None:
+    """Print the median times and speed-ups. `times` has each turn's, by network and way of calling."""
+    show(
+        {
+            "network": name,
+            "way": way,
+            "µs": np.median(own),
+            "over dense onnxruntime": np.median(times["dense, onnxruntime", way] / own),
+            "over dense C": np.median(times[dense_c, way] / own),
+        }
+        for (name, way), own in times.items()
+    )
+
+
 def measure(location, compiler, flags):
     stored = StoredRun(Run(location))
     pruned = min(stored.chain(), key=lambda winner: abs(winner.result.nonzero_weights - 2300))
@@ -94,16 +108,7 @@ def measure(location, compiler, flags):
     print(
         f"\n{location}: {weights[0]:,} and {weights[1]:,} weights, {' '.join(flags)}, deviation {worst:.1g}"
     )
-    show(
-        {
-            "network": name,
-            "way": way,
-            "µs": np.median(own),
-            "over dense onnxruntime": np.median(times["dense, onnxruntime", way] / own),
-            "over dense C": np.median(times["dense, C", way] / own),
-        }
-        for (name, way), own in times.items()
-    )
+    show_speeds(times)
 
 
 if __name__ == "__main__":

@@ -12,8 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from c_export import validation_cells
-from common import show
+from c_export import show_speeds, validation_cells
 from peer_sofie import sofie_calls
 
 from tune_sr.export.check import deviation, export
@@ -68,15 +67,7 @@ def measure(location, number, flag_sets, root):
         jobs[f"pruned, C, padded to {LONGER}", "batches"] = c_job(library, [longer], outputs)
     times = dict(zip(jobs, taking_turns(list(jobs.values()), SECONDS).T, strict=True))
     print(f"\n{location}:", *(f"{one.winner.result.nonzero_weights:,} weights" for one in (dense, pruned)))
-    show(
-        {
-            "network": name,
-            "way": way,
-            "µs": np.median(own),
-            "speed-up": np.median(times["dense, onnxruntime", way] / own),
-        }
-        for (name, way), own in times.items()
-    )
+    show_speeds(times, f"dense, C, {flag_sets[0][-1]}")
 
 
 if __name__ == "__main__":
