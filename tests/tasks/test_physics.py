@@ -74,6 +74,8 @@ def test_separation_power():
     assert separation_power(np.array([1, 3]), np.array([2, 6])) == 0
     assert separation_power(np.array([1, 0]), np.array([0, 6])) == 1
     assert separation_power(np.array([3, 1]), np.array([1, 3])) == 0.25
+    assert separation_power(np.zeros(2), np.array([1, 3])) == 1
+    assert np.isnan(separation_power(np.zeros(2), np.zeros(2)))
 
 
 def test_misplaced_energy_by_layer_and_without_the_copied_one():

@@ -44,12 +44,16 @@ _COUNTS_AT_ONCE = 2**23
 
 
 def separation_power(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    """Return ½ Σ (a − b)² / (a + b) of the normalised histograms: 0 if equal, and 1 if disjoint."""
+    """Return ½ Σ (a − b)² / (a + b) of the normalised histograms: 0 if equal, and 1 if disjoint.
+
+    Two empty histograms, as of an observable that no event has, give NaN.
+    """
     totals = first.sum(-1, keepdims=True), second.sum(-1, keepdims=True)
     with np.errstate(invalid="ignore", divide="ignore"):
         a, b = first / totals[0], second / totals[1]
         power = 0.5 * np.nansum(np.square(a - b) / (a + b), axis=-1, keepdims=True)
-    return np.where((totals[0] != 0) & (totals[1] != 0), power, totals[0] != totals[1])[..., 0]
+    if_empty = np.where(totals[0] != totals[1], 1.0, np.nan)
+    return np.where((totals[0] != 0) & (totals[1] != 0), power, if_empty)[..., 0]
 
 
 def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
